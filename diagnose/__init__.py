@@ -1,0 +1,28 @@
+"""The layerlag commands as functions that return reports.
+
+Names load on first use, so that the pytest plugin and `layerlag --help` import nothing heavy.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from layerlag.diagnose.commands.assert_fast import assert_fast
+    from layerlag.diagnose.commands.clean import clean
+    from layerlag.diagnose.commands.compare import compare
+    from layerlag.diagnose.commands.diagnose import diagnose
+    from layerlag.diagnose.commands.scan import scan
+    from layerlag.kernels.errors import LayerlagError
+
+__all__ = ["LayerlagError", "assert_fast", "clean", "compare", "diagnose", "scan"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = "layerlag.kernels.errors" if name == "LayerlagError" else f"{__name__}.commands.{name}"
+    return getattr(import_module(home), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

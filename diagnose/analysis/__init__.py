@@ -1,0 +1,1 @@
+"""From a graph and its inputs to counts, causes and findings."""

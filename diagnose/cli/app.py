@@ -1,0 +1,75 @@
+"""The `layerlag` program, and the one place that turns errors into exit codes."""
+
+import io
+import os
+import signal
+import sys
+import traceback
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated, NoReturn
+
+import typer
+
+from layerlag.diagnose.render.text import printable
+from layerlag.kernels.errors import LayerlagError
+
+# Each is a module here with a function `command`.
+VERBS = ("demo", "scan", "diagnose", "compare", "clean", "replay", "machine", "bench", "report")
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Unwinding removes temporary files and stops the workers.
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        _build_app(sys.argv[1:2])(prog_name="layerlag")
+    except LayerlagError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
+    except MemoryError:
+        _fail("Out of memory. Try a smaller input or a larger machine.")
+    except Exception as error:
+        # Exit 1 means a finding, so a fault of ours must not end that way.
+        _fail(f"Unexpected {type(error).__name__}: {error}\nSet LAYERLAG_DEBUG=1 to see where it came from.")
+
+
+def _build_app(first_argument: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_layerlag)
+    # Importing only the verb that was asked for keeps the others' libraries out of its start-up.
+    for verb in [verb for verb in VERBS if verb in first_argument] or VERBS:
+        if find_spec(f"{__package__}.{verb}"):
+            app.command(verb)(import_module(f"{__package__}.{verb}").command)
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"layerlag {version('layerlag')}")
+        raise typer.Exit
+
+
+def _layerlag(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find the layers that make a checkpoint slow on a CPU, the tensors that cause it, and the fix."""
+
+
+def _fail(message: str) -> NoReturn:
+    if os.environ.get("LAYERLAG_DEBUG"):
+        traceback.print_exc()
+    print("error:", "\n".join(printable(line) for line in message.split("\n")), file=sys.stderr)
+    sys.exit(2)

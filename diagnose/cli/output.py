@@ -1,0 +1,78 @@
+"""How a command's report leaves the program: progress, stdout, files and the exit code."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from layerlag.diagnose.progress import listening
+from layerlag.diagnose.render.terminal import print_report
+from layerlag.diagnose.render.text import printable
+from layerlag.diagnose.report.base import Report
+
+
+class FailOn(StrEnum):
+    problem = "problem"
+    suspect = "suspect"
+    advice = "advice"
+    note = "note"
+
+
+_PANEL = "Output"
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.", rich_help_panel=_PANEL)]
+AllOption = Annotated[bool, typer.Option("--all", help="List what is fine, too.", rich_help_panel=_PANEL)]
+HtmlOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.", rich_help_panel=_PANEL)
+]
+TraceOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace.", rich_help_panel=_PANEL)
+]
+FailOnOption = Annotated[
+    FailOn, typer.Option(help="Exit 1 on a finding at least this severe.", rich_help_panel=_PANEL)
+]
+
+
+@dataclass(frozen=True)
+class Output:
+    as_json: bool = False
+    everything: bool = False
+    html: Path | None = None
+    trace: Path | None = None
+
+    def emit(self, report: Report) -> None:
+        if self.as_json:
+            sys.stdout.write(report.to_json() + "\n")
+        else:
+            print_report(stdout_console(), report, self.everything)
+
+
+def stdout_console() -> Console:
+    return Console(highlight=False, emoji=False, width=None if sys.stdout.isatty() else 110)
+
+
+def exit_on(report: Report, level: FailOn) -> None:
+    if report.reaches(level.value):
+        raise typer.Exit(1)
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """A bar on stderr that leaves no trace, where stderr is a terminal."""
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
+        task = bar.add_task("Starting", total=None)
+
+        def show(stage: str, done: int, total: int) -> None:
+            bar.update(task, description=printable(stage), completed=done, total=total or 1)
+
+        with listening(show):
+            yield

@@ -1,0 +1,154 @@
+"""Long-lived worker processes, one for each engine.
+
+FP mode and thread pools are process state that libraries change for good, so no engine loads in the
+caller's process. Workers are started afresh, never forked, and end with their parent.
+"""
+
+import atexit
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from layerlag.diagnose import progress
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.fpmode import Flush, set_flush
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# The FP mode and flags belong to a thread, so every library must compute on the calling one.
+_ONE_THREAD = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "MXNET_ENGINE_TYPE": "NaiveEngine",
+}
+_workers: dict[tuple[int, str], "_Worker"] = {}
+_lock = threading.RLock()
+
+
+def run_in_worker(engine: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call a module-level function in `engine`'s worker, and return its result or raise its error.
+
+    The job's temporary files are removed even when it crashes or is interrupted.
+    """
+    key = os.getpid(), engine
+    with _lock, tempfile.TemporaryDirectory(prefix="layerlag-", ignore_cleanup_errors=True) as scratch:
+        if key not in _workers or not _workers[key].alive:
+            _workers[key] = _Worker(engine)
+        return _workers[key].call((function, args, kwargs, Path.cwd(), dict(os.environ), scratch))
+
+
+@atexit.register
+def stop_workers() -> None:
+    for key in [key for key in _workers if key[0] == os.getpid()]:
+        _workers.pop(key).stop()
+
+
+class _Worker:
+    def __init__(self, engine: str) -> None:
+        self._engine = engine
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # -P keeps the working folder, which may be a downloaded model's, off the import path.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=None if os.environ.get("LAYERLAG_DEBUG") else self._log,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **_ONE_THREAD},
+            )
+        self._channel = Connection(ours.detach())
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(self, job: tuple) -> Any:
+        try:
+            self._channel.send(job)
+            while (message := self._channel.recv())[0] == "progress":
+                progress.announce(*message[1])
+        except (EOFError, ConnectionError):
+            raise LayerlagError(self._describe_crash()) from None
+        except BaseException:
+            self.stop()
+            raise
+        if message[0] == "error":
+            raise message[1]
+        return message[1]
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+        self._channel.close()
+        self._log.close()
+
+    def _describe_crash(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self._log.seek(0)
+        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        self.stop()
+        code = self._process.returncode
+        ending = f"was stopped by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        step = (
+            "It may have run out of memory: try a smaller input."
+            if code == -signal.SIGKILL
+            else f"Check that the model runs in {self._engine} by itself."
+        )
+        return f"The {self._engine} worker {ending}{''.join(f' ({line})' for line in last_words)}. {step}"
+
+
+def _serve(channel: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    with progress.listening(lambda *update: channel.send(("progress", update))):
+        while True:
+            function, args, kwargs, folder, environment, tempfile.tempdir = channel.recv()
+            try:
+                os.chdir(folder)
+                os.environ.clear()
+                os.environ.update({**environment, **_ONE_THREAD})
+                set_flush(Flush.OFF)
+                channel.send(("result", function(*args, **kwargs)))
+            except Exception as error:
+                channel.send(("error", _portable(error)))
+            del args, kwargs
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)  # returns when the parent's end closes, however the parent died
+    if tempfile.tempdir and Path(tempfile.tempdir).name.startswith("layerlag-"):
+        import shutil
+
+        shutil.rmtree(tempfile.tempdir, ignore_errors=True)
+    os._exit(0)
+
+
+def _portable(error: Exception) -> Exception:
+    """An error that the parent can unpickle without importing the engine."""
+    if isinstance(error, LayerlagError | OSError):
+        return error
+    if isinstance(error, MemoryError):
+        return MemoryError()
+    portable = RuntimeError(f"{type(error).__name__}: {error}")
+    portable.add_note("".join(traceback.format_exception(error)))
+    return portable
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError, ConnectionError):
+        _serve(Connection(int(sys.argv[1])))

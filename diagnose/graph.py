@@ -1,0 +1,105 @@
+"""The one graph form: ONNX nodes that keep the user's layer names, over constants that know their source."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+Shape = tuple[int, ...]
+Feeds = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """A model input as its file declares it. None is an unknown rank, or an unknown length."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Node:
+    """One ONNX node of the layer `layer`, whose type the user's framework calls `op`.
+
+    A layer may lower to several nodes. Different layers have different names.
+    """
+
+    layer: str
+    op: str
+    proto: onnx.NodeProto
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A constant value. With `tensor`, it holds exactly that stored tensor's values, at most reshaped.
+
+    Arithmetic on stored tensors must be nodes, so that cleaning the tensor and the constant are the same.
+    """
+
+    load: Callable[[], np.ndarray]
+    tensor: str | None = None
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A layer that was left out, because it can't run or depends on one that can't."""
+
+    layer: str
+    reason: str
+    has_weights: bool
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes in topological order. None is a Constant, and subgraphs read their weights from `constants`."""
+
+    nodes: Sequence[Node]
+    constants: Mapping[str, Constant]
+    inputs: Sequence[InputSpec]
+    outputs: Sequence[str]
+    opsets: Mapping[str, int]
+    functions: Sequence[onnx.FunctionProto] = ()
+    skipped: Sequence[Skipped] = field(default_factory=tuple)
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def values_read(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, then what its subgraphs take from the outer scope, each name once."""
+    names = [name for name in node.input if name]
+    for body in subgraphs(node):
+        local = {value.name for value in (*body.input, *body.initializer)}
+        local.update(name for inner in body.node for name in inner.output)
+        read = [name for inner in body.node for name in values_read(inner)]
+        names += [name for name in (*read, *(value.name for value in body.output)) if name not in local]
+    return list(dict.fromkeys(names))
+
+
+def to_onnx(graph: Graph) -> onnx.ModelProto:
+    """A self-contained model. It holds a copy of every constant, so it suits graphs under 2 GB."""
+    read = {name for node in graph.nodes for name in values_read(node.proto)} | set(graph.outputs)
+    body = helper.make_graph(
+        [node.proto for node in graph.nodes],
+        "layerlag",
+        [
+            helper.make_tensor_value_info(spec.name, helper.np_dtype_to_tensor_dtype(spec.dtype), spec.shape)
+            for spec in graph.inputs
+        ],
+        [onnx.ValueInfoProto(name=name) for name in graph.outputs],
+    )
+    opsets = [helper.make_opsetid(domain, version) for domain, version in graph.opsets.items()]
+    # The default IR version is the onnx package's newest, which the runtime may reject.
+    ir_version = max(8, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
+    model = helper.make_model(body, opset_imports=opsets, ir_version=ir_version, functions=graph.functions)
+    for name, constant in graph.constants.items():
+        if name in read:
+            model.graph.initializer.append(numpy_helper.from_array(constant.load(), name))
+    return model

@@ -1,0 +1,1 @@
+"""Graphs of other frameworks, lowered to ONNX nodes."""

@@ -1,0 +1,34 @@
+"""Progress of long work. Library code announces it; whoever is listening shows it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+T = TypeVar("T")
+# Takes the stage, the steps done and the steps in all (0 where that is unknown).
+Listener = Callable[[str, int, int], None]
+
+_listener: ContextVar[Listener | None] = ContextVar("layerlag_progress", default=None)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def announce(stage: str, done: int = 0, total: int = 0) -> None:
+    if listener := _listener.get():
+        listener(stage, done, total)
+
+
+def tracked(items: Sequence[T], stage: str) -> Iterator[T]:
+    stride = max(1, len(items) // 50)
+    for index, item in enumerate(items):
+        if index % stride == 0:
+            announce(stage, index, len(items))
+        yield item

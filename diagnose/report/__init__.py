@@ -1,0 +1,1 @@
+"""Reports: plain typed data that commands return and renderers read."""

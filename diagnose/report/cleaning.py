@@ -1,0 +1,34 @@
+"""The report of `clean`."""
+
+from dataclasses import dataclass
+
+from layerlag.diagnose.report.base import Report
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    tensor: str
+    threshold: float
+    values: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CleanSummary:
+    """Counts are None, and `inputs_checked` is 0, for weights with no graph."""
+
+    verdict: str
+    subnormal_ops_before: int | None
+    subnormal_ops_after: int | None
+    max_output_change: float | None  # relative to each output's largest magnitude
+    bit_identical: bool | None
+    inputs_checked: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cleaning(Report):
+    command: str = "clean"
+    model: str
+    output: str | None  # None where a live module was cleaned in place
+    changes: list[Change]
+    summary: CleanSummary
+    notes: list[str]

@@ -1,0 +1,148 @@
+"""The reports of `diagnose`, `demo`, `compare` and `replay`."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from layerlag.diagnose.graph import Skipped
+from layerlag.diagnose.report.base import Report
+from layerlag.diagnose.report.explanation import Explanation
+from layerlag.diagnose.targets import Target
+from layerlag.probes.machine import Machine
+
+Basis = Literal["hardware", "simulated", "estimated"]
+Mode = Literal["as-is", "ftz", "clamp"]
+Side = Literal["slow", "fast"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replay:
+    """One layer, measured in one mode on one engine."""
+
+    engine: str
+    device: str
+    mode: Mode
+    threshold: float | None
+    seconds: float
+    samples: list[float]
+    interval: tuple[float, float]  # of `seconds`
+    speedup: float | None  # over as-is; None where there is no measurable difference
+    max_error: float | None  # against as-is, relative to its largest magnitude
+    subnormal_seen: bool | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    name: str
+    op: str
+    seconds: float | None  # measured, its own; 0 when fused into another layer
+    fused_into: str | None
+    subnormal_ops: int
+    basis: Basis
+    projected_seconds: float  # what `subnormal_ops` would add on the target
+    flags: list[str]  # "operand" and "underflow", as the FPU raised them
+    output_shape: list[int]
+    output_subnormal: int
+    output_tiny: int
+    output_zero: int
+    flops: int
+    bytes: int
+    replays: list[Replay] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    tensor: str
+    kind: Literal["weight", "input", "operator"]
+    channels: list[int]
+    axis: int | None  # that `channels` index
+    share: float  # of the model's `subnormal_ops`
+    removed_alone: float | None  # the share that went when only this was cleaned; None for an operator
+    together_with: list[str]  # tensors that feed the same channels, and must be cleaned too
+    layers: list[str]  # that it slows, the worst first
+    path: list[str]  # the layers from the tensor to the worst one
+    exponents: dict[int, int]  # how many of its values have each floor(log2(|value|))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    synthetic: bool
+    sources: list[str]
+    subnormal_ops: list[int]  # for each source
+    shown: str  # the source with the most, which the rest of the report describes
+    shapes: dict[str, list[int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    engine: str
+    verdict: str
+    subnormal_ops: int
+    projected_slowdown: float
+    projected_clean_seconds: float
+    measured_slowdown: float | None
+    measured_interval: tuple[float, float] | None  # None where nothing was flushed, so nothing was compared
+    seconds: float | None  # the whole model on this host, one thread
+    engine_seconds: dict[str, float] = field(default_factory=dict)  # the same in other engines
+    hardware_ops: int | None = None  # with --exact
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis(Report):
+    command: str = "diagnose"
+    model: str
+    format: str
+    machine: Machine
+    target: Target
+    inputs: Inputs
+    summary: Summary
+    skipped: list[Skipped]
+    layers: list[Layer]
+    causes: list[Cause]
+    notes: list[str]  # what was assumed or left out
+    next_command: str | None
+    explanation: Explanation | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Swap:
+    layer: str
+    weights: Side
+    activations: Side
+    subnormal_ops: int
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerPair:
+    name: str
+    slow_ops: int
+    fast_ops: int
+    slow_seconds: float | None
+    fast_seconds: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison(Diagnosis):
+    """The diagnosis of the slow model, and what sets it apart from the fast one."""
+
+    command: str = "compare"
+    fast_model: str
+    fast_summary: Summary
+    pairs: list[LayerPair]
+    first_difference: str | None
+    swaps: list[Swap]
+    clamped_swaps: list[Swap]
+    follows: Literal["weights", "activations", "both"] | None
+    conclusion: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayReport(Report):
+    command: str = "replay"
+    layer: str
+    machine: Machine
+    target: Target
+    subnormal_ops: int
+    projected_slowdown: float
+    replays: list[Replay]
+    notes: list[str]

@@ -1,0 +1,76 @@
+"""Counts an array's subnormal, tiny, zero and non-finite values, whatever the FP mode."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+import layerlag.kernels._native as native
+from layerlag.kernels import floatbits
+
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Census:
+    """Counts of values. `tiny` ones are normal and below 1.08e-19, where a product can underflow."""
+
+    size: int = 0
+    subnormal: int = 0
+    tiny: int = 0
+    zero: int = 0
+    nonfinite: int = 0
+
+    def __add__(self, other: "Census") -> "Census":
+        return Census(
+            self.size + other.size,
+            self.subnormal + other.subnormal,
+            self.tiny + other.tiny,
+            self.zero + other.zero,
+            self.nonfinite + other.nonfinite,
+        )
+
+
+def census(array: np.ndarray, tiny_below: float = floatbits.TINY) -> Census:
+    """One read of the array, with no copy unless it is strided or byte-swapped."""
+    if not floatbits.is_float(array.dtype):
+        return Census(size=array.size, zero=array.size - int(np.count_nonzero(array)))
+    bounds = _bounds(array.dtype, tiny_below)
+    total = Census()
+    for bits in _contiguous_bits(array):
+        zero, below_normal, below_tiny, finite = native.census(bits, array.itemsize, *bounds)
+        total += Census(bits.size, below_normal - zero, below_tiny - below_normal, zero, bits.size - finite)
+    return total
+
+
+def exponent_histogram(array: np.ndarray) -> dict[int, int]:
+    """How many finite, nonzero values have each floor(log2(|value|)), subnormals at their true exponent."""
+    mantissa, bias = floatbits.mantissa_bits(array.dtype), floatbits.exponent_bias(array.dtype)
+    counts = np.zeros(mantissa + 2 * bias, np.int64)
+    for bits in _contiguous_bits(array):
+        for start in range(0, bits.size, _CHUNK):
+            magnitudes = floatbits.magnitude_bits(bits[start : start + _CHUNK]).astype(np.int64)
+            fields = magnitudes >> mantissa
+            counts[mantissa:] += np.bincount(fields, minlength=2 * bias + 2)[1:-1]
+            subnormals = magnitudes[(fields == 0) & (magnitudes != 0)].astype(np.float64)
+            counts[:mantissa] += np.bincount(np.frexp(subnormals)[1] - 1, minlength=mantissa)
+    return {int(index) + 1 - bias - mantissa: int(counts[index]) for index in np.flatnonzero(counts)}
+
+
+@cache
+def _bounds(dtype: np.dtype, tiny_below: float) -> tuple[int, int, int]:
+    normal = 1 << floatbits.mantissa_bits(dtype)
+    return normal, max(normal, floatbits.bound_bits(tiny_below, dtype)), floatbits.infinity_bits(dtype)
+
+
+def _contiguous_bits(array: np.ndarray) -> Iterator[np.ndarray]:
+    bits = floatbits.raw_bits(array)
+    if bits.dtype.isnative and (bits.flags.c_contiguous or bits.flags.f_contiguous):
+        yield bits.ravel(order="K")
+        return
+    unsigned = bits.dtype.newbyteorder("=")
+    for chunk in np.nditer(
+        bits, flags=["external_loop", "buffered", "zerosize_ok"], op_dtypes=[unsigned], buffersize=_CHUNK
+    ):
+        yield np.ascontiguousarray(chunk)

@@ -1,0 +1,3 @@
+#include "native.h"
+
+PyMethodDef conv_methods[] = {{NULL}};

@@ -1,0 +1,3 @@
+#include "native.h"
+
+PyMethodDef count_methods[] = {{NULL}};

@@ -1,0 +1,3 @@
+#include "native.h"
+
+PyMethodDef machine_methods[] = {{NULL}};

@@ -1,0 +1,3 @@
+#include "native.h"
+
+PyMethodDef trap_methods[] = {{NULL}};

@@ -1,0 +1,78 @@
+"""Magnitudes of floats as integers. Float comparisons lose subnormals under DAZ; these never do."""
+
+import struct
+
+import ml_dtypes
+import numpy as np
+
+SMALLEST_NORMAL = 2.0**-126
+# The square root of the above: a product of two larger values cannot underflow.
+TINY = 2.0**-63
+
+_MANTISSA_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    """Whether this is float16, bfloat16, float32 or float64, in either byte order."""
+    return dtype.name in _MANTISSA_BITS
+
+
+def mantissa_bits(dtype: np.dtype) -> int:
+    return _MANTISSA_BITS[dtype.name]
+
+
+def exponent_bias(dtype: np.dtype) -> int:
+    return (1 << (dtype.itemsize * 8 - mantissa_bits(dtype) - 2)) - 1
+
+
+def smallest_normal(dtype: np.dtype) -> float:
+    return 2.0 ** (1 - exponent_bias(dtype))
+
+
+def infinity_bits(dtype: np.dtype) -> int:
+    return (2 * exponent_bias(dtype) + 1) << mantissa_bits(dtype)
+
+
+def bound_bits(threshold: float, dtype: np.dtype) -> int:
+    """The bits of the least `dtype` value that is at least `threshold`, which is not negative."""
+    exponent, fraction = divmod(struct.unpack("<Q", struct.pack("<d", threshold))[0] & (2**63 - 1), 1 << 52)
+    significand = fraction + (1 << 52 if exponent else 0)
+    biased = max(exponent, 1) - 1023 + exponent_bias(dtype)
+    dropped = 52 - mantissa_bits(dtype) + max(1 - biased, 0)
+    rounded_up = -(-significand >> dropped)
+    return min((max(biased - 1, 0) << mantissa_bits(dtype)) + rounded_up, infinity_bits(dtype))
+
+
+def raw_bits(array: np.ndarray) -> np.ndarray:
+    """An unsigned view of the same memory."""
+    return array.view(np.dtype(f"u{array.itemsize}").newbyteorder(array.dtype.byteorder))
+
+
+def magnitude_bits(array: np.ndarray) -> np.ndarray:
+    """Unsigned integers that order as the absolute values do."""
+    bits = raw_bits(array)
+    return np.asarray(bits & bits.dtype.type((1 << (array.itemsize * 8 - 1)) - 1))
+
+
+def nonzero_below(array: np.ndarray, threshold: float) -> np.ndarray:
+    """The mask of 0 < |value| < threshold."""
+    magnitudes = magnitude_bits(array)
+    bound = magnitudes.dtype.type(bound_bits(threshold, array.dtype))
+    return np.asarray((magnitudes < bound) & (magnitudes != 0))
+
+
+def clamp(array: np.ndarray, threshold: float) -> np.ndarray:
+    """`array` with each 0 < |value| < threshold made a zero of the same sign, as a flush would.
+
+    Returns `array` itself when nothing changes, and otherwise a copy.
+    """
+    if not is_float(array.dtype):
+        return array
+    small = nonzero_below(array, threshold)
+    if not small.any():
+        return array
+    clamped = np.array(array)
+    bits = raw_bits(clamped)
+    np.bitwise_and(bits, bits.dtype.type(1 << (array.itemsize * 8 - 1)), out=bits, where=small)
+    return clamped

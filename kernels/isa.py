@@ -1,0 +1,33 @@
+"""The instruction set that the C kernels use."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import layerlag.kernels._native as native
+
+_LANES = {"sse2": 4, "neon": 4, "avx2": 8, "avx512": 16}
+
+
+def available_isas() -> tuple[str, ...]:
+    """What this CPU can run, narrowest first."""
+    return native.isa_names()
+
+
+def active_isa() -> str:
+    return available_isas()[native.get_isa()]
+
+
+def host_lanes() -> int:
+    """The float32 lanes in this CPU's widest vector."""
+    return _LANES[available_isas()[-1]]
+
+
+@contextmanager
+def using_isa(name: str) -> Iterator[None]:
+    """Run the whole process's kernels on a narrower instruction set, so that tests reach each variant."""
+    previous = native.get_isa()
+    native.set_isa(available_isas().index(name))
+    try:
+        yield
+    finally:
+        native.set_isa(previous)

@@ -1,0 +1,1 @@
+"""Measurements of an array, a callable or the machine."""

@@ -1,0 +1,1 @@
+"""What the tests share: generated models, references and ways to run the product."""

@@ -1,0 +1,35 @@
+"""Runs the installed program, as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+PROGRAM = Path(sys.executable).with_name("layerlag")
+
+
+def layerlag(*arguments, cwd=None, env=None):
+    done = subprocess.run(
+        [PROGRAM, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert "Unexpected" not in done.stderr, done.stderr
+    return done
+
+
+def layerlag_json(*arguments, code=0, **options):
+    done = layerlag(*arguments, "--json", **options)
+    assert done.returncode == code, done.stderr
+    return json.loads(done.stdout)
+
+
+def refusal(*arguments, **options):
+    """The message of a command that must exit 2."""
+    done = layerlag(*arguments, **options)
+    assert done.returncode == 2, done.stdout + done.stderr
+    return done.stderr
