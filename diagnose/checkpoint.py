@@ -1,11 +1,29 @@
 """Stored tensors, named and lazy, whatever the format that holds them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
+
+# Small enough to stay in a core's cache between being read and being counted.
+CHUNK_BYTES = 1 << 18
+
+# `statistic`: BatchNorm's running mean or variance. `filters`: a convolution's weights, output channels
+# first. `optimiser`: training state that inference never reads. `weight`: anything else that a graph reads.
+Role = Literal["weight", "filters", "statistic", "optimiser"]
+
+
+@dataclass(frozen=True)
+class Extent:
+    """`count` values in a file from byte `offset` on, with `gap` bytes between each and the next."""
+
+    path: Path
+    offset: int
+    count: int
+    gap: int = 0
 
 
 @dataclass(frozen=True)
@@ -15,10 +33,25 @@ class Tensor:
     shape: tuple[int, ...]
     # Returns the stored bits, in this dtype and shape. Reads on every call; the array may be read-only.
     load: Callable[[], np.ndarray]
+    # Where the values lie, if the file holds them as they are in memory.
+    extents: tuple[Extent, ...] = ()
+    # Implements `chunks`, for a tensor that can be read in pieces.
+    stream: Callable[[], Iterator[np.ndarray]] | None = None
+    # None where the file doesn't say.
+    role: Role | None = None
+    # True where the values are not stored in C order. `chunks` then has the stored order.
+    strided: bool = False
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """The stored values as flat pieces, each valid only until the next is taken.
+
+        Memory is bounded where the format allows. A sparse tensor leaves out the zeros that it implies.
+        """
+        return self.stream() if self.stream else iter([self.load().ravel(order="K")])
 
 
 @dataclass(frozen=True)

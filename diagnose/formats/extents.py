@@ -1,0 +1,114 @@
+"""Tensors that lie in a file as they do in memory: read in pieces, and patched in a copy.
+
+Reads are used in place of a memory map, whose pages would count against the process, and which kills it
+when shared storage drops a file.
+"""
+
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from io import BufferedRandom, FileIO
+from pathlib import Path
+
+import numpy as np
+
+from layerlag.diagnose.checkpoint import CHUNK_BYTES, Checkpoint, Extent, Role, Tensor
+from layerlag.diagnose.formats.limits import checked_shape, damaged, truncated
+from layerlag.kernels import floatbits
+
+_File = FileIO | BufferedRandom
+
+
+def stored_tensor(
+    path: Path,
+    name: str,
+    dtype: np.dtype,
+    dims: Sequence[int],
+    extents: Iterable[Extent],
+    *,
+    role: Role | None = None,
+    fortran: bool = False,
+) -> Tensor:
+    """A lazy tensor of the checkpoint at `path`. The caller has checked that the extents are in the file."""
+    shape, places = checked_shape(path, name, dims), tuple(extents)
+    stored = sum(extent.count for extent in places)
+    if stored != math.prod(shape):
+        raise damaged(path, f"{name} has the shape {list(shape)} but {stored:,} stored values")
+    return Tensor(
+        name,
+        dtype,
+        shape,
+        load=partial(_load, places, dtype, shape, fortran),
+        extents=places,
+        stream=partial(stream_extents, places, dtype),
+        role=role,
+        strided=fortran and sum(length > 1 for length in shape) > 1,
+    )
+
+
+def stream_extents(extents: Iterable[Extent], dtype: np.dtype) -> Iterator[np.ndarray]:
+    for extent in extents:
+        with FileIO(extent.path) as file:
+            for _, _, values in _pieces(file, extent, dtype):
+                yield values
+
+
+def write_patched(checkpoint: Checkpoint, thresholds: Mapping[str, float], out: Path) -> list[Path]:
+    """A format's `write`, where every tensor's extents are in the checkpoint's one file."""
+    copy_patched(checkpoint.path, out, checkpoint, thresholds)
+    return [out]
+
+
+def copy_patched(source: Path, out: Path, checkpoint: Checkpoint, thresholds: Mapping[str, float]) -> None:
+    """Copy `source` to `out`, and clamp there whatever it holds of the named tensors."""
+    shutil.copyfile(source, out)
+    with out.open("r+b") as file:
+        for name, threshold in thresholds.items():
+            tensor = checkpoint.tensors[name]
+            for extent in tensor.extents:
+                if extent.path == source:
+                    clamp_extent(file, extent, tensor.dtype, threshold)
+
+
+def clamp_extent(file: BufferedRandom, extent: Extent, dtype: np.dtype, threshold: float) -> None:
+    for offset, raw, values in _pieces(file, extent, dtype):
+        clamped = floatbits.clamp(values, threshold)
+        if clamped is not values:
+            floatbits.raw_bits(values)[:] = floatbits.raw_bits(clamped)
+            file.seek(offset)
+            file.write(raw.data)
+
+
+def _load(extents: Sequence[Extent], dtype: np.dtype, shape: tuple[int, ...], fortran: bool) -> np.ndarray:
+    flat, start = np.empty(math.prod(shape), dtype), 0
+    if len(extents) == 1 and not extents[0].gap:
+        with FileIO(extents[0].path) as file:
+            _fill(file, extents[0], extents[0].offset, flat.view(np.uint8))
+    else:
+        for values in stream_extents(extents, dtype):
+            flat[start : start + values.size] = values
+            start += values.size
+    return flat.reshape(shape, order="F" if fortran else "C")
+
+
+def _pieces(file: _File, extent: Extent, dtype: np.dtype) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Each piece's offset, its bytes, and a view of the values among them. The buffer is reused."""
+    stride = dtype.itemsize + extent.gap
+    step = max(1, CHUNK_BYTES // stride)
+    buffer = np.empty(min(step, extent.count) * stride, np.uint8)
+    for start in range(0, extent.count, step):
+        count, offset = min(step, extent.count - start), extent.offset + start * stride
+        raw = buffer[: count * stride - extent.gap]
+        _fill(file, extent, offset, raw)
+        yield offset, raw, np.ndarray(count, dtype, raw, strides=(stride,))
+
+
+def _fill(file: _File, extent: Extent, offset: int, raw: np.ndarray) -> None:
+    file.seek(offset)
+    done = 0
+    while done < raw.size:
+        if not (received := file.readinto(raw[done:].data)):
+            raise truncated(extent.path, "a tensor", offset + raw.size, os.fstat(file.fileno()).st_size)
+        done += received

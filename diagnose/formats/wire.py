@@ -1,0 +1,150 @@
+"""Walks protobuf's wire format in a file, to learn where values lie without reading them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from layerlag.diagnose.checkpoint import CHUNK_BYTES, Extent
+from layerlag.diagnose.formats.limits import damaged, truncated
+from layerlag.diagnose.formats.reader import Reader
+
+VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
+_WIDTHS = {FIXED32: 4, FIXED64: 8}
+_LONGEST_VARINT = 10
+
+
+class Field(NamedTuple):
+    """A field whose tag is at `start` and whose payload is from `offset` to `end`.
+
+    `value` is a varint's value. Adjacent fixed-width fields of one number come as one, `value` of them.
+    """
+
+    number: int
+    kind: int
+    value: int
+    start: int
+    offset: int
+    end: int
+
+
+def fields(reader: Reader, message: Field | None = None) -> Iterator[Field]:
+    """The fields of an embedded message, or of the whole file."""
+    if message and message.kind != BYTES:
+        raise damaged(reader.path, f"the field at byte {message.start:,} should be a message")
+    position, stop = (message.offset, message.end) if message else (0, reader.size)
+    while position < stop:
+        try:
+            field = _parse(reader.at(position, 2 * _LONGEST_VARINT), position)
+        except IndexError:
+            raise truncated(reader.path, "a field", reader.size + 1, reader.size) from None
+        except ValueError:
+            raise damaged(reader.path, f"there is no protobuf field at byte {position:,}") from None
+        if field.end > reader.size:
+            raise truncated(reader.path, f"the field at byte {position:,}", field.end, reader.size)
+        if field.end > stop:
+            raise damaged(reader.path, f"the field at byte {position:,} overruns the message around it")
+        if field.kind in _WIDTHS:
+            field = _whole_run(reader, field, stop)
+        yield field
+        position = field.end
+
+
+def leading_fields(head: bytes) -> list[Field]:
+    """The fields that start in `head`, of which the last may end beyond it. Empty if it is not protobuf."""
+    found: list[Field] = []
+    position = 0
+    while position < len(head):
+        try:
+            found.append(_parse(head[position : position + 2 * _LONGEST_VARINT], position))
+        except IndexError:
+            break
+        except ValueError:
+            return []
+        position = found[-1].end
+    return found
+
+
+def payload(reader: Reader, field: Field) -> bytes:
+    return reader.at(field.offset, field.end - field.offset)
+
+
+def text(reader: Reader, field: Field) -> str:
+    return payload(reader, field).decode(errors="backslashreplace")
+
+
+def integers(reader: Reader, field: Field) -> list[int]:
+    """The signed 64-bit values of one occurrence of a repeated field, packed or not."""
+    return varints(reader, field)[0].view(np.int64).tolist()
+
+
+def varints(reader: Reader, field: Field) -> tuple[np.ndarray, np.ndarray]:
+    """A field's varints as uint64, and the offset of each in its payload."""
+    raw = np.frombuffer(payload(reader, field), np.uint8)
+    ends = np.flatnonzero(raw < 0x80) + 1
+    lengths = np.diff(ends, prepend=0)
+    if field.kind in _WIDTHS or lengths.sum() != raw.size or lengths.max(initial=0) > _LONGEST_VARINT:
+        raise damaged(reader.path, f"the field at byte {field.start:,} should hold integers")
+    starts, values = ends - lengths, np.zeros(ends.size, np.uint64)
+    for index in range(lengths.max(initial=0)):
+        longer = lengths > index
+        values[longer] |= (raw[starts[longer] + index] & 0x7F).astype(np.uint64) << np.uint64(7 * index)
+    return values, starts
+
+
+def extent(reader: Reader, field: Field, itemsize: int) -> Extent:
+    """Where one occurrence of a repeated float or double field, packed or not, keeps its values."""
+    if _WIDTHS.get(field.kind) == itemsize:
+        return Extent(reader.path, field.offset, field.value, gap=field.offset - field.start)
+    count, rest = divmod(field.end - field.offset, itemsize)
+    if field.kind != BYTES or rest:
+        raise damaged(reader.path, f"the field at byte {field.start:,} should hold {itemsize}-byte values")
+    return Extent(reader.path, field.offset, count)
+
+
+def encode_varint(value: int, length: int = 1) -> bytes:
+    """At least `length` bytes: a varint may be padded, so that it can replace a longer one in place."""
+    groups = [value >> shift & 0x7F for shift in range(0, max(value.bit_length(), 7 * length), 7)]
+    return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])
+
+
+def encode_bytes(number: int, content: bytes) -> bytes:
+    return encode_varint(number << 3 | BYTES) + encode_varint(len(content)) + content
+
+
+def _parse(window: bytes, start: int) -> Field:
+    """Raises IndexError where the window ends too soon, and ValueError where it holds no field."""
+    tag, used = _varint(window, 0)
+    number, kind = tag >> 3, tag & 7
+    if not 0 < number < 1 << 29:
+        raise ValueError
+    if kind in _WIDTHS:
+        return Field(number, kind, 1, start, start + used, start + used + _WIDTHS[kind])
+    value, after = _varint(window, used)
+    if kind == VARINT:
+        return Field(number, kind, value, start, start + used, start + after)
+    if kind == BYTES:
+        return Field(number, kind, 0, start, start + after, start + after + value)
+    raise ValueError
+
+
+def _varint(window: bytes, position: int) -> tuple[int, int]:
+    value = 0
+    for index in range(_LONGEST_VARINT):
+        byte = window[position + index]
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, position + index + 1
+    raise ValueError
+
+
+def _whole_run(reader: Reader, first: Field, stop: int) -> Field:
+    """Extend `first` over its repeats, so that a million unpacked floats are not a million fields."""
+    tag, stride = reader.at(first.start, first.offset - first.start), first.end - first.start
+    end, batch = first.end, 16
+    while stop - end >= stride and reader.at(end, len(tag)) == tag:
+        raw = np.frombuffer(reader.at(end, min(batch, (stop - end) // stride) * stride), np.uint8)
+        same = (raw.reshape(-1, stride)[:, : len(tag)] == np.frombuffer(tag, np.uint8)).all(axis=1)
+        end += stride * (same.size if same.all() else int(same.argmin()))
+        batch = min(8 * batch, CHUNK_BYTES)
+    return first._replace(value=(end - first.start) // stride, end=end)
