@@ -1,0 +1,111 @@
+"""The CPU that a projection is for."""
+
+import json
+import math
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from layerlag.diagnose.report.base import SCHEMA
+from layerlag.kernels.errors import LayerlagError
+from layerlag.probes.machine import host_machine
+
+DEFAULT_TARGET = "intel-avx512"
+# The share of the peak FMA rate that a good engine sustains over a whole model.
+SUSTAINED = 0.6
+_LANES = (4, 8, 16)
+_LARGEST_PROFILE = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """The rates are what one core sustains in a good engine, which is less than its peak."""
+
+    name: str
+    lanes: int
+    ns_per_op: float
+    gflops: float
+    gb_per_second: float
+    assumed: bool  # False where the figures come from a measured machine
+
+    def clean_seconds(self, flops: float, bytes: float) -> float:
+        """One layer's time without subnormals: whichever of arithmetic and memory takes longer."""
+        return max(flops / self.gflops, bytes / self.gb_per_second) / 1e9
+
+    def penalty_seconds(self, subnormal_ops: float) -> float:
+        return subnormal_ops * self.ns_per_op / 1e9
+
+
+def _assumed(name: str, lanes: int, gigahertz: float) -> Target:
+    peak = gigahertz * lanes * 2 * 2  # two FMA units, and two operations an FMA
+    return Target(
+        name=name,
+        lanes=lanes,
+        ns_per_op=30.0,
+        gflops=round(peak * SUSTAINED, 1),
+        gb_per_second=20.0,
+        assumed=True,
+    )
+
+
+BUILT_IN = {
+    target.name: target for target in (_assumed("intel-avx512", 16, 2.5), _assumed("intel-avx2", 8, 3.0))
+}
+
+
+def resolve_target(target: "str | PathLike[str] | Target" = DEFAULT_TARGET) -> Target:
+    """`host`, a built-in name, or the path of a file from `layerlag machine --save`."""
+    if isinstance(target, Target):
+        return target
+    if target == "host":
+        return _measured("host", vars(host_machine()))
+    if isinstance(target, str) and target in BUILT_IN:
+        return BUILT_IN[target]
+    return _from_file(Path(target))
+
+
+def _from_file(path: Path) -> Target:
+    if not path.is_file():
+        raise LayerlagError(
+            f"--target {path}: no such target or file. "
+            f"Use host, {', '.join(BUILT_IN)}, or a file from `layerlag machine --save FILE`."
+        )
+    try:
+        machine = _read_profile(path)
+    except ValueError as error:
+        raise LayerlagError(
+            f"{path}: not a usable machine profile: {error}. "
+            "Make one on the target with `layerlag machine --save FILE`."
+        ) from None
+    return _measured(f"{machine.get('cpu') or 'profile'} ({path.name})", machine)
+
+
+def _read_profile(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            saved = json.loads(file.read(_LARGEST_PROFILE))
+    except (ValueError, RecursionError):
+        raise ValueError("it is not the JSON of a profile") from None
+    if not isinstance(saved, dict) or not isinstance(machine := saved.get("machine"), dict):
+        raise ValueError("it describes no machine")
+    if saved.get("schema", SCHEMA) != SCHEMA:
+        raise ValueError(f"its schema is {saved['schema']!r} and this layerlag reads {SCHEMA}")
+    if machine.get("lanes") not in _LANES:
+        raise ValueError("`lanes` must be 4, 8 or 16")
+    for key, least in (("ns_per_op", 0), ("gflops", 0.01), ("gb_per_second", 0.01)):
+        if type(machine.get(key)) not in (int, float) or not least <= machine[key] < math.inf:
+            raise ValueError(f"`{key}` must be a number of at least {least}")
+    return machine
+
+
+def _measured(name: str, machine: dict[str, Any]) -> Target:
+    return Target(
+        name=name,
+        lanes=int(machine["lanes"]),
+        ns_per_op=float(machine["ns_per_op"]),
+        gflops=round(machine["gflops"] * SUSTAINED, 3),
+        # Not scaled down: most activations are read from cache, which makes up for the writes.
+        gb_per_second=float(machine["gb_per_second"]),
+        assumed=False,
+    )

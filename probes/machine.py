@@ -1,0 +1,121 @@
+"""This machine's profile: its CPU, its peaks and its subnormal penalty. Measured once and cached."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import psutil
+
+from layerlag.kernels.cache import cache_folder
+from layerlag.kernels.fpmode import Flush, get_flush
+from layerlag.kernels.isa import active_isa, host_lanes
+from layerlag.probes.cpu import allowed_cpus, cpu_identity, cpu_name, cpu_quota
+from layerlag.probes.peaks import peak_gb_per_second, peak_gflops
+from layerlag.probes.penalty import Penalty, measure_penalties, typical_penalty
+
+# Raise it when the way of measuring changes.
+_CACHE_VERSION = 1
+# A microcode assist takes tens of nanoseconds; CPUs that handle subnormals in hardware add under one.
+PENALTY_NS = 2.0
+_FP_MODES = {Flush.OFF: "ieee", Flush.RESULTS: "ftz", Flush.OPERANDS: "daz", Flush.ON: "ftz+daz"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    engine: str
+    name: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """Rates are measured peaks of one core."""
+
+    cpu: str
+    lanes: int
+    ns_per_op: float  # extra, for a multiply or FMA that meets a subnormal
+    gflops: float
+    gb_per_second: float
+    devices: list[Device] = field(default_factory=list)  # only `layerlag machine` looks for them
+    isa: str = ""
+    fp_mode: str = "ieee"  # of the calling thread
+    cores: int | None = None
+    allowed_cpus: int | None = None  # by the affinity mask
+    cpu_quota: float | None = None  # by the container
+    memory_bytes: int | None = None
+    penalties: list[Penalty] = field(default_factory=list)
+
+    @property
+    def has_penalty(self) -> bool:
+        return self.ns_per_op >= PENALTY_NS
+
+
+@dataclass(frozen=True)
+class _Measurements:
+    gflops: float
+    gb_per_second: float
+    penalties: list[Penalty]
+
+
+# Keeps a process's answers the same where the cache folder can't be written.
+_known: dict[Path, _Measurements] = {}
+
+
+def host_machine(*, refresh: bool = False) -> Machine:
+    """Takes about half a second the first time on each CPU, or with `refresh`."""
+    path = cache_path("machine")
+    if refresh or path not in _known:
+        _known[path] = (None if refresh else _load(path)) or _measure_and_store(path)
+    measured = _known[path]
+    return Machine(
+        cpu=cpu_name(),
+        lanes=host_lanes(),
+        ns_per_op=round(typical_penalty(measured.penalties), 3),
+        gflops=measured.gflops,
+        gb_per_second=measured.gb_per_second,
+        isa=active_isa(),
+        fp_mode=_FP_MODES[get_flush()],
+        cores=psutil.cpu_count(logical=False),
+        allowed_cpus=allowed_cpus(),
+        cpu_quota=cpu_quota(),
+        memory_bytes=psutil.virtual_memory().total,
+        penalties=measured.penalties,
+    )
+
+
+def cache_path(subject: str) -> Path:
+    """A file of this CPU model's own, since machines may share a home folder."""
+    key = hashlib.sha256(f"{cpu_identity()}|{active_isa()}".encode()).hexdigest()[:16]
+    return cache_folder() / f"{subject}-v{_CACHE_VERSION}-{key}.json"
+
+
+def store(path: Path, facts: dict) -> None:
+    """Write a cache file whole or not at all. A cache that can't be written is no error."""
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_text(json.dumps(facts, indent=1))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _measure_and_store(path: Path) -> _Measurements:
+    measured = _Measurements(peak_gflops(), peak_gb_per_second(), measure_penalties())
+    store(path, asdict(measured))
+    return measured
+
+
+def _load(path: Path) -> _Measurements | None:
+    try:
+        stored = json.loads(path.read_text())
+        penalties = [Penalty(**penalty) for penalty in stored["penalties"]]
+        measured = _Measurements(stored["gflops"], stored["gb_per_second"], penalties)
+        rates = measured.gflops, measured.gb_per_second, 1 + typical_penalty(penalties)
+        return measured if all(0 < rate < math.inf for rate in rates) else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
