@@ -1,1 +1,35 @@
-"""Measurements of an array, a callable or the machine."""
+"""Measurements of an array, a callable or the machine.
+
+Names load on first use, so that the pytest plugin imports nothing heavy.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from layerlag.probes.arrays import census
+    from layerlag.probes.counting import count_subnormal_ops
+    from layerlag.probes.flushing import flush_to_zero
+    from layerlag.probes.guard import no_subnormals
+    from layerlag.probes.watcher import SubnormalWarning, Watcher
+
+__all__ = ["SubnormalWarning", "Watcher", "census", "count_subnormal_ops", "flush_to_zero", "no_subnormals"]
+
+_HOMES = {
+    "SubnormalWarning": "watcher",
+    "Watcher": "watcher",
+    "census": "arrays",
+    "count_subnormal_ops": "counting",
+    "flush_to_zero": "flushing",
+    "no_subnormals": "guard",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,38 @@
+"""The census of whatever holds numbers: NumPy arrays, torch tensors and sequences."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from layerlag.kernels import census as kernel
+from layerlag.kernels.census import Census
+from layerlag.kernels.floatbits import BFLOAT16
+
+
+def census(array: Any) -> Census:
+    """Count the subnormal, tiny, zero and non-finite values, by their bits, so in any FP mode.
+
+    The two parts of a complex number count as two values.
+    """
+    values = as_array(array)
+    if values.dtype.kind == "c":
+        return census(values.real) + census(values.imag)
+    if values.dtype.kind in "OSU" or values.dtype.names:
+        raise TypeError(f"census takes an array of numbers, not {type(array).__name__} of {values.dtype}")
+    return kernel.census(values)
+
+
+def as_array(array: Any) -> np.ndarray:
+    """The same bits as a NumPy array, sharing memory where it can. A sparse tensor gives its stored values."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        return np.asarray(array.asnumpy() if hasattr(array, "asnumpy") else array)
+    tensor = array.detach()
+    if tensor.layout != torch.strided:
+        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+    if tensor.is_quantized:
+        tensor = tensor.int_repr()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.cpu().view(torch.int16).numpy().view(BFLOAT16)
+    return tensor.numpy(force=True)

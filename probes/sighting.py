@@ -1,0 +1,103 @@
+"""Whether a block's arithmetic met a subnormal, and where: by trapping if possible, otherwise by the flags."""
+
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from layerlag.kernels.fpmode import Flags, get_flags, set_flags
+from layerlag.probes.trap.tally import Kinds, Tally, obstacle
+
+# Compares, conversions and underflows to zero trap as well. This many take a few seconds.
+_HARMLESS_TRAPS = 250_000
+_NOT_THE_USERS = (
+    "<frozen ",
+    *(str(Path(__file__).parents[1] / folder) for folder in ("kernels", "probes", "diagnose")),
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")),
+)
+
+
+@dataclass
+class Sighting:
+    """Filled in as the block runs."""
+
+    trapped: bool = False
+    # Where the flags had to decide. They also fire on a compare with a subnormal, and on underflow to zero.
+    flags: Flags = Flags.NONE
+    line: str | None = None
+    library: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.trapped or bool(self.flags)
+
+    def describe(self) -> str:
+        if self.trapped:
+            event = "arithmetic met a subnormal"
+        elif Flags.OPERAND in self.flags:
+            event = "an instruction read a subnormal"
+        else:
+            event = "a result underflowed to a subnormal or to zero"
+        return (
+            event
+            + (f" at {self.line}" if self.line else "")
+            + (f" (in {self.library})" if self.library else "")
+        )
+
+    def note_line(self) -> None:
+        frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+        ours = (f"{name}:{line}" for name, line in frames if not name.startswith(_NOT_THE_USERS))
+        self.line = self.line or next(ours, None)
+
+
+@contextmanager
+def looking_for_subnormals() -> Iterator[Sighting]:
+    """Changes neither the FP mode nor any result. The first sighting ends the cost."""
+    sighting = Sighting()
+    watch = _by_flags if obstacle() else _by_traps
+    earlier = get_flags()
+    try:
+        with watch(sighting):
+            set_flags(Flags.NONE)
+            yield sighting
+    finally:
+        set_flags(earlier | get_flags())
+
+
+@contextmanager
+def _by_traps(sighting: Sighting) -> Iterator[None]:
+    # Python runs the callback on the main thread, whose stack says nothing about another thread's block.
+    on_first = sighting.note_line if threading.current_thread() is threading.main_thread() else None
+    tally = Tally(Kinds.MULTIPLY | Kinds.ADD, 1, _HARMLESS_TRAPS, on_first)
+    try:
+        with tally.running():
+            yield
+    finally:
+        reading = tally.read()
+        sighting.trapped = reading.total > 0
+        sighting.library = reading.first_library and Path(reading.first_library).name
+        if reading.capped and not sighting.trapped:
+            sighting.flags = get_flags() & Flags.OPERAND
+
+
+@contextmanager
+def _by_flags(sighting: Sighting) -> Iterator[None]:
+    import numpy as np
+
+    def on_error(error: str, status: int) -> None:
+        if error == "underflow":
+            sighting.flags |= Flags.UNDERFLOW
+            sighting.note_line()
+        elif callable(previous):
+            previous(error, status)
+
+    previous = np.geterrcall()
+    # NumPy clears the underflow flag before each operation, but can report the ones that it raises.
+    with np.errstate(under="call", call=on_error):
+        try:
+            yield
+        finally:
+            sighting.flags |= get_flags()
