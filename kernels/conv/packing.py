@@ -1,0 +1,49 @@
+"""Layouts that the kernels read. These only move values, so the FP mode can't change any."""
+
+import math
+
+import numpy as np
+
+from layerlag.kernels.conv.operands import Convolution
+
+CACHE_LINE = 64
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """float32 zeros that start on a cache line, so that no aligned vector straddles two."""
+    size = math.prod(shape)
+    spare = np.zeros(size + CACHE_LINE // 4, np.float32)
+    start = -spare.ctypes.data % CACHE_LINE // 4
+    return spare[start : start + size].reshape(shape)
+
+
+def channels_last(array: np.ndarray, multiple: int = 1) -> np.ndarray:
+    """NCHW as NHWC, with channels of zeros up to a multiple of `multiple`."""
+    batch, channels, height, width = array.shape
+    packed = aligned_zeros(batch, height, width, round_up(channels, multiple))
+    packed[..., :channels] = array.transpose(0, 2, 3, 1)
+    return packed
+
+
+def channels_first(array: np.ndarray, channels: int) -> np.ndarray:
+    return array[..., :channels].transpose(0, 3, 1, 2).copy()
+
+
+def filter_blocks(conv: Convolution, block: int) -> tuple[np.ndarray, np.ndarray]:
+    """The weight as [group][block][y][x][channel][filter] and the bias as [group][block][filter]."""
+    bias = conv.bias.reshape(-1, 1, 1, 1)
+    return _blocked(conv.weight, conv.shape.groups, block), _blocked(bias, conv.shape.groups, block)
+
+
+def _blocked(weight: np.ndarray, groups: int, block: int) -> np.ndarray:
+    filters, window = len(weight) // groups, weight.shape[1:]
+    padded = np.zeros((groups, round_up(filters, block), *window), np.float32)
+    padded[:, :filters] = weight.reshape(groups, filters, *window)
+    blocks = padded.reshape(groups, -1, block, *window).transpose(0, 1, 4, 5, 3, 2)
+    packed = aligned_zeros(*blocks.shape)
+    packed[...] = blocks
+    return packed

@@ -1,0 +1,49 @@
+"""The convolutions in float64 NumPy, which every kernel's error is measured against."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from layerlag.kernels.conv.operands import BackwardFilter, Convolution
+from layerlag.kernels.conv.shape import ConvShape
+from layerlag.kernels.fpmode import Flush, flush_mode
+
+TOLERANCE = 1e-4
+
+
+@flush_mode(Flush.OFF)
+def convolve(conv: Convolution) -> np.ndarray:
+    shape = conv.shape
+    weight = conv.weight.astype(np.float64).reshape(shape.groups, -1, *shape.weight_shape[1:])
+    total = np.zeros(shape.output_shape) + conv.bias.reshape(-1, 1, 1)
+    for y, x, seen in _taps(shape, conv.input):
+        grouped = seen.reshape(shape.batch, shape.groups, shape.weight_shape[1], -1)
+        total += (np.ascontiguousarray(weight[..., y, x]) @ grouped).reshape(total.shape)
+    return total
+
+
+@flush_mode(Flush.OFF)
+def backward_filter(task: BackwardFilter) -> np.ndarray:
+    total = np.zeros(task.shape.weight_shape)
+    for y, x, seen in _taps(task.shape, task.input):
+        total[:, 0, y, x] = (seen * task.gradient).sum(axis=(0, 2, 3))
+    return total
+
+
+@flush_mode(Flush.OFF)
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference, over the largest expected magnitude. A NaN counts as infinitely wrong."""
+    error = float(np.abs(actual - expected).max())
+    scale = float(np.abs(expected).max()) or 1.0
+    return np.inf if np.isnan(error) else error / scale
+
+
+def _taps(shape: ConvShape, input: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
+    """Each position in the kernel, and the input that it meets at every output pixel."""
+    top, left, bottom, right = shape.pads
+    padded = np.pad(input.astype(np.float64), ((0, 0), (0, 0), (top, bottom), (left, right)))
+    for y, x in np.ndindex(shape.kernel):
+        seen = padded[
+            :, :, y * shape.dilation[0] :: shape.stride[0], x * shape.dilation[1] :: shape.stride[1]
+        ]
+        yield y, x, seen[:, :, : shape.out_size[0], : shape.out_size[1]]

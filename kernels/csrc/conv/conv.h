@@ -1,0 +1,61 @@
+/* What the convolution kernels, their threads and their bindings share. */
+#pragma once
+
+#include "native.h"
+
+#include <stdlib.h>
+
+/* In the order of ConvShape.fields(). */
+typedef struct {
+    int64_t batch, channels, height, width, filters, groups, out_height, out_width;
+    int64_t kernel_y, kernel_x, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left;
+} Shape;
+
+/* Each kernel's header gives the layout of its arrays. */
+typedef struct {
+    Shape shape;
+    const float *input, *weight, *bias;
+    const int64_t *index;
+    float *output;
+} Job;
+
+/* Does one of `parts` shares of a job. Returns false when out of memory. */
+typedef bool Kernel(const Job *job, int part, int parts);
+
+/* The kernels, compiled for one instruction set. A register tile is `vectors` vectors of `lanes` wide. */
+typedef struct {
+    int lanes, vectors;
+    Kernel *direct, *depthwise, *backward_filter, *sparse;
+} Variant;
+
+extern const Variant conv_base, conv_avx2, conv_avx512;
+
+typedef struct {
+    double seconds;
+    int flags;
+    bool finished;
+} Outcome;
+
+/* Runs a job on `threads` threads, each in the given flush mode, and gathers their flags. */
+Outcome run_job(Kernel *kernel, const Job *job, int flush, int threads);
+
+void im2col(const Shape *shape, const float *image, float *columns, int64_t first_row, int64_t stop_row);
+
+typedef struct {
+    int64_t start, stop;
+} Range;
+
+ALWAYS_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+ALWAYS_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+ALWAYS_INLINE Range share(int64_t size, int64_t part, int64_t parts) {
+    return (Range){size * part / parts, size * (part + 1) / parts};
+}
+
+/* Those i below `count` for which origin + i * step lies in [0, size), so outside the padding. */
+ALWAYS_INLINE Range unpadded(int64_t origin, int64_t step, int64_t count, int64_t size) {
+    int64_t start = origin >= 0 ? 0 : least(ceil_div(-origin, step), count);
+    if (origin + (count - 1) * step < size) return (Range){start, count};
+    return (Range){start, origin >= size ? start : ceil_div(size - origin, step)};
+}

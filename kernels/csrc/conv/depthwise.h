@@ -1,0 +1,87 @@
+/* Depthwise convolution, in register tiles of up to SPAN pixels of a row. Lanes run across channels.
+ *
+ * input   [batch][height][width][channels]      channels is a multiple of LANES
+ * weight  [kernel_y][kernel_x][channels]
+ * bias    [channels]
+ * output  [batch][out_height][out_width][channels]
+ */
+enum { SPAN = 4, DEPTH = 2 };
+
+/* Neighbouring output pixels, and the part of their window that is outside the padding. */
+typedef struct {
+    const float *input, *weight, *bias;
+    float *output;
+    int64_t channels, taps_y, input_pitch, weight_pitch;
+} Strip;
+
+typedef struct {
+    int64_t taps, stride, dilation;
+} Columns;
+
+TARGET ALWAYS_INLINE void depthwise_tile(Strip strip, Columns columns, int64_t c, int pixels, int vectors) {
+    Vector sums[SPAN][DEPTH];
+    UNROLLED for (int p = 0; p < pixels; p++)
+        UNROLLED for (int v = 0; v < vectors; v++) sums[p][v] = AT(strip.bias + c + v * LANES);
+    const float *input = strip.input + c, *weight = strip.weight + c;
+    for (int64_t y = 0; y < strip.taps_y; y++, input += strip.input_pitch, weight += strip.weight_pitch)
+        UNROLLED for (int v = 0; v < vectors; v++)
+            for (int64_t x = 0; x < columns.taps; x++) {
+                Vector tap = AT(weight + x * strip.channels + v * LANES);
+                UNROLLED for (int p = 0; p < pixels; p++) {
+                    int64_t column = p * columns.stride + x * columns.dilation;
+                    sums[p][v] += tap * AT(input + column * strip.channels + v * LANES);
+                }
+            }
+    UNROLLED for (int p = 0; p < pixels; p++)
+        UNROLLED for (int v = 0; v < vectors; v++)
+            AT(strip.output + p * strip.channels + c + v * LANES) = sums[p][v];
+}
+
+TARGET ALWAYS_INLINE void depthwise_strip(Strip strip, Columns columns, int pixels) {
+    int64_t c = 0;
+    for (; c + DEPTH * LANES <= strip.channels; c += DEPTH * LANES)
+        depthwise_tile(strip, columns, c, pixels, DEPTH);
+    for (; c < strip.channels; c += LANES) depthwise_tile(strip, columns, c, pixels, 1);
+}
+
+TARGET ALWAYS_INLINE void depthwise_row(const Job *job, int64_t line, Columns columns) {
+    const Shape *s = &job->shape;
+    int64_t image = line / s->out_height, top = line % s->out_height * s->stride_y - s->pad_top;
+    Range rows = unpadded(top, s->dilation_y, s->kernel_y, s->height);
+    int64_t first_line = image * s->height + top + rows.start * s->dilation_y;
+    Strip strip = {
+        .bias = job->bias,
+        .channels = s->channels,
+        .taps_y = rows.stop - rows.start,
+        .input_pitch = s->dilation_y * s->width * s->channels,
+        .weight_pitch = s->kernel_x * s->channels,
+    };
+    int64_t reach = (SPAN - 1) * columns.stride + (columns.taps - 1) * columns.dilation;
+    for (int64_t x = 0; x < s->out_width;) {
+        int64_t left = x * columns.stride - s->pad_left;
+        Range taps = unpadded(left, columns.dilation, columns.taps, s->width);
+        strip.input = job->input + (first_line * s->width + left + taps.start * columns.dilation) * s->channels;
+        strip.weight = job->weight + (rows.start * s->kernel_x + taps.start) * s->channels;
+        strip.output = job->output + (line * s->out_width + x) * s->channels;
+        if (left >= 0 && left + reach < s->width && x + SPAN <= s->out_width) {
+            depthwise_strip(strip, columns, SPAN);
+            x += SPAN;
+        } else {
+            depthwise_strip(strip, (Columns){taps.stop - taps.start, 1, columns.dilation}, 1);
+            x++;
+        }
+    }
+}
+
+TARGET static bool depthwise(const Job *job, int part, int parts) {
+    const Shape *s = &job->shape;
+    Range lines = share(s->batch * s->out_height, part, parts);
+    bool three = s->kernel_x == 3 && s->dilation_x == 1;
+    for (int64_t line = lines.start; line < lines.stop; line++) {
+        /* With constant columns, the compiler loads once what neighbouring windows share. */
+        if (three && s->stride_x == 1) depthwise_row(job, line, (Columns){3, 1, 1});
+        else if (three && s->stride_x == 2) depthwise_row(job, line, (Columns){3, 2, 1});
+        else depthwise_row(job, line, (Columns){s->kernel_x, s->stride_x, s->dilation_x});
+    }
+    return true;
+}

@@ -1,0 +1,83 @@
+/* Runs a kernel on several threads.
+ *
+ * Threads last for one job, so none keeps an old FP mode or is lost in a fork. The clock starts once all
+ * of them are waiting, which gives the time that a warm pool would take.
+ */
+#include "conv.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <time.h>
+
+typedef struct {
+    Kernel *kernel;
+    const Job *job;
+    int flush, parts;
+    atomic_int waiting;
+    atomic_bool started;
+} Team;
+
+typedef struct {
+    Team *team;
+    pthread_t thread;
+    int part, flags;
+    bool finished;
+    double end;
+} Worker;
+
+static double now(void) {
+    struct timespec time;
+#if defined(__APPLE__)
+    clock_gettime(CLOCK_UPTIME_RAW, &time); /* its CLOCK_MONOTONIC has only microseconds */
+#else
+    clock_gettime(CLOCK_MONOTONIC, &time);
+#endif
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+static void work(Worker *worker) {
+    const Team *team = worker->team;
+    int mode = get_flush_mode(), flags = get_fp_flags();
+    set_flush_mode(team->flush);
+    set_fp_flags(0);
+    worker->finished = team->kernel(team->job, worker->part, team->parts);
+    worker->flags = get_fp_flags();
+    set_flush_mode(mode);
+    set_fp_flags(flags);
+    worker->end = now();
+}
+
+static void *wait_and_work(void *argument) {
+    Worker *worker = argument;
+    worker->team->waiting++;
+    while (!worker->team->started) sched_yield();
+    work(worker);
+    return NULL;
+}
+
+Outcome run_job(Kernel *kernel, const Job *job, int flush, int threads) {
+    Worker *workers = calloc(threads, sizeof *workers);
+    if (!workers) return (Outcome){.finished = false};
+    Team team = {.kernel = kernel, .job = job, .flush = flush, .parts = threads};
+    for (int part = 0; part < threads; part++) workers[part] = (Worker){.team = &team, .part = part};
+
+    /* A thread that can't be created leaves its worker unfinished, and so fails the job. */
+    int running = 1;
+    while (running < threads && !pthread_create(&workers[running].thread, NULL, wait_and_work, &workers[running]))
+        running++;
+    while (team.waiting < running - 1) sched_yield();
+    double start = now();
+    team.started = true;
+    work(&workers[0]);
+    for (int part = 1; part < running; part++) pthread_join(workers[part].thread, NULL);
+
+    Outcome outcome = {.finished = true};
+    for (const Worker *worker = workers; worker < workers + threads; worker++) {
+        if (worker->end - start > outcome.seconds) outcome.seconds = worker->end - start;
+        outcome.flags |= worker->flags;
+        outcome.finished &= worker->finished;
+    }
+    free(workers);
+    return outcome;
+}
