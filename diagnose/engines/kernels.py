@@ -1,0 +1,118 @@
+"""layerlag's own convolution kernels as engines. They run Conv nodes of one or two dimensions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from layerlag.diagnose.engines.protocol import CannotRun, LayerCase, Runner
+from layerlag.kernels import gpu
+from layerlag.kernels.conv import registry
+from layerlag.kernels.conv.compiled import cpu_label
+from layerlag.kernels.conv.operands import Convolution
+from layerlag.kernels.conv.protocol import Kernel, Settings, Unavailable
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.fpmode import Flags
+from layerlag.kernels.gpu.device import DeviceError
+from layerlag.kernels.gpu.flushing import checked_label
+from layerlag.kernels.isa import active_isa
+
+
+@dataclass(frozen=True)
+class KernelEngine:
+    backend: str
+
+    def device(self) -> str:
+        if self.backend in gpu.DRIVERS:
+            return checked_label(gpu.open_device(self.backend), flush=False)
+        return cpu_label("BLAS" if self.backend == "im2col" else active_isa(), threads=1)
+
+    def on_gpu(self) -> bool:
+        """False, and no error, where the library, the driver or the device is missing."""
+        try:
+            return self.backend in gpu.DRIVERS and gpu.open_device(self.backend).is_gpu
+        except LayerlagError:
+            return False
+
+    def prepare(self, case: LayerCase, flush: bool) -> Runner:
+        self.device()  # a missing engine is the user's error, not this layer's
+        conv, rank = _convolution(case)
+        try:
+            return _KernelRunner(registry.prepare(self.backend, conv, Settings(flush=flush)), rank)
+        except (Unavailable, DeviceError) as error:
+            raise CannotRun(str(error)) from error
+
+
+NATIVE = KernelEngine("native")
+IM2COL = KernelEngine("im2col")
+OPENCL = KernelEngine("opencl")
+CUDA = KernelEngine("cuda")
+
+
+@dataclass(frozen=True)
+class _KernelRunner:
+    kernel: Kernel
+    rank: int
+
+    def run(self) -> float:
+        return self.kernel.run()
+
+    def outputs(self) -> list[np.ndarray]:
+        output = self.kernel.output()
+        return [output[:, :, 0] if self.rank == 1 else output]
+
+    def flags(self) -> Flags | None:
+        return self.kernel.flags()
+
+
+def _convolution(case: LayerCase) -> tuple[Convolution, int]:
+    """The node as a two-dimensional convolution, and how many dimensions it really has."""
+    input, weight = case.operand(0), case.operand(1)
+    if (
+        case.node.op_type != "Conv"
+        or case.node.domain not in ("", "ai.onnx")
+        or input is None
+        or weight is None
+    ):
+        raise CannotRun(f"it runs only Conv, not {case.node.op_type}")
+    rank = input.ndim - 2
+    if rank not in (1, 2):
+        raise CannotRun(f"it has no convolution of {rank} dimensions")
+    if input.dtype != np.float32 or not input.size:
+        raise CannotRun(f"it runs only on float32 values, not {input.dtype} {input.shape}")
+
+    options = {option.name: onnx.helper.get_attribute_value(option) for option in case.node.attribute}
+    stride, dilation = options.get("strides", [1] * rank), options.get("dilations", [1] * rank)
+    pads = _pads(options, input.shape[2:], weight.shape[2:], stride, dilation)
+    if rank == 1:
+        input, weight = input[:, :, None], weight[:, :, None]
+        stride, dilation, pads = [1, *stride], [1, *dilation], [0, pads[0], 0, pads[1]]
+    conv = Convolution.of(
+        input,
+        weight,
+        case.operand(2),
+        stride=stride,
+        pads=pads,
+        dilation=dilation,
+        groups=options.get("group", 1),
+    )
+    return conv, rank
+
+
+def _pads(
+    options: dict[str, Any],
+    size: tuple[int, ...],
+    kernel: tuple[int, ...],
+    stride: list[int],
+    dilation: list[int],
+) -> list[int]:
+    rule = options.get("auto_pad", b"NOTSET")
+    if not rule.startswith(b"SAME"):
+        return options.get("pads", [0] * 2 * len(size))
+    totals = [
+        max((extent - 1) // step * step + (taps - 1) * gap + 1 - extent, 0)
+        for extent, taps, step, gap in zip(size, kernel, stride, dilation, strict=True)
+    ]
+    smaller, larger = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return smaller + larger if rule == b"SAME_UPPER" else larger + smaller

@@ -1,0 +1,124 @@
+"""Prepares the convolution kernels on any device."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from layerlag.kernels import floatbits
+from layerlag.kernels.conv.operands import BackwardFilter, Convolution
+from layerlag.kernels.conv.packing import filter_blocks
+from layerlag.kernels.conv.protocol import AS_IS, Kernel, Settings
+from layerlag.kernels.conv.shape import ConvShape
+from layerlag.kernels.gpu.device import Buffer, Device, DeviceError, Program
+from layerlag.kernels.gpu.flushing import checked_label
+from layerlag.kernels.gpu.launch import Launch, untuned_launch
+from layerlag.kernels.gpu.sources import source
+from layerlag.kernels.gpu.tunings import cached_tunings, nearest
+
+# "barrier" reduces across the work-group at each step; "private" does so once, at the end.
+Reduction = Literal["barrier", "private"]
+
+# Kernels index with an int, and a launch may be rounded up.
+_MOST_VALUES = 2**31 - 2**16
+_PLAIN_WORK_GROUP = 64
+
+
+def prepare(
+    device: Device, conv: Convolution, settings: Settings = AS_IS, launch: Launch | None = None
+) -> Kernel:
+    """With no `launch`, takes that of the nearest shape tuned on this device."""
+    shape = conv.shape
+    if launch is None:
+        tuning = nearest(cached_tunings(), device.label, shape)
+        launch = tuning.launch if tuning else untuned_launch(shape)
+    if shape.depthwise:
+        name, operands = "depthwise", (conv.input, conv.weight, conv.bias)
+        items = (
+            shape.batch * shape.channels * math.ceil(shape.out_size[0] / launch.pixels) * shape.out_size[1]
+        )
+    else:
+        name, operands = "direct", (conv.input, *filter_blocks(conv, launch.filters))
+        blocks = shape.groups * math.ceil(shape.filters // shape.groups / launch.filters)
+        items = shape.batch * blocks * math.ceil(math.prod(shape.out_size) / launch.pixels)
+    text = source(name, FILTERS=launch.filters, PIXELS=launch.pixels)
+    return _DeviceKernel(
+        host=device,
+        device=checked_label(device, settings.flush),
+        program=device.compile(text, name, settings.flush),
+        items=items,
+        work_group=launch.work_group,
+        buffers=_upload(device, shape, operands, shape.output_shape, settings.threshold),
+        result_shape=shape.output_shape,
+    )
+
+
+def prepare_backward_filter(
+    device: Device, task: BackwardFilter, settings: Settings = AS_IS, reduction: Reduction = "private"
+) -> Kernel:
+    shape, work_group = task.shape, _plain_work_group(device)
+    text = source("backward_filter", WORK_GROUP=work_group, REDUCE_EACH_STEP=int(reduction == "barrier"))
+    return _DeviceKernel(
+        host=device,
+        device=checked_label(device, settings.flush),
+        program=device.compile(text, "backward_filter", settings.flush),
+        items=math.prod(shape.weight_shape) * work_group,
+        work_group=work_group,
+        buffers=_upload(device, shape, (task.input, task.gradient), shape.weight_shape, settings.threshold),
+        result_shape=shape.weight_shape,
+    )
+
+
+def upload_clamped(device: Device, array: np.ndarray, threshold: float | None) -> Buffer:
+    """A copy of a float32 array, clamped on the device."""
+    buffer = device.upload(np.ascontiguousarray(array))
+    if threshold is not None:
+        program = device.compile(source("clamp_below"), "clamp_below", False)
+        bound = floatbits.bound_bits(threshold, array.dtype)
+        device.launch(program, array.size, _plain_work_group(device), [buffer, array.size, bound])
+    return buffer
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DeviceKernel:
+    host: Device
+    device: str
+    program: Program
+    items: int
+    work_group: int | None
+    buffers: list[Buffer]  # the result's is last
+    result_shape: tuple[int, ...]
+
+    def run(self) -> float:
+        return self.host.launch(self.program, self.items, self.work_group, self.buffers)
+
+    def output(self) -> np.ndarray:
+        result = np.empty(self.result_shape, np.float32)
+        self.host.download(self.buffers[-1], result)
+        return result
+
+    def flags(self) -> None:
+        self.run()
+
+
+def _upload(
+    device: Device,
+    shape: ConvShape,
+    operands: tuple[np.ndarray, ...],
+    result_shape: tuple[int, ...],
+    threshold: float | None,
+) -> list[Buffer]:
+    if max(math.prod(result_shape), *(operand.size for operand in operands)) > _MOST_VALUES:
+        raise DeviceError(f"{shape} has too many values for the GPU kernels. Use a smaller batch.")
+    return [
+        device.upload(np.array(shape.fields(), np.int32)),
+        *(upload_clamped(device, operand, threshold) for operand in operands),
+        # An output that a kernel fails to write must not pass for a right one.
+        device.upload(np.full(result_shape, np.nan, np.float32)),
+    ]
+
+
+def _plain_work_group(device: Device) -> int:
+    """A power of two."""
+    return min(_PLAIN_WORK_GROUP, 1 << (device.max_work_group.bit_length() - 1))

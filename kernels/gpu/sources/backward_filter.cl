@@ -1,0 +1,36 @@
+/* The gradient of a depthwise filter. A work-group of WORK_GROUP items, a power of two, sums one weight.
+ *
+ * With REDUCE_EACH_STEP the group adds up its products after every step, which takes barriers each time.
+ * Without it, each work-item keeps a private sum and the group adds those up once.
+ */
+
+/* The sum of every work-item's value. Only the first work-item gets it. */
+FUNCTION float group_sum(SHARED_POINTER float *partial, float value) {
+    partial[ITEM_IN_GROUP] = value;
+    for (int reach = WORK_GROUP / 2; reach > 0; reach /= 2) {
+        BARRIER();
+        if (ITEM_IN_GROUP < reach) partial[ITEM_IN_GROUP] += partial[ITEM_IN_GROUP + reach];
+    }
+    float sum = ITEM_IN_GROUP == 0 ? partial[0] : 0.0f;
+    BARRIER(); /* the next call overwrites what the last step read */
+    return sum;
+}
+
+KERNEL backward_filter(GLOBAL const Shape *shape, INPUT input, INPUT gradient, OUTPUT output) {
+    SHARED float partial[WORK_GROUP];
+    const Shape s = *shape;
+    const int pixels = s.out_height * s.out_width, terms = s.batch * pixels;
+    const int kx = GROUP % s.kernel_x, ky = GROUP / s.kernel_x % s.kernel_y;
+    const int channel = GROUP / s.kernel_x / s.kernel_y;
+
+    float sum = 0.0f;
+    for (int first = 0; first < terms; first += WORK_GROUP) {
+        int term = first + ITEM_IN_GROUP, pixel = term % pixels, plane = term / pixels * s.channels + channel;
+        int offset = term < terms ? tap_offset(s, pixel / s.out_width, pixel % s.out_width, ky, kx) : -1;
+        float product =
+            offset < 0 ? 0.0f : input[plane * s.height * s.width + offset] * gradient[plane * pixels + pixel];
+        sum += REDUCE_EACH_STEP ? group_sum(partial, product) : product;
+    }
+    if (!REDUCE_EACH_STEP) sum = group_sum(partial, sum);
+    if (ITEM_IN_GROUP == 0) output[GROUP] = sum;
+}

@@ -1,0 +1,41 @@
+/* All that differs between OpenCL and CUDA. Launches are one-dimensional. */
+#ifdef __OPENCL_VERSION__
+#define KERNEL __kernel void
+#define FUNCTION static inline
+#define GLOBAL __global
+#define RESTRICT restrict
+#define SHARED __local
+#define SHARED_POINTER __local
+#define ITEM ((int)get_global_id(0))
+#define GROUP ((int)get_group_id(0))
+#define ITEM_IN_GROUP ((int)get_local_id(0))
+#define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
+#else
+#define KERNEL extern "C" __global__ void
+#define FUNCTION static __device__ inline
+#define GLOBAL
+#define RESTRICT __restrict__
+#define SHARED __shared__
+#define SHARED_POINTER
+#define ITEM ((int)(blockIdx.x * blockDim.x + threadIdx.x))
+#define GROUP ((int)blockIdx.x)
+#define ITEM_IN_GROUP ((int)threadIdx.x)
+#define BARRIER() __syncthreads()
+#endif
+
+#define INPUT GLOBAL const float *RESTRICT
+#define OUTPUT GLOBAL float *RESTRICT
+#define UNROLLED _Pragma("unroll")
+
+/* In the order of ConvShape.fields(). */
+typedef struct {
+    int batch, channels, height, width, filters, groups, out_height, out_width;
+    int kernel_y, kernel_x, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left;
+} Shape;
+
+/* Where tap (ky, kx) of output (y, x) lies in an input plane, or -1 in the padding. */
+FUNCTION int tap_offset(const Shape s, int y, int x, int ky, int kx) {
+    int row = y * s.stride_y - s.pad_top + ky * s.dilation_y;
+    int column = x * s.stride_x - s.pad_left + kx * s.dilation_x;
+    return row >= 0 && row < s.height && column >= 0 && column < s.width ? row * s.width + column : -1;
+}

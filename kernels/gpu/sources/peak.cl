@@ -1,0 +1,9 @@
+/* Nothing but multiply-adds, in enough independent CHAINS to fill a GPU's pipeline or a CPU's vectors. */
+KERNEL peak(INPUT seeds, OUTPUT output, int steps) {
+    const float scale = seeds[CHAINS], shift = seeds[CHAINS + 1];
+    float values[CHAINS];
+    UNROLLED for (int i = 0; i < CHAINS; i++) values[i] = seeds[i] + ITEM;
+    for (int step = 0; step < steps; step++)
+        UNROLLED for (int i = 0; i < CHAINS; i++) values[i] = values[i] * scale + shift;
+    UNROLLED for (int i = 0; i < CHAINS; i++) output[ITEM * CHAINS + i] = values[i];
+}

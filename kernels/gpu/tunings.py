@@ -1,0 +1,110 @@
+"""The tuner's results: a versioned JSON file that can be exported, merged and searched by shape."""
+
+import fcntl
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from layerlag.kernels.cache import cache_folder
+from layerlag.kernels.conv.shape import ConvShape
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.gpu.launch import TILE_FILTERS, TILE_PIXELS, WORK_GROUPS, Launch
+
+# Raise it when a change to the kernels makes old results meaningless.
+VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    device: str
+    shape: ConvShape
+    launch: Launch
+    seconds: float
+
+
+def cache_file() -> Path:
+    return cache_folder() / f"tunings-v{VERSION}.json"
+
+
+def cached_tunings() -> list[Tuning]:
+    """A missing or damaged cache is an empty one."""
+    try:
+        return read_tunings(cache_file())
+    except (OSError, LayerlagError):
+        return []
+
+
+def remember(tunings: Iterable[Tuning], *, keep_faster: bool = False) -> None:
+    """Add to the cache. A result replaces that for its device and shape, or with `keep_faster` a slower one."""
+    path = cache_file()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        known = {(tuning.device, tuning.shape): tuning for tuning in cached_tunings()}
+        for tuning in tunings:
+            rival = known.get((tuning.device, tuning.shape))
+            if not (keep_faster and rival and rival.seconds <= tuning.seconds):
+                known[tuning.device, tuning.shape] = tuning
+        partial = path.with_suffix(".partial")
+        write_tunings(partial, known.values())
+        partial.replace(path)
+
+
+def nearest(tunings: Iterable[Tuning], device: str, shape: ConvShape) -> Tuning | None:
+    """The closest shape tuned for the same device and kernel, by the ratios of their sizes."""
+
+    def distance(tuning: Tuning) -> tuple[float, bool]:
+        return math.dist(_log_sizes(tuning.shape), _log_sizes(shape)), tuning.shape != shape
+
+    usable = (t for t in tunings if t.device == device and t.shape.depthwise == shape.depthwise)
+    return min(usable, key=distance, default=None)
+
+
+def write_tunings(path: Path, tunings: Iterable[Tuning]) -> None:
+    content = {"version": VERSION, "tunings": [asdict(tuning) for tuning in tunings]}
+    path.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def read_tunings(path: Path) -> list[Tuning]:
+    step = "Write one with `layerlag bench tune --export-tuning FILE`."
+    try:
+        content = json.loads(path.read_bytes())
+        version, entries = content["version"], content["tunings"]
+        if version == VERSION:
+            return [_parse(entry) for entry in entries]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, LayerlagError):
+        raise LayerlagError(f"{path} is not a tuning file, or is damaged. {step}") from None
+    raise LayerlagError(f"{path} has tuning version {version}, and this layerlag reads {VERSION}. {step}")
+
+
+def _parse(entry: dict[str, Any]) -> Tuning:
+    sizes = {key: tuple(value) if isinstance(value, list) else value for key, value in entry["shape"].items()}
+    tuning = Tuning(**{**entry, "shape": ConvShape(**sizes), "launch": Launch(**entry["launch"])})  # type: ignore[arg-type]
+    launch = tuning.launch
+    # Tile sizes go into kernel source, so a file may give only those that the tuner would.
+    whole = (*tuning.shape.fields(), launch.work_group or 0, launch.filters, launch.pixels)
+    if not (
+        all(type(number) is int for number in whole)
+        and launch.work_group in WORK_GROUPS
+        and launch.filters in TILE_FILTERS
+        and launch.pixels in TILE_PIXELS
+        and isinstance(tuning.device, str)
+        and 0 <= tuning.seconds < math.inf
+    ):
+        raise ValueError(entry)
+    return tuning
+
+
+def _log_sizes(shape: ConvShape) -> list[float]:
+    sizes = (
+        shape.batch * math.prod(shape.out_size),
+        shape.channels // shape.groups,
+        shape.filters // shape.groups,
+        shape.groups,
+        math.prod(shape.kernel),
+        math.prod(shape.stride),
+    )
+    return [math.log2(size) for size in sizes]
