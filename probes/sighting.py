@@ -41,11 +41,9 @@ class Sighting:
             event = "an instruction read a subnormal"
         else:
             event = "a result underflowed to a subnormal or to zero"
-        return (
-            event
-            + (f" at {self.line}" if self.line else "")
-            + (f" (in {self.library})" if self.library else "")
-        )
+        library = f" in {self.library}" if self.library else ""
+        # Python notices at its next call, which may be a line or two on.
+        return event + library + (f", at or just before {self.line}" if self.line else "")
 
     def note_line(self) -> None:
         frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))

@@ -1,0 +1,52 @@
+"""What the `layerlag` fixture gives a test."""
+
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from layerlag import diagnose, probes
+from layerlag.diagnose.pytest_plugin import settings
+
+if TYPE_CHECKING:
+    from layerlag.diagnose.report.cleaning import Cleaning
+    from layerlag.diagnose.report.diagnosis import Diagnosis
+    from layerlag.kernels.census import Census
+    from layerlag.probes.counting import SubnormalCount
+
+
+class Layerlag:
+    """Each method takes the arguments of the function with its name."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        target, limit = settings.target(config), settings.max_slowdown(config)
+        self._target = {"target": target} if target else {}
+        self._limit = {"max_slowdown": limit} if limit else {}
+
+    def assert_fast(self, model: Any, inputs: Any = None, *limit: float, **options: Any) -> "Diagnosis":
+        __tracebackhide__ = True
+        defaults: dict[str, Any] = self._target if limit else {**self._target, **self._limit}
+        return diagnose.assert_fast(model, inputs, *limit, **(defaults | options))
+
+    def diagnose(self, *arguments: Any, **options: Any) -> "Diagnosis":
+        return diagnose.diagnose(*arguments, **(self._target | options))
+
+    def clean(self, *arguments: Any, **options: Any) -> "Cleaning":
+        return diagnose.clean(*arguments, **(self._target | options))
+
+    def census(self, array: Any) -> "Census":
+        return probes.census(array)
+
+    def flush_to_zero(self, enabled: bool = True) -> AbstractContextManager[None]:
+        return probes.flush_to_zero(enabled)
+
+    def no_subnormals(self) -> AbstractContextManager[None]:
+        return probes.no_subnormals()
+
+    def count_subnormal_ops(self, *cap: Any, **options: Any) -> AbstractContextManager["SubnormalCount"]:
+        """Skips the test where the hardware can't count."""
+        from layerlag.probes.trap.tally import obstacle
+
+        if reason := obstacle():
+            pytest.skip(f"subnormal operations can't be counted: {reason}")
+        return probes.count_subnormal_ops(*cap, **options)

@@ -1,0 +1,120 @@
+"""Warns a training loop while its tensors are still on their way down to subnormal."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from layerlag.kernels import floatbits
+from layerlag.kernels.census import census
+from layerlag.probes.arrays import as_array
+
+Role = Literal["parameter", "buffer", "optimizer"]
+
+# Optimiser state meets only factors near 1, and a healthy squared gradient can be 1e-20, so it gets less room.
+_OPTIMIZER_HEADROOM = 2.0**26
+_MOST_NAMED = 4
+
+
+@dataclass(frozen=True)
+class Sinking:
+    """A tensor, at the step when it was first seen with tiny values, or first with subnormal ones."""
+
+    step: int
+    tensor: str
+    role: Role
+    size: int
+    tiny: int
+    subnormal: int
+
+    def __str__(self) -> str:
+        count, state = (self.subnormal, "subnormal") if self.subnormal else (self.tiny, "tiny")
+        return f"{self.tensor} ({count} of {self.size} {state})"
+
+
+class SubnormalWarning(RuntimeWarning):
+    """Tensors of a model in training are sinking toward subnormal, or have arrived."""
+
+
+class Watcher:
+    """Call `step()` after each optimiser step. Every `every` steps it reads each tensor once.
+
+    `model` is a torch module, or a mapping from names to arrays that is kept up to date. Each tensor is
+    reported at most twice, when it first has tiny values and when it first has subnormal ones.
+    """
+
+    def __init__(self, model: Any, optimizer: Any = None, *, every: int = 50, start: int = 0) -> None:
+        if every < 1:
+            raise ValueError(f"every must be at least 1, not {every}")
+        if not isinstance(model, Mapping) and not hasattr(model, "named_parameters"):
+            raise TypeError(
+                f"Watcher takes a torch module or a mapping of arrays, not {type(model).__name__}"
+            )
+        self.events: list[Sinking] = []
+        self._model, self._optimizer = model, optimizer
+        self._every, self._step = every, start
+        self._reported: set[tuple[str, bool]] = set()
+
+    def step(self) -> list[Sinking]:
+        """Count one step. Returns what is new, which is also added to `events` and issued as one warning."""
+        self._step += 1
+        return [] if self._step % self._every else self._inspect()
+
+    def check(self) -> list[Sinking]:
+        """Look now, without counting a step: before saving a checkpoint, say."""
+        return self._inspect()
+
+    def _inspect(self) -> list[Sinking]:
+        found = [event for entry in self._tensors() if (event := self._news_of(*entry))]
+        if found:
+            self.events += found
+            warnings.warn(_describe(found), SubnormalWarning, stacklevel=3)
+        return found
+
+    def _news_of(self, name: str, role: Role, tensor: Any) -> Sinking | None:
+        if (name, True) in self._reported or (array := _values(tensor)) is None:
+            return None
+        smallest = floatbits.smallest_normal(array.dtype)
+        counts = census(array, smallest * _OPTIMIZER_HEADROOM if role == "optimizer" else math.sqrt(smallest))
+        stage = name, counts.subnormal > 0
+        if not (counts.tiny or counts.subnormal) or stage in self._reported:
+            return None
+        self._reported.add(stage)
+        return Sinking(self._step, name, role, counts.size, counts.tiny, counts.subnormal)
+
+    def _tensors(self) -> Iterator[tuple[str, Role, Any]]:
+        is_mapping = isinstance(self._model, Mapping)
+        parameters = dict(self._model if is_mapping else self._model.named_parameters())
+        yield from ((name, "parameter", tensor) for name, tensor in parameters.items())
+        if not is_mapping:
+            yield from ((name, "buffer", tensor) for name, tensor in self._model.named_buffers())
+        if self._optimizer is not None:
+            names = {id(tensor): name for name, tensor in parameters.items()}
+            for index, (parameter, state) in enumerate(self._optimizer.state.items()):
+                owner = names.get(id(parameter), f"parameter {index}")
+                yield from ((f"{owner}[{key}]", "optimizer", value) for key, value in state.items())
+
+
+def _values(tensor: Any) -> np.ndarray | None:
+    """None for what can't slow a CPU. A float16 subnormal is an ordinary number once it is widened."""
+    dtype = str(getattr(tensor, "dtype", "")).removeprefix("torch.")
+    is_unset = getattr(tensor, "is_meta", False) or hasattr(tensor, "materialize")
+    if dtype not in ("float32", "bfloat16", "float64") or is_unset:
+        return None
+    return as_array(tensor.to_local() if hasattr(tensor, "to_local") else tensor)
+
+
+def _describe(events: list[Sinking]) -> str:
+    # What is in the checkpoint matters more than optimiser state, which slows only the training.
+    ranked = sorted(events, key=lambda event: (event.role == "optimizer", -event.subnormal, -event.tiny))
+    listed = ", ".join(map(str, ranked[:_MOST_NAMED]))
+    more = f" and {len(ranked) - _MOST_NAMED} more" if len(ranked) > _MOST_NAMED else ""
+    cure = (
+        "flush_to_zero() around the optimiser step stops that slowing the training."
+        if ranked[0].role == "optimizer"
+        else "Run layerlag's clean on the model before it ships."
+    )
+    return f"Step {events[0].step}: values are sinking toward subnormal in {listed}{more}. {cure}"
