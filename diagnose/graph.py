@@ -18,6 +18,8 @@ class InputSpec:
     name: str
     dtype: np.dtype
     shape: tuple[int | None, ...] | None
+    # The size that the file suggests, where it allows others too.
+    usual_shape: Shape | None = None
 
 
 @dataclass(frozen=True)

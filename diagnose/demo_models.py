@@ -1,0 +1,150 @@
+"""Seeded MXNet models of the residual family that face recognition uses, healthy or decayed."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerlag.diagnose.formats.mxnet import params
+
+DEMO_SHAPE = (1, 3, 112, 112)
+# How many of the 64 slopes have decayed, in each unit.
+_DEMO_DECAY = {"stage1_unit1": 28, "stage1_unit2": 8, "stage1_unit3": 4}
+_SLOPE = 0.25
+
+
+def write_demo_pair(folder: Path) -> tuple[Path, Path]:
+    """The weights files of a decayed and a healthy first stage, which differ only in some PReLU slopes."""
+    network = FaceNetwork(units=[3])
+    healthy = network.save(folder / "healthy")
+    for unit, count in _DEMO_DECAY.items():
+        network.decay([f"{unit}_relu1_gamma"], count)
+    return network.save(folder / "decayed"), healthy
+
+
+@dataclass(frozen=True)
+class _Signal:
+    """A node's output. `power` is its expected mean square, from which BatchNorm gets its variance."""
+
+    node: int
+    channels: int
+    power: float
+
+
+class FaceNetwork:
+    """Takes pixels of 0 to 255. `units` gives each stage's depth; `embedding` adds the dense head."""
+
+    def __init__(self, units: Sequence[int], embedding: int = 0) -> None:
+        self.unit_names: list[str] = []
+        self._random = np.random.default_rng(0)
+        self._nodes: list[dict[str, Any]] = []
+        self._arrays: dict[str, np.ndarray] = {}
+        x = self._stem()
+        for stage, depth in enumerate(units):
+            for unit in range(depth):
+                x = self._unit(f"stage{stage + 1}_unit{unit + 1}", x, 64 << stage, opens_stage=unit == 0)
+        if embedding:
+            self._head(x, (DEMO_SHAPE[-1] >> len(units)) ** 2, embedding)
+
+    def decay(self, tensors: Sequence[str], count: int) -> None:
+        """Make the same `count` channels of each tensor subnormal, as weight decay leaves unused ones."""
+        arrays = [self._arrays[f"arg:{name}"] for name in tensors]
+        channels = self._random.choice(len(arrays[0]), count, replace=False)
+        for array in arrays:
+            # As integers, since arithmetic would give zeros in a process that flushes.
+            bits = array.view(np.uint32)
+            fractions = self._random.integers(1 << 14, 1 << 18, bits[channels].shape, np.uint32)
+            bits[channels] = bits[channels] & np.uint32(1 << 31) | fractions
+
+    def save(self, prefix: Path) -> Path:
+        """Write the pair that `mxnet.model.load_checkpoint(prefix, 0)` reads, and return its weights file."""
+        symbol = {
+            "nodes": self._nodes,
+            "arg_nodes": [index for index, node in enumerate(self._nodes) if node["op"] == "null"],
+            "heads": [[len(self._nodes) - 1, 0, 0]],
+            "attrs": {"mxnet_version": ["int", 10901]},
+        }
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        Path(f"{prefix}-symbol.json").write_text(json.dumps(symbol, indent=2))
+        weights = Path(f"{prefix}-0000.params")
+        params.save(weights, self._arrays)
+        return weights
+
+    def _stem(self) -> _Signal:
+        node = self._add("_copy", "id", [self._add("null", "data", [], __shape__=DEMO_SHAPE)])
+        node = self._add("_minus_scalar", "_minusscalar0", [node], scalar=127.5)
+        pixels = _Signal(self._add("_mul_scalar", "_mulscalar0", [node], scalar=1 / 128), 3, 0.5)
+        return self._prelu("relu0", self._batch_norm("bn0", self._convolution("conv0", pixels, 64, 3, 1)))
+
+    def _unit(self, name: str, x: _Signal, channels: int, opens_stage: bool) -> _Signal:
+        stride = 2 if opens_stage else 1
+        y = self._convolution(f"{name}_conv1", self._batch_norm(f"{name}_bn1", x), channels, 3, 1)
+        y = self._prelu(f"{name}_relu1", self._batch_norm(f"{name}_bn2", y))
+        y = self._batch_norm(f"{name}_bn3", self._convolution(f"{name}_conv2", y, channels, 3, stride), 0.3)
+        if opens_stage:
+            x = self._batch_norm(f"{name}_sc", self._convolution(f"{name}_conv1sc", x, channels, 1, stride))
+        total = self._add("elemwise_add", f"_plus{len(self.unit_names)}", [y.node, x.node])
+        self.unit_names.append(name)
+        return _Signal(total, channels, x.power + y.power)
+
+    def _head(self, x: _Signal, pixels: int, embedding: int) -> None:
+        x = self._batch_norm("bn1", x)
+        dropped = self._add("Dropout", "dropout0", [x.node], p=0.4)
+        weights = {"weight": self._filters(embedding, x.channels * pixels), "bias": self._near(0, embedding)}
+        node = self._add("FullyConnected", "pre_fc1", [dropped], weights, num_hidden=embedding)
+        self._batch_norm("fc1", _Signal(node, embedding, x.power))
+
+    def _convolution(self, name: str, x: _Signal, filters: int, size: int, stride: int) -> _Signal:
+        node = self._add(
+            "Convolution",
+            name,
+            [x.node],
+            {"weight": self._filters(filters, x.channels, size, size)},
+            kernel=(size, size),
+            stride=(stride, stride),
+            pad=(size // 2, size // 2),
+            num_filter=filters,
+            no_bias=True,
+        )
+        return _Signal(node, filters, x.power)
+
+    def _batch_norm(self, name: str, x: _Signal, gain: float = 1.0) -> _Signal:
+        weights = {
+            "gamma": gain * self._near(1, x.channels),
+            "beta": gain * self._near(0, x.channels),
+            "moving_mean": math.sqrt(x.power) * self._near(0, x.channels),
+            "moving_var": x.power * self._near(1, x.channels),
+        }
+        node = self._add("BatchNorm", name, [x.node], weights, eps=2e-5, fix_gamma=False)
+        return _Signal(node, x.channels, gain**2)
+
+    def _prelu(self, name: str, x: _Signal) -> _Signal:
+        weights = {"gamma": _SLOPE * self._near(1, x.channels)}
+        node = self._add("LeakyReLU", name, [x.node], weights, act_type="prelu")
+        return _Signal(node, x.channels, x.power * (1 + _SLOPE**2) / 2)
+
+    def _filters(self, *shape: int) -> np.ndarray:
+        return self._random.standard_normal(shape, np.float32) / math.sqrt(math.prod(shape[1:]))
+
+    def _near(self, centre: float, count: int) -> np.ndarray:
+        return self._random.uniform(centre - 0.1, centre + 0.1, count).astype(np.float32)
+
+    def _add(
+        self,
+        op: str,
+        name: str,
+        inputs: Sequence[int],
+        weights: Mapping[str, np.ndarray] | None = None,
+        **options: object,
+    ) -> int:
+        sources = list(inputs)
+        for role, values in (weights or {}).items():
+            self._arrays[f"{'aux' if role.startswith('moving') else 'arg'}:{name}_{role}"] = values
+            sources.append(self._add("null", f"{name}_{role}", []))
+        attrs = {key: str(value) for key, value in options.items()}
+        self._nodes.append({"op": op, "name": name, "attrs": attrs, "inputs": [[n, 0, 0] for n in sources]})
+        return len(self._nodes) - 1

@@ -1,0 +1,74 @@
+"""MXNet's graph file, from every version since 0.5."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from layerlag.diagnose.formats.limits import MAX_NODES, MAX_TEXT_BYTES, check_limit, damaged
+from layerlag.diagnose.formats.reader import decode_text, parse_json, read_text
+from layerlag.diagnose.lowering.mxnet.symbol import Entry, Options, Symbol, SymbolNode
+from layerlag.diagnose.lowering.mxnet.variables import BATCH_NORMS
+
+# Where each version of MXNet keeps a node's options.
+_OPTION_KEYS = ("param", "attr", "attrs")
+_FIRST_KEY = re.compile(r'\s*\{\s*"(nodes|arg_nodes|node_row_ptr|heads|attrs)"\s*:')
+_TELLTALE = re.compile(r'"arg_nodes"\s*:|"op"\s*:\s*"null"')
+
+
+def recognises_graph(path: Path, head: bytes) -> bool:
+    """A formatter may have sorted the keys, or indented the first node out of `head`."""
+    text = decode_text(head)
+    if _TELLTALE.search(text):
+        return text.lstrip().startswith("{")
+    if not _FIRST_KEY.match(text) or path.stat().st_size > MAX_TEXT_BYTES:
+        return False
+    return bool(_TELLTALE.search(read_text(path)))
+
+
+def read_symbol(path: Path) -> Symbol:
+    """Options are merged, and a BatchNorm gets the statistics that files before 0.9 leave implicit."""
+    document = parse_json(path, read_text(path))
+    listed = document.get("nodes") if isinstance(document, dict) else None
+    if not isinstance(listed, list) or not listed:
+        raise damaged(path, "it has no list of nodes")
+    check_limit(path, "nodes", len(listed), MAX_NODES)
+    nodes: list[SymbolNode] = []
+    positions: list[int] = []
+    for index, raw in enumerate(listed):
+        if not isinstance(raw, dict) or not all(isinstance(raw.get(key), str) for key in ("op", "name")):
+            raise damaged(path, f"node {index} has no operator or no name")
+        op, name = _printable(raw["op"]), _printable(raw["name"])
+        inputs = _entries(path, raw.get("inputs", []), positions, f"the inputs of {name}")
+        if op in BATCH_NORMS and len(inputs) == 3:
+            inputs += [(len(nodes), 0), (len(nodes) + 1, 0)]
+            nodes += [
+                SymbolNode("null", f"{name}_moving_{each}", (), Options({})) for each in ("mean", "var")
+            ]
+        positions.append(len(nodes))
+        nodes.append(SymbolNode(op, name, inputs, _options(path, raw, name)))
+    return Symbol(path, nodes, _entries(path, document.get("heads"), positions, "its outputs"))
+
+
+def _printable(name: str) -> str:
+    """JSON can spell a lone surrogate, which no ONNX string can hold."""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _entries(path: Path, listed: Any, positions: list[int], what: str) -> list[Entry]:
+    if not isinstance(listed, list):
+        raise damaged(path, f"{what} are not listed")
+    entries = []
+    for entry in listed:
+        match entry:
+            case [int(source), int(output), *_] if 0 <= source < len(positions) and output >= 0:
+                entries.append((positions[source], output))
+            case _:
+                raise damaged(path, f"{what} refer to a node that is missing or comes later")
+    return entries
+
+
+def _options(path: Path, raw: dict[str, Any], name: str) -> Options:
+    groups = [raw.get(key) or {} for key in _OPTION_KEYS]
+    if not all(isinstance(group, dict) for group in groups):
+        raise damaged(path, f"the options of {name} are not a mapping")
+    return Options({key: str(value) for group in groups for key, value in group.items()})

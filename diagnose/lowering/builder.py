@@ -1,0 +1,126 @@
+"""Assembles lowered layers into a graph, and leaves out those that can't run."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from layerlag.diagnose.checkpoint import Tensor
+from layerlag.diagnose.graph import Constant, Graph, InputSpec, Node, Shape, Skipped
+from layerlag.diagnose.lowering.layer import OPSET, Layer, Names, Unsupported, Value
+from layerlag.diagnose.lowering.weights import FLOAT32, Parameter, Weights, show
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.floatbits import is_float
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    """Stands for a value that is not computed. `origin` completes "depends on ..."."""
+
+    origin: str
+
+
+Operand = Value | Parameter | Unavailable
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    """The tensors of a weights file, under the names that the graph uses."""
+
+    path: Path
+    tensors: Mapping[str, Tensor]
+
+
+class GraphBuilder:
+    """Takes layers in topological order. With no `stored` weights it seeds them."""
+
+    def __init__(self, path: Path, stored: StoredWeights | None, shapes: Mapping[str, Shape]) -> None:
+        self._path = path
+        self._stored = stored
+        self._weights = Weights(stored.tensors if stored else None)
+        self._value_names = Names()
+        self._layer_names = Names()
+        self._nodes: list[Node] = []
+        self._constants: dict[str, Constant] = {}
+        self._skipped: list[Skipped] = []
+        self._last_values: list[Value] = []
+        self.inputs = {
+            name: Value(self._value_names.fresh(name), tuple(shape)) for name, shape in shapes.items()
+        }
+
+    def add(
+        self,
+        name: str,
+        op: str,
+        operands: Sequence[Operand],
+        rule: Callable[[Layer], Value | Sequence[Value]],
+        has_weights: bool,
+    ) -> Sequence[Value] | Unavailable:
+        """Lower one layer by `rule`, and return its outputs."""
+        name = self._layer_names.fresh(name or op)
+        ready = [operand for operand in operands if not isinstance(operand, Unavailable)]
+        for operand in operands:
+            if isinstance(operand, Unavailable):
+                self._skip(Skipped(name, f"depends on {operand.origin}", has_weights), ready)
+                return operand
+        layer = Layer(name, op, ready, self._weights, self._value_names)
+        try:
+            result = rule(layer)
+        except Unsupported as reason:
+            self._skip(Skipped(name, str(reason), has_weights), ready)
+            return Unavailable(f"{name}, which is skipped")
+        except (ValueError, IndexError, ArithmeticError) as error:
+            self._check_weights()
+            raise LayerlagError(self._describe_misfit(layer, error)) from error
+        outputs = [result] if isinstance(result, Value) else list(result)
+        if not layer.nodes:  # a layer that changes nothing still has its place in the report
+            outputs = [v if v.name in layer.constants else layer.emit("Identity", v) for v in outputs]
+        self._nodes += layer.nodes
+        self._constants.update(layer.constants)
+        return outputs
+
+    def finish(self, results: Sequence[Operand]) -> Graph:
+        """The graph. Its outputs are the `results` that run, then whatever the skipped layers would read."""
+        self._check_weights()
+        computed = {name for node in self._nodes for name in node.proto.output}
+        wanted = [value.name for value in (*results, *self._last_values) if isinstance(value, Value)]
+        outputs = list(dict.fromkeys(name for name in wanted if name in computed))
+        if not outputs:
+            cause = f": at {self._skipped[0].layer}, {self._skipped[0].reason}" if self._skipped else ""
+            raise LayerlagError(
+                f"{self._path} has no layer that can run{cause}. "
+                "`layerlag scan` checks the weights without running them."
+            )
+        inputs = [InputSpec(value.name, FLOAT32, value.shape) for value in self.inputs.values()]
+        read = {name for node in self._nodes for name in node.proto.input}
+        constants = {name: constant for name, constant in self._constants.items() if name in read}
+        return Graph(self._nodes, constants, inputs, outputs, {"": OPSET}, skipped=self._skipped)
+
+    def _skip(self, skipped: Skipped, operands: Sequence[Value | Parameter]) -> None:
+        self._skipped.append(skipped)
+        self._last_values += [operand for operand in operands if isinstance(operand, Value)]
+
+    def _describe_inputs(self) -> str:
+        return ", ".join(f"{name} of {show(value.shape)}" for name, value in self.inputs.items())
+
+    def _describe_misfit(self, layer: Layer, error: Exception) -> str:
+        return (
+            f"{self._path}: with {self._describe_inputs()}, layer {layer.name} ({layer.op}) can't run: "
+            f"{error}. Give the size that the model was made for with --shape, or check the graph file."
+        )
+
+    def _check_weights(self) -> None:
+        missing, misshapen = self._weights.describe_missing(), self._weights.describe_misshapen()
+        if self._stored is None or not (missing or misshapen):
+            return
+        causes = [f"it lacks {missing}"] if missing else []
+        causes += [f"with {self._describe_inputs()}, {misshapen}"] if misshapen else []
+        step = "Name" if missing else "Give the size that the model was made for with --shape, or name"
+        raise LayerlagError(
+            f"{self._stored.path} does not match the graph in {self._path}: {'; '.join(causes)}. "
+            f"{step} the graph that these weights were trained with, using --graph."
+        )
+
+
+def precision_notes(tensors: Iterable[Tensor]) -> list[str]:
+    widths = sorted({tensor.dtype.name for tensor in tensors if is_float(tensor.dtype)} - {"float32"})
+    return [f"Its {' and '.join(widths)} weights were run in float32."] if widths else []

@@ -1,0 +1,1 @@
+"""MXNet symbols as graphs. `rules.RULES` lists the operators."""
