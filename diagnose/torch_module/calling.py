@@ -1,0 +1,97 @@
+"""How a module is called: its arguments as named arrays, which is how the analysis knows inputs, and back."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from layerlag.diagnose.graph import Feeds
+from layerlag.diagnose.torch_module.tensors import to_tensor
+from layerlag.probes.arrays import as_array
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    name: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of `forward`, with a named slot in the place of each tensor."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    def __call__(self, module: Any, tensors: Mapping[str, Any]) -> Any:
+        def fill(_name: str, leaf: Any) -> Any:
+            return tensors[leaf.name] if isinstance(leaf, _Slot) else leaf
+
+        return module(*_rebuilt(self.args, "", fill), **_rebuilt(self.kwargs, "", fill))
+
+
+def split(module: Any, example: Any) -> tuple[Call, Feeds]:
+    """A tuple is positional arguments, and a mapping is keywords if `forward` takes them. Else it is one."""
+    feeds: dict[str, np.ndarray] = {}
+
+    def lift(name: str, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor | np.ndarray):
+            return leaf
+        feeds[name] = as_array(leaf)
+        return _Slot(name)
+
+    if isinstance(example, Mapping) and _takes_keywords(module, example):
+        return Call((), _rebuilt(example, "", lift)), feeds
+    values = example if isinstance(example, tuple) else (example,)
+    names = argument_names(module, len(values))
+    return Call(tuple(_rebuilt(*pair, lift) for pair in zip(values, names, strict=True)), {}), feeds
+
+
+def tensors_of(feeds: Feeds) -> dict[str, Any]:
+    return {name: to_tensor(array) for name, array in feeds.items()}
+
+
+def argument_names(module: Any, count: int | None = None) -> list[str]:
+    """The names of the first `count` positional arguments; by default, of those that are required."""
+    named = [parameter for parameter in _parameters(module) if parameter.kind in _POSITIONAL]
+    if count is None:
+        count = max(1, sum(parameter.default is parameter.empty for parameter in named))
+    return [named[index].name if index < len(named) else f"input{index}" for index in range(count)]
+
+
+def _takes_keywords(module: Any, example: Mapping[Any, Any]) -> bool:
+    parameters = _parameters(module)
+    names = {parameter.name for parameter in parameters}
+    required = {
+        entry.name for entry in parameters if entry.kind in _POSITIONAL and entry.default is entry.empty
+    }
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    return required <= example.keys() and (takes_any or example.keys() <= names)
+
+
+def _parameters(module: Any) -> list[inspect.Parameter]:
+    if isinstance(module, torch.jit.ScriptModule):
+        kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        return [
+            inspect.Parameter(entry.name, kind, default=None if entry.has_default_value() else empty)
+            for entry in module.forward.schema.arguments[1:]
+        ]
+    return list(inspect.signature(module.forward).parameters.values())
+
+
+def _rebuilt(value: Any, name: str, convert: Callable[[str, Any], Any]) -> Any:
+    """The same nesting, with each leaf converted. A leaf's name is its path, such as `state.0`."""
+
+    def child(key: object, item: Any) -> Any:
+        return _rebuilt(item, f"{name}.{key}" if name else str(key), convert)
+
+    if isinstance(value, Mapping):
+        return {key: child(key, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [child(index, item) for index, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return convert(name, value)

@@ -1,0 +1,36 @@
+"""Between NumPy arrays and torch tensors, bit for bit."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from layerlag.kernels.floatbits import BFLOAT16
+
+
+def to_tensor(array: np.ndarray) -> Any:
+    """A copy, so that an operation in place can't reach the array."""
+    copy = np.array(array, dtype=array.dtype.newbyteorder("=") if array.dtype != BFLOAT16 else None)
+    if copy.dtype == BFLOAT16:
+        return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(copy)
+
+
+def tensors_in(value: Any) -> list[Any]:
+    """Every tensor in a module's result, however it is nested."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, torch.distributions.Distribution):
+        value = [item for name, item in vars(value).items() if name in value.arg_constraints]
+    elif hasattr(value, "values") and hasattr(value, "keys"):
+        value = list(value.values())
+    elif hasattr(value, "__dataclass_fields__"):
+        value = [getattr(value, name) for name in value.__dataclass_fields__]
+    return (
+        [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+    )
+
+
+def stored_tensors(module: Any) -> dict[str, Any]:
+    """Parameters and buffers by name. One that is tied goes by its first name."""
+    return dict((*module.named_parameters(), *module.named_buffers()))

@@ -1,0 +1,82 @@
+"""The statistics, on fake clocks: an arm returns whatever time it likes."""
+
+import itertools
+import random
+
+import pytest
+
+from layerlag.probes import timing
+from layerlag.probes.timing import Timings, median_interval, stopwatch, time_paired
+
+
+def noisy(seconds, rng):
+    return lambda: seconds * rng.lognormvariate(0, 0.1) * (5 if rng.random() < 0.05 else 1)
+
+
+def test_a_real_difference_is_found_through_noise_and_outliers():
+    rng = random.Random(0)
+    ratio = time_paired({"slow": noisy(3e-3, rng), "fast": noisy(1e-3, rng)}).ratio("slow", "fast")
+    assert ratio.measurable
+    assert 2.4 < ratio.low < 3 < ratio.high < 3.8
+
+
+def test_equal_work_is_rarely_called_different():
+    rng = random.Random(0)
+    arms = {"a": noisy(1e-2, rng), "b": noisy(1e-2, rng)}
+    assert sum(time_paired(arms).ratio("a", "b").measurable for _ in range(300)) <= 3
+
+
+def test_a_machine_that_slows_steadily_favours_no_arm():
+    ticks = itertools.count()
+
+    def arm():
+        return 1e-3 * 1.02 ** next(ticks)
+
+    assert not time_paired({"first": arm, "second": arm}).ratio("second", "first").measurable
+
+
+def test_a_difference_that_the_control_shows_too_is_not_measurable():
+    samples = {"a": [1.0] * 8, "b": [1.2] * 8}
+    assert Timings(samples, control=[1.0] * 8).ratio("b", "a").measurable
+    assert not Timings(samples, control=[1.25] * 8).ratio("b", "a").measurable
+
+
+def test_a_steady_difference_below_the_resolution_is_not_measurable():
+    assert not time_paired({"a": lambda: 1.0, "b": lambda: 1.02}).ratio("b", "a").measurable
+
+
+def test_rounds_rotate_after_a_warm_up_that_is_not_kept():
+    calls = []
+
+    def arm(name):
+        return lambda: calls.append(name) or (9.0 if calls.count(name) == 1 else 1.0)
+
+    timings = time_paired({"a": arm("a"), "b": arm("b")}, min_rounds=3)
+    assert "".join(calls) == "ab" + "aba" + "baa" + "aab"
+    assert timings.samples == {"a": [1.0] * 3, "b": [1.0] * 3}
+
+
+@pytest.mark.parametrize(("seconds", "rounds"), [(1.0, 6), (2**-7, 16), (2**-12, 40), (0.0, 40)])
+def test_the_budget_sets_the_rounds_within_their_bounds(seconds, rounds):
+    assert len(time_paired({"a": lambda: seconds}, budget=0.25).samples["a"]) == rounds
+
+
+def test_quick_work_is_repeated_and_reported_for_one_call():
+    calls = itertools.count()
+    timings = time_paired({"a": lambda: next(calls) * 0 + 1e-5}, min_rounds=1, max_rounds=1)
+    assert next(calls) > 40
+    assert timings.seconds("a") == pytest.approx(1e-5)
+
+
+# The ranks in any table of the sign test.
+@pytest.mark.parametrize(
+    ("size", "ranks"), [(1, (1, 1)), (6, (1, 6)), (9, (2, 8)), (20, (6, 15)), (40, (14, 27))]
+)
+def test_the_interval_has_the_sign_tests_ranks(size, ranks):
+    assert median_interval(range(size, 0, -1)) == ranks
+
+
+def test_the_stopwatch_times_only_the_work(monkeypatch):
+    now = [10.0]
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    assert stopwatch(lambda: now.__setitem__(0, 12.5))() == 2.5
