@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from io import BufferedRandom
 from pathlib import Path
 from typing import Literal
 
@@ -37,10 +38,14 @@ class Tensor:
     extents: tuple[Extent, ...] = ()
     # Implements `chunks`, for a tensor that can be read in pieces.
     stream: Callable[[], Iterator[np.ndarray]] | None = None
+    # Clamps the values at a threshold in an open copy of their file, where `extents` can't describe them.
+    patch: Callable[[BufferedRandom, float], None] | None = None
     # None where the file doesn't say.
     role: Role | None = None
     # True where the values are not stored in C order. `chunks` then has the stored order.
     strided: bool = False
+    # True where only some values are stored, with their indices.
+    sparse: bool = False
 
     @property
     def size(self) -> int:
@@ -51,7 +56,7 @@ class Tensor:
 
         Memory is bounded where the format allows. A sparse tensor leaves out the zeros that it implies.
         """
-        return self.stream() if self.stream else iter([self.load().ravel(order="K")])
+        return self.stream() if self.stream else iter([self.load().ravel()])
 
 
 @dataclass(frozen=True)
@@ -61,3 +66,5 @@ class Checkpoint:
     tensors: Mapping[str, Tensor]
     # The other files that belong to it: a graph, external data, shards.
     companions: tuple[Path, ...] = ()
+    # What the reader left out, in sentences for the report.
+    notes: tuple[str, ...] = ()

@@ -40,7 +40,7 @@ def stored_tensor(
         name,
         dtype,
         shape,
-        load=partial(_load, places, dtype, shape, fortran),
+        load=partial(load_extents, places, dtype, shape, fortran),
         extents=places,
         stream=partial(stream_extents, places, dtype),
         role=role,
@@ -67,6 +67,10 @@ def copy_patched(source: Path, out: Path, checkpoint: Checkpoint, thresholds: Ma
     with out.open("r+b") as file:
         for name, threshold in thresholds.items():
             tensor = checkpoint.tensors[name]
+            if not floatbits.is_float(tensor.dtype):
+                continue
+            if tensor.patch and source == checkpoint.path:
+                tensor.patch(file, threshold)
             for extent in tensor.extents:
                 if extent.path == source:
                     clamp_extent(file, extent, tensor.dtype, threshold)
@@ -81,15 +85,25 @@ def clamp_extent(file: BufferedRandom, extent: Extent, dtype: np.dtype, threshol
             file.write(raw.data)
 
 
-def _load(extents: Sequence[Extent], dtype: np.dtype, shape: tuple[int, ...], fortran: bool) -> np.ndarray:
+def load_extents(
+    extents: Sequence[Extent], dtype: np.dtype, shape: tuple[int, ...], fortran: bool = False
+) -> np.ndarray:
+    if len(extents) != 1 or extents[0].gap:
+        return gather(stream_extents(extents, dtype), dtype, shape, fortran)
+    flat = np.empty(math.prod(shape), dtype)
+    with FileIO(extents[0].path) as file:
+        _fill(file, extents[0], extents[0].offset, flat.view(np.uint8))
+    return flat.reshape(shape, order="F" if fortran else "C")
+
+
+def gather(
+    chunks: Iterable[np.ndarray], dtype: np.dtype, shape: tuple[int, ...], fortran: bool = False
+) -> np.ndarray:
+    """One array from all of its chunks."""
     flat, start = np.empty(math.prod(shape), dtype), 0
-    if len(extents) == 1 and not extents[0].gap:
-        with FileIO(extents[0].path) as file:
-            _fill(file, extents[0], extents[0].offset, flat.view(np.uint8))
-    else:
-        for values in stream_extents(extents, dtype):
-            flat[start : start + values.size] = values
-            start += values.size
+    for values in chunks:
+        flat[start : start + values.size] = values
+        start += values.size
     return flat.reshape(shape, order="F" if fortran else "C")
 
 

@@ -1,4 +1,4 @@
-"""What a format's module provides. Importing one must stay cheap: telling a file's format imports them all."""
+"""What a format's module provides. It must be cheap to import: telling a file's format imports them all."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 class WeightsFormat(Protocol):
     def recognises(self, path: Path, head: bytes) -> bool:
-        """Whether the file, which starts with `head`, is meant to be of this format, even if it is damaged."""
+        """Whether the file, which starts with `head`, is meant to be of this format, even if damaged."""
 
     def read(self, path: Path) -> Checkpoint:
         """The tensors' names and places. Values are read when they are asked for."""

@@ -1,7 +1,9 @@
-"""Every format, and how a file's content picks one."""
+"""Every format. A new one is a module in this package that follows protocol.py, and a line here."""
 
+import re
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import cast
 
 from layerlag.diagnose.formats.protocol import GraphFormat, WeightsFormat
@@ -9,12 +11,16 @@ from layerlag.diagnose.formats.protocol import GraphFormat, WeightsFormat
 
 @dataclass(frozen=True)
 class Format:
-    """`name` is both the module in this package and the `format` of its checkpoints."""
+    """`name` is the format's module. Suffixes never tell formats apart: see `is_named_like_a_model`."""
 
     name: str
-    # Only to decide which unreadable files of a folder are worth an error, never to tell formats apart.
     suffixes: tuple[str, ...]
-    has_graph: bool = False
+    # The format of the graph that runs these weights.
+    graph_format: str | None = None
+    # For a graph in a file of its own: what the weights' stem ends in, and what replaces that in its name.
+    graph_naming: tuple[str, str] | None = None
+    # False for a container that as often holds inputs as weights.
+    is_model: bool = True
 
     @property
     def weights(self) -> WeightsFormat:
@@ -22,20 +28,37 @@ class Format:
 
     @property
     def graphs(self) -> GraphFormat:
-        return cast(GraphFormat, self.weights)
+        return cast(GraphFormat, import_module(f"{__package__}.{self.graph_format}"))
 
+    @property
+    def holds_graph(self) -> bool:
+        return self.graph_format is not None and self.graph_naming is None
+
+    def graph_beside(self, weights: Path) -> Path | None:
+        """Where the framework's own loader looks for the graph."""
+        if not self.graph_naming:
+            return None
+        ending, suffix = self.graph_naming
+        return weights.with_name(re.sub(f"{ending}$", "", weights.stem) + suffix)
+
+
+_SYMBOL = (r"-\d{4,}", "-symbol.json")
 
 # Formats with a magic number come before the protobuf ones, which have none.
 FORMATS = (
     Format("safetensors", (".safetensors",)),
-    Format("npy", (".npy",)),
-    Format("npz", (".npz",)),
+    Format("shards", (".index.json",)),
+    Format("npy", (".npy",), is_model=False),
     Format("torch", (".pt", ".pth", ".ckpt")),
-    Format("mxnet", (".params", ".nd"), has_graph=True),
-    Format("onnx", (".onnx",), has_graph=True),
-    Format("caffe", (".caffemodel",), has_graph=True),
+    Format("npz", (".npz",), "mxnet", _SYMBOL, is_model=False),
+    Format("mxnet", (".params", ".nd"), "mxnet", _SYMBOL),
+    Format("onnx", (".onnx",), "onnx"),
+    # Format("caffe", (".caffemodel",), "caffe", ("", ".prototxt")),
 )
 
 
-def format_named(name: str) -> Format:
-    return next(entry for entry in FORMATS if entry.name == name)
+def is_named_like_a_model(path: Path) -> bool:
+    """Whether an unreadable file in a folder is a damaged checkpoint, and not just some other file."""
+    # macOS leaves a "._" file of metadata beside each file that it copies to another file system.
+    named = any(path.name.lower().endswith(entry.suffixes) for entry in FORMATS)
+    return named and not path.name.startswith("._")

@@ -28,6 +28,39 @@ class Field(NamedTuple):
     end: int
 
 
+class Message:
+    """One message's fields, by number. Where a single value is repeated, the last one counts."""
+
+    def __init__(self, reader: Reader, field: Field | None = None) -> None:
+        self.reader = reader
+        self._fields: dict[int, list[Field]] = {}
+        for item in fields(reader, field):
+            self._fields.setdefault(item.number, []).append(item)
+
+    def __contains__(self, number: int) -> bool:
+        return number in self._fields
+
+    def all(self, number: int) -> list[Field]:
+        return self._fields.get(number, [])
+
+    def child(self, number: int) -> "Message":
+        return Message(
+            self.reader, self._fields[number][-1] if number in self else Field(0, BYTES, 0, 0, 0, 0)
+        )
+
+    def integer(self, number: int) -> int:
+        return self._fields[number][-1].value if number in self else 0
+
+    def integers(self, number: int) -> list[int]:
+        return [value for field in self.all(number) for value in integers(self.reader, field)]
+
+    def text(self, number: int) -> str:
+        return text(self.reader, self._fields[number][-1]) if number in self else ""
+
+    def texts(self, number: int) -> list[str]:
+        return [text(self.reader, field) for field in self.all(number)]
+
+
 def fields(reader: Reader, message: Field | None = None) -> Iterator[Field]:
     """The fields of an embedded message, or of the whole file."""
     if message and message.kind != BYTES:
@@ -75,21 +108,28 @@ def text(reader: Reader, field: Field) -> str:
 
 def integers(reader: Reader, field: Field) -> list[int]:
     """The signed 64-bit values of one occurrence of a repeated field, packed or not."""
-    return varints(reader, field)[0].view(np.int64).tolist()
+    if field.kind == VARINT:
+        return [(field.value + 2**63) % 2**64 - 2**63]
+    return [value for values, _ in varints(reader, field) for value in values.view(np.int64).tolist()]
 
 
-def varints(reader: Reader, field: Field) -> tuple[np.ndarray, np.ndarray]:
-    """A field's varints as uint64, and the offset of each in its payload."""
-    raw = np.frombuffer(payload(reader, field), np.uint8)
-    ends = np.flatnonzero(raw < 0x80) + 1
-    lengths = np.diff(ends, prepend=0)
-    if field.kind in _WIDTHS or lengths.sum() != raw.size or lengths.max(initial=0) > _LONGEST_VARINT:
-        raise damaged(reader.path, f"the field at byte {field.start:,} should hold integers")
-    starts, values = ends - lengths, np.zeros(ends.size, np.uint64)
-    for index in range(lengths.max(initial=0)):
-        longer = lengths > index
-        values[longer] |= (raw[starts[longer] + index] & 0x7F).astype(np.uint64) << np.uint64(7 * index)
-    return values, starts
+def varints(reader: Reader, field: Field) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """A field's varints in pieces: their values as uint64, and the offsets in the file that bound them."""
+    position = field.offset
+    while position < field.end:
+        raw = np.frombuffer(reader.at(position, min(CHUNK_BYTES, field.end - position)), np.uint8)
+        edges = np.concatenate([[0], np.flatnonzero(raw < 0x80) + 1])
+        lengths = np.diff(edges)
+        if field.kind in _WIDTHS or not lengths.size or lengths.max() > _LONGEST_VARINT:
+            raise damaged(reader.path, f"the field at byte {field.start:,} should hold integers")
+        values = np.zeros(lengths.size, np.uint64)
+        for index in range(lengths.max()):
+            longer = lengths > index
+            values[longer] |= (raw[edges[:-1][longer] + index] & 0x7F).astype(np.uint64) << np.uint64(
+                7 * index
+            )
+        yield values, position + edges
+        position += int(edges[-1])
 
 
 def extent(reader: Reader, field: Field, itemsize: int) -> Extent:
@@ -108,8 +148,12 @@ def encode_varint(value: int, length: int = 1) -> bytes:
     return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])
 
 
+def encode_heading(number: int, length: int) -> bytes:
+    return encode_varint(number << 3 | BYTES) + encode_varint(length)
+
+
 def encode_bytes(number: int, content: bytes) -> bytes:
-    return encode_varint(number << 3 | BYTES) + encode_varint(len(content)) + content
+    return encode_heading(number, len(content)) + content
 
 
 def _parse(window: bytes, start: int) -> Field:

@@ -1,1 +1,8 @@
-"""Model inputs."""
+"""A model's inputs: the user's arrays and images made to fit it, or seeded synthetic ones."""
+
+from layerlag.diagnose.inputs.loading import load_samples
+from layerlag.diagnose.inputs.options import ImageOptions, Inputs, Shapes
+from layerlag.diagnose.inputs.samples import Sample, Samples
+from layerlag.diagnose.inputs.synthetic import generate_like
+
+__all__ = ["ImageOptions", "Inputs", "Sample", "Samples", "Shapes", "generate_like", "load_samples"]

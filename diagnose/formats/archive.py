@@ -1,0 +1,103 @@
+"""Zip archives whose members are read, and patched, where they lie."""
+
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from layerlag.diagnose.checkpoint import Extent
+from layerlag.diagnose.formats.extents import stream_extents
+from layerlag.diagnose.formats.limits import MAX_TENSORS, check_limit, damaged
+from layerlag.diagnose.formats.reader import Reader
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_DIRECTORY_ENTRY = struct.Struct("<28xHHH12x")
+_LOCAL_CRC, _DIRECTORY_CRC = 14, 16
+_ENCRYPTED, _HAS_DESCRIPTOR = 0x1, 0x8
+
+
+@dataclass(frozen=True)
+class Member:
+    info: zipfile.ZipInfo
+    offset: int
+    # Every place where the archive repeats the member's checksum.
+    crc_offsets: tuple[int, ...]
+
+    @property
+    def compressed(self) -> bool:
+        return self.info.compress_type != zipfile.ZIP_STORED
+
+
+def first_member_name(head: bytes) -> str:
+    """Empty where `head` does not start a zip archive."""
+    if not head.startswith(b"PK\x03\x04") or len(head) < _LOCAL_HEADER.size:
+        return ""
+    return head[_LOCAL_HEADER.size :][: _LOCAL_HEADER.unpack_from(head)[1]].decode(errors="replace")
+
+
+def is_archive(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def members(path: Path) -> list[Member]:
+    with Reader(path) as reader:
+        try:
+            with zipfile.ZipFile(reader.file) as archive:
+                infos, entry = archive.infolist(), archive.start_dir
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError):
+            raise damaged(path, "it is truncated, or the directory at its end is broken") from None
+        check_limit(path, "archive members", len(infos), MAX_TENSORS)
+        found = []
+        for info in infos:
+            found.append(_member(reader, info, entry))
+            reader.position = entry
+            entry += _DIRECTORY_ENTRY.size + sum(reader.unpack(_DIRECTORY_ENTRY.format, "the zip directory"))
+        return found
+
+
+@contextmanager
+def opened(path: Path, member: Member) -> Iterator[IO[bytes]]:
+    """The member's bytes, decompressed. ZipFile.open would read the whole directory for each member."""
+    with path.open("rb") as file:
+        file.seek(member.offset)
+        try:
+            yield zipfile.ZipExtFile(file, "r", member.info)  # type: ignore[misc]
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise damaged(
+                path, f"{member.info.filename} can't be unpacked ({error or 'truncated'})"
+            ) from None
+
+
+def refresh_checksums(path: Path, patched: Iterable[Member]) -> None:
+    with path.open("r+b") as file:
+        for member in patched:
+            crc = 0
+            for chunk in stream_extents([Extent(path, member.offset, member.info.file_size)], np.dtype("u1")):
+                crc = zlib.crc32(chunk.data, crc)
+            for offset in member.crc_offsets if crc != member.info.CRC else ():
+                file.seek(offset)
+                file.write(struct.pack("<I", crc))
+
+
+def _member(reader: Reader, info: zipfile.ZipInfo, entry: int) -> Member:
+    if info.flag_bits & _ENCRYPTED or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise damaged(reader.path, f"{info.filename} is encrypted, or compressed in an unusual way")
+    reader.position = max(info.header_offset, 0)
+    magic, *lengths = reader.unpack(_LOCAL_HEADER.format, info.filename)
+    # Deflate can't shrink anything by more than this.
+    most = info.compress_size * (1032 if info.compress_type else 1)
+    if magic != b"PK\x03\x04" or info.file_size > most:
+        raise damaged(reader.path, f"the zip directory is wrong about the place or size of {info.filename}")
+    reader.skip(sum(lengths), info.filename)
+    offset = reader.skip(info.compress_size, info.filename)
+    local = info.header_offset + _LOCAL_CRC
+    if info.flag_bits & _HAS_DESCRIPTOR:
+        local = reader.position + (4 if reader.at(reader.position, 4) == b"PK\x07\x08" else 0)
+    return Member(info, offset, (local, entry + _DIRECTORY_CRC))

@@ -1,0 +1,84 @@
+"""Tells what a file is from its first bytes."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from layerlag.diagnose.formats.reader import decode_text
+from layerlag.diagnose.formats.registry import FORMATS, Format
+from layerlag.kernels.errors import LayerlagError
+
+_HEAD_BYTES = 4096
+_UNPACK = "Unpack it first."
+_EXPORT = "Export the model to ONNX or safetensors."
+_FOREIGN = (
+    (rb"version https://git-lfs", "a Git LFS pointer, not the model itself", "Run `git lfs pull`."),
+    (
+        rb"(\.\./)*(\.git)?/annex/objects/",
+        "a git-annex pointer, not the model itself",
+        "Run `git annex get`.",
+    ),
+    (rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", "a compressed archive", _UNPACK),
+    (rb".{257}ustar", "a tar archive", _UNPACK),
+    (rb"PK\x03\x04", "a zip archive that holds neither PyTorch nor NumPy data", _UNPACK),
+    (rb"\x89HDF", "an HDF5 file, which layerlag does not read", _EXPORT),
+    (rb"GGUF", "a GGUF file, which layerlag does not read", _EXPORT),
+    (rb".{4}TFL3", "a TensorFlow Lite file, which layerlag does not read", _EXPORT),
+    (rb".{4}ORTM", "in ONNX Runtime's own format", "Give the ONNX file that it was made from."),
+    (rb"\x80[\x02-\x05]", "a plain Python pickle, which can't be read without running its code", _EXPORT),
+    (rb"\x00{64}", "blank at its start, as an interrupted download can be", "Download it again."),
+)
+
+
+class UnknownFormatError(LayerlagError):
+    """The file is not damaged in any way that shows. It is just not one of ours."""
+
+
+@dataclass(frozen=True)
+class Identified:
+    path: Path
+    format: Format
+    # True for a graph with no weights in it.
+    is_graph: bool = False
+
+
+def identify(path: Path) -> Identified:
+    """Raises LayerlagError, with what the file is instead, where it is of no known format."""
+    head = _head(path)
+    if not head:
+        raise LayerlagError(f"{path} is empty. Download or export it again.")
+    if re.match(r"\s*<(!doctype|html|head|body|\?xml|!--)", decode_text(head), re.IGNORECASE):
+        raise LayerlagError(
+            f"{path} is an HTML or XML page, such as an error page saved in place of a download. "
+            "Download the raw file again."
+        )
+    for entry in FORMATS:
+        if entry.weights.recognises(path, head):
+            return Identified(path, entry)
+    for entry in FORMATS:
+        if entry.graph_format == entry.name and entry.graphs.recognises_graph(path, head):
+            return Identified(path, entry, is_graph=True)
+    for pattern, what, step in _FOREIGN:
+        if re.match(pattern, head, re.DOTALL):
+            raise LayerlagError(f"{path} is {what}. {step}")
+    short = f" It has only {len(head)} bytes, so it may be truncated." if len(head) < 32 else ""
+    raise UnknownFormatError(
+        f"{path} is not in a format that layerlag reads.{short} "
+        "Give an ONNX, MXNet, Caffe, safetensors, PyTorch or NumPy file."
+    )
+
+
+def _head(path: Path) -> bytes:
+    try:
+        # Opening a pipe would wait for ever.
+        if path.exists() and not path.is_file():
+            raise LayerlagError(f"{path} is not a regular file. Give the path of a model file.")
+        with path.open("rb") as file:
+            return file.read(_HEAD_BYTES)
+    except FileNotFoundError:
+        cause = "is a link to a file that does not exist" if path.is_symlink() else "does not exist"
+        raise LayerlagError(f"{path} {cause}. Check the path.") from None
+    except OSError as error:
+        raise LayerlagError(
+            f"{path} can't be read: {error.strerror}. Check the path and its permissions."
+        ) from None

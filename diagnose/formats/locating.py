@@ -1,0 +1,129 @@
+"""From what the user typed (a file, either file of a pair, a prefix or a folder) to a model's files."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from layerlag.diagnose.formats.folder import Folder, files_in, without_parts
+from layerlag.diagnose.formats.identify import Identified, identify
+from layerlag.diagnose.formats.names import listed, series_key
+from layerlag.diagnose.formats.pairing import find_graph, find_weights
+from layerlag.kernels.errors import LayerlagError
+
+
+@dataclass(frozen=True)
+class Located:
+    """At least one of the two files. `graph` is None for ONNX, whose one file holds both."""
+
+    weights: Identified | None
+    graph: Identified | None
+    notes: tuple[str, ...] = ()
+
+
+def locate(path: Path, graph: Path | None = None) -> Located:
+    named = _named_graph(graph) if graph else None
+    if os.path.isdir(path):  # noqa: PTH112 - unlike Path's, it is false for an overlong name
+        return _among(path, Folder(files_in(path)), named)
+    if not os.path.lexists(path) and (matches := with_prefix(path)):
+        return _among(path, Folder(matches), named)
+    found = identify(path)
+    if not found.is_graph:
+        return _from_weights(found, named)
+    return _from_graph(named or found)
+
+
+def with_prefix(prefix: Path) -> list[Path]:
+    """The files that `prefix` stands for: `net` for `net-symbol.json`, `net-0010.params` or `net.onnx`."""
+    # InsightFace writes an epoch as `prefix,10`.
+    name = re.sub(r",(\d{1,9})$", lambda match: f"-{int(match[1]):04}", prefix.name)
+    pattern = re.compile(rf"{re.escape(name)}(-symbol|-\d{{4,}}|_iter_\d+)?\.[^.]+", re.IGNORECASE)
+    return [path for path in files_in(prefix.parent) if pattern.fullmatch(path.name)]
+
+
+def _named_graph(path: Path) -> Identified:
+    found = identify(path)
+    if not found.is_graph:
+        raise LayerlagError(f"{path} holds weights. --graph takes an MXNet symbol file or a Caffe prototxt.")
+    return found
+
+
+def _from_weights(weights: Identified, graph: Identified | None, notes: tuple[str, ...] = ()) -> Located:
+    if graph and graph.format.name != weights.format.graph_format:
+        raise LayerlagError(
+            f"{graph.path} is a graph in {graph.format.name} format, which can't run the "
+            f"{weights.format.name} weights in {weights.path}. Leave out --graph, or name the right one."
+        )
+    if (
+        not graph
+        and (graph := find_graph(weights))
+        and graph.path != weights.format.graph_beside(weights.path)
+    ):
+        notes = (*notes, f"Using the graph {graph.path.name}. To use another, add --graph FILE.")
+    return Located(weights, graph, notes)
+
+
+def _from_graph(graph: Identified) -> Located:
+    if not (candidates := find_weights(graph)):
+        return Located(None, graph)
+    weights, notes = _latest(graph.path, candidates)
+    return Located(weights, graph, notes)
+
+
+def _among(path: Path, folder: Folder, graph: Identified | None) -> Located:
+    candidates = without_parts(folder.weights)
+    if graph:
+        candidates = find_weights(graph, folder) or candidates
+    # Saved inputs and activations often lie beside a model.
+    runnable = [found for found in candidates if _is_runnable(found, folder)] if len(candidates) > 1 else []
+    candidates = runnable or [found for found in candidates if _is_model(found)] or candidates
+    if folder.errors and not any(map(_is_model, candidates)):
+        raise next(iter(folder.errors.values()))
+    if folder.graphs and not graph and not runnable and not any(map(_is_model, candidates)):
+        return _from_graph(_only(path, folder.graphs))
+    if not candidates:
+        raise LayerlagError(f"{path} holds no model that layerlag reads. Give the path of the model's file.")
+    weights, notes = _latest(path, candidates)
+    notes += tuple(f"Passed over: {error}" for error in folder.errors.values())
+    located = _from_weights(weights, graph, notes)
+    lone = [found for found in folder.graphs if found.format.name == weights.format.graph_format]
+    # The only graph beside the only weights is meant for them, and binding will name what doesn't match.
+    return Located(weights, lone[0], notes) if not located.graph and len(lone) == 1 else located
+
+
+def _is_model(found: Identified) -> bool:
+    return found.format.is_model or found.path.suffix.lower() not in found.format.suffixes
+
+
+def _is_runnable(found: Identified, folder: Folder) -> bool:
+    if not found.format.graph_naming:
+        return found.format.holds_graph
+    try:
+        return find_graph(found, folder) is not None
+    except LayerlagError:
+        return True  # damaged or ambiguous, which is reported if it is chosen
+
+
+def _latest(path: Path, candidates: list[Identified]) -> tuple[Identified, tuple[str, ...]]:
+    """The last of several epochs of one model."""
+    own_graphs = {_own_graph(found) for found in candidates}
+    if len(candidates) == 1 or len(own_graphs) > 1 or len({series_key(c.path) for c in candidates}) > 1:
+        return _only(path, candidates), ()
+    last = candidates[-1]
+    return last, (
+        f"Using {last.path.name}, the last of {len(candidates)} checkpoints. To use another, give its path.",
+    )
+
+
+def _own_graph(found: Identified) -> Path | None:
+    if found.format.holds_graph:
+        return found.path
+    beside = found.format.graph_beside(found.path)
+    return beside if beside and beside.exists() else None
+
+
+def _only(path: Path, candidates: list[Identified]) -> Identified:
+    if len(candidates) > 1:
+        names = listed(found.path.name for found in candidates)
+        raise LayerlagError(f"{path} could mean several models: {names}. Give the path of one of them.")
+    return candidates[0]

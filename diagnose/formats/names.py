@@ -1,0 +1,35 @@
+"""Tensors' and files' names."""
+
+import re
+from collections.abc import Container, Iterable
+from pathlib import Path
+
+
+def unique_name(name: str, taken: Container[str]) -> str:
+    """`name`, or where that is taken, `name#2`, `name#3` and so on."""
+    if name not in taken:
+        return name
+    # Doubling keeps a file with one name many times over from taking quadratic time.
+    low, high = 1, 2
+    while f"{name}#{high}" in taken:
+        low, high = high, 2 * high
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if f"{name}#{middle}" in taken else (low, middle)
+    return f"{name}#{high}"
+
+
+def listed(names: Iterable[object], most: int = 6) -> str:
+    words = [str(name) for name in names]
+    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+
+
+def natural_key(path: Path) -> tuple[list[str | int], str]:
+    """Orders epoch 9 before epoch 10."""
+    parts = re.split(r"([0-9]+)", str(path).casefold())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)
+
+
+def series_key(path: Path) -> str:
+    """What the checkpoints of one training run share: their path, less its numbers."""
+    return re.sub(r"[0-9]+", "#", str(path).casefold())

@@ -1,0 +1,68 @@
+"""NumPy's .npy: a header, then raw values."""
+
+import math
+import tokenize
+import warnings
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from layerlag.diagnose.checkpoint import Checkpoint, Extent
+from layerlag.diagnose.formats.extents import stored_tensor, write_patched
+from layerlag.diagnose.formats.limits import checked_shape, damaged
+from layerlag.diagnose.formats.reader import Reader
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.floatbits import BFLOAT16
+
+write = write_patched
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype
+    length: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.dtype.kind in "biufc" or self.dtype == BFLOAT16
+
+
+def recognises(path: Path, head: bytes) -> bool:
+    return head.startswith(b"\x93NUMPY")
+
+
+def read(path: Path) -> Checkpoint:
+    with Reader(path) as reader:
+        header = read_header(path, "the array", reader.file)
+        if not header.is_numeric:
+            held = (
+                "pickled objects, which are never loaded"
+                if header.dtype.hasobject
+                else f"{header.dtype} values"
+            )
+            raise LayerlagError(f"{path} holds {held}. Save a plain array of numbers with numpy.save.")
+        reader.skip(header.length + header.size * header.dtype.itemsize, "the array")
+    extents = [Extent(path, header.length, header.size)]
+    tensor = stored_tensor(path, path.stem, header.dtype, header.shape, extents, fortran=header.fortran)
+    return Checkpoint(path, "npy", {tensor.name: tensor})
+
+
+def read_header(path: Path, name: str, stream: IO[bytes]) -> Header:
+    start = stream.tell()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python 2 wrote `3L`
+            old = npy_format.read_magic(stream) == (1, 0)
+            parse = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
+            shape, fortran, dtype = parse(stream)
+    except (ValueError, TypeError, LookupError, SyntaxError, RecursionError, tokenize.TokenError):
+        raise damaged(path, f"the header of {name} is truncated or malformed") from None
+    # NumPy has no code for bfloat16, and saves it as two opaque bytes.
+    dtype = BFLOAT16 if dtype == np.dtype("V2") else dtype
+    return Header(checked_shape(path, name, [int(n) for n in shape]), fortran, dtype, stream.tell() - start)

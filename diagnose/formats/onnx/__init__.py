@@ -1,0 +1,51 @@
+"""ONNX. Tensors are found and patched in the file's own bytes, so only running a model needs `onnx`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from layerlag.diagnose.checkpoint import Checkpoint, Role
+from layerlag.diagnose.formats import wire
+from layerlag.diagnose.formats.onnx.contents import read_contents
+from layerlag.diagnose.formats.onnx.writing import write
+
+if TYPE_CHECKING:
+    from layerlag.diagnose.model import Model
+
+__all__ = ["graph_tensors", "read", "read_model", "recognises", "recognises_graph", "write"]
+
+_IR_VERSION, _MODEL_VERSION = 1, 5
+_NEWEST_PLAUSIBLE_IR = 64
+
+
+def recognises(path: Path, head: bytes) -> bool:
+    found = wire.leading_fields(head)
+    versions = [field.value for field in found if (field.number, field.kind) == (_IR_VERSION, wire.VARINT)]
+    return (
+        len(versions) == 1
+        and 0 < versions[0] <= _NEWEST_PLAUSIBLE_IR
+        and all(field.kind == wire.BYTES or field.number in (_IR_VERSION, _MODEL_VERSION) for field in found)
+    )
+
+
+def read(path: Path) -> Checkpoint:
+    contents = read_contents(path)
+    tensors = {entry.tensor.name: entry.tensor for entry in contents.entries if entry.listed}
+    return Checkpoint(path, "onnx", tensors, tuple(contents.data_files))
+
+
+def recognises_graph(path: Path, head: bytes) -> bool:
+    return False  # the graph is never in a file apart from the weights
+
+
+def graph_tensors(graph: Path) -> Mapping[str, Role]:
+    return {name: tensor.role or "weight" for name, tensor in read(graph).tensors.items()}
+
+
+def read_model(graph: Path, checkpoint: Checkpoint | None) -> Model:
+    from layerlag.diagnose.formats.onnx.network import read_network
+    from layerlag.diagnose.model import Model
+
+    return Model(checkpoint or read(graph), read_network(graph))

@@ -1,0 +1,139 @@
+"""Moves constants out of a graph and its subgraphs, orders their nodes, and makes every name unique."""
+
+import heapq
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from layerlag.diagnose.formats.limits import damaged
+from layerlag.diagnose.formats.names import listed, unique_name
+from layerlag.diagnose.formats.onnx.contents import Entry
+from layerlag.diagnose.formats.onnx.skeleton import stands_for
+from layerlag.diagnose.graph import Constant, subgraphs, values_read
+
+_LITERAL_DTYPES = {
+    "value_int": np.int64,
+    "value_ints": np.int64,
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_string": object,
+    "value_strings": object,
+}
+
+
+def canonical_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+class Hoister:
+    """Edits a skeleton in place, and gathers its `constants`."""
+
+    def __init__(self, path: Path, entries: Sequence[Entry]) -> None:
+        self.constants: dict[str, Constant] = {}
+        self._path = path
+        self._entries = entries
+        self._values: set[str] = set()
+        self._layers: set[str] = set()
+
+    def hoist(self, graph: onnx.GraphProto, outer: ChainMap[str, str] | None = None) -> None:
+        """`outer` gives the new names of the values in the graphs around this one."""
+        stored = {tensor.name: self._stored(tensor) for tensor in graph.initializer}
+        stored |= {node.output[0]: self._constant(node) for node in graph.node if _is_constant(node)}
+        nodes = [node for node in graph.node if not _is_constant(node)]
+        inputs = [value for value in graph.input if value.name not in stored]
+        defined = [
+            *(value.name for value in inputs),
+            *stored,
+            *(name for n in nodes for name in n.output if name),
+        ]
+        scope = (outer or ChainMap()).new_child(
+            {name: _claim(name, self._values) for name in dict.fromkeys(defined)}
+        )
+        self.constants |= {scope[name]: constant for name, constant in stored.items()}
+        for value in (*inputs, *graph.output):
+            value.name = scope.get(value.name, value.name)
+        for node in nodes:
+            self._adopt(node, scope)
+        for body in [body for node in nodes for body in subgraphs(node)]:
+            self.hoist(body, scope)
+        if outer is not None:
+            nodes += [self._forward(value) for value in graph.output if value.name in self.constants]
+        graph.CopyFrom(helper.make_graph(_in_order(self._path, nodes), graph.name, inputs, graph.output))
+
+    def restore(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        """Put the values back, in nodes whose constants can't be hoisted."""
+        for node in nodes:
+            self._fill_attributes(node)
+            for body in subgraphs(node):
+                self._fill(body.initializer)
+                self.restore(body.node)
+
+    def _adopt(self, node: onnx.NodeProto, scope: ChainMap[str, str]) -> None:
+        node.name = _claim(node.name or next(filter(None, node.output), node.op_type), self._layers)
+        node.domain = canonical_domain(node.domain)
+        node.input[:] = [scope.get(name, name) if name else "" for name in node.input]
+        node.output[:] = [scope[name] if name else "" for name in node.output]
+        self._fill_attributes(node)
+
+    def _forward(self, output: onnx.ValueInfoProto) -> onnx.NodeProto:
+        """A subgraph may not return a value of the outer scope, which a hoisted constant now is."""
+        source, output.name = output.name, _claim(output.name, self._values)
+        return helper.make_node("Identity", [source], [output.name], _claim(output.name, self._layers))
+
+    def _constant(self, node: onnx.NodeProto) -> Constant:
+        attribute = node.attribute[0]
+        if attribute.HasField("t"):
+            return self._stored(attribute.t)
+        try:
+            value = np.array(helper.get_attribute_value(attribute), _LITERAL_DTYPES[attribute.name])
+        except (KeyError, TypeError, ValueError):
+            raise damaged(self._path, f"the constant {node.output[0]} has no value") from None
+        return Constant(lambda: value)
+
+    def _stored(self, stub: onnx.TensorProto) -> Constant:
+        if (index := stands_for(stub)) is None:
+            return Constant(lambda: numpy_helper.to_array(stub))
+        entry = self._entries[index]
+        return Constant(entry.tensor.load, entry.tensor.name if entry.listed else None)
+
+    def _fill_attributes(self, node: onnx.NodeProto) -> None:
+        for attribute in node.attribute:
+            self._fill([attribute.t] if attribute.HasField("t") else attribute.tensors)
+
+    def _fill(self, stubs: Iterable[onnx.TensorProto]) -> None:
+        for stub in stubs:
+            stub.CopyFrom(numpy_helper.from_array(self._stored(stub).load(), stub.name))
+
+
+def _is_constant(node: onnx.NodeProto) -> bool:
+    well_formed = len(node.output) == len(node.attribute) == 1
+    return node.op_type == "Constant" and not canonical_domain(node.domain) and well_formed
+
+
+def _claim(name: str, taken: set[str]) -> str:
+    taken.add(name := unique_name(name, taken))
+    return name
+
+
+def _in_order(path: Path, nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Topological order, and the file's own wherever that is valid."""
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    awaited = [{producers[name] for name in values_read(node) if name in producers} for node in nodes]
+    readers = defaultdict(list)
+    for index, sources in enumerate(awaited):
+        for source in sources:
+            readers[source].append(index)
+    ready, ordered = [index for index, sources in enumerate(awaited) if not sources], []
+    while ready:
+        ordered.append(nodes[done := heapq.heappop(ready)])
+        for index in readers[done]:
+            awaited[index].remove(done)
+            if not awaited[index]:
+                heapq.heappush(ready, index)
+    if stuck := [node.name for node, sources in zip(nodes, awaited, strict=True) if sources]:
+        raise damaged(path, f"its graph has a cycle, at or before {listed(stuck, 3)}")
+    return ordered

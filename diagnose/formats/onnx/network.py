@@ -1,0 +1,61 @@
+"""An ONNX file as a Graph: its structure in memory, and its tensors left in the file."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from layerlag.diagnose.formats.limits import damaged
+from layerlag.diagnose.formats.names import listed
+from layerlag.diagnose.formats.onnx.contents import read_contents
+from layerlag.diagnose.formats.onnx.hoisting import Hoister, canonical_domain
+from layerlag.diagnose.formats.onnx.skeleton import read_skeleton
+from layerlag.diagnose.graph import Graph, InputSpec, Node, values_read
+from layerlag.diagnose.model import Network
+from layerlag.kernels.errors import LayerlagError
+
+
+def read_network(path: Path) -> Network:
+    entries = read_contents(path).entries
+    model = read_skeleton(path, entries)
+    hoister = Hoister(path, entries)
+    hoister.hoist(model.graph)
+    for function in model.functions:
+        hoister.restore(function.node)
+    graph = Graph(
+        nodes=[Node(node.name, node.op_type, node) for node in model.graph.node],
+        constants=hoister.constants,
+        inputs=[_input_spec(path, value) for value in model.graph.input],
+        outputs=list(dict.fromkeys(value.name for value in model.graph.output)),
+        opsets={canonical_domain(opset.domain): opset.version for opset in model.opset_import},
+        functions=list(model.functions),
+    )
+    _check_complete(path, graph)
+    return Network(path, graph.inputs, lambda _shapes: graph)
+
+
+def _check_complete(path: Path, graph: Graph) -> None:
+    if not graph.outputs:
+        raise damaged(path, "its graph has no outputs")
+    known = {*graph.constants, *(spec.name for spec in graph.inputs)}
+    known.update(name for node in graph.nodes for name in node.proto.output)
+    read = [*(name for node in graph.nodes for name in values_read(node.proto)), *graph.outputs]
+    if unknown := [name for name in dict.fromkeys(read) if name not in known]:
+        raise damaged(path, f"its graph reads {listed(unknown)}, which no tensor, input or node provides")
+
+
+def _input_spec(path: Path, value: onnx.ValueInfoProto) -> InputSpec:
+    declared = value.type.tensor_type
+    try:
+        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(declared.elem_type))
+    except KeyError:
+        raise LayerlagError(
+            f"{path}: the input {value.name} is not a plain tensor, so the model can't be run here. "
+            "Export it with tensor inputs, or use `layerlag scan`."
+        ) from None
+    if not declared.HasField("shape"):
+        return InputSpec(value.name, dtype, None)
+    # Exporters write an unknown length as a name, as nothing, as 0 or as -1.
+    shape = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in declared.shape.dim)
+    return InputSpec(value.name, dtype, shape)

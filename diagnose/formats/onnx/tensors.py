@@ -1,0 +1,184 @@
+"""A TensorProto, in any of its encodings, as a lazy tensor."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from io import BufferedRandom
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from layerlag.diagnose.checkpoint import Extent, Tensor
+from layerlag.diagnose.formats import wire
+from layerlag.diagnose.formats.companions import companion
+from layerlag.diagnose.formats.extents import gather, stored_tensor
+from layerlag.diagnose.formats.limits import (
+    MAX_ACTIVATION_BYTES,
+    check_limit,
+    checked_shape,
+    damaged,
+    truncated,
+)
+from layerlag.diagnose.formats.reader import Reader
+from layerlag.diagnose.formats.wire import Field, Message
+from layerlag.kernels import floatbits
+from layerlag.kernels.errors import LayerlagError
+
+# Field numbers, from onnx.proto.
+NAME, SPARSE_VALUES = 8, 1
+_DIMS, _TYPE, _STRINGS, _RAW, _EXTERNAL_DATA, _LOCATION = 1, 2, 6, 9, 13, 14
+_FIXED_DATA = {4: 4, 10: 8}  # float_data and double_data, with their widths
+_VARINT_DATA = (5, 7, 11)
+_SPARSE_INDICES, _SPARSE_DIMS = 2, 3
+
+_DTYPES = {
+    1: "<f4", 2: "u1", 3: "i1", 4: "<u2", 5: "<i2", 6: "<i4", 7: "<i8", 8: "O", 9: "?", 10: "<f2", 11: "<f8",
+    12: "<u4", 13: "<u8", 14: "<c8", 15: "<c16", 16: "bfloat16", 17: "float8_e4m3fn", 18: "float8_e4m3fnuz",
+    19: "float8_e5m2", 20: "float8_e5m2fnuz", 21: "uint4", 22: "int4", 23: "float4_e2m1fn",
+    24: "float8_e8m0fnu", 25: "uint2", 26: "int2",
+}  # fmt: skip
+_PACKED_BITS = {21: 4, 22: 4, 23: 4, 25: 2, 26: 2}
+_BYTE = np.dtype("u1")
+
+_Stream = Callable[[], Iterator[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class External:
+    path: Path
+    # The key-value entry that names the file.
+    entry: Field
+
+
+def dense(message: Message, name: str) -> tuple[Tensor, External | None]:
+    path, code = message.reader.path, message.integer(_TYPE)
+    if code not in _DTYPES:
+        raise damaged(path, f"{name} has the unknown data type {code}")
+    dtype = np.dtype(getattr(ml_dtypes, _DTYPES[code], _DTYPES[code]))
+    shape = checked_shape(path, name, message.integers(_DIMS))
+    if dtype.hasobject:
+        return _strings(message, name, shape), None
+    if bits := _PACKED_BITS.get(code):
+        packed, external = _values(message, name, _BYTE, (-(-math.prod(shape) * bits // 8),))
+        return _streamed(
+            name, dtype, shape, partial(_unpack, packed, bits, dtype, math.prod(shape))
+        ), external
+    return _values(message, name, dtype, shape)
+
+
+def sparse(message: Message, name: str) -> Tensor:
+    path = message.reader.path
+    (values, outside), (indices, also_outside) = (
+        dense(message.child(number), name) for number in (SPARSE_VALUES, _SPARSE_INDICES)
+    )
+    shape = checked_shape(path, name, message.integers(_SPARSE_DIMS))
+    if outside or also_outside or values.size > math.prod(shape):
+        raise damaged(path, f"the sparse tensor {name} has external data, or more values than places")
+
+    def load() -> np.ndarray:
+        check_limit(path, f"bytes for {name}", math.prod(shape) * values.dtype.itemsize, MAX_ACTIVATION_BYTES)
+        array, places = np.zeros(shape, values.dtype), indices.load()
+        try:
+            array.reshape(-1 if places.ndim == 1 else shape)[tuple(np.atleast_2d(places.T))] = values.load()
+        except (IndexError, ValueError):
+            raise damaged(path, f"the indices of the sparse tensor {name} don't fit it") from None
+        return array
+
+    return dataclasses.replace(values, shape=shape, load=load, stream=values.chunks, sparse=True)
+
+
+def bare_floats(reader: Reader, name: str, fields: Sequence[Field], scalar: bool) -> Tensor:
+    extents = [wire.extent(reader, field, 4) for field in fields]
+    shape = [] if scalar else [sum(extent.count for extent in extents)]
+    return stored_tensor(reader.path, name, np.dtype("<f4"), shape, extents)
+
+
+def _values(
+    message: Message, name: str, dtype: np.dtype, shape: tuple[int, ...]
+) -> tuple[Tensor, External | None]:
+    reader, external = message.reader, None
+    if message.integer(_LOCATION) == 1:
+        extent, external = _external(message, name, math.prod(shape), dtype.itemsize)
+        extents = [extent]
+    elif _RAW in message:
+        extents = [wire.extent(reader, message.all(_RAW)[-1], dtype.itemsize)]
+    elif fields := [field for number in _VARINT_DATA for field in message.all(number)]:
+        return _from_varints(reader.path, name, dtype, shape, fields), None
+    else:
+        widths = [(field, width) for number, width in _FIXED_DATA.items() for field in message.all(number)]
+        if any(width * (2 if dtype.kind == "c" else 1) != dtype.itemsize for _, width in widths):
+            raise damaged(reader.path, f"{name} keeps its values in the field of another data type")
+        extents = [wire.extent(reader, field, dtype.itemsize) for field, _ in widths]
+    return stored_tensor(reader.path, name, dtype, shape, extents), external
+
+
+def _external(message: Message, name: str, count: int, itemsize: int) -> tuple[Extent, External]:
+    path = message.reader.path
+    entries = {Message(message.reader, field).text(1): field for field in message.all(_EXTERNAL_DATA)}
+    settings = {key: Message(message.reader, field).text(2) for key, field in entries.items()}
+    offset, length = settings.get("offset") or "0", settings.get("length") or str(count * itemsize)
+    if "location" not in settings or not all(
+        text.isdecimal() and len(text) < 20 for text in (offset, length)
+    ):
+        raise damaged(path, f"the external data of {name} has no valid location, offset and length")
+    data = companion(path, settings["location"], "external data file")
+    end, size = int(offset) + max(int(length), count * itemsize), data.stat().st_size
+    if end > size:
+        with data.open("rb") as file:
+            if file.read(23) == b"version https://git-lfs":
+                raise LayerlagError(f"{data} is a Git LFS pointer, not the data itself. Run `git lfs pull`.")
+        raise truncated(data, name, end, size)
+    if 0 < int(length) < count * itemsize:
+        raise damaged(path, f"the external data of {name} is too short for its shape")
+    return Extent(data, int(offset), count), External(data, entries["location"])
+
+
+def _strings(message: Message, name: str, shape: tuple[int, ...]) -> Tensor:
+    values = message.texts(_STRINGS)
+    if len(values) != math.prod(shape):
+        raise damaged(message.reader.path, f"{name} has the shape {list(shape)} but {len(values):,} strings")
+    return Tensor(name, np.dtype(object), shape, lambda: np.array(values, object).reshape(shape))
+
+
+def _streamed(name: str, dtype: np.dtype, shape: tuple[int, ...], stream: _Stream) -> Tensor:
+    return Tensor(name, dtype, shape, load=lambda: gather(stream(), dtype, shape), stream=stream)
+
+
+def _unpack(packed: Tensor, bits: int, dtype: np.dtype, remaining: int) -> Iterator[np.ndarray]:
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    for chunk in packed.chunks():
+        codes = ((chunk[:, None] >> shifts) & np.uint8((1 << bits) - 1)).ravel()[:remaining]
+        remaining -= codes.size
+        yield codes.view(dtype)
+
+
+def _from_varints(
+    path: Path, name: str, dtype: np.dtype, shape: tuple[int, ...], fields: list[Field]
+) -> Tensor:
+    """Integers, and the bits of floats narrower than 32, are stored one varint each."""
+    mismatch = damaged(path, f"the number of values in {name} does not match its shape {list(shape)}")
+    if dtype.itemsize > 8 or math.prod(shape) > sum(field.end - field.offset for field in fields):
+        raise mismatch
+
+    def pieces() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        remaining = math.prod(shape)
+        with Reader(path) as reader:
+            for values, edges in (piece for field in fields for piece in wire.varints(reader, field)):
+                if (remaining := remaining - values.size) < 0:
+                    break
+                yield values.astype(f"u{dtype.itemsize}").view(dtype), edges
+        if remaining:
+            raise mismatch
+
+    def patch(file: BufferedRandom, threshold: float) -> None:
+        for values, edges in pieces():
+            zeros = floatbits.raw_bits(floatbits.clamp(values, threshold))
+            for index in np.flatnonzero(floatbits.nonzero_below(values, threshold)):
+                file.seek(edges[index])
+                file.write(wire.encode_varint(int(zeros[index]), int(edges[index + 1] - edges[index])))
+
+    tensor = _streamed(name, dtype, shape, lambda: (values for values, _ in pieces()))
+    return dataclasses.replace(tensor, patch=patch)

@@ -1,0 +1,93 @@
+"""Opens a model, a checkpoint or one array, and writes a cleaned copy."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from layerlag.diagnose.checkpoint import Checkpoint
+from layerlag.diagnose.formats.identify import identify
+from layerlag.diagnose.formats.locating import locate
+from layerlag.diagnose.formats.names import listed
+from layerlag.kernels.errors import LayerlagError
+
+if TYPE_CHECKING:
+    from layerlag.diagnose.model import Model
+
+
+def open_model(path: Path, graph: Path | None = None) -> Model:
+    """`path` is a file, either file of a pair, a prefix or a folder. Reads no values."""
+    from layerlag.diagnose.model import Model  # imports onnx, which a scan does without
+
+    located = locate(Path(path), Path(graph) if graph else None)
+    weights = located.weights
+    checkpoint = weights.format.weights.read(weights.path) if weights else None
+    if located.graph:
+        model = located.graph.format.graphs.read_model(located.graph.path, checkpoint)
+        files = dict.fromkeys([*model.checkpoint.companions, *([located.graph.path] if weights else [])])
+        model = dataclasses.replace(
+            model, checkpoint=dataclasses.replace(model.checkpoint, companions=tuple(files))
+        )
+    elif weights and weights.format.holds_graph:
+        model = weights.format.graphs.read_model(weights.path, checkpoint)
+    else:
+        assert checkpoint
+        model = Model(checkpoint, None)
+    return dataclasses.replace(model, notes=(*located.notes, *model.checkpoint.notes, *model.notes))
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """The tensors of one weights file, without its graph."""
+    found = identify(Path(path))
+    if found.is_graph:
+        raise LayerlagError(f"{path} is a graph, and holds no tensors. Give the weights file.")
+    return found.format.weights.read(found.path)
+
+
+def read_array(spec: str) -> np.ndarray:
+    """The array that `FILE[:KEY]` names. The key may be left out where the file holds one array."""
+    path, key = split_key(os.fspath(spec))
+    checkpoint = open_checkpoint(path)
+    if key is None and len(checkpoint.tensors) == 1:
+        return next(iter(checkpoint.tensors.values())).load()
+    for name in (key, key.removeprefix("arg:").removeprefix("aux:")) if key is not None else ():
+        if name in checkpoint.tensors:
+            return checkpoint.tensors[name].load()
+    if not checkpoint.tensors:
+        raise LayerlagError(f"{path} holds no arrays. Save it again.")
+    fault = "holds several arrays" if key is None else f"has no array {key!r}"
+    raise LayerlagError(
+        f"{path} {fault}. Its keys are {listed(checkpoint.tensors, 20)}. "
+        f"Name one, as in {path}:{next(iter(checkpoint.tensors))}"
+    )
+
+
+def split_key(spec: str) -> tuple[Path, str | None]:
+    """Paths and keys may both have colons, so the longest start of `spec` that exists is the file."""
+    for end in reversed([index for index, char in enumerate(f"{spec}:") if char == ":"]):
+        if os.path.lexists(spec[:end]):
+            return Path(spec[:end]), spec[end + 1 :] or None
+    return Path(spec), None
+
+
+def write_cleaned(model: Model, thresholds: Mapping[str, float], out: Path) -> list[Path]:
+    """Copy the model to `out`, with each named tensor's values below its threshold made zero.
+
+    Its other files go beside `out`, under names derived from it. Returns every file written, `out` first.
+    """
+    checkpoint = model.checkpoint
+    found = identify(checkpoint.path)
+    if found.is_graph:
+        raise LayerlagError(f"{checkpoint.path} is a graph with no weights to clean. Give the weights file.")
+    written = found.format.weights.write(checkpoint, thresholds, out)
+    if model.network and (graph := found.format.graph_beside(out)):
+        if graph == out:
+            raise LayerlagError(f"{out.name} is the name that the graph needs. Give the new weights another.")
+        written.append(shutil.copyfile(model.network.path, graph))
+    return written

@@ -1,0 +1,96 @@
+"""Where each storage of a PyTorch checkpoint lies in its file. Pickles are listed here, never loaded."""
+
+import pickletools
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from layerlag.diagnose.formats import archive
+from layerlag.diagnose.formats.limits import MAX_TEXT_BYTES, check_limit, damaged
+from layerlag.diagnose.formats.reader import Reader
+from layerlag.kernels.errors import LayerlagError
+
+_Operations = list[tuple[str, Any]]
+
+
+class ZipStorages:
+    """Each storage is the member `data/KEY`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        members = {member.info.filename.partition("/")[2]: member for member in archive.members(path)}
+        self._members = {name[5:]: member for name, member in members.items() if name.startswith("data/")}
+        if "constants.pkl" in members:
+            raise LayerlagError(
+                f"{path} is a TorchScript archive, which can't be loaded without its code. "
+                "Save the module's state_dict(), or export it to ONNX."
+            )
+        if "data.pkl" not in members:
+            raise damaged(path, "it has no data.pkl")
+        if any(member.compressed for member in self._members.values()) or _is_big_endian(path, members):
+            raise LayerlagError(
+                f"{path} was zipped again, or saved on a big-endian machine. Save it afresh with torch.save."
+            )
+        check_limit(path, "bytes of pickle", members["data.pkl"].info.file_size, MAX_TEXT_BYTES)
+        with archive.opened(path, members["data.pkl"]) as stream:
+            self._keys = _keys_in_order(_operations(path, stream), self._members)
+
+    def offsets(self, sizes: Sequence[int]) -> list[int]:
+        """The offsets of storages of these sizes in bytes, in the order that torch.load met them."""
+        # torch.load meets an empty storage anew each time that it is used.
+        filled = [self._members[key] for key in self._keys if self._members[key].info.file_size]
+        if [member.info.file_size for member in filled] != [size for size in sizes if size]:
+            raise damaged(self._path, "the sizes of its storages don't match their records")
+        remaining = iter(filled)
+        return [next(remaining).offset if size else 0 for size in sizes]
+
+
+class LegacyStorages:
+    """Three small pickles, the object, the list of keys, and then each storage as a count and its values."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with Reader(path) as reader:
+            *_, content, listing = [_operations(path, reader.file) for _ in range(5)]
+            self._start = reader.file.tell()
+        self._stored = [argument for _, argument in listing if isinstance(argument, str)]
+        self._keys = _keys_in_order(content, set(self._stored))
+
+    def offsets(self, sizes: Sequence[int]) -> list[int]:
+        if not len(sizes) == len(self._keys) == len(self._stored):
+            raise damaged(self._path, "its storages don't match their records")
+        size_of, offset_of = dict(zip(self._keys, sizes, strict=True)), {}
+        with Reader(self._path) as reader:
+            reader.position = self._start
+            for key in self._stored:
+                reader.skip(8, "a storage's length")
+                offset_of[key] = reader.skip(size_of[key], "a storage")
+        return [offset_of[key] for key in self._keys]
+
+
+def _is_big_endian(path: Path, members: dict[str, archive.Member]) -> bool:
+    if "byteorder" not in members:
+        return False
+    with archive.opened(path, members["byteorder"]) as stream:
+        return stream.read(3) == b"big"
+
+
+def _operations(path: Path, stream: IO[bytes]) -> _Operations:
+    try:
+        return [(opcode.name, argument) for opcode, argument, _ in pickletools.genops(stream)]
+    except (ValueError, OverflowError, MemoryError):
+        raise damaged(path, "its pickle is truncated or malformed") from None
+
+
+def _keys_in_order(operations: _Operations, keys: Collection[str]) -> list[str]:
+    """The storages' keys, by first use. Each is spelt out in the tuple before a persistent id."""
+    used: dict[str, None] = {}
+    pending: list[str] = []
+    for name, argument in operations:
+        if name == "MARK":
+            pending = []
+        elif name == "BINPERSID":
+            used |= dict.fromkeys(pending[:1])
+        elif isinstance(argument, str) and argument in keys:
+            pending.append(argument)
+    return list(used)

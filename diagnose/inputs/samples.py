@@ -1,0 +1,24 @@
+"""Inputs that are ready to run."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A value for each input of the model: native, aligned, in C order and of the model's dtype."""
+
+    source: str
+    feeds: dict[str, np.ndarray]
+    # For each input that the user gave in another form: its dtype's name ("float64"), "byte-swapped",
+    # "strided", "misaligned", or the layout that it came in ("nhwc", "nchw").
+    conversions: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Samples:
+    samples: list[Sample]
+    # True where the user gave no input at all.
+    synthetic: bool
+    notes: list[str]

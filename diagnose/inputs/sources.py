@@ -1,0 +1,131 @@
+"""What the user gave as inputs, read from wherever it is."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerlag.diagnose.formats.folder import files_in
+from layerlag.diagnose.formats.identify import UnknownFormatError, identify
+from layerlag.diagnose.formats.names import listed, natural_key
+from layerlag.diagnose.formats.opening import open_checkpoint, read_array, split_key
+from layerlag.diagnose.formats.registry import is_named_like_a_model
+from layerlag.kernels.errors import LayerlagError
+
+_ARRAY_FORMATS = ("npy", "npz", "mxnet", "safetensors", "torch")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Values that go together, by input name, or under "" for one with no name. A Path is an image."""
+
+    label: str
+    values: Mapping[str, np.ndarray | Path]
+    unused: tuple[str, ...] = ()
+
+
+def sources(given: Any, names: Collection[str], name: str = "") -> Iterator[Source]:
+    if isinstance(given, str | os.PathLike):
+        yield from _typed(os.fspath(given), names, name)
+    elif isinstance(given, Mapping):
+        yield _combined(given, names)
+    elif isinstance(given, list | tuple) and not name and not _is_numbers(given):
+        for item in given:
+            yield from sources(item, names)
+    else:
+        yield Source("array", {name: _as_array(given)})
+
+
+def _is_numbers(given: Any) -> bool:
+    """Whether this is one array written as nested lists, and not a list of inputs."""
+    while isinstance(given, list | tuple) and given:
+        given = given[0]
+    return isinstance(given, int | float)
+
+
+def _as_array(given: Any) -> np.ndarray:
+    if hasattr(given, "asnumpy"):  # MXNet
+        return given.asnumpy()
+    try:
+        return np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+    except (TypeError, ValueError) as error:
+        raise LayerlagError(f"An input is not an array ({error}). Give a NumPy array or a path.") from None
+
+
+def _combined(given: Mapping[str, Any], names: Collection[str]) -> Source:
+    if unknown := [key for key in given if key not in names]:
+        raise LayerlagError(f"The model has no input {listed(unknown)}. Its inputs are {listed(names)}.")
+    parts = {key: list(sources(value, names, key)) for key, value in given.items()}
+    if several := [key for key, found in parts.items() if len(found) != 1]:
+        raise LayerlagError(
+            f"{several[0]} is given several values. Give a list of dicts, one for each sample."
+        )
+    return Source("arrays", {key: found[0].values[key] for key, found in parts.items()})
+
+
+def _typed(text: str, names: Collection[str], name: str) -> Iterator[Source]:
+    """`[NAME=]FILE[:KEY]`, where a file that exists wins over either reading."""
+    path, key = split_key(text)
+    if not name and not os.path.lexists(path) and "=" in text:
+        prefixes = [known for known in names if text.startswith(f"{known}=")]
+        if prefixes:
+            name = max(prefixes, key=len)
+            path, key = split_key(text := text[len(name) + 1 :])
+        elif os.path.lexists(split_key(text.partition("=")[2])[0]):
+            raise LayerlagError(
+                f"--input names {text.partition('=')[0]!r}, and the model's inputs are {listed(names)}."
+            )
+    if key is not None:
+        name = name or (key if key in names else "")
+        yield Source(f"{path.name}:{key}", {name: read_array(text)})
+    elif os.path.isdir(path):  # noqa: PTH112 - unlike Path's, it is false for an overlong name
+        files = [file for file in sorted(files_in(path), key=natural_key) if _is_input(file)]
+        if not files:
+            raise LayerlagError(f"{path} holds no images or arrays. Give a folder that does, or a file.")
+        yield from (_file(file, names, name) for file in files)
+    else:
+        yield _file(path, names, name)
+
+
+def _is_input(path: Path) -> bool:
+    try:
+        return _holds_arrays(path)
+    except LayerlagError:
+        return _is_image(path) or is_named_like_a_model(path)
+
+
+def _holds_arrays(path: Path) -> bool:
+    found = identify(path)
+    return found.format.name in _ARRAY_FORMATS and not found.is_graph
+
+
+def _is_image(path: Path) -> bool:
+    from layerlag.diagnose.inputs.images import is_image  # Pillow is slow to import
+
+    return os.path.isfile(path) and is_image(path)  # noqa: PTH113
+
+
+def _file(path: Path, names: Collection[str], name: str) -> Source:
+    try:
+        is_arrays = _holds_arrays(path)
+    except UnknownFormatError:
+        is_arrays = False
+    if not is_arrays and _is_image(path):
+        return Source(path.name, {name: path})
+    if not is_arrays:
+        raise LayerlagError(
+            f"{path} is not an input that layerlag reads. Give a .npy, .npz or .params file, or an image."
+        )
+    tensors = open_checkpoint(path).tensors
+    if matched := [key for key in tensors if key == name or (key in names and not name)]:
+        unused = tuple(key for key in tensors if key not in matched and not name)
+        return Source(path.name, {key: tensors[key].load() for key in matched}, unused)
+    if len(tensors) != 1:
+        raise LayerlagError(
+            f"{path} has the keys {listed(tensors) or '(none)'}, and the model's inputs are {listed(names)}. "
+            "Name the arrays after the inputs, or pick one with --input NAME=FILE:KEY."
+        )
+    return Source(path.name, {name: next(iter(tensors.values())).load()})

@@ -1,0 +1,80 @@
+"""Seeded inputs that suit their type and role."""
+
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from layerlag.diagnose.graph import InputSpec, Shape
+from layerlag.diagnose.inputs.roles import role_of
+from layerlag.diagnose.inputs.samples import Sample
+from layerlag.kernels import floatbits
+from layerlag.kernels.fpmode import Flush, flush_mode
+
+_SAMPLE_RATE = 16000
+# Few vocabularies are smaller.
+_TOKENS = 24
+
+
+def synthesise(spec: InputSpec, shapes: Mapping[str, Shape]) -> np.ndarray:
+    """`shapes` has every input's shape, since one input may describe another."""
+    shape = shapes[spec.name]
+    if spec.dtype.hasobject:
+        return np.full(shape, "text", object)
+    values = _values(spec, shape, max(shapes.values(), key=lambda other: np.prod(other)))
+    return np.array(np.broadcast_to(values, shape), spec.dtype, order="C")
+
+
+def generate_like(sample: Sample, seed: int, scale: float = 1.0) -> Sample:
+    """Fresh floats with each input's own mean and spread, times `scale`. Other types are kept."""
+    feeds = dict(sample.feeds)
+    with flush_mode(Flush.OFF), np.errstate(all="ignore"):
+        for name, array in sample.feeds.items():
+            if floatbits.is_float(array.dtype) and array.size:
+                feeds[name] = _like(array, _generator(name, seed + 1), scale)
+    return Sample(f"generated (seed {seed}, scale {scale:g})", feeds)
+
+
+def _like(array: np.ndarray, generator: np.random.Generator, scale: float) -> np.ndarray:
+    wide = array.astype(np.float64)
+    finite = wide[np.isfinite(wide)]
+    if not scale or not finite.size:
+        return np.zeros_like(array)
+    # The sample's own range keeps pixels, probabilities and lengths valid.
+    values = np.clip(generator.normal(finite.mean(), finite.std(), array.shape), finite.min(), finite.max())
+    return np.asarray(values * scale).astype(array.dtype)
+
+
+def _values(spec: InputSpec, shape: Shape, main: Shape) -> np.ndarray | int:
+    generator, role = _generator(spec.name, 0), role_of(spec)
+    if role == "rate":
+        return _SAMPLE_RATE
+    if role in ("mask", "factor"):
+        return 1
+    if spec.dtype.kind == "b":
+        return 0
+    if role == "length":
+        return main[1] if len(main) > 1 else main[0] if main else 1
+    if role == "size" and shape[-1:] == (2,) and len(main) == 4:
+        return np.array(main[1:3] if main[3] <= 4 else main[2:])
+    if spec.dtype.kind not in "iu":
+        # A recurrent state is the output of a tanh.
+        return (
+            np.tanh(generator.normal(0, 0.5, shape))
+            if role == "state"
+            else generator.standard_normal(shape, np.float32)
+        )
+    if role == "signal":
+        return generator.integers(np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max, shape, endpoint=True)
+    if role == "position" and shape:
+        return np.arange(shape[-1])
+    is_tokens = (
+        role == "index"
+        and len(shape) > 1
+        and not any(word in spec.name.lower() for word in ("type", "segment"))
+    )
+    return generator.integers(1, _TOKENS, shape) if is_tokens else int(role == "size")
+
+
+def _generator(name: str, seed: int) -> np.random.Generator:
+    return np.random.default_rng([zlib.crc32(name.encode(errors="replace")), seed])
