@@ -16,7 +16,7 @@ def convolve(conv: Convolution) -> np.ndarray:
     shape = conv.shape
     weight = conv.weight.astype(np.float64).reshape(shape.groups, -1, *shape.weight_shape[1:])
     total = np.zeros(shape.output_shape) + conv.bias.reshape(-1, 1, 1)
-    for y, x, seen in _taps(shape, conv.input):
+    for y, x, seen in taps(shape, conv.input.astype(np.float64)):
         grouped = seen.reshape(shape.batch, shape.groups, shape.weight_shape[1], -1)
         total += (np.ascontiguousarray(weight[..., y, x]) @ grouped).reshape(total.shape)
     return total
@@ -25,7 +25,7 @@ def convolve(conv: Convolution) -> np.ndarray:
 @flush_mode(Flush.OFF)
 def backward_filter(task: BackwardFilter) -> np.ndarray:
     total = np.zeros(task.shape.weight_shape)
-    for y, x, seen in _taps(task.shape, task.input):
+    for y, x, seen in taps(task.shape, task.input.astype(np.float64)):
         total[:, 0, y, x] = (seen * task.gradient).sum(axis=(0, 2, 3))
     return total
 
@@ -38,10 +38,10 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return np.inf if np.isnan(error) else error / scale
 
 
-def _taps(shape: ConvShape, input: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
+def taps(shape: ConvShape, input: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
     """Each position in the kernel, and the input that it meets at every output pixel."""
     top, left, bottom, right = shape.pads
-    padded = np.pad(input.astype(np.float64), ((0, 0), (0, 0), (top, bottom), (left, right)))
+    padded = np.pad(input, ((0, 0), (0, 0), (top, bottom), (left, right)))
     for y, x in np.ndindex(shape.kernel):
         seen = padded[
             :, :, y * shape.dilation[0] :: shape.stride[0], x * shape.dilation[1] :: shape.stride[1]

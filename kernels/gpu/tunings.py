@@ -49,7 +49,7 @@ def remember(tunings: Iterable[Tuning], *, keep_faster: bool = False) -> None:
             if not (keep_faster and rival and rival.seconds <= tuning.seconds):
                 known[tuning.device, tuning.shape] = tuning
         partial = path.with_suffix(".partial")
-        write_tunings(partial, known.values())
+        partial.write_text(serialise(known.values()))
         partial.replace(path)
 
 
@@ -63,9 +63,9 @@ def nearest(tunings: Iterable[Tuning], device: str, shape: ConvShape) -> Tuning 
     return min(usable, key=distance, default=None)
 
 
-def write_tunings(path: Path, tunings: Iterable[Tuning]) -> None:
+def serialise(tunings: Iterable[Tuning]) -> str:
     content = {"version": VERSION, "tunings": [asdict(tuning) for tuning in tunings]}
-    path.write_text(json.dumps(content, indent=1) + "\n")
+    return json.dumps(content, indent=1) + "\n"
 
 
 def read_tunings(path: Path) -> list[Tuning]:

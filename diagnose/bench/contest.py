@@ -1,0 +1,76 @@
+"""Times variants against a baseline, and checks what they computed."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from layerlag.diagnose.bench.plan import Plan
+from layerlag.diagnose.report.bench import Case
+from layerlag.kernels.conv import reference, registry
+from layerlag.kernels.conv.operands import Convolution
+from layerlag.kernels.conv.protocol import Kernel
+from layerlag.probes.timing import Arm, time_paired
+
+_BUDGET = 0.4  # seconds for each contest
+_FEWEST_ROUNDS = 9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    name: str
+    arm: Arm
+    device: str
+    max_error: float
+    peak: float  # of GFLOP/s, or of GB/s for a variant with `bytes`
+    flops: int | None = None
+    bytes: int | None = None
+    theoretical_speedup: float | None = None
+
+    @classmethod
+    def checked(cls, name: str, kernel: Kernel, expected: np.ndarray, *, flops: int, peak: float) -> Self:
+        kernel.run()
+        error = reference.relative_error(kernel.output(), expected)
+        return cls(name=name, arm=kernel.run, device=kernel.device, max_error=error, peak=peak, flops=flops)
+
+    @classmethod
+    def on_engine(cls, engine: str, conv: Convolution, plan: Plan) -> Self:
+        kernel = registry.prepare(engine, conv, plan.settings)
+        expected = reference.convolve(conv)
+        return cls.checked(engine, kernel, expected, flops=conv.shape.flops, peak=plan.peak_gflops(engine))
+
+
+def contest(suite: str, name: str, baseline: tuple[str, Arm], variants: Sequence[Variant]) -> list[Case]:
+    arms = {"baseline": baseline[1]} | {str(index): variant.arm for index, variant in enumerate(variants)}
+    timings = time_paired(arms, budget=_BUDGET, min_rounds=_FEWEST_ROUNDS)
+
+    def case(arm: str, variant: Variant) -> Case:
+        seconds, speedup = timings.seconds(arm), timings.ratio("baseline", arm)
+        rate = (variant.bytes or variant.flops or 0) / max(seconds, 1e-12) / 1e9
+        return Case(
+            suite=suite,
+            name=name,
+            variant=variant.name,
+            baseline=baseline[0],
+            speedup=speedup.value,
+            interval=(speedup.low, speedup.high),
+            max_error=variant.max_error if math.isfinite(variant.max_error) else None,
+            device=variant.device,
+            seconds=seconds,
+            baseline_seconds=timings.seconds("baseline"),
+            samples=list(timings.samples[arm]),
+            baseline_samples=list(timings.samples["baseline"]),
+            gflops=None if variant.bytes else rate,
+            gb_per_second=rate if variant.bytes else None,
+            peak_share=rate / variant.peak,
+            theoretical_speedup=variant.theoretical_speedup,
+        )
+
+    return [case(str(index), variant) for index, variant in enumerate(variants)]
+
+
+def mean_speedup(cases: Iterable[Case]) -> float:
+    return statistics.geometric_mean(case.speedup for case in cases)

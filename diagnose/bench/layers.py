@@ -1,0 +1,106 @@
+"""The layer shapes that the suites measure by default, and the user's way to name others."""
+
+import re
+
+from layerlag.kernels.conv.shape import ConvShape
+from layerlag.kernels.errors import LayerlagError
+
+_EXAMPLE = "channels=64,filters=128,size=56,kernel=3,stride=2"
+_COUNTS = ("batch", "channels", "filters", "groups")
+_PAIRS = ("size", "kernel", "stride", "pad", "dilation")
+
+
+def dense(channels: int, filters: int, size: int, kernel: int, stride: int = 1, groups: int = 1) -> ConvShape:
+    """A square layer, padded as networks usually are."""
+    pad = kernel // 2
+    return ConvShape(
+        channels=channels,
+        filters=filters,
+        size=(size, size),
+        kernel=(kernel, kernel),
+        stride=(stride, stride),
+        pads=(pad, pad, pad, pad),
+        groups=groups,
+    )
+
+
+def depthwise(channels: int, size: int, stride: int = 1) -> ConvShape:
+    return dense(channels, channels, size, 3, stride, groups=channels)
+
+
+# An early layer of a face recogniser, where subnormals were reported to make MXNet 13 times slower.
+FACE_LAYER = dense(64, 64, 112, 3, stride=2)
+
+RESNET_50 = (
+    dense(3, 64, 224, 7, stride=2),
+    dense(64, 64, 56, 3),
+    dense(64, 256, 56, 1),
+    dense(256, 64, 56, 1),
+    dense(256, 512, 56, 1, stride=2),
+    dense(128, 128, 28, 3),
+    dense(512, 128, 28, 1),
+    dense(256, 256, 14, 3),
+    dense(256, 1024, 14, 1),
+    dense(512, 512, 7, 3),
+    dense(2048, 512, 7, 1),
+)
+
+MOBILENET_DENSE = (
+    dense(3, 32, 224, 3, stride=2),
+    dense(32, 64, 112, 1),
+    dense(128, 128, 56, 1),
+    dense(512, 512, 14, 1),
+    dense(1024, 1024, 7, 1),
+)
+
+MOBILENET_DEPTHWISE = (
+    depthwise(32, 112),
+    depthwise(64, 112, stride=2),
+    depthwise(128, 56),
+    depthwise(128, 56, stride=2),
+    depthwise(256, 28),
+    depthwise(256, 28, stride=2),
+    depthwise(512, 14),
+    depthwise(512, 14, stride=2),
+    depthwise(1024, 7),
+)
+
+
+def parse_layer(text: str) -> ConvShape:
+    """The shape that a `--layer` names. Padding defaults to half the window, and filters to the channels."""
+    try:
+        return _shape(_options(text))
+    except LayerlagError as error:
+        raise LayerlagError(f"--layer {text}: {error}") from None
+
+
+def _options(text: str) -> dict[str, tuple[int, int]]:
+    options = {}
+    for part in text.split(","):
+        found = re.fullmatch(r"\s*(\w+)=([0-9]{1,9})(?:x([0-9]{1,9}))?\s*", part)
+        if not found or found[1] not in (_PAIRS if found[3] else _COUNTS + _PAIRS):
+            raise LayerlagError(
+                f"can't read {part!r}. Write it like {_EXAMPLE}. The keys are {', '.join(_COUNTS)}, and "
+                f"{', '.join(_PAIRS)}, which also take a pair such as 3x5."
+            )
+        options[found[1]] = int(found[2]), int(found[3] or found[2])
+    if missing := [key for key in ("channels", "size") if key not in options]:
+        raise LayerlagError(f"it gives no {' or '.join(missing)}. Write it like {_EXAMPLE}.")
+    return options
+
+
+def _shape(options: dict[str, tuple[int, int]]) -> ConvShape:
+    one = 1, 1
+    kernel, dilation = options.get("kernel", (3, 3)), options.get("dilation", one)
+    pad = options.get("pad", ((kernel[0] - 1) * dilation[0] // 2, (kernel[1] - 1) * dilation[1] // 2))
+    return ConvShape(
+        batch=options.get("batch", one)[0],
+        channels=options["channels"][0],
+        filters=options.get("filters", options["channels"])[0],
+        groups=options.get("groups", one)[0],
+        size=options["size"],
+        kernel=kernel,
+        stride=options.get("stride", one),
+        pads=(*pad, *pad),
+        dilation=dilation,
+    )

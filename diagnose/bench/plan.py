@@ -1,0 +1,42 @@
+"""What the suites are asked to measure, and what each gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from layerlag.diagnose.report.bench import Case
+from layerlag.kernels import gpu
+from layerlag.kernels.conv.protocol import Settings
+from layerlag.kernels.conv.shape import ConvShape
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.gpu.device import Device
+from layerlag.kernels.gpu.peak import peak_gflops
+from layerlag.probes.machine import Machine
+
+
+class NothingToMeasure(LayerlagError):
+    """A suite has no device or no layer that it applies to."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    machine: Machine
+    layers: Sequence[ConvShape] = ()  # with none, each suite has its own
+    engines: Sequence[str] = ()  # likewise
+    settings: Settings = field(default_factory=Settings)
+
+    def devices(self) -> dict[str, Device]:
+        """Those of the engines named, or with none named, all that are here."""
+        if self.engines:
+            return {name: gpu.open_device(name) for name in self.engines if name in gpu.DRIVERS}
+        return {name: gpu.open_device(name) for name, labels in gpu.devices_by_engine().items() if labels}
+
+    def peak_gflops(self, engine: str) -> float:
+        if engine in gpu.DRIVERS:
+            return peak_gflops(gpu.open_device(engine))
+        return self.machine.gflops * self.settings.threads
+
+
+@dataclass(frozen=True)
+class Results:
+    cases: list[Case]
+    conclusions: list[str]

@@ -1,0 +1,88 @@
+"""onnxruntime's convolution kernel by itself, as a fair baseline.
+
+A model of one Conv spends much of its time on what a whole network does once: converting to and from the
+blocked layout, and the call from Python. So the runtime optimises the layer as it would by default, and
+only the resulting Conv node is timed, several times over in each call.
+"""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from layerlag.diagnose.engines.ort_session import (
+    Session,
+    describe_value,
+    make_model,
+    open_session,
+    session_options,
+)
+from layerlag.kernels.conv.operands import Convolution
+from layerlag.kernels.conv.packing import aligned_zeros
+
+
+class RuntimeConv:
+    def __init__(self, conv: Convolution, threads: int, repeats: int) -> None:
+        self._threads, self._repeats = threads, repeats
+        self._model = _optimised(conv)
+        nodes = list(self._model.graph.node)
+        position = next(index for index, node in enumerate(nodes) if node.op_type.endswith("Conv"))
+        self._rest = nodes[position:]
+        converted = self._apply(nodes[:position], conv.input) if position else conv.input
+        self._input = aligned_zeros(*converted.shape)  # as the runtime's own buffers are
+        self._input[...] = converted
+        self._feeds = {nodes[position].input[0]: self._input}
+        self._timed = self._open(_repeated(nodes[position], repeats), self._input)
+
+    def run(self) -> float:
+        """The mean seconds of one convolution."""
+        start = time.perf_counter()
+        self._timed.run(None, self._feeds)
+        return (time.perf_counter() - start) / self._repeats
+
+    def output(self) -> np.ndarray:
+        return self._apply(self._rest, self._input)
+
+    def _apply(self, nodes: Sequence[onnx.NodeProto], input: np.ndarray) -> np.ndarray:
+        return self._open(nodes, input).run(None, {nodes[0].input[0]: input})[0]
+
+    def _open(self, nodes: Sequence[onnx.NodeProto], input: np.ndarray) -> Session:
+        inputs = [describe_value(nodes[0].input[0], input, with_shape=True)]
+        opsets = {opset.domain: opset.version for opset in self._model.opset_import}
+        options = session_options(optimise=False, threads=self._threads)
+        # Its threads would otherwise go on spinning, on the cores that the other side needs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return open_session(make_model(nodes, inputs, self._model.graph.initializer, opsets), options)
+
+
+def _optimised(conv: Convolution) -> onnx.ModelProto:
+    shape = conv.shape
+    node = helper.make_node(
+        "Conv",
+        ["input", "weight", "bias"],
+        ["output"],
+        kernel_shape=shape.kernel,
+        strides=shape.stride,
+        pads=shape.pads,
+        dilations=shape.dilation,
+        group=shape.groups,
+    )
+    inputs = [describe_value("input", conv.input, with_shape=True)]
+    constants = [numpy_helper.from_array(conv.weight, "weight"), numpy_helper.from_array(conv.bias, "bias")]
+    with tempfile.TemporaryDirectory() as folder:
+        options = session_options()
+        options.optimized_model_filepath = str(Path(folder) / "layer.onnx")
+        open_session(make_model([node], inputs, constants, {"": 17}), options)
+        return onnx.load(options.optimized_model_filepath)
+
+
+def _repeated(node: onnx.NodeProto, repeats: int) -> list[onnx.NodeProto]:
+    """Copies of `node`. Only a shape leaves the graph, so all of them write to one reused buffer."""
+    copies = [onnx.NodeProto.FromString(node.SerializeToString()) for _ in range(repeats)]
+    for index, copy in enumerate(copies):
+        copy.name = copy.output[0] = f"copy{index}"
+    return [*copies, helper.make_node("Shape", [copies[-1].output[0]], ["shape"])]

@@ -1,0 +1,60 @@
+"""A depthwise filter's gradient: reducing once against reducing at each step, and C against NumPy."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from layerlag.diagnose.bench import layers
+from layerlag.diagnose.bench.contest import Variant, contest, mean_speedup
+from layerlag.diagnose.bench.plan import NothingToMeasure, Plan, Results
+from layerlag.diagnose.progress import tracked
+from layerlag.diagnose.render.text import times
+from layerlag.diagnose.report.bench import Case
+from layerlag.kernels.conv import native, reference
+from layerlag.kernels.conv.operands import BackwardFilter
+from layerlag.kernels.gpu import convolution
+from layerlag.kernels.gpu.device import Device
+from layerlag.kernels.gpu.peak import peak_gflops
+from layerlag.probes.timing import stopwatch
+
+_SUITE = "backward-filter"
+_LAYERS = tuple(
+    replace(layers.depthwise(channels, size), batch=4) for channels, size in ((32, 112), (128, 56), (512, 14))
+)
+
+
+def run(plan: Plan) -> Results:
+    tasks = [BackwardFilter.random(shape) for shape in plan.layers or _LAYERS if shape.depthwise]
+    if not tasks:
+        raise NothingToMeasure(
+            "The backward-filter suite needs a depthwise layer, such as --layer channels=64,groups=64,size=56."
+        )
+    cases, conclusions = [], []
+    for device in plan.devices().values():
+        measured = [_on_device(task, device) for task in tracked(tasks, _SUITE)]
+        cases += measured
+        conclusions.append(
+            f"On {device.label}, private sums have {times(mean_speedup(measured))} the speed of a barrier "
+            "at each step."
+        )
+    if not cases:
+        conclusions.append("The barrier and private forms were not compared: they need OpenCL or CUDA.")
+    return Results(cases + [_on_cpu(task, plan) for task in tracked(tasks, _SUITE)], conclusions)
+
+
+def _on_device(task: BackwardFilter, device: Device) -> Case:
+    barrier = convolution.prepare_backward_filter(device, task, reduction="barrier")
+    private = convolution.prepare_backward_filter(device, task, reduction="private")
+    expected = reference.backward_filter(task)
+    variant = Variant.checked("private", private, expected, flops=task.shape.flops, peak=peak_gflops(device))
+    return contest(_SUITE, str(task.shape), ("barrier", barrier.run), [variant])[0]
+
+
+def _on_cpu(task: BackwardFilter, plan: Plan) -> Case:
+    kernel, expected = native.prepare_backward_filter(task, plan.settings), reference.backward_filter(task)
+    variant = Variant.checked(
+        "native", kernel, expected, flops=task.shape.flops, peak=plan.peak_gflops("native")
+    )
+    views = [seen for _, _, seen in reference.taps(task.shape, task.input)]
+    einsum = stopwatch(lambda: [np.einsum("nchw,nchw->c", seen, task.gradient) for seen in views])
+    return contest(_SUITE, str(task.shape), ("numpy", einsum), [variant])[0]

@@ -1,0 +1,45 @@
+"""The census against the NumPy expression that people write for the same question."""
+
+import numpy as np
+
+from layerlag.diagnose.bench.contest import Variant, contest
+from layerlag.diagnose.bench.plan import Plan, Results
+from layerlag.diagnose.progress import tracked
+from layerlag.diagnose.report.bench import Case
+from layerlag.kernels import floatbits
+from layerlag.kernels.census import census
+from layerlag.kernels.conv.compiled import cpu_label
+from layerlag.kernels.isa import active_isa
+from layerlag.probes.timing import stopwatch
+
+# Bytes enough to leave the caches. NumPy's float16 arithmetic is too slow for as many.
+_ARRAYS = (("float32", 256 << 20), ("float64", 256 << 20), ("float16", 16 << 20))
+_PATTERN = 1 << 20
+
+
+def run(plan: Plan) -> Results:
+    return Results([_measure(np.dtype(name), size, plan) for name, size in tracked(_ARRAYS, "census")], [])
+
+
+def _measure(dtype: np.dtype, size: int, plan: Plan) -> Case:
+    smallest = floatbits.smallest_normal(dtype)
+    pattern = np.random.default_rng(0).standard_normal(_PATTERN)
+    pattern[::1000] *= smallest
+    pattern = pattern.astype(dtype)
+    copies = size // pattern.nbytes
+    array = np.tile(pattern, copies)
+
+    def with_numpy(values: np.ndarray) -> int:
+        return int(np.count_nonzero((np.abs(values) < smallest) & (values != 0)))
+
+    expected = with_numpy(pattern.astype(np.float64)) * copies
+    variant = Variant(
+        name="census",
+        arm=stopwatch(lambda: census(array)),
+        device=cpu_label(active_isa(), threads=1),
+        max_error=abs(census(array).subnormal - expected) / expected,
+        bytes=array.nbytes,
+        peak=plan.machine.gb_per_second,
+    )
+    baseline = "numpy", stopwatch(lambda: with_numpy(array))
+    return contest("census", f"{dtype}, {size >> 20} MiB", baseline, [variant])[0]

@@ -1,0 +1,56 @@
+"""layerlag's convolutions against onnxruntime's, kernel against kernel."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+
+from layerlag.diagnose.bench import layers
+from layerlag.diagnose.bench.contest import Variant, contest, mean_speedup
+from layerlag.diagnose.bench.plan import Plan, Results
+from layerlag.diagnose.bench.runtime_conv import RuntimeConv
+from layerlag.diagnose.progress import tracked
+from layerlag.diagnose.render.text import counted, times
+from layerlag.diagnose.report.bench import Case
+from layerlag.kernels.conv.operands import Convolution
+from layerlag.kernels.conv.shape import ConvShape
+
+_LAYERS = (layers.FACE_LAYER, *layers.RESNET_50, *layers.MOBILENET_DENSE, *layers.MOBILENET_DEPTHWISE)
+# Enough work in each call to onnxruntime that the call itself costs about 1% or less.
+_FLOPS_PER_CALL = 100_000_000
+_MOST_REPEATS = 200
+
+
+def run(plan: Plan) -> Results:
+    engines = plan.engines or ["native"]
+    shapes = plan.layers or _LAYERS
+    cases = {shape: _measure(shape, engines, plan) for shape in tracked(shapes, "conv")}
+    conclusions = [
+        _conclude(engine, {shape: row[index] for shape, row in cases.items()})
+        for index, engine in enumerate(engines)
+    ]
+    return Results([case for row in cases.values() for case in row], conclusions)
+
+
+def _measure(shape: ConvShape, engines: Sequence[str], plan: Plan) -> list[Case]:
+    conv = Convolution.random(shape)
+    repeats = min(-(-_FLOPS_PER_CALL // shape.flops), _MOST_REPEATS)
+    runtime = RuntimeConv(conv, plan.settings.threads, repeats)
+    variants = [_repeating(Variant.on_engine(engine, conv, plan), repeats) for engine in engines]
+    return contest("conv", str(shape), ("onnxruntime", runtime.run), variants)
+
+
+def _repeating(variant: Variant, repeats: int) -> Variant:
+    """Both sides must find the caches equally warm."""
+    return replace(variant, arm=lambda: statistics.fmean(variant.arm() for _ in range(repeats)))
+
+
+def _conclude(engine: str, cases: dict[ConvShape, Case]) -> str:
+    overall = (
+        f"{engine} has {times(mean_speedup(cases.values()))} the speed of onnxruntime, in the geometric mean "
+        f"of {counted(len(cases), 'layer')}"
+    )
+    depthwise = [case for shape, case in cases.items() if shape.depthwise]
+    dense = [case for shape, case in cases.items() if not shape.depthwise]
+    if not (depthwise and dense):
+        return f"{overall}."
+    return f"{overall}: {times(mean_speedup(depthwise))} on depthwise ones, {times(mean_speedup(dense))} on others."

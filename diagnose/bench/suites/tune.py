@@ -1,0 +1,53 @@
+"""Tunes each layer on each device, caches the result, and then times it afresh against the default."""
+
+from layerlag.diagnose.bench import layers
+from layerlag.diagnose.bench.contest import Variant, contest, mean_speedup
+from layerlag.diagnose.bench.plan import NothingToMeasure, Plan, Results
+from layerlag.diagnose.progress import tracked
+from layerlag.diagnose.render.text import times
+from layerlag.diagnose.report.bench import Case
+from layerlag.kernels.conv import reference
+from layerlag.kernels.conv.operands import Convolution
+from layerlag.kernels.gpu import convolution
+from layerlag.kernels.gpu.device import Device
+from layerlag.kernels.gpu.launch import untuned_launch
+from layerlag.kernels.gpu.peak import peak_gflops
+from layerlag.kernels.gpu.tuner import tune
+from layerlag.kernels.gpu.tunings import Tuning, cache_file, remember
+
+_LAYERS = (layers.FACE_LAYER, layers.dense(512, 512, 14, 1), layers.depthwise(128, 56))
+
+
+def run(plan: Plan) -> Results:
+    devices = plan.devices()
+    if not devices:
+        raise NothingToMeasure(
+            "The tune suite needs the opencl or cuda engine, and a device for it. In a clone of layerlag, "
+            'run: pip install ".[opencl]" or ".[cuda]"'
+        )
+    cases, conclusions, tunings = [], [], []
+    for device in devices.values():
+        found = [tune(device, shape) for shape in tracked(plan.layers or _LAYERS, "tune")]
+        measured = [_measure(device, tuning) for tuning in found]
+        cases += measured
+        tunings += found
+        conclusions.append(
+            f"On {device.label}, tuning gives {times(mean_speedup(measured))} the default speed."
+        )
+        conclusions += [f"{tuning.shape}: {tuning.launch}." for tuning in found]
+    try:
+        remember(tunings)
+    except OSError as error:
+        conclusions.append(
+            f"Not saved: {cache_file()}: {error.strerror}. Set LAYERLAG_CACHE to another folder."
+        )
+    return Results(cases, conclusions)
+
+
+def _measure(device: Device, tuning: Tuning) -> Case:
+    conv = Convolution.random(tuning.shape)
+    default = convolution.prepare(device, conv, launch=untuned_launch(conv.shape))
+    tuned = convolution.prepare(device, conv, launch=tuning.launch)
+    expected = reference.convolve(conv)
+    variant = Variant.checked("tuned", tuned, expected, flops=conv.shape.flops, peak=peak_gflops(device))
+    return contest("tune", str(conv.shape), ("default", default.run), [variant])[0]

@@ -1,0 +1,68 @@
+"""`layerlag bench`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from layerlag.diagnose.bench.layers import parse_layer
+from layerlag.diagnose.bench.suites import SUITES
+from layerlag.diagnose.cli.destination import check_destinations, write_whole
+from layerlag.diagnose.cli.output import (
+    AllOption,
+    HtmlOption,
+    JsonOption,
+    Output,
+    TraceOption,
+    showing_progress,
+)
+from layerlag.diagnose.commands.bench import bench
+from layerlag.diagnose.render.text import counted
+from layerlag.kernels.conv.registry import BACKENDS
+from layerlag.kernels.gpu.tunings import cached_tunings, serialise
+
+
+def command(
+    suites: Annotated[
+        list[str] | None, typer.Argument(metavar="[SUITE]...", help=f"{', '.join(SUITES)}. All by default.")
+    ] = None,
+    layer: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SPEC", help="A layer of your own: channels=64,filters=128,size=56,kernel=3."),
+    ] = None,
+    engine: Annotated[
+        list[str] | None, typer.Option(metavar="E", help=f"What to measure: {', '.join(BACKENDS)}.")
+    ] = None,
+    threads: Annotated[int, typer.Option(min=1, max=1024, metavar="N", help="For each CPU kernel.")] = 1,
+    merge_tuning: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="First add these tunings to the cache.")
+    ] = None,
+    export_tuning: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Afterwards, write the cached tunings.")
+    ] = None,
+    as_json: JsonOption = False,
+    everything: AllOption = False,
+    html: HtmlOption = None,
+    trace: TraceOption = None,
+) -> None:
+    """Measure the convolution kernels and the census against their baselines, and tune GPU kernels."""
+    output = Output(as_json, everything, html, trace)
+    output.check(export_tuning, *merge_tuning or [])
+    if export_tuning:
+        check_destinations({"--export-tuning": export_tuning}, [])
+    only_tuning_files = not suites and (merge_tuning or export_tuning)
+    with showing_progress():
+        report = bench(
+            [] if only_tuning_files else suites or None,
+            layers=[parse_layer(text) for text in layer or []],
+            engines=engine or [],
+            threads=threads,
+            merge_tuning=merge_tuning or [],
+        )
+    if export_tuning:
+        tunings = cached_tunings()
+        write_whole(export_tuning, serialise(tunings))
+        note = f"Wrote {counted(len(tunings), 'tuning')} to {export_tuning}."
+        report = replace(report, notes=[*report.notes, note])
+    output.emit(report)

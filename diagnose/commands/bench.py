@@ -1,0 +1,84 @@
+"""`bench`: paired measurements of the kernels, on this machine and the user's layer shapes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from layerlag.diagnose.bench.plan import NothingToMeasure, Plan
+from layerlag.diagnose.bench.suites import SUITES, run_suite
+from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.progress import announce
+from layerlag.diagnose.render.text import counted
+from layerlag.diagnose.report.bench import Bench, Case
+from layerlag.kernels.conv.protocol import Settings
+from layerlag.kernels.conv.reference import TOLERANCE
+from layerlag.kernels.conv.registry import BACKENDS
+from layerlag.kernels.conv.shape import ConvShape
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.gpu.tunings import read_tunings, remember
+from layerlag.probes.machine import host_machine
+
+
+def bench(
+    suites: Sequence[str] | None = None,
+    *,
+    layers: Sequence[ConvShape] = (),
+    engines: Sequence[str] = (),
+    threads: int = 1,
+    merge_tuning: Sequence[Path] = (),
+) -> Bench:
+    """With `suites` None, runs each one that can run here. One that is named and can't is an error."""
+    _check_names("suite", suites or (), SUITES)
+    _check_names("engine", engines, list(BACKENDS))
+    settings = Settings(threads=threads)
+    notes = _merge(merge_tuning)
+    announce("Measuring this CPU")
+    plan = Plan(
+        machine=host_machine(),
+        layers=list(dict.fromkeys(layers)),
+        engines=list(dict.fromkeys(engines)),
+        settings=settings,
+    )
+    if engines:
+        run_in_worker("bench", _open_devices, plan)
+
+    cases: list[Case] = []
+    conclusions = {}
+    for suite in dict.fromkeys(SUITES if suites is None else suites):
+        try:
+            results = run_in_worker("bench", run_suite, suite, plan)
+        except NothingToMeasure as error:
+            if suites is not None:
+                raise
+            notes.append(f"Left out: {error}")
+        else:
+            cases += results.cases
+            conclusions[suite] = results.conclusions
+    return Bench(machine=plan.machine, cases=cases, conclusions=conclusions, notes=notes + _warnings(cases))
+
+
+def _check_names(kind: str, names: Sequence[str], known: Sequence[str]) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise LayerlagError(f"bench has no {kind} {unknown[0]!r}. Choose from: {', '.join(known)}.")
+
+
+def _open_devices(plan: Plan) -> None:
+    """So that a missing engine is an error at once, whichever suites would use it."""
+    plan.devices()
+
+
+def _merge(paths: Sequence[Path]) -> list[str]:
+    files = {path: read_tunings(path) for path in paths}
+    for tunings in files.values():
+        remember(tunings, keep_faster=True)
+    return [f"Merged {counted(len(tunings), 'tuning')} from {path}." for path, tunings in files.items()]
+
+
+def _warnings(cases: Sequence[Case]) -> list[str]:
+    warnings = [
+        f"WRONG OUTPUT from {case.variant} for {case.name} on {case.device}, so its time means nothing."
+        for case in cases
+        if case.max_error is None or case.max_error > TOLERANCE
+    ]
+    if any(case.device.startswith("CPU (OpenCL") for case in cases):
+        warnings.append("The OpenCL device is a CPU. Its figures tell nothing about GPUs.")
+    return warnings
