@@ -22,7 +22,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 def announce(stage: str, done: int = 0, total: int = 0) -> None:
-    if listener := _listener.get():
+    if stage and (listener := _listener.get()):
         listener(stage, done, total)
 
 

@@ -1,10 +1,13 @@
 """Where a model comes from, in a form that can be sent to a worker process."""
 
+import sys
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Protocol
 
 from layerlag.diagnose.model import Model
+from layerlag.kernels.errors import LayerlagError
 
 
 class Source(Protocol):
@@ -17,6 +20,9 @@ class Source(Protocol):
         """Whether its default engine folds BatchNorm and scales into the weights."""
 
     def open(self) -> Model: ...
+
+    def with_weights(self, path: Path) -> "Source":
+        """The same model, as `formats.write_cleaned` wrote it to `path`."""
 
 
 @dataclass(frozen=True)
@@ -33,3 +39,21 @@ class FileSource:
         from layerlag.diagnose.formats import open_model
 
         return open_model(self.path, self.graph)
+
+    def with_weights(self, path: Path) -> "FileSource":
+        model = self.open()
+        graph = model.network.path if model.network else model.checkpoint.path
+        return FileSource(path, None if graph == model.checkpoint.path else graph)
+
+
+def file_source(model: object, graph: str | PathLike[str] | None) -> FileSource:
+    if not isinstance(model, str | PathLike):
+        raise LayerlagError(
+            f"A model is a path or a torch.nn.Module, not a {type(model).__name__}. Save it first."
+        )
+    return FileSource(Path(model), Path(graph) if graph else None)
+
+
+def is_module(model: object) -> bool:
+    """Whether this is a live torch module. Never imports torch."""
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)

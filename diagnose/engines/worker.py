@@ -7,6 +7,7 @@ caller's process. Workers are started afresh, never forked, and end with their p
 import atexit
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -35,6 +36,7 @@ _ONE_THREAD = {
 }
 _workers: dict[tuple[int, str], "_Worker"] = {}
 _lock = threading.RLock()
+_serving: str | None = None
 
 
 def run_in_worker(engine: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -49,10 +51,17 @@ def run_in_worker(engine: str, function: Callable[P, T], /, *args: P.args, **kwa
         return _workers[key].call((function, args, kwargs, Path.cwd(), dict(os.environ), scratch))
 
 
+def current_worker() -> str | None:
+    """The engine whose worker this process is."""
+    return _serving
+
+
 @atexit.register
-def stop_workers() -> None:
-    for key in [key for key in _workers if key[0] == os.getpid()]:
-        _workers.pop(key).stop()
+def stop_workers(*engines: str) -> None:
+    """Stop this process's workers for these engines, or all of them. They start again when needed."""
+    for process, engine in list(_workers):
+        if process == os.getpid() and engine in (engines or [engine]):
+            _workers.pop((process, engine)).stop()
 
 
 class _Worker:
@@ -63,7 +72,12 @@ class _Worker:
         with theirs:
             # -P keeps the working folder, which may be a downloaded model's, off the import path.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [
+                    sys.executable,
+                    "-P",
+                    "-c",
+                    f"from {__name__} import serve; serve({engine!r}, {theirs.fileno()})",
+                ],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=None if os.environ.get("LAYERLAG_DEBUG") else self._log,
@@ -92,7 +106,9 @@ class _Worker:
 
     def stop(self) -> None:
         self._process.kill()
-        self._process.communicate()
+        self._process.wait()
+        if self._process.stdin:
+            self._process.stdin.close()
         self._channel.close()
         self._log.close()
 
@@ -112,10 +128,15 @@ class _Worker:
         return f"The {self._engine} worker {ending}{''.join(f' ({line})' for line in last_words)}. {step}"
 
 
-def _serve(channel: Connection) -> None:
+def serve(engine: str, descriptor: int) -> None:
+    """The worker's main function."""
+    global _serving
+    _serving = engine
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    with progress.listening(lambda *update: channel.send(("progress", update))):
+    channel = Connection(descriptor)
+    reporting = progress.listening(lambda *update: channel.send(("progress", update)))
+    with reporting, contextlib.suppress(EOFError, ConnectionError):
         while True:
             function, args, kwargs, folder, environment, tempfile.tempdir = channel.recv()
             try:
@@ -132,8 +153,6 @@ def _serve(channel: Connection) -> None:
 def _exit_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)  # returns when the parent's end closes, however the parent died
     if tempfile.tempdir and Path(tempfile.tempdir).name.startswith("layerlag-"):
-        import shutil
-
         shutil.rmtree(tempfile.tempdir, ignore_errors=True)
     os._exit(0)
 
@@ -147,8 +166,3 @@ def _portable(error: Exception) -> Exception:
     portable = RuntimeError(f"{type(error).__name__}: {error}")
     portable.add_note("".join(traceback.format_exception(error)))
     return portable
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(EOFError, ConnectionError):
-        _serve(Connection(int(sys.argv[1])))

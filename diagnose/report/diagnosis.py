@@ -5,6 +5,7 @@ from typing import Literal
 
 from layerlag.diagnose.graph import Skipped
 from layerlag.diagnose.report.base import Report
+from layerlag.diagnose.report.cleaning import Cleaning
 from layerlag.diagnose.report.explanation import Explanation
 from layerlag.diagnose.targets import Target
 from layerlag.probes.machine import Machine
@@ -83,6 +84,7 @@ class Summary:
     measured_interval: tuple[float, float] | None  # None where nothing was flushed, so nothing was compared
     seconds: float | None  # the whole model on this host, one thread
     engine_seconds: dict[str, float] = field(default_factory=dict)  # the same in other engines
+    engine_slowdowns: dict[str, float | None] = field(default_factory=dict)  # measured, in other engines
     hardware_ops: int | None = None  # with --exact
 
 
@@ -134,6 +136,13 @@ class Comparison(Diagnosis):
     clamped_swaps: list[Swap]
     follows: Literal["weights", "activations", "both"] | None
     conclusion: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demo(Comparison):
+    command: str = "demo"
+    cleaning: Cleaning
+    cleaned_summary: Summary  # of a fresh diagnosis of the cleaned file
 
 
 @dataclass(frozen=True, kw_only=True)

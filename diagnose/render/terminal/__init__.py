@@ -6,7 +6,7 @@ from rich.console import Console
 
 from layerlag.diagnose.report.base import Report
 
-_MODULES = {"diagnose": "diagnosis", "demo": "diagnosis"}
+_MODULES = {"diagnose": "diagnosis"}
 
 
 def print_report(console: Console, report: Report, everything: bool = False) -> None:

@@ -1,0 +1,144 @@
+"""Chooses thresholds, writes the cleaned model and recounts it. Runs in the onnxruntime worker."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from layerlag.diagnose.analysis import verdict
+from layerlag.diagnose.analysis.causes import trace_causes
+from layerlag.diagnose.analysis.guards import guard_tensors
+from layerlag.diagnose.analysis.outputs import compare_outputs
+from layerlag.diagnose.analysis.plan import Plan, make_plan
+from layerlag.diagnose.analysis.proof import generated_inputs, model_outputs
+from layerlag.diagnose.analysis.study import Study, Subject, study
+from layerlag.diagnose.analysis.survey import survey
+from layerlag.diagnose.analysis.thresholds import find_thresholds
+from layerlag.diagnose.changes import Cleaned, can_clean, changes_made
+from layerlag.diagnose.formats import write_cleaned
+from layerlag.diagnose.inputs import Sample, generate_like
+from layerlag.diagnose.options import Options
+from layerlag.diagnose.progress import announce
+from layerlag.diagnose.render.text import counted
+from layerlag.diagnose.source import Source
+
+# Unoptimised, the engine has no blocked layout, and that is the width at which the count has none either.
+_UNOPTIMISED_LANES = 4
+_MOST_SEARCHES = 3
+
+
+def clean_into(
+    source: Source, options: Options, threshold: float | None, out: Path, prove: bool = True
+) -> Cleaned:
+    """Write the cleaned copy at `out`. Without `prove`, the caller compares the outputs in its own engine."""
+    subject, lanes = Subject(source), options.target.lanes
+    before = study(subject, subject.samples(options), lanes)
+    if threshold is None:
+        thresholds, files, after = _search(before, lanes, out)
+    else:
+        thresholds = dict.fromkeys(_cleanable(before), threshold)
+        files, after = _write_and_recount(before, thresholds, lanes, out)
+    changes = changes_made(subject.model.checkpoint, thresholds)
+    causes = trace_causes(after.survey, after.subject.model.checkpoint, lanes)
+    cure = (
+        "Use a higher --threshold, or none."
+        if threshold is not None
+        else "Turn on flush-to-zero, or try --threshold."
+    )
+    samples = [*before.samples.samples, *generated_inputs(before.sample)]
+    proof = None
+    if prove:
+        outputs = model_outputs(subject, samples)
+        proof = compare_outputs(
+            samples, outputs, model_outputs(after.subject, samples) if changes else outputs
+        )
+    return Cleaned(
+        files=files,
+        changes=changes,
+        ops_before=before.survey.subnormal_ops,
+        ops_after=after.survey.subnormal_ops,
+        findings=verdict.arithmetic_findings(after.survey, causes, options.target, cure, subject.engine),
+        notes=_notes(before),
+        proof_inputs=[] if prove else samples,
+        proof=proof,
+    )
+
+
+def _search(before: Study, lanes: int, out: Path) -> tuple[dict[str, float], list[Path], Study]:
+    """Searches on the worst input, and then on any other that the result leaves with subnormal arithmetic."""
+    subject = before.subject
+    thresholds: dict[str, float] = {}
+    searched: list[Sample] = []
+    pending = _first_affected(before)
+    while True:
+        known = dict(thresholds)
+        if pending:
+            searched.append(pending)
+            plan = before.survey.plan if pending is before.sample else _runnable_plan(subject, pending)
+            for tensor, found in find_thresholds(plan, pending.feeds).items():
+                thresholds[tensor] = max(found, thresholds.get(tensor, 0.0))
+        if len(searched) <= 1 or thresholds != known:
+            files, after = _write_and_recount(before, thresholds, lanes, out)
+        pending = _next_affected(after, searched, lanes) if 0 < len(searched) < _MOST_SEARCHES else None
+        if pending is None:
+            return thresholds, files, after
+
+
+def _runnable_plan(subject: Subject, sample: Sample) -> Plan:
+    return survey(subject.plan(sample.feeds), sample.feeds, _UNOPTIMISED_LANES).plan
+
+
+def _first_affected(before: Study) -> Sample | None:
+    """An input with subnormal arithmetic, whether BatchNorm is folded or not."""
+    if before.survey.subnormal_ops:
+        return before.sample
+    for sample in before.samples.samples:
+        plan = before.subject.plan(sample.feeds)
+        other = make_plan(plan.graph, not plan.folds, plan.executor)
+        if survey(other, sample.feeds, _UNOPTIMISED_LANES, "Counting with and without folding").subnormal_ops:
+            return sample
+    return None
+
+
+def _next_affected(after: Study, searched: Sequence[Sample], lanes: int) -> Sample | None:
+    counted_samples = zip(after.counts, after.samples.samples, strict=True)
+    fresh = [
+        (ops, sample) for ops, sample in counted_samples if ops and all(sample is not s for s in searched)
+    ]
+    if fresh:
+        return max(fresh, key=lambda pair: pair[0])[1]
+    unseen = generate_like(searched[0], len(searched), 1.0)
+    result = survey(after.subject.plan(unseen.feeds), unseen.feeds, lanes, "Counting on an unseen input")
+    # What the user's own inputs leave is beyond any weight, and a generated one would only repeat it.
+    return unseen if result.subnormal_ops and not after.survey.subnormal_ops else None
+
+
+def _write_and_recount(
+    before: Study, thresholds: Mapping[str, float], lanes: int, out: Path
+) -> tuple[list[Path], Study]:
+    announce("Writing the cleaned copy")
+    shutil.rmtree(out.parent)  # what an earlier search wrote
+    out.parent.mkdir()
+    files = write_cleaned(before.subject.model, thresholds, out)
+    reloaded = Subject(before.subject.source.with_weights(out))
+    return files, study(reloaded, before.samples, lanes) if thresholds else replace(before, subject=reloaded)
+
+
+def _cleanable(before: Study) -> set[str]:
+    plan, tensors = before.survey.plan, before.subject.model.checkpoint.tensors
+    guards = guard_tensors(before.subject.lowered(before.sample.feeds))
+    read = {tensor for step in plan.steps for tensor in plan.tensors(step)} - guards
+    return {name for name in read if can_clean(tensors[name])}
+
+
+def _notes(before: Study) -> list[str]:
+    notes = [*before.subject.notes, *before.samples.notes]
+    if before.samples.synthetic:
+        notes.append("The inputs were synthetic. Real ones, given with --input, make a stronger proof.")
+    if skipped := before.survey.plan.graph.skipped:
+        notes.append(
+            f"{counted(len(skipped), 'layer')} could not run, "
+            f"from {skipped[0].layer} on ({skipped[0].reason}). "
+            "The outputs were compared up to there."
+        )
+    return notes

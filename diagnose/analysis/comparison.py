@@ -1,0 +1,152 @@
+"""Two checkpoints of one network on the same input. Runs in the onnxruntime worker."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from layerlag.diagnose.analysis.causes import trace_causes
+from layerlag.diagnose.analysis.diagnosis import diagnose_study, summarise
+from layerlag.diagnose.analysis.measurements import time_only
+from layerlag.diagnose.analysis.study import Study, Subject, study
+from layerlag.diagnose.analysis.survey import Reading, Survey
+from layerlag.diagnose.analysis.swaps import cost_follows, swap
+from layerlag.diagnose.options import Options
+from layerlag.diagnose.report.diagnosis import Comparison, LayerPair, Swap
+from layerlag.diagnose.source import Source
+from layerlag.kernels.errors import LayerlagError
+from layerlag.probes.machine import Machine
+
+_MOST_SWAPPED = 3
+_CONCLUSIONS = {
+    "activations": "the cost follows the activations, and not that layer's weights",
+    "weights": "the cost follows that layer's weights, and not the activations",
+    "both": "the cost comes from both the weights and the activations",
+}
+
+_Match = tuple[Reading, Reading]
+
+
+def compare_sources(
+    slow_source: Source, fast_source: Source, options: Options, machine: Machine
+) -> Comparison:
+    lanes, subject, other = options.target.lanes, Subject(slow_source), Subject(fast_source)
+    slow = study(subject, subject.samples(options), lanes)
+    fast = _on_same_input(other, slow, lanes)
+    matches = _match(slow.survey, fast.survey)
+    if not any(a.step.constants for a, _ in matches) and len(matches) < len(slow.survey.readings):
+        raise LayerlagError(
+            f"{slow_source.name} and {fast_source.name} have no weighted layer of the same type and shape. "
+            "`compare` takes two checkpoints of one network; use `diagnose` on each."
+        )
+    diagnosis = diagnose_study(slow, options, machine)
+    fast_times = time_only(fast.survey)
+    fast_causes = trace_causes(fast.survey, other.model.checkpoint, lanes)
+    worst = {a.step.layer: (a, b) for a, b in sorted(matches, key=_excess) if _excess((a, b)) > 0}
+    chosen = sorted(worst.values(), key=_excess, reverse=True)[:_MOST_SWAPPED]
+    swaps, clamped = swap(
+        {"slow": slow.survey, "fast": fast.survey},
+        [{"slow": a.step, "fast": b.step} for a, b in chosen],
+        lanes,
+        options.threshold,
+    )
+    unmatched = len(slow.survey.readings) - len(matches)
+    notes = [f"{unmatched} of the slow model's operators have no counterpart in the fast one."] * bool(
+        unmatched
+    )
+    seconds = fast_times.profile.seconds if fast_times.profile else None
+    return Comparison(
+        **{**vars(diagnosis), "command": "compare", "notes": diagnosis.notes + notes},
+        fast_model=fast_source.name,
+        fast_summary=summarise(fast, fast_causes, fast_times, options, machine),
+        pairs=_pairs(matches, {layer.name: layer.seconds for layer in diagnosis.layers}, seconds),
+        first_difference=next((a.step.layer for a, b in matches if _part(a, b)), None),
+        swaps=swaps,
+        clamped_swaps=clamped,
+        follows=cost_follows(swaps, swaps[0].layer) if swaps else None,
+        conclusion=_conclusion(swaps, clamped, slow.survey, fast.survey),
+    )
+
+
+def _on_same_input(subject: Subject, slow: Study, lanes: int) -> Study:
+    names, feeds = [spec.name for spec in subject.network.inputs], slow.sample.feeds
+    if len(names) != len(feeds):
+        raise LayerlagError(
+            f"{subject.source.name} takes {len(names)} inputs and "
+            f"{slow.subject.source.name} takes {len(feeds)}. "
+            "`compare` takes two checkpoints of one network."
+        )
+    sample = (
+        slow.sample
+        if set(names) == set(feeds)
+        else replace(slow.sample, feeds=dict(zip(names, feeds.values(), strict=True)))
+    )
+    return study(subject, replace(slow.samples, samples=[sample]), lanes)
+
+
+def _match(slow: Survey, fast: Survey) -> list[_Match]:
+    """Aligns the steps by operator and shapes, since two exports of one network may name them differently."""
+
+    def signatures(survey: Survey) -> list[tuple]:
+        return [
+            (
+                r.step.op_type,
+                r.shape,
+                r.work.flops,
+                *(_described(survey, name) for name in r.step.activations),
+            )
+            for r in survey.readings
+        ]
+
+    ours, theirs = signatures(slow), signatures(fast)
+    if ours == theirs:
+        return list(zip(slow.readings, fast.readings, strict=True))
+    blocks = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+    return [(slow.readings[a + i], fast.readings[b + i]) for a, b, size in blocks for i in range(size)]
+
+
+def _described(survey: Survey, name: str) -> tuple:
+    spec = survey.values.get(name)
+    return (spec.dtype, spec.shape) if spec else ()
+
+
+def _excess(match: _Match) -> int:
+    return match[0].count.ops - match[1].count.ops
+
+
+def _part(slow: Reading, fast: Reading) -> bool:
+    """Whether one has far more subnormal arithmetic, or far more tiny outputs, than the other."""
+    figures = [(r.count.ops, r.census.subnormal + r.census.tiny) for r in (slow, fast)]
+    return any(max(a, b) > 2 * min(a, b) for a, b in zip(*figures, strict=True))
+
+
+def _pairs(
+    matches: Sequence[_Match],
+    slow_seconds: Mapping[str, float | None],
+    fast_seconds: Mapping[str, float] | None,
+) -> list[LayerPair]:
+    by_layer: dict[str, list[_Match]] = {}
+    for match in matches:
+        by_layer.setdefault(match[0].step.layer, []).append(match)
+    return [
+        LayerPair(
+            name=name,
+            slow_ops=sum(a.count.ops for a, _ in group),
+            fast_ops=sum(b.count.ops for _, b in group),
+            slow_seconds=slow_seconds[name],
+            fast_seconds=None if fast_seconds is None else fast_seconds.get(group[0][1].step.layer, 0.0),
+        )
+        for name, group in by_layer.items()
+    ]
+
+
+def _conclusion(swaps: Sequence[Swap], clamped: Sequence[Swap], slow: Survey, fast: Survey) -> str:
+    if fast.subnormal_ops > 2 * slow.subnormal_ops:
+        return "The second model has the most subnormal arithmetic: try the two in the other order."
+    if not swaps:
+        return "Subnormals don't set these two apart: no layer they share has more of them in the first."
+    layer, follows = swaps[0].layer, cost_follows(swaps, swaps[0].layer)
+    left = clamped[0].subnormal_ops / swaps[0].subnormal_ops
+    cure = "removes it" if left < 0.01 else f"leaves {left:.0%} of it"
+    others = [(name, cost_follows(swaps, name)) for name in dict.fromkeys(swap.layer for swap in swaps)]
+    exceptions = "".join(f" In {name}, {_CONCLUSIONS[other]}." for name, other in others if other != follows)
+    return f"In {layer}, {_CONCLUSIONS[follows]}; clamping {cure}.{exceptions}"

@@ -1,0 +1,47 @@
+"""`subnormal_ops` of one call, following the loop order and vector width of ONNX Runtime's CPU kernels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerlag.diagnose.analysis import operators
+from layerlag.diagnose.analysis.counting import convolution, elementwise, estimates, matrices
+from layerlag.diagnose.analysis.counting.layout import blocked_values
+from layerlag.diagnose.analysis.plan import Plan
+from layerlag.diagnose.analysis.steps import Call
+from layerlag.diagnose.report.diagnosis import Basis
+
+# The multiply-adds to simulate for one layer. A larger layer is sampled.
+THOROUGH = 1 << 27
+QUICK = 1 << 23
+
+_PRODUCTS = {
+    "Conv": convolution.count_conv,
+    "ConvTranspose": convolution.count_conv_transpose,
+    "Gemm": matrices.count_gemm,
+    "MatMul": matrices.count_matmul,
+}
+
+
+@dataclass(frozen=True)
+class Count:
+    ops: int
+    basis: Basis
+
+
+class Counter:
+    def __init__(self, plan: Plan, lanes: int, budget: int = THOROUGH) -> None:
+        self._lanes, self._budget = lanes, budget
+        self._blocked = blocked_values(plan, lanes)
+
+    def count(self, call: Call) -> Count:
+        op = call.step.op_type
+        if op in operators.FREE or not any(array.dtype in (np.float32, np.float64) for array in call.arrays):
+            return Count(0, "simulated")
+        with np.errstate(all="ignore"):
+            if op in _PRODUCTS and call.operand(0).dtype == np.float32:
+                return Count(round(_PRODUCTS[op](call, self._lanes, self._budget)), "simulated")
+            if op in elementwise.OPERATORS:
+                blocked = call.step.writes[0] in self._blocked
+                return Count(elementwise.count(call, self._lanes, blocked), "simulated")
+            return Count(round(estimates.estimate(call, self._lanes, self._budget)), "estimated")

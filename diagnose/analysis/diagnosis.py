@@ -1,0 +1,102 @@
+"""The whole diagnosis, from a study to its report. Runs in the onnxruntime worker."""
+
+from dataclasses import replace
+
+from layerlag.diagnose.analysis import verdict
+from layerlag.diagnose.analysis.causes import trace_causes
+from layerlag.diagnose.analysis.exact import with_hardware_counts
+from layerlag.diagnose.analysis.layers import layer_table
+from layerlag.diagnose.analysis.measurements import Measurements, measure
+from layerlag.diagnose.analysis.reproducer import export_layer
+from layerlag.diagnose.analysis.study import Study
+from layerlag.diagnose.options import PROBLEM_SLOWDOWN, Options
+from layerlag.diagnose.report.base import SEVERITIES
+from layerlag.diagnose.report.diagnosis import Cause, Diagnosis, Inputs, Summary
+from layerlag.kernels.census import census
+from layerlag.kernels.counting import holds_below
+from layerlag.kernels.isa import host_lanes
+from layerlag.probes.machine import Machine
+
+
+def diagnose_study(study: Study, options: Options, machine: Machine) -> Diagnosis:
+    target, subject = options.target, study.subject
+    if options.exact and target.lanes == host_lanes():
+        study = replace(study, survey=with_hardware_counts(study.survey))
+    survey, checkpoint = study.survey, subject.model.checkpoint
+    causes = trace_causes(survey, checkpoint, target.lanes)
+    exported = [export_layer(survey, options.export, options.export_layer)] if options.export else []
+    measured = measure(study, options) if options.measure else Measurements()
+    cure = verdict.clean_command(subject.source, checkpoint.path, options)
+    findings = [
+        *verdict.arithmetic_findings(survey, causes, target, cure, subject.engine),
+        *verdict.stored_finding(survey, _stored_subnormals(study), causes),
+        *(
+            finding
+            for engine, time in measured.times.items()
+            for finding in verdict.uncounted_finding(engine, time, survey.slowdown(target))
+        ),
+        *measured.findings,
+    ]
+    curable = any(
+        finding.code == "subnormal-weight" and finding.severity == "problem" for finding in findings
+    )
+    return Diagnosis(
+        model=subject.source.name,
+        format=checkpoint.format,
+        machine=machine,
+        target=target,
+        inputs=Inputs(
+            synthetic=study.samples.synthetic,
+            sources=[sample.source for sample in study.samples.samples],
+            subnormal_ops=study.counts,
+            shown=study.sample.source,
+            shapes={name: list(value.shape) for name, value in survey.feeds.items()},
+        ),
+        summary=summarise(study, causes, measured, options, machine),
+        findings=sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity)),
+        skipped=list(survey.plan.graph.skipped),
+        layers=layer_table(survey, target, measured.profile, measured.replays),
+        causes=causes,
+        notes=list(dict.fromkeys([*subject.notes, *study.samples.notes, *measured.notes, *exported])),
+        next_command=cure if curable else None,
+        explanation=measured.explanation,
+    )
+
+
+def summarise(
+    study: Study, causes: list[Cause], measured: Measurements, options: Options, machine: Machine
+) -> Summary:
+    survey, target = study.survey, options.target
+    slowdowns = {
+        engine: time.slowdown.value if time.slowdown and time.slowdown.measurable else None
+        for engine, time in measured.times.items()
+    }
+    own = measured.times.get("onnxruntime")
+    slowdown = slowdowns.pop("onnxruntime", None)
+    leading = (
+        slowdown
+        if slowdown and slowdown > 1 and (machine.has_penalty or slowdown >= PROBLEM_SLOWDOWN)
+        else None
+    )
+    return Summary(
+        engine="onnxruntime",
+        verdict=verdict.verdict(survey, causes, target, leading),
+        subnormal_ops=survey.subnormal_ops,
+        projected_slowdown=survey.slowdown(target),
+        projected_clean_seconds=survey.clean_seconds(target),
+        measured_slowdown=slowdown,
+        measured_interval=(own.slowdown.low, own.slowdown.high) if own and own.slowdown else None,
+        seconds=own.seconds if own else None,
+        engine_seconds={engine: measured.times[engine].seconds for engine in slowdowns},
+        engine_slowdowns=slowdowns,
+        hardware_ops=measured.hardware_ops,
+    )
+
+
+def _stored_subnormals(study: Study) -> dict[str, int]:
+    plan = study.survey.plan
+    return {
+        constant.tensor: census(value).subnormal
+        for name, constant in plan.graph.constants.items()
+        if constant.tensor and holds_below(value := plan.constants.value(name), 0.0)
+    }

@@ -1,0 +1,92 @@
+"""Folds BatchNorm and per-channel scales and shifts into the convolution before them.
+
+The rules and the float32 arithmetic are ONNX Runtime's, since folding can itself make subnormal weights.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from layerlag.diagnose.analysis.constants import Constants
+from layerlag.diagnose.analysis.executor import NodeFailed
+from layerlag.diagnose.analysis.steps import Step
+from layerlag.diagnose.engines.protocol import CannotRun
+
+
+def fold(steps: Sequence[Step], outputs: Sequence[str], constants: Constants) -> list[Step]:
+    """The steps after folding. The folded weights are added to `constants`."""
+    readers: defaultdict[str, list[Step | None]] = defaultdict(list, {name: [None] for name in outputs})
+    for step in steps:
+        for name in step.reads:
+            readers[name].append(step)
+    folded: list[Step] = []
+    absorbed: set[Step] = set()
+    for step in (step for step in steps if step not in absorbed):
+        while step.op_type == "Conv" and len(readers[step.writes[0]]) == 1:
+            follower = readers[step.writes[0]][0]
+            if follower is None or not _can_absorb(step, follower, constants):
+                break
+            absorbed.add(follower)
+            step = _absorb(step, follower, constants)
+        folded.append(step)
+    return folded
+
+
+def batchnorm_scale(gamma: np.ndarray, variance: np.ndarray, epsilon: float) -> np.ndarray:
+    return gamma / np.sqrt(variance + variance.dtype.type(epsilon))
+
+
+def _can_absorb(conv: Step, follower: Step, constants: Constants) -> bool:
+    if follower.op_type not in ("Add", "BatchNormalization", "Dropout", "Identity", "Mul"):
+        return False
+    if conv.activations != conv.proto.input[:1] or len(follower.writes) != 1:
+        return False
+    if not all(name in follower.constants for name in follower.proto.input[1:] if name):
+        return False
+    try:
+        weights = constants.value(conv.proto.input[1])
+        parameters = [constants.value(name) for name in follower.proto.input[1:] if name]
+    except (CannotRun, NodeFailed):
+        return False
+    if follower.op_type in ("Dropout", "Identity"):
+        return True
+    if weights.ndim < 3 or any(parameter.dtype != weights.dtype for parameter in parameters):
+        return False
+    if follower.op_type == "BatchNormalization":
+        return [parameter.shape for parameter in parameters] == [weights.shape[:1]] * 4
+    per_channel = (len(weights), *[1] * (weights.ndim - 2))
+    scalar = [()] if follower.op_type == "Mul" else []
+    return len(parameters) == 1 and parameters[0].shape in (per_channel, (1, *per_channel), *scalar)
+
+
+def _absorb(conv: Step, follower: Step, constants: Constants) -> Step:
+    data, weights, *bias = filter(None, conv.proto.input)
+    parameters = follower.proto.input[1:]
+    new_weights, new_bias = f"{follower.writes[0]}::weights", f"{follower.writes[0]}::bias"
+    if follower.op_type == "BatchNormalization":
+        gamma, beta, mean, variance = parameters
+        scale, epsilon = f"{follower.writes[0]}::scale", follower.attribute("epsilon", 1e-5)
+        constants.derive(scale, [gamma, variance], lambda g, v: batchnorm_scale(g, v, epsilon))
+        constants.derive(new_weights, [weights, scale], _scale_filters)
+        constants.derive(new_bias, [scale, beta, mean, *bias], lambda s, b, m, old=0: (old - m) * s + b)
+        weights, bias = new_weights, [new_bias]
+    elif follower.op_type == "Mul":
+        constants.derive(new_weights, [weights, parameters[0]], _scale_filters)
+        weights = new_weights
+        if bias:
+            constants.derive(new_bias, [*bias, parameters[0]], _scale_filters)
+            bias = [new_bias]
+    elif follower.op_type == "Add":
+        constants.derive(new_bias, [parameters[0], *bias], lambda shift, old=0: shift.reshape(-1) + old)
+        bias = [new_bias]
+    proto = onnx.NodeProto()
+    proto.CopyFrom(conv.proto)
+    proto.input[:], proto.output[:] = [data, weights, *bias], follower.writes
+    return Step(replace(conv.node, proto=proto), frozenset([weights, *bias]), (*conv.folded, follower.node))
+
+
+def _scale_filters(filters: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    return filters * scale.reshape(-1, *[1] * (filters.ndim - 1))

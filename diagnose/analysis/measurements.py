@@ -1,0 +1,106 @@
+"""Everything in a diagnosis that needs a stopwatch or the real engine."""
+
+from dataclasses import dataclass, field
+
+from layerlag.diagnose.analysis.exact import confirm
+from layerlag.diagnose.analysis.profile import Profile
+from layerlag.diagnose.analysis.replays import replay
+from layerlag.diagnose.analysis.study import Study
+from layerlag.diagnose.analysis.survey import Survey
+from layerlag.diagnose.analysis.timing import ModelTime, Timing, time_in_engine, time_in_onnxruntime
+from layerlag.diagnose.analysis.walk import calls
+from layerlag.diagnose.engines import registry
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.options import Options
+from layerlag.diagnose.report.base import Finding
+from layerlag.diagnose.report.diagnosis import Replay
+from layerlag.diagnose.report.explanation import Explanation
+from layerlag.kernels.errors import LayerlagError
+
+# For all of a model's replays on one engine, shared out by each layer's count, beyond the fewest rounds.
+_REPLAY_SECONDS = 0.3
+
+
+@dataclass
+class Measurements:
+    times: dict[str, ModelTime] = field(default_factory=dict)
+    profile: Profile | None = None
+    replays: dict[str, list[Replay]] = field(default_factory=dict)
+    hardware_ops: int | None = None
+    explanation: Explanation | None = None
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def measure(study: Study, options: Options) -> Measurements:
+    measured = Measurements()
+    engines = [registry.DEFAULT_ENGINE, *options.engines]
+    if study.survey.readings:
+        _in_onnxruntime(study, options, measured)
+    if study.subject.engine == "mxnet" and _in_mxnet(study, measured):
+        engines.append("mxnet")
+    if study.survey.affected:
+        gpus = registry.gpu_engines()
+        measured.notes += [] if gpus else ["No GPU was found, so no layer was replayed on one."]
+        _replay_affected(study.survey, list(dict.fromkeys(engines + gpus)), options, measured)
+    return measured
+
+
+def time_only(survey: Survey) -> Measurements:
+    measured = Measurements()
+    _time(survey, measured)
+    return measured
+
+
+def _time(survey: Survey, measured: Measurements) -> Timing | None:
+    try:
+        timing = time_in_onnxruntime(survey)
+    except CannotRun as error:
+        measured.notes.append(
+            f"onnxruntime runs the layers but not the whole model, so there are no times: {error}."
+        )
+        return None
+    measured.times["onnxruntime"], measured.profile = timing.model, timing.profile
+    return timing
+
+
+def _in_onnxruntime(study: Study, options: Options, measured: Measurements) -> None:
+    if (timing := _time(study.survey, measured)) is None:
+        return
+    if options.exact:
+        confirmation = confirm(study.survey, timing.session, options.target.lanes)
+        measured.hardware_ops = confirmation.ops
+        measured.notes.append(confirmation.sentence())
+
+
+def _in_mxnet(study: Study, measured: Measurements) -> bool:
+    """Times the model, and says whether MXNet is there to be used."""
+    survey = study.survey
+    if not registry.is_installed("mxnet"):
+        return False
+    try:
+        time = registry.call_in_engine(
+            "mxnet", time_in_engine, "mxnet", study.subject.source, survey.feeds, bool(survey.affected)
+        )
+    except LayerlagError as error:  # nobody asked for it, so it must not stop the diagnosis
+        measured.notes.append(f"MXNet was left out. {error}")
+        return False
+    if isinstance(time, str):
+        measured.notes.append(f"The model was not timed in MXNet: {time}.")
+    else:
+        measured.times["mxnet"] = time
+    return True
+
+
+def _replay_affected(survey: Survey, engines: list[str], options: Options, measured: Measurements) -> None:
+    # Of a layer with several steps, the worst one comes last and stays.
+    worst = {reading.step.layer: reading for reading in sorted(survey.affected, key=lambda r: r.count.ops)}
+    shares = {reading.step: reading.count.ops / survey.subnormal_ops for reading in worst.values()}
+    budget = _REPLAY_SECONDS * (10 if options.thorough else 1)
+    for call in calls(survey.plan.leading_to(shares), survey.feeds, "Replaying the affected layers"):
+        if call.step in shares:
+            replays, notes = replay(
+                survey.plan.case(call), engines, options.threshold, budget * shares[call.step]
+            )
+            measured.replays[call.step.layer] = replays
+            measured.notes += notes

@@ -1,0 +1,32 @@
+"""ONNX operators, grouped by what they do to floats."""
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# An engine runs these without touching the data.
+VIEWS = names("Identity Dropout Reshape Flatten Squeeze Unsqueeze Shape Size")
+# These move values, and change none.
+MOVES = VIEWS | names(
+    "Cast CastLike Compress Concat ConcatFromSequence ConstantOfShape DepthToSpace Expand Gather"
+    " GatherElements GatherND OneHot Pad ReverseSequence ScatterElements ScatterND SequenceAt"
+    " SequenceConstruct SequenceEmpty SequenceInsert"
+    " Slice SpaceToDepth Split SplitToSequence Tile Transpose Trilu Where"
+)
+COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")
+# No multiply, divide or square root, so `subnormal_ops` is 0 whatever the values.
+FREE = (
+    MOVES
+    | COMPARISONS
+    | names(
+        "Abs Add And ArgMax ArgMin Ceil Clip CumSum Floor GlobalMaxPool IsInf IsNaN Max MaxPool Min"
+        " Neg NonZero Not Or Range ReduceL1 ReduceMax ReduceMin ReduceSum Relu Round Sign Sub Sum"
+        " ThresholdedRelu TopK Xor"
+    )
+)
+PRODUCTS = names("Conv ConvTranspose Gemm MatMul")
+RECURRENT = names("GRU LSTM RNN")
+# An engine applies these to a convolution's output while it is still in registers.
+ACTIVATIONS = names("Clip HardSigmoid LeakyRelu Relu Sigmoid Tanh")
+RANDOM = names("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")

@@ -1,0 +1,90 @@
+"""A model opened with its inputs, ready to be run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from layerlag.diagnose.analysis.branches import inline_branches
+from layerlag.diagnose.analysis.memory import check_activation_sizes
+from layerlag.diagnose.analysis.plan import Plan, make_plan
+from layerlag.diagnose.analysis.survey import Survey, survey
+from layerlag.diagnose.graph import Feeds, Shape
+from layerlag.diagnose.inputs import Sample, Samples, load_samples
+from layerlag.diagnose.model import Model, Network
+from layerlag.diagnose.options import Options
+from layerlag.diagnose.progress import announce
+from layerlag.diagnose.source import Source
+from layerlag.kernels.errors import LayerlagError
+
+
+class Subject:
+    """Plans a model for any input, lowering it once for each set of shapes."""
+
+    def __init__(self, source: Source, model: Model | None = None) -> None:
+        announce(f"Reading {source.name}")
+        self.source = source
+        self.model = model or source.open()
+        if self.model.network is None:
+            raise LayerlagError(
+                f"{source.name} holds weights and no graph, so there are no layers to run. "
+                "Name the graph with "
+                "--graph FILE, or a PyTorch model with --module; `layerlag scan` needs neither."
+            )
+        self.network: Network = self.model.network
+        self._latest: tuple[dict[str, Shape], Plan] | None = None
+
+    @property
+    def engine(self) -> str:
+        """The engine that the model's owner most likely runs it in."""
+        if not self.source.folds:
+            return "torch"
+        return "mxnet" if self.model.checkpoint.format == "mxnet" else "onnxruntime"
+
+    @property
+    def notes(self) -> list[str]:
+        return list(self.model.notes)
+
+    def samples(self, options: Options) -> Samples:
+        return load_samples(self.network.inputs, options.inputs, options.shape, options.image)
+
+    def lowered(self, feeds: Feeds) -> Plan:
+        """The plan for these shapes, with every branch still in it."""
+        shapes = {name: value.shape for name, value in feeds.items()}
+        if self._latest is None or self._latest[0] != shapes:
+            self._latest = shapes, make_plan(self.network.lower(shapes), self.source.folds)
+            check_activation_sizes(self._latest[1], feeds)
+        return self._latest[1]
+
+    def plan(self, feeds: Feeds) -> Plan:
+        plan = self.lowered(feeds)
+        graph = inline_branches(plan.graph, feeds, plan.executor)
+        return plan if graph is plan.graph else make_plan(graph, plan.folds, plan.executor)
+
+    def surveys(self, samples: Sequence[Sample], lanes: int) -> Iterator[Survey]:
+        for index, sample in enumerate(samples):
+            stage = f"Counting on input {index + 1} of {len(samples)}" if len(samples) > 1 else "Counting"
+            try:
+                yield survey(self.plan(sample.feeds), sample.feeds, lanes, stage)
+            except LayerlagError as error:
+                raise LayerlagError(f"{self.source.name}, on {sample.source}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Study:
+    """A model and the survey of its worst input."""
+
+    subject: Subject
+    samples: Samples
+    counts: list[int]  # `subnormal_ops` of each sample
+    sample: Sample
+    survey: Survey
+
+
+def study(subject: Subject, samples: Samples, lanes: int) -> Study:
+    counts: list[int] = []
+    worst: tuple[Sample, Survey] | None = None
+    for sample, result in zip(samples.samples, subject.surveys(samples.samples, lanes), strict=True):
+        counts.append(result.subnormal_ops)
+        if worst is None or counts[-1] > worst[1].subnormal_ops:
+            worst = sample, result
+    assert worst is not None
+    return Study(subject, samples, counts, *worst)

@@ -1,0 +1,51 @@
+"""`layerlag clean`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from layerlag.diagnose.cli import input_options as given
+from layerlag.diagnose.cli import output as out
+from layerlag.diagnose.cli import run_options as run
+from layerlag.diagnose.commands.clean import DEFAULT_TOLERANCE, clean_file
+from layerlag.diagnose.options import Options
+from layerlag.diagnose.source import FileSource
+from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
+
+
+def command(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help=run.MODEL_HELP)],
+    destination: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The new weights file.")],
+    inputs: given.InputOption = None,
+    shape: given.ShapeOption = None,
+    graph: given.GraphOption = None,
+    resize: given.ResizeOption = None,
+    layout: given.LayoutOption = None,
+    mean: given.MeanOption = None,
+    scale: given.ScaleOption = None,
+    bgr: given.BgrOption = False,
+    target: run.TargetOption = DEFAULT_TARGET,
+    threshold: Annotated[
+        float | None, typer.Option(metavar="X", help="Zero values below this, in place of the search.")
+    ] = None,
+    tolerance: Annotated[
+        float,
+        typer.Option(metavar="X", help="How far an output may move, relative to its largest magnitude."),
+    ] = DEFAULT_TOLERANCE,
+    force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
+    fail_on: out.FailOnOption = out.FailOn.problem,
+    as_json: out.JsonOption = False,
+    everything: out.AllOption = False,
+    html: out.HtmlOption = None,
+    trace: out.TraceOption = None,
+) -> None:
+    """Write a copy without the values that slow it, and prove that the outputs are the same."""
+    image = given.image_options(resize, layout, mean, scale, bgr)
+    options = Options(inputs=inputs, shape=shape, image=image, target=resolve_target(target))
+    output = out.Output(as_json, everything, html, trace)
+    output.check(model, destination, graph, target, *options.input_paths())
+    with out.showing_progress():
+        report = clean_file(FileSource(model, graph), destination, options, threshold, tolerance, force)
+    output.emit(report)
+    out.exit_on(report, fail_on)

@@ -1,0 +1,70 @@
+"""`assert_fast`: a test of speed that rests on counts, so that it means the same on every machine."""
+
+from os import PathLike
+from typing import Any
+
+from layerlag.diagnose.commands.diagnose import diagnose_model, require_complete
+from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
+from layerlag.diagnose.options import PROBLEM_SLOWDOWN, Options
+from layerlag.diagnose.render.text import counted, percent, printable, times
+from layerlag.diagnose.report.diagnosis import Diagnosis
+from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
+from layerlag.kernels.errors import LayerlagError
+
+_MOST_NAMED = 3
+
+
+def assert_fast(
+    model: Any,
+    inputs: Inputs = None,
+    max_slowdown: float = PROBLEM_SLOWDOWN,
+    *,
+    shape: Shapes = None,
+    graph: str | PathLike[str] | None = None,
+    image: ImageOptions | None = None,
+    target: str | PathLike[str] = DEFAULT_TARGET,
+    allow_partial: bool = False,
+) -> Diagnosis:
+    """Raise AssertionError, naming the layer, the tensor and the fix, if the projected slowdown is too high.
+
+    Nothing is timed, so the returned report has no times. A model with a weighted layer that can't run is
+    no pass: it raises LayerlagError, unless `allow_partial`.
+    """
+    __tracebackhide__ = True
+    if not max_slowdown >= 1:
+        raise LayerlagError(f"max_slowdown is {max_slowdown}, and no model runs below 1.")
+    options = Options(
+        inputs=inputs,
+        shape=shape,
+        image=image or ImageOptions(),
+        target=resolve_target(target),
+        measure=False,
+    )
+    report = diagnose_model(model, graph, options)
+    if report.summary.projected_slowdown > max_slowdown:
+        raise AssertionError("\n".join(map(printable, _failure(report, max_slowdown))))
+    if not allow_partial:
+        require_complete(report, "allow_partial=True")
+    return report
+
+
+def _failure(report: Diagnosis, limit: float) -> list[str]:
+    slowdown = times(report.summary.projected_slowdown)
+    lines = [
+        f"{report.model} has a projected slowdown of {slowdown} on {report.target.name}; "
+        f"the limit is {times(limit)}."
+    ]
+    worst = sorted(report.layers, key=lambda layer: -layer.subnormal_ops)[:_MOST_NAMED]
+    lines += [
+        f"  layer {layer.name} ({layer.op}): {counted(layer.subnormal_ops, 'subnormal operation')}"
+        for layer in worst
+        if layer.subnormal_ops
+    ]
+    lines += [
+        f"  cause {cause.tensor} ({cause.kind}, {percent(cause.share)}): {' → '.join(cause.path)}"
+        for cause in report.causes[:_MOST_NAMED]
+    ]
+    fix = next(
+        finding.fix for finding in report.findings if finding.code == f"subnormal-{report.causes[0].kind}"
+    )
+    return [*lines, *f"Fix: {fix}".splitlines()]

@@ -1,0 +1,166 @@
+"""`clean`: copy a checkpoint without the values that slow it, and prove that it is the same model."""
+
+import math
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from layerlag.diagnose.analysis.outputs import Proof
+from layerlag.diagnose.changes import Cleaned, can_clean, changes_made
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
+from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.formats import open_checkpoint, write_cleaned
+from layerlag.diagnose.inputs import ImageOptions
+from layerlag.diagnose.model import Model
+from layerlag.diagnose.options import Options, check_magnitude
+from layerlag.diagnose.render.text import counted
+from layerlag.diagnose.report.cleaning import Change, Cleaning, CleanSummary
+from layerlag.diagnose.source import FileSource, Source, file_source, is_module
+from layerlag.diagnose.staging import check_destination, publish, staging
+from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
+from layerlag.kernels import floatbits
+from layerlag.kernels.errors import LayerlagError
+
+DEFAULT_TOLERANCE = 1e-6
+
+
+def clean(
+    model: Any,
+    output: str | PathLike[str] | None = None,
+    inputs: Any = None,
+    *,
+    shape: Any = None,
+    graph: str | PathLike[str] | None = None,
+    image: ImageOptions | None = None,
+    target: str | PathLike[str] = DEFAULT_TARGET,
+    threshold: float | None = None,
+    tolerance: float = DEFAULT_TOLERANCE,
+    force: bool = False,
+) -> Cleaning:
+    """Write `model` to `output` with the lowest thresholds that remove its subnormal arithmetic.
+
+    Raises LayerlagError, and writes nothing, if an output moves by more than `tolerance` of its largest
+    magnitude. A torch module with no `output` is cleaned in place: `clean(module, inputs)`.
+    """
+    if is_module(model) and inputs is None and not isinstance(output, str | PathLike):
+        output, inputs = None, output
+    options = Options(
+        inputs=inputs, shape=shape, image=image or ImageOptions(), target=resolve_target(target)
+    )
+    if is_module(model):
+        from layerlag.diagnose.torch_module import clean_module
+
+        check_limits(threshold, tolerance)
+        return clean_module(model, Path(output) if output else None, options, threshold, tolerance, force)
+    if not isinstance(output, str | PathLike):
+        raise LayerlagError("Name the new weights file: clean(model, output, inputs).")
+    return clean_file(file_source(model, graph), Path(output), options, threshold, tolerance, force)
+
+
+def clean_file(
+    source: FileSource, output: Path, options: Options, threshold: float | None, tolerance: float, force: bool
+) -> Cleaning:
+    check_limits(threshold, tolerance)
+    model = source.open()
+    if model.network and model.network.seeded_weights:
+        raise LayerlagError(f"{source.name} is a graph with no weights to clean. Give the weights file.")
+    originals = [model.checkpoint.path, *model.checkpoint.companions, *options.input_paths()]
+    check_destination(output, originals, force)
+    with staging(output) as staged:
+        if model.network is None:
+            files, report = _clean_weights(model, source.name, staged, output, threshold)
+        else:
+            cleaned = run_in_worker(DEFAULT_ENGINE, clean_in_worker, source, options, threshold, staged)
+            assert cleaned.proof
+            files, report = cleaned.files, judge(cleaned, cleaned.proof, tolerance, source.name, output)
+        publish(files, output, originals, force)
+    return report
+
+
+def check_limits(threshold: float | None, tolerance: float) -> None:
+    check_magnitude("--tolerance", tolerance)
+    check_magnitude("--threshold", threshold or 0)
+
+
+def clean_in_worker(
+    source: Source, options: Options, threshold: float | None, out: Path, prove: bool = True
+) -> Cleaned:
+    # The analysis imports onnxruntime, which the caller's process must not.
+    from layerlag.diagnose.analysis.cleaning import clean_into
+
+    return clean_into(source, options, threshold, out, prove)
+
+
+def judge(cleaned: Cleaned, proof: Proof, tolerance: float, model: str, output: Path | None) -> Cleaning:
+    """The report of a cleaning whose outputs are within the tolerance. Raises LayerlagError for any other."""
+    if proof.max_output_change > tolerance:
+        effect = (
+            "changes a label, a shape or a NaN in the outputs"
+            if math.isinf(proof.max_output_change)
+            else f"moves an output by {proof.max_output_change:.2g} of its largest magnitude"
+        )
+        raise LayerlagError(
+            f"{model} was not cleaned, and nothing was written: on {proof.worst_input}, zeroing "
+            f"{_extent(cleaned.changes)} {effect}, and the tolerance is {tolerance:g}. "
+            "Use a lower --threshold or a higher --tolerance, or turn on flush-to-zero instead."
+        )
+    outputs = "are bit-identical" if proof.bit_identical else f"move by at most {proof.max_output_change:.2g}"
+    verdict = (
+        f"Zeroed {_extent(cleaned.changes)}: subnormal operations went from {cleaned.ops_before:,} to "
+        f"{cleaned.ops_after:,}, and the outputs {outputs} on {counted(proof.inputs, 'input')}."
+        if cleaned.changes
+        else "No weight needs cleaning, so no value was changed."
+    )
+    return Cleaning(
+        model=model,
+        output=str(output) if output else None,
+        changes=cleaned.changes,
+        findings=cleaned.findings,
+        notes=cleaned.notes,
+        summary=CleanSummary(
+            verdict=verdict,
+            subnormal_ops_before=cleaned.ops_before,
+            subnormal_ops_after=cleaned.ops_after,
+            max_output_change=proof.max_output_change,
+            bit_identical=proof.bit_identical,
+            inputs_checked=proof.inputs,
+        ),
+    )
+
+
+def _clean_weights(
+    model: Model, name: str, staged: Path, output: Path, threshold: float | None
+) -> tuple[list[Path], Cleaning]:
+    """With no graph there is nothing to run, so only true subnormals go, unless the user says otherwise."""
+    wanted = {
+        tensor.name: floatbits.smallest_normal(tensor.dtype) if threshold is None else threshold
+        for tensor in model.checkpoint.tensors.values()
+        if can_clean(tensor)
+    }
+    changes = changes_made(model.checkpoint, wanted)
+    thresholds = {change.tensor: change.threshold for change in changes}
+    files = write_cleaned(model, thresholds, staged)
+    if left := changes_made(open_checkpoint(staged), thresholds):
+        raise LayerlagError(
+            f"{output} was not written: {left[0].tensor} still had small values when it was read back."
+        )
+    done = f"Zeroed {_extent(changes)}" if changes else "No value needed zeroing"
+    summary = CleanSummary(
+        verdict=f"{done}. There is no graph to run, so the outputs were not checked.",
+        subnormal_ops_before=None,
+        subnormal_ops_after=None,
+        max_output_change=None,
+        bit_identical=None,
+        inputs_checked=0,
+    )
+    notes = [
+        *model.notes,
+        "Products of tiny normal values may still be subnormal. --graph or --module finds those.",
+    ]
+    return files, Cleaning(model=name, output=str(output), changes=changes, summary=summary, notes=notes)
+
+
+def _extent(changes: list[Change]) -> str:
+    return (
+        f"{counted(sum(change.values for change in changes), 'value')} in {counted(len(changes), 'tensor')}"
+    )

@@ -1,0 +1,57 @@
+"""`compare`: what sets a slow checkpoint apart from a fast one of the same network."""
+
+from collections.abc import Sequence
+from os import PathLike
+
+from layerlag.diagnose.commands.diagnose import check_can_run
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, require
+from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
+from layerlag.diagnose.options import DEFAULT_THRESHOLD, Options
+from layerlag.diagnose.report.diagnosis import Comparison
+from layerlag.diagnose.source import Source, file_source
+from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
+from layerlag.probes.machine import Machine, host_machine
+
+
+def compare(
+    slow: str | PathLike[str],
+    fast: str | PathLike[str],
+    inputs: Inputs = None,
+    *,
+    shape: Shapes = None,
+    graph: str | PathLike[str] | None = None,
+    image: ImageOptions | None = None,
+    target: str | PathLike[str] = DEFAULT_TARGET,
+    engines: Sequence[str] = (),
+    threshold: float = DEFAULT_THRESHOLD,
+    exact: bool = False,
+    thorough: bool = False,
+) -> Comparison:
+    """Diagnose `slow`, run `fast` on the same input, and swap weights and activations in the worst layers.
+
+    The other arguments are those of `diagnose`; `graph` serves both models.
+    """
+    options = Options(
+        inputs=inputs,
+        shape=shape,
+        image=image or ImageOptions(),
+        target=resolve_target(target),
+        engines=engines,
+        threshold=threshold,
+        exact=exact,
+        thorough=thorough,
+    )
+    return compare_sources(file_source(slow, graph), file_source(fast, graph), options)
+
+
+def compare_sources(slow: Source, fast: Source, options: Options) -> Comparison:
+    check_can_run(options)
+    return run_in_worker(DEFAULT_ENGINE, _compare, slow, fast, options, host_machine())
+
+
+def _compare(slow: Source, fast: Source, options: Options, machine: Machine) -> Comparison:
+    from layerlag.diagnose.analysis import comparison  # imports onnxruntime
+
+    require(options.engines)
+    return comparison.compare_sources(slow, fast, options, machine)

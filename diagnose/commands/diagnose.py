@@ -1,0 +1,105 @@
+"""`diagnose`: which layers are slow, and why."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, require
+from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
+from layerlag.diagnose.options import DEFAULT_THRESHOLD, Options
+from layerlag.diagnose.render.text import counted
+from layerlag.diagnose.report.diagnosis import Diagnosis
+from layerlag.diagnose.source import Source, file_source, is_module
+from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
+from layerlag.kernels.errors import LayerlagError
+from layerlag.probes.machine import Machine, host_machine
+
+
+def diagnose(
+    model: Any,
+    inputs: Inputs = None,
+    *,
+    shape: Shapes = None,
+    graph: str | PathLike[str] | None = None,
+    image: ImageOptions | None = None,
+    target: str | PathLike[str] = DEFAULT_TARGET,
+    engines: Sequence[str] = (),
+    threshold: float = DEFAULT_THRESHOLD,
+    exact: bool = False,
+    thorough: bool = False,
+    export: str | PathLike[str] | None = None,
+    export_layer: str | None = None,
+) -> Diagnosis:
+    """Run `model`, a path or a torch module, layer by layer, and find what causes subnormal arithmetic.
+
+    `inputs` is a path, an array, a dict of arrays by input name, or a list of those; the report describes
+    the worst. Without any, seeded ones of `shape` are used. Raises LayerlagError where it can't run.
+    """
+    options = Options(
+        inputs=inputs,
+        shape=shape,
+        image=image or ImageOptions(),
+        target=resolve_target(target),
+        engines=engines,
+        threshold=threshold,
+        exact=exact,
+        thorough=thorough,
+        export=Path(export) if export else None,
+        export_layer=export_layer,
+    )
+    return diagnose_model(model, graph, options)
+
+
+def diagnose_model(model: Any, graph: str | PathLike[str] | None, options: Options) -> Diagnosis:
+    if is_module(model):
+        from layerlag.diagnose.torch_module import diagnose_module
+
+        return diagnose_module(model, options)
+    return diagnose_source(file_source(model, graph), options)
+
+
+def diagnose_source(source: Source, options: Options) -> Diagnosis:
+    check_can_run(options)
+    return run_in_worker(DEFAULT_ENGINE, _diagnose, source, options, host_machine())
+
+
+def check_can_run(options: Options) -> None:
+    """Refuse, before the long work, an option that can't be honoured here."""
+    if options.export_layer and not options.export:
+        raise LayerlagError("--export-layer needs --export DIR, the folder to write it in.")
+    if (
+        options.export
+        and options.export.exists()
+        and (options.export.is_file() or any(options.export.iterdir()))
+    ):
+        raise LayerlagError(
+            f"--export {options.export}: it exists and is not an empty folder. Choose another."
+        )
+    if options.exact:
+        from layerlag.probes.trap.tally import obstacle
+
+        if reason := obstacle():
+            raise LayerlagError(f"--exact can't count here: {reason}. Leave it out to use the simulation.")
+
+
+def _diagnose(source: Source, options: Options, machine: Machine) -> Diagnosis:
+    # The analysis imports onnxruntime, which the caller's process must not.
+    from layerlag.diagnose.analysis.diagnosis import diagnose_study
+    from layerlag.diagnose.analysis.study import Subject, study
+
+    require(options.engines)
+    subject = Subject(source)
+    return diagnose_study(study(subject, subject.samples(options), options.target.lanes), options, machine)
+
+
+def require_complete(report: Diagnosis, override: str) -> None:
+    """A diagnosis that left out a layer with weights is no all-clear."""
+    if missed := [layer for layer in report.skipped if layer.has_weights]:
+        first = report.skipped[0]
+        raise LayerlagError(
+            f"{report.model}: this is no all-clear, "
+            f"because {counted(len(missed), 'layer')} with weights did not run "
+            f"({first.layer}: {first.reason}). To accept the part that ran, add {override}."
+        )

@@ -1,0 +1,24 @@
+"""`replay`: one convolution from saved tensors, as it is, flushed and clamped."""
+
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
+from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.options import Options
+from layerlag.diagnose.report.diagnosis import ReplayReport
+from layerlag.probes.machine import Machine, host_machine
+
+
+def replay(
+    weight: str, activation: str, stride: int, pad: int, groups: int, options: Options
+) -> ReplayReport:
+    """`weight` and `activation` are FILE[:KEY]."""
+    return run_in_worker(
+        DEFAULT_ENGINE, _replay, weight, activation, stride, pad, groups, options, host_machine()
+    )
+
+
+def _replay(
+    weight: str, activation: str, stride: int, pad: int, groups: int, options: Options, machine: Machine
+) -> ReplayReport:
+    from layerlag.diagnose.analysis.saved_layer import replay_saved  # imports onnxruntime
+
+    return replay_saved(weight, activation, stride, pad, groups, options, machine)

@@ -1,0 +1,112 @@
+"""ONNX Runtime sessions that leave the calling thread's FP mode alone."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
+from layerlag.diagnose.graph import Graph, to_onnx, values_read
+from layerlag.kernels.fpmode import flush_mode, get_flush
+
+Session = Any
+_LARGEST_INLINE = 4096
+
+
+def session_options(optimise: bool = True, threads: int = 1) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def open_session(model: onnx.ModelProto | Path, options: Any = None) -> Session:
+    """Raises CannotRun where the runtime rejects the model."""
+    source = str(model) if isinstance(model, Path) else model.SerializeToString()
+    with flush_mode(get_flush()):  # a process's first session sets the mode of its thread
+        try:
+            return onnxruntime.InferenceSession(
+                source, options or session_options(), providers=["CPUExecutionProvider"], enable_fallback=0
+            )
+        except Exception as error:
+            raise CannotRun(runtime_message(error)) from None
+
+
+def runtime_message(error: Exception) -> str:
+    """The runtime's own words, less its status codes, source paths and C++ signatures."""
+    text = " ".join(str(error).split()).rpartition("Status Message: ")[2]
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
+    text = re.sub(
+        r"\S+\.(?:cc|h):\d+ (?:.*? was false\. |.*onnxruntime::\S+\(.*?\)(?: const)? |\w+ )?", "", text
+    )
+    return text[:300].rstrip(". ")
+
+
+def case_model(case: LayerCase) -> onnx.ModelProto:
+    """The layer as a model of its own, with its weights stored."""
+    return make_model(
+        [case.node],
+        [describe_value(name, value, with_shape=True) for name, value in case.feeds.items()],
+        [numpy_helper.from_array(value, name) for name, value in case.constants.items()],
+        case.opsets,
+        case.functions,
+    )
+
+
+def make_model(
+    nodes: Sequence[onnx.NodeProto],
+    inputs: Sequence[onnx.ValueInfoProto],
+    initializers: Sequence[onnx.TensorProto],
+    opsets: Mapping[str, int],
+    functions: Sequence[onnx.FunctionProto] = (),
+) -> onnx.ModelProto:
+    """A model whose outputs are those of its last node."""
+    outputs = [onnx.ValueInfoProto(name=name) for name in nodes[-1].output if name]
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    return helper.make_model(
+        helper.make_graph(nodes, "layer", inputs, outputs, initializers),
+        opset_imports=imports,
+        ir_version=max(8, helper.find_min_ir_version_for(imports, ignore_unknown=True)),
+        functions=functions,
+    )
+
+
+def describe_value(name: str, value: Any, with_shape: bool = False) -> onnx.ValueInfoProto:
+    if isinstance(value, np.ndarray):
+        element = helper.np_dtype_to_tensor_dtype(value.dtype)
+        return helper.make_tensor_value_info(name, element, value.shape if with_shape else None)
+    if isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value):
+        element = helper.np_dtype_to_tensor_dtype(value[0].dtype if value else np.dtype(np.float32))
+        return helper.make_tensor_sequence_value_info(name, element, None)
+    raise CannotRun("it reads a value that is neither a tensor nor a sequence")
+
+
+def write_model(graph: Graph, folder: Path) -> Path:
+    """Save the graph with its weights in a side file, one at a time, so that any size fits."""
+    model = to_onnx(Graph(graph.nodes, {}, graph.inputs, graph.outputs, graph.opsets, graph.functions))
+    read = {name for node in graph.nodes for name in values_read(node.proto)} | set(graph.outputs)
+    with (folder / "weights").open("wb") as weights:
+        for name in (name for name in graph.constants if name in read):
+            value = graph.constants[name].load()
+            if value.nbytes <= _LARGEST_INLINE or value.dtype.kind not in "fiu":
+                model.graph.initializer.append(numpy_helper.from_array(value, name))
+                continue
+            tensor = model.graph.initializer.add(
+                name=name,
+                dims=value.shape,
+                data_type=helper.np_dtype_to_tensor_dtype(value.dtype),
+                data_location=onnx.TensorProto.EXTERNAL,
+            )
+            offset = weights.seek(-weights.tell() % 64, 1)
+            for key, entry in (("location", "weights"), ("offset", offset), ("length", value.nbytes)):
+                tensor.external_data.add(key=key, value=str(entry))
+            weights.write(np.ascontiguousarray(value).data)
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    return folder / "model.onnx"

@@ -1,0 +1,90 @@
+"""The engines by name. To add one, write its module and add its line here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from layerlag.diagnose.engines.worker import current_worker, run_in_worker
+from layerlag.kernels.errors import LayerlagError
+
+if TYPE_CHECKING:
+    from layerlag.diagnose.engines.protocol import Engine
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+DEFAULT_ENGINE = "onnxruntime"
+
+
+@dataclass(frozen=True)
+class _Entry:
+    module: str
+    attribute: str = "ENGINE"
+    library: str | None = None  # the optional package that it needs
+    gpu: bool = False
+
+
+ENGINES = {
+    "onnxruntime": _Entry("onnxruntime"),
+    "mxnet": _Entry("mxnet", library="mxnet"),
+    "torch": _Entry("torch", library="torch"),
+    "native": _Entry("kernels", "NATIVE"),
+    "im2col": _Entry("kernels", "IM2COL"),
+    "opencl": _Entry("kernels", "OPENCL", library="pyopencl", gpu=True),
+    "cuda": _Entry("kernels", "CUDA", library="cuda", gpu=True),
+}
+
+
+def load_engine(name: str) -> "Engine":
+    """Only for use in that engine's worker."""
+    return getattr(import_module(f"{__package__}.{ENGINES[name].module}"), ENGINES[name].attribute)
+
+
+def call_in_engine(name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call `function` in the engine's worker, which may be this process."""
+    return (
+        function(*args, **kwargs)
+        if current_worker() == name
+        else run_in_worker(name, function, *args, **kwargs)
+    )
+
+
+def check_names(names: Sequence[str]) -> None:
+    if isinstance(names, str):
+        raise LayerlagError(f"`engines` takes a list of names, such as [{names!r}].")
+    for name in names:
+        if name not in ENGINES:
+            raise LayerlagError(f"--engine {name}: no such engine. Choose from {', '.join(ENGINES)}.")
+
+
+def require(names: Sequence[str]) -> None:
+    """Raises LayerlagError, with the install command, for the first that is missing."""
+    for name in names:
+        call_in_engine(name, _device, name)
+
+
+def is_installed(name: str) -> bool:
+    library = ENGINES[name].library
+    return library is None or find_spec(library) is not None
+
+
+def gpu_engines() -> list[str]:
+    """The engines that have a real GPU."""
+    return [name for name, entry in ENGINES.items() if entry.gpu and is_installed(name) and _has_gpu(name)]
+
+
+def _has_gpu(name: str) -> bool:
+    try:
+        return call_in_engine(name, _on_gpu, name)
+    except LayerlagError:  # a broken driver must not stop a diagnosis that didn't ask for it
+        return False
+
+
+def _device(name: str) -> str:
+    return load_engine(name).device()
+
+
+def _on_gpu(name: str) -> bool:
+    return load_engine(name).on_gpu()

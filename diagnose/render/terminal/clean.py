@@ -1,0 +1,29 @@
+"""The result of `clean` in the terminal."""
+
+from rich.console import Console
+
+from layerlag.diagnose.render.terminal.parts import print_findings, print_notes, table
+from layerlag.diagnose.render.text import counted, plain
+from layerlag.diagnose.report.cleaning import Cleaning
+
+_MOST_ROWS = 8
+
+
+def render(console: Console, report: Cleaning, everything: bool) -> None:
+    console.print(plain(report.summary.verdict, "bold"))
+    changes = report.changes if everything else sorted(report.changes, key=lambda c: -c.values)[:_MOST_ROWS]
+    if changes:
+        grid = table("tensor", "threshold", "values zeroed", numeric=(1, 2))
+        for change in changes:
+            grid.add_row(plain(change.tensor), f"{change.threshold:.3g}", f"{change.values:,}")
+        console.print()
+        console.print(grid)
+    if rest := len(report.changes) - len(changes):
+        console.print(plain(f"and {counted(rest, 'more tensor')}; --all lists them", "dim"))
+    if report.findings:
+        console.print()
+        print_findings(console, report.findings)
+    print_notes(console, report.notes)
+    if report.output:
+        console.print()
+        console.print(plain(f"Wrote {report.output}"), soft_wrap=True)

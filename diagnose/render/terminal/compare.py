@@ -1,0 +1,70 @@
+"""Two checkpoints side by side in the terminal."""
+
+from rich.console import Console
+
+from layerlag.diagnose.render.terminal.diagnosis import print_causes, print_closing
+from layerlag.diagnose.render.terminal.parts import table
+from layerlag.diagnose.render.text import duration, plain, times
+from layerlag.diagnose.report.diagnosis import Comparison, Swap
+
+_MOST_ROWS = 3
+
+
+def render(console: Console, report: Comparison, everything: bool) -> None:
+    print_experiment(console, report, everything)
+    if report.reaches("problem") or everything:
+        print_causes(console, report, everything)
+    print_closing(console, report, everything)
+
+
+def print_experiment(console: Console, report: Comparison, everything: bool) -> None:
+    console.print(plain(report.conclusion, "bold"))
+    _print_pairs(console, report, everything)
+    layers = list(dict.fromkeys(swap.layer for swap in report.swaps))
+    for layer in layers if everything else layers[:1]:
+        _print_swaps(console, report, layer)
+
+
+def _print_pairs(console: Console, report: Comparison, everything: bool) -> None:
+    slow, fast = report.summary, report.fast_summary
+    grid = table("subnormal ops, measured time", "slow", "", "fast", "", numeric=range(1, 5))
+    grid.add_row(
+        "whole model", *_cells(slow.subnormal_ops, slow.seconds), *_cells(fast.subnormal_ops, fast.seconds)
+    )
+    differing = sorted(
+        (p for p in report.pairs if p.slow_ops != p.fast_ops), key=lambda p: p.fast_ops - p.slow_ops
+    )
+    for pair in report.pairs if everything else differing[:_MOST_ROWS]:
+        grid.add_row(
+            plain(pair.name),
+            *_cells(pair.slow_ops, pair.slow_seconds),
+            *_cells(pair.fast_ops, pair.fast_seconds),
+        )
+    grid.add_row(
+        plain(f"projected on {report.target.name}"),
+        "",
+        times(slow.projected_slowdown),
+        "",
+        times(fast.projected_slowdown),
+    )
+    console.print()
+    console.print(grid)
+    if report.first_difference:
+        console.print(plain(f"They first part at {report.first_difference}."))
+
+
+def _print_swaps(console: Console, report: Comparison, layer: str) -> None:
+    grid = table(layer, "slow activations", "", "fast activations", "", numeric=range(1, 5))
+    for suffix, swaps in (("", report.swaps), (", clamped", report.clamped_swaps)):
+        for weights in ("slow", "fast"):
+            row: list[Swap] = [swap for swap in swaps if (swap.layer, swap.weights) == (layer, weights)]
+            grid.add_row(
+                f"{weights} weights{suffix}",
+                *(c for swap in row for c in _cells(swap.subnormal_ops, swap.seconds)),
+            )
+    console.print()
+    console.print(grid)
+
+
+def _cells(ops: int, seconds: float | None) -> tuple[str, str]:
+    return f"{ops:,}", "" if seconds is None else duration(seconds)
