@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 # Small enough to stay in a core's cache between being read and being counted.
-CHUNK_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 20
 
 # `statistic`: BatchNorm's running mean or variance. `filters`: a convolution's weights, output channels
 # first. `optimiser`: training state that inference never reads. `weight`: anything else that a graph reads.

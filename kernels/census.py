@@ -35,7 +35,7 @@ class Census:
 def census(array: np.ndarray, tiny_below: float = floatbits.TINY) -> Census:
     """One read of the array, with no copy unless it is strided or byte-swapped."""
     if not floatbits.is_float(array.dtype):
-        return Census(size=array.size, zero=array.size - int(np.count_nonzero(array)))
+        return _census_of_others(array)
     bounds = _bounds(array.dtype, tiny_below)
     total = Census()
     for bits in _contiguous_bits(array):
@@ -56,6 +56,21 @@ def exponent_histogram(array: np.ndarray) -> dict[int, int]:
             subnormals = magnitudes[(fields == 0) & (magnitudes != 0)].astype(np.float64)
             counts[:mantissa] += np.bincount(np.frexp(subnormals)[1] - 1, minlength=mantissa)
     return {int(index) + 1 - bias - mantissa: int(counts[index]) for index in np.flatnonzero(counts)}
+
+
+def _census_of_others(array: np.ndarray) -> Census:
+    """A complex value is classed by its larger part. An 8-bit float's subnormals are harmless."""
+    if array.dtype.kind == "c" and floatbits.is_float(array.real.dtype):
+        magnitudes = np.maximum(floatbits.magnitude_bits(array.real), floatbits.magnitude_bits(array.imag))
+        return census(np.asarray(magnitudes).view(array.real.dtype.newbyteorder("=")))
+    if array.dtype.itemsize == 1 and array.dtype.kind not in "biuSU":
+        # ml_dtypes classifies one value at a time, so classify the 256 codes and count those.
+        with np.errstate(invalid="ignore"):
+            codes = np.arange(256, dtype=np.uint8).view(array.dtype).astype(np.float32)
+        uses = np.bincount(array.view(np.uint8).ravel(), minlength=256)
+        zero = floatbits.magnitude_bits(codes) == 0
+        return Census(array.size, zero=int(uses[zero].sum()), nonfinite=int(uses[~np.isfinite(codes)].sum()))
+    return Census(size=array.size, zero=array.size - int(np.count_nonzero(array)))
 
 
 @cache

@@ -9,17 +9,18 @@ SMALLEST_NORMAL = 2.0**-126
 # The square root of the above: a product of two larger values cannot underflow.
 TINY = 2.0**-63
 
-_MANTISSA_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# By scalar type, since a dtype works out its name anew each time, which takes microseconds.
+_MANTISSA_BITS: dict[type, int] = {np.float16: 10, ml_dtypes.bfloat16: 7, np.float32: 23, np.float64: 52}
 
 
 def is_float(dtype: np.dtype) -> bool:
     """Whether this is float16, bfloat16, float32 or float64, in either byte order."""
-    return dtype.name in _MANTISSA_BITS
+    return dtype.type in _MANTISSA_BITS
 
 
 def mantissa_bits(dtype: np.dtype) -> int:
-    return _MANTISSA_BITS[dtype.name]
+    return _MANTISSA_BITS[dtype.type]
 
 
 def exponent_bias(dtype: np.dtype) -> int:

@@ -7,9 +7,13 @@ from pathlib import Path
 
 from layerlag.diagnose.formats.identify import Identified, identify
 from layerlag.diagnose.formats.names import natural_key
+from layerlag.diagnose.formats.placeholders import PlaceholderError
 from layerlag.diagnose.formats.registry import is_named_like_a_model
 from layerlag.diagnose.formats.shards import shard_paths
 from layerlag.kernels.errors import LayerlagError
+
+# Hugging Face's trainer saves its options in PyTorch's format, beside the weights of every checkpoint.
+_NOT_MODELS = ("training_args.bin",)
 
 
 class Folder:
@@ -19,20 +23,25 @@ class Folder:
         self.weights: list[Identified] = []
         self.graphs: list[Identified] = []
         self.errors: dict[Path, LayerlagError] = {}
-        for path in sorted(paths, key=natural_key):
+        for path in sorted((path for path in paths if path.name not in _NOT_MODELS), key=natural_key):
             try:
                 found = identify(path)
                 (self.graphs if found.is_graph else self.weights).append(found)
             except LayerlagError as error:
-                if is_named_like_a_model(path):
+                if is_named_like_a_model(path, loosely=isinstance(error, PlaceholderError)):
                     self.errors[path] = error
+
+
+def is_folder(path: str | os.PathLike[str]) -> bool:
+    """Unlike Path.is_dir, false for an overlong name or a loop of links."""
+    return os.path.isdir(path)  # noqa: PTH112
 
 
 def files_in(folder: Path) -> list[Path]:
     """Leaves out hidden files. Empty for a folder that can't be listed."""
     try:
         with os.scandir(folder) as entries:
-            return [folder / entry.name for entry in entries if entry.name[0] != "." and not entry.is_dir()]
+            return [folder / entry.name for entry in entries if entry.name[0] != "." and not is_folder(entry)]
     except OSError:
         return []
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from layerlag.diagnose.formats.reader import decode_text
+from layerlag.diagnose.formats.placeholders import check_not_placeholder
 from layerlag.diagnose.formats.registry import FORMATS, Format
 from layerlag.kernels.errors import LayerlagError
 
@@ -12,12 +12,6 @@ _HEAD_BYTES = 4096
 _UNPACK = "Unpack it first."
 _EXPORT = "Export the model to ONNX or safetensors."
 _FOREIGN = (
-    (rb"version https://git-lfs", "a Git LFS pointer, not the model itself", "Run `git lfs pull`."),
-    (
-        rb"(\.\./)*(\.git)?/annex/objects/",
-        "a git-annex pointer, not the model itself",
-        "Run `git annex get`.",
-    ),
     (rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", "a compressed archive", _UNPACK),
     (rb".{257}ustar", "a tar archive", _UNPACK),
     (rb"PK\x03\x04", "a zip archive that holds neither PyTorch nor NumPy data", _UNPACK),
@@ -45,13 +39,7 @@ class Identified:
 def identify(path: Path) -> Identified:
     """Raises LayerlagError, with what the file is instead, where it is of no known format."""
     head = _head(path)
-    if not head:
-        raise LayerlagError(f"{path} is empty. Download or export it again.")
-    if re.match(r"\s*<(!doctype|html|head|body|\?xml|!--)", decode_text(head), re.IGNORECASE):
-        raise LayerlagError(
-            f"{path} is an HTML or XML page, such as an error page saved in place of a download. "
-            "Download the raw file again."
-        )
+    check_not_placeholder(path, head)
     for entry in FORMATS:
         if entry.weights.recognises(path, head):
             return Identified(path, entry)

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from layerlag.diagnose.formats.folder import Folder, files_in, without_parts
+from layerlag.diagnose.formats.folder import Folder, files_in, is_folder, without_parts
 from layerlag.diagnose.formats.identify import Identified, identify
 from layerlag.diagnose.formats.names import listed, series_key
 from layerlag.diagnose.formats.pairing import find_graph, find_weights
@@ -22,8 +22,8 @@ class Located:
 
 
 def locate(path: Path, graph: Path | None = None) -> Located:
-    named = _named_graph(graph) if graph else None
-    if os.path.isdir(path):  # noqa: PTH112 - unlike Path's, it is false for an overlong name
+    named = named_graph(graph) if graph else None
+    if is_folder(path):
         return _among(path, Folder(files_in(path)), named)
     if not os.path.lexists(path) and (matches := with_prefix(path)):
         return _among(path, Folder(matches), named)
@@ -41,7 +41,7 @@ def with_prefix(prefix: Path) -> list[Path]:
     return [path for path in files_in(prefix.parent) if pattern.fullmatch(path.name)]
 
 
-def _named_graph(path: Path) -> Identified:
+def named_graph(path: Path) -> Identified:
     found = identify(path)
     if not found.is_graph:
         raise LayerlagError(f"{path} holds weights. --graph takes an MXNet symbol file or a Caffe prototxt.")

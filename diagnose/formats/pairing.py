@@ -1,7 +1,8 @@
 """Finds the graph that belongs to some weights, and the weights that belong to a graph."""
 
+import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from layerlag.diagnose.checkpoint import Role
 from layerlag.diagnose.formats.folder import Folder, files_in
@@ -15,19 +16,20 @@ _PAIRED_SHARE = 0.5
 
 def find_graph(weights: Identified, folder: Folder | None = None) -> Identified | None:
     """The graph of the usual name, or else the one beside the weights that reads their tensors."""
-    if not (usual := weights.format.graph_beside(weights.path)):
+    if not weights.format.graph_naming:
         return None
-    if usual.exists() and (found := identify(usual)).is_graph:
-        return found
-    folder = folder or Folder(files_in(weights.path.parent))
-    graphs = [graph for graph in folder.graphs if graph.format.name == weights.format.graph_format]
+    return _usual_graph(weights) or graph_among(
+        weights, (folder or Folder(files_in(weights.path.parent))).graphs
+    )
+
+
+def graph_among(weights: Identified, candidates: Iterable[Identified]) -> Identified | None:
+    graphs = [graph for graph in candidates if graph.format.name == weights.format.graph_format]
     if named := [graph for graph in graphs if _are_named_alike(weights, graph)]:
         return named[0]
     stored = weights.format.weights.read(weights.path).tensors if graphs else {}
-    shares = {graph: _share(graph, stored) for graph in graphs}
-    ranks = {
-        graph: (share, *_merit(weights, graph)) for graph, share in shares.items() if share >= _PAIRED_SHARE
-    }
+    shares = _fitting(graphs, lambda graph: _share(graph, stored))
+    ranks = {graph: (share, *_merit(weights, graph)) for graph, share in shares.items()}
     best = [graph for graph, rank in ranks.items() if rank == max(ranks.values())]
     if len({graph.path.read_bytes() for graph in best}) > 1:
         raise LayerlagError(
@@ -43,9 +45,8 @@ def find_weights(graph: Identified, folder: Folder | None = None) -> list[Identi
     candidates = [found for found in folder.weights if found.format.graph_format == graph.format.name]
     if named := [found for found in candidates if _are_named_alike(found, graph)]:
         return named
-    shares = {found: _share(graph, found.format.weights.read(found.path).tensors) for found in candidates}
-    least = max([_PAIRED_SHARE, *shares.values()])
-    fitting = [found for found, share in shares.items() if share >= least]
+    shares = _fitting(candidates, lambda found: _share(graph, found.format.weights.read(found.path).tensors))
+    fitting = [found for found, share in shares.items() if share == max(shares.values())]
     # Falling back to seeded weights would hide that the real ones are damaged.
     for path, error in folder.errors.items() if not fitting else ():
         if path.name.lower().endswith(graph.format.suffixes):
@@ -57,9 +58,32 @@ def graph_roles(graph: Identified) -> Mapping[str, Role]:
     return graph.format.graphs.graph_tensors(graph.path)
 
 
+def _usual_graph(weights: Identified) -> Identified | None:
+    """Raises where the file of that name is damaged, since the weights would then pass for graphless."""
+    usual = weights.format.graph_beside(weights.path)
+    found = identify(usual) if usual and usual != weights.path and os.path.lexists(usual) else None
+    return found if found and found.is_graph else None
+
+
 def _are_named_alike(weights: Identified, graph: Identified) -> bool:
     usual = weights.format.graph_beside(weights.path)
     return usual is not None and usual.name.casefold() == graph.path.name.casefold()
+
+
+def _fitting(
+    candidates: Iterable[Identified], share: Callable[[Identified], float]
+) -> dict[Identified, float]:
+    """The candidates that fit, with their shares. A damaged one is an error only where no other fits."""
+    shares, errors = {}, []
+    for candidate in candidates:
+        try:
+            shares[candidate] = share(candidate)
+        except LayerlagError as error:
+            errors.append(error)
+    fitting = {candidate: value for candidate, value in shares.items() if value >= _PAIRED_SHARE}
+    if errors and not fitting:
+        raise errors[0]
+    return fitting
 
 
 def _share(graph: Identified, stored: Collection[str]) -> float:

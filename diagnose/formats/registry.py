@@ -53,12 +53,16 @@ FORMATS = (
     Format("npz", (".npz",), "mxnet", _SYMBOL, is_model=False),
     Format("mxnet", (".params", ".nd"), "mxnet", _SYMBOL),
     Format("onnx", (".onnx",), "onnx"),
-    # Format("caffe", (".caffemodel",), "caffe", ("", ".prototxt")),
+    Format("caffe", (".caffemodel",), "caffe", ("", ".prototxt")),
 )
 
 
-def is_named_like_a_model(path: Path) -> bool:
-    """Whether an unreadable file in a folder is a damaged checkpoint, and not just some other file."""
-    # macOS leaves a "._" file of metadata beside each file that it copies to another file system.
-    named = any(path.name.lower().endswith(entry.suffixes) for entry in FORMATS)
-    return named and not path.name.startswith("._")
+def is_named_like_a_model(path: Path, loosely: bool = False) -> bool:
+    """Whether an unreadable file in a folder is a damaged model, and not just some other file.
+
+    `loosely` adds the names that models share with other files.
+    """
+    suffixes = [suffix for entry in FORMATS for suffix in entry.suffixes]
+    if loosely:
+        suffixes += [".bin", *(entry.graph_naming[1] for entry in FORMATS if entry.graph_naming)]
+    return path.name.lower().endswith(tuple(suffixes))

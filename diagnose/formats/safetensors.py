@@ -5,6 +5,8 @@ NumPy side can't load bfloat16.
 """
 
 import math
+import re
+from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +39,8 @@ write = write_patched
 
 
 def recognises(path: Path, head: bytes) -> bool:
-    return head[8:9] == b"{" and (head[4:8] == bytes(4) or head[9:10] == b'"') and not head[:8].isspace()
+    is_text = head[:8].isascii() and 0 not in head[:8]
+    return bool(re.match(rb'\{\s*("|\}|$)', head[8:])) and not is_text and not head.startswith(BOM_UTF8)
 
 
 def read(path: Path) -> Checkpoint:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from layerlag.diagnose.formats.folder import files_in
+from layerlag.diagnose.formats.folder import files_in, is_folder
 from layerlag.diagnose.formats.identify import UnknownFormatError, identify
 from layerlag.diagnose.formats.names import listed, natural_key
 from layerlag.diagnose.formats.opening import open_checkpoint, read_array, split_key
@@ -81,7 +81,7 @@ def _typed(text: str, names: Collection[str], name: str) -> Iterator[Source]:
     if key is not None:
         name = name or (key if key in names else "")
         yield Source(f"{path.name}:{key}", {name: read_array(text)})
-    elif os.path.isdir(path):  # noqa: PTH112 - unlike Path's, it is false for an overlong name
+    elif is_folder(path):
         files = [file for file in sorted(files_in(path), key=natural_key) if _is_input(file)]
         if not files:
             raise LayerlagError(f"{path} holds no images or arrays. Give a folder that does, or a file.")
@@ -105,7 +105,7 @@ def _holds_arrays(path: Path) -> bool:
 def _is_image(path: Path) -> bool:
     from layerlag.diagnose.inputs.images import is_image  # Pillow is slow to import
 
-    return os.path.isfile(path) and is_image(path)  # noqa: PTH113
+    return path.is_file() and is_image(path)
 
 
 def _file(path: Path, names: Collection[str], name: str) -> Source:

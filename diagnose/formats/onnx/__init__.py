@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 __all__ = ["graph_tensors", "read", "read_model", "recognises", "recognises_graph", "write"]
 
 _IR_VERSION, _MODEL_VERSION = 1, 5
-_NEWEST_PLAUSIBLE_IR = 64
+_NEWEST_PLAUSIBLE_IR = _HIGHEST_PLAUSIBLE_FIELD = 40
 
 
 def recognises(path: Path, head: bytes) -> bool:
@@ -27,6 +27,7 @@ def recognises(path: Path, head: bytes) -> bool:
         len(versions) == 1
         and 0 < versions[0] <= _NEWEST_PLAUSIBLE_IR
         and all(field.kind == wire.BYTES or field.number in (_IR_VERSION, _MODEL_VERSION) for field in found)
+        and all(field.number <= _HIGHEST_PLAUSIBLE_FIELD for field in found)
     )
 
 

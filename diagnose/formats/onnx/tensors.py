@@ -22,10 +22,10 @@ from layerlag.diagnose.formats.limits import (
     damaged,
     truncated,
 )
+from layerlag.diagnose.formats.placeholders import check_not_placeholder
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.formats.wire import Field, Message
 from layerlag.kernels import floatbits
-from layerlag.kernels.errors import LayerlagError
 
 # Field numbers, from onnx.proto.
 NAME, SPARSE_VALUES = 8, 1
@@ -128,8 +128,7 @@ def _external(message: Message, name: str, count: int, itemsize: int) -> tuple[E
     end, size = int(offset) + max(int(length), count * itemsize), data.stat().st_size
     if end > size:
         with data.open("rb") as file:
-            if file.read(23) == b"version https://git-lfs":
-                raise LayerlagError(f"{data} is a Git LFS pointer, not the data itself. Run `git lfs pull`.")
+            check_not_placeholder(data, file.read(256))
         raise truncated(data, name, end, size)
     if 0 < int(length) < count * itemsize:
         raise damaged(path, f"the external data of {name} is too short for its shape")

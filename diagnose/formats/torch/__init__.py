@@ -30,7 +30,8 @@ def read(path: Path) -> Checkpoint:
         )
     from layerlag.diagnose.formats.torch.tensors import read_tensors
 
-    return Checkpoint(path, "torch", read_tensors(path))
+    tensors = read_tensors(path)
+    return Checkpoint(path, "torch", tensors, notes=() if tensors else (f"{path.name} holds no tensors.",))
 
 
 def write(checkpoint: Checkpoint, thresholds: Mapping[str, float], out: Path) -> list[Path]:

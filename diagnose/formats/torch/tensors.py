@@ -21,7 +21,6 @@ from layerlag.diagnose.formats.names import unique_name
 from layerlag.diagnose.formats.torch.loading import load_weights_only
 from layerlag.diagnose.formats.torch.storages import LegacyStorages, ZipStorages
 from layerlag.kernels import floatbits
-from layerlag.kernels.errors import LayerlagError
 
 _OPTIMISER = re.compile(r"(^|\.)((\w+_)?(optim|optimi[sz]ers?|opt)(_\w+)?\.|state\.\d+\.)", re.IGNORECASE)
 
@@ -43,8 +42,6 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         check_limit(path, "tensors or more", len(tensors) + 1, MAX_TENSORS)
         name = unique_name(name or path.stem, tensors)
         tensors[name] = _tensor(path, name, _stored_values(value), offset_of)
-    if not tensors:
-        raise LayerlagError(f"{path} holds no tensors. Save the model's state_dict().")
     return tensors
 
 

@@ -1,0 +1,49 @@
+"""`scan`: the census of every stored tensor, without running anything."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from layerlag.diagnose import progress
+from layerlag.diagnose.report.base import SEVERITIES
+from layerlag.diagnose.report.scan import FileScan, Scan, Unreadable
+from layerlag.diagnose.scanning.discovery import Job, discover
+from layerlag.diagnose.scanning.findings import file_findings, trend_findings
+from layerlag.diagnose.scanning.parallel import scan_here, scan_on_dask
+from layerlag.diagnose.scanning.trend import find_trends
+from layerlag.kernels.errors import LayerlagError
+
+PathName = str | os.PathLike[str]
+
+
+def scan(
+    *paths: PathName | Iterable[PathName],
+    graph: PathName | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+) -> Scan:
+    """Count the subnormal, tiny, zero and non-finite values in files, prefixes, folders and globs.
+
+    A file that can't be read goes into the report's `errors`. If none can, LayerlagError is raised.
+    `jobs` is the number of threads, and `scheduler` the address of a Dask cluster to use in their place.
+    """
+    given = [
+        os.fspath(p) for item in paths for p in ([item] if isinstance(item, str | os.PathLike) else item)
+    ]
+    if not given:
+        raise LayerlagError("There is nothing to scan. Give a file, a folder or a glob.")
+    if jobs is not None and jobs < 1:
+        raise LayerlagError(f"--jobs {jobs} is too few. Give 1 or more.")
+    progress.announce("Finding checkpoints")
+    found = discover(given, Path(graph) if graph else None)
+    work = [item for item in found if isinstance(item, Job)]
+    results = scan_on_dask(work, scheduler) if scheduler and work else scan_here(work, jobs)
+    files = [result for result in results if isinstance(result, FileScan)]
+    errors = [item for item in (*found, *results) if isinstance(item, Unreadable)]
+    if not files:
+        raise LayerlagError("\n".join(error.message for error in errors))
+    trends = find_trends(files)
+    findings = [finding for trend in trends for finding in trend_findings(trend)]
+    findings += [finding for file in files for finding in file_findings(file)]
+    findings.sort(key=lambda finding: -SEVERITIES.index(finding.severity))
+    return Scan(files=files, errors=errors, trends=trends, findings=findings)

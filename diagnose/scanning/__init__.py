@@ -1,0 +1,1 @@
+"""The steps of `scan`: find the files, count each one's tensors, and say what the counts mean."""

@@ -1,0 +1,143 @@
+"""The census of one file, in bounded memory."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+
+import numpy as np
+
+from layerlag.diagnose.checkpoint import Checkpoint, Role, Tensor
+from layerlag.diagnose.formats.extents import stream_extents
+from layerlag.diagnose.formats.identify import Identified
+from layerlag.diagnose.formats.pairing import graph_among, graph_roles
+from layerlag.diagnose.report.scan import FileScan, TensorScan, Unreadable
+from layerlag.diagnose.scanning.discovery import Job
+from layerlag.diagnose.scanning.roles import is_suspect, tensor_role
+from layerlag.kernels import floatbits
+from layerlag.kernels.census import Census, census
+from layerlag.kernels.errors import LayerlagError
+
+# Long enough to hide the cost of handing it to a thread, and short enough to share out evenly.
+_PIECE_BYTES = 32 << 20
+
+Piece = Callable[[], Iterator[np.ndarray]]
+# Applies a function to each piece and keeps their order, as the built-in `map` does.
+Mapper = Callable[[Callable[[Piece], Census], Iterable[Piece]], Iterable[Census]]
+
+
+def scan_file(job: Job, mapper: Mapper = map) -> FileScan | Unreadable:
+    path = job.file.path
+    try:
+        return _scan(job, mapper)
+    except LayerlagError as error:
+        return Unreadable(path=str(path), message=str(error))
+    except OSError as error:
+        return Unreadable(
+            path=str(path), message=f"{error.filename or path} can't be read: {error.strerror}."
+        )
+    except MemoryError:
+        return Unreadable(
+            path=str(path), message=f"{path} needs more memory than there is. Try a larger machine."
+        )
+
+
+def _scan(job: Job, mapper: Mapper) -> FileScan:
+    file = job.file
+    if file.is_graph:
+        graph_roles(file)  # raises if it is damaged
+        note = f"{file.path} is a graph with no weights. `layerlag diagnose` can still check its layout."
+        return FileScan(
+            path=str(file.path), format=file.format.name, tensors=[], graph=str(file.path), notes=[note]
+        )
+    checkpoint = file.format.weights.read(file.path)
+    graph, roles, notes = _graph_facts(job, checkpoint)
+    tensors = list(checkpoint.tensors.values())
+    pieces = [(index, piece) for index, tensor in enumerate(tensors) for piece in _pieces(tensor)]
+    counts = [Census()] * len(tensors)
+    for (index, _), count in zip(pieces, mapper(_count, [piece for _, piece in pieces]), strict=True):
+        counts[index] += count
+    return FileScan(
+        path=str(file.path),
+        format=checkpoint.format,
+        tensors=[
+            _described(t, count, tensor_role(t, roles)) for t, count in zip(tensors, counts, strict=True)
+        ],
+        graph=str(graph.path) if graph else None,
+        notes=[*checkpoint.notes, *notes],
+    )
+
+
+def _graph_facts(job: Job, checkpoint: Checkpoint) -> tuple[Identified | None, Mapping[str, Role], list[str]]:
+    if job.file.format.holds_graph:
+        return job.file, {}, []
+    try:
+        graph = job.graphs[0] if job.paired else graph_among(job.file, job.graphs)
+        return graph, graph_roles(graph) if graph else {}, []
+    except LayerlagError as error:
+        if job.paired:
+            raise
+        return None, {}, [f"{checkpoint.path.name} was scanned without its graph: {error}"]
+
+
+def _pieces(tensor: Tensor) -> list[Piece]:
+    step = _PIECE_BYTES // tensor.dtype.itemsize
+    if len(tensor.extents) != 1 or tensor.extents[0].count <= step or tensor.extents[0].gap:
+        return [tensor.chunks]
+    whole = tensor.extents[0]
+    parts = [
+        dataclasses.replace(
+            whole, offset=whole.offset + start * tensor.dtype.itemsize, count=min(step, whole.count - start)
+        )
+        for start in range(0, whole.count, step)
+    ]
+    return [partial(stream_extents, [part], tensor.dtype) for part in parts]
+
+
+def _count(piece: Piece) -> Census:
+    return sum(map(census, piece()), Census())
+
+
+def _described(tensor: Tensor, count: Census, role: Role) -> TensorScan:
+    return TensorScan(
+        name=tensor.name,
+        dtype=tensor.dtype.name,
+        shape=list(tensor.shape),
+        subnormal=count.subnormal,
+        tiny=count.tiny,
+        zero=count.zero + tensor.size - count.size,  # a sparse tensor implies the rest
+        nonfinite=count.nonfinite,
+        role=role,
+        dead_channels=_dead_channels(tensor, count) if role in ("weight", "filters") else 0,
+        strided=tensor.strided,
+        suspect=is_suspect(tensor.dtype, count, role),
+    )
+
+
+def _dead_channels(tensor: Tensor, count: Census) -> int:
+    in_order = not tensor.strided and count.size == tensor.size
+    if len(tensor.shape) < 2 or not tensor.size or not in_order or not floatbits.is_float(tensor.dtype):
+        return 0
+    width = tensor.size // tensor.shape[0]
+    # Only a tensor with enough small values to fill a channel is read a second time.
+    if tensor.shape[0] == 1 or count.zero + count.subnormal + count.tiny < width:
+        return 0
+    return _dead_rows(tensor.chunks(), width, floatbits.bound_bits(floatbits.TINY, tensor.dtype))
+
+
+def _dead_rows(chunks: Iterable[np.ndarray], width: int, bound: int) -> int:
+    def are_dead(rows: np.ndarray) -> np.ndarray:
+        return floatbits.magnitude_bits(rows).max(axis=-1, initial=0) < bound
+
+    dead, wanted, open_row_dead = 0, 0, False
+    for chunk in chunks:
+        head, rest = chunk[:wanted], chunk[wanted:]
+        if wanted:
+            open_row_dead, wanted = open_row_dead and bool(are_dead(head)), wanted - head.size
+            dead += open_row_dead and not wanted
+        whole = rest.size - rest.size % width
+        rows = rest[:whole].reshape(-1, width)
+        # Nearly every live row shows itself in its first few values.
+        dead += int(are_dead(rows[are_dead(rows[:, :16])]).sum())
+        if whole < rest.size:
+            open_row_dead, wanted = bool(are_dead(rest[whole:])), width - (rest.size - whole)
+    return dead

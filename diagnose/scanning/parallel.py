@@ -1,0 +1,99 @@
+"""Runs scan jobs on this machine's threads, or on a Dask cluster."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from layerlag.diagnose import progress
+from layerlag.diagnose.formats.identify import Identified
+from layerlag.diagnose.report.scan import FileScan, Unreadable
+from layerlag.diagnose.scanning.counting import Piece, scan_file
+from layerlag.diagnose.scanning.discovery import Job
+from layerlag.kernels.census import Census
+from layerlag.kernels.errors import LayerlagError
+
+# More readers than this only queue for the memory bus or the disk.
+_MOST_THREADS = 8
+_CONNECT_SECONDS = 10
+
+Result = FileScan | Unreadable
+
+
+def scan_here(jobs: Sequence[Job], threads: int | None = None) -> list[Result]:
+    """Reading and counting release the GIL. Many files are shared out whole, and a few piece by piece."""
+    threads = threads or min(_usable_cores(), _MOST_THREADS)
+    stopping = threading.Event()
+
+    def until_stopped(count: Callable[[Piece], Census], pieces: Iterable[Piece]) -> Iterator[Census]:
+        for piece in pieces:
+            if stopping.is_set():
+                raise CancelledError
+            yield count(piece)
+
+    pool = ThreadPoolExecutor(threads, "layerlag-scan")
+    try:
+        if len(jobs) < 2 * threads:
+            return _collected((scan_file(job, pool.map) for job in jobs), jobs)
+        return _collected(pool.map(partial(scan_file, mapper=until_stopped), jobs), jobs)
+    finally:
+        stopping.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def scan_on_dask(jobs: Sequence[Job], address: str) -> list[Result]:
+    """The workers need layerlag, and must see the files at the same absolute paths."""
+    if not find_spec("distributed"):
+        raise LayerlagError("--scheduler needs Dask. Install layerlag's `dask` extra.")
+    from distributed import Client
+
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise LayerlagError(
+            f"The Dask scheduler at {address} can't be reached ({error}). Check --scheduler."
+        ) from None
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=6 * _CONNECT_SECONDS)
+            futures = client.map(scan_file, [_absolute(job) for job in jobs], pure=False)
+        except OSError:
+            raise LayerlagError(f"The Dask scheduler at {address} has no workers. Start some.") from None
+        return _collected((_fetched(future, job) for future, job in zip(futures, jobs, strict=True)), jobs)
+
+
+def _collected(results: Iterator[Result], jobs: Sequence[Job]) -> list[Result]:
+    done = []
+    for index, job in enumerate(jobs):
+        progress.announce(f"Scanning {job.file.path.name}", index, len(jobs))
+        done.append(next(results))
+    return done
+
+
+def _absolute(job: Job) -> Job:
+    def absolute(found: Identified) -> Identified:
+        return dataclasses.replace(found, path=found.path.absolute())
+
+    return Job(absolute(job.file), tuple(map(absolute, job.graphs)), job.paired)
+
+
+def _fetched(future: Any, job: Job) -> Result:
+    """The result, under the paths that the user typed."""
+    path = str(job.file.path)
+    try:
+        result = future.result()
+    except Exception as error:  # a killed worker, or one without layerlag
+        message = f"{path} failed on the cluster ({type(error).__name__}: {error}). Check the workers' logs."
+        return Unreadable(path=path, message=message)
+    if isinstance(result, FileScan):
+        typed = {str(found.path.absolute()): str(found.path) for found in (job.file, *job.graphs)}
+        result = dataclasses.replace(result, graph=typed.get(result.graph or "", result.graph))
+    return dataclasses.replace(result, path=path)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
