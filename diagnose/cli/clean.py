@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
+from layerlag.diagnose import torch_module
 from layerlag.diagnose.cli import input_options as given
 from layerlag.diagnose.cli import output as out
 from layerlag.diagnose.cli import run_options as run
+from layerlag.diagnose.cli.module_option import ModuleOption, check_one_graph
 from layerlag.diagnose.commands.clean import DEFAULT_TOLERANCE, clean_file
 from layerlag.diagnose.options import Options
 from layerlag.diagnose.source import FileSource
@@ -20,6 +22,7 @@ def command(
     inputs: given.InputOption = None,
     shape: given.ShapeOption = None,
     graph: given.GraphOption = None,
+    module: ModuleOption = None,
     resize: given.ResizeOption = None,
     layout: given.LayoutOption = None,
     mean: given.MeanOption = None,
@@ -43,9 +46,14 @@ def command(
     """Write a copy without the values that slow it, and prove that the outputs are the same."""
     image = given.image_options(resize, layout, mean, scale, bgr)
     options = Options(inputs=inputs, shape=shape, image=image, target=resolve_target(target))
+    check_one_graph(module, graph)
     output = out.Output(as_json, everything, html, trace)
     output.check(model, destination, graph, target, *options.input_paths())
     with out.showing_progress():
-        report = clean_file(FileSource(model, graph), destination, options, threshold, tolerance, force)
+        request = destination, options, threshold, tolerance, force
+        if module is None:
+            report = clean_file(FileSource(model, graph), *request)
+        else:
+            report = torch_module.clean_stored_module(module, model, *request)
     output.emit(report)
     out.exit_on(report, fail_on)

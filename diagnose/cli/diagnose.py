@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
+from layerlag.diagnose import torch_module
 from layerlag.diagnose.cli import input_options as given
 from layerlag.diagnose.cli import output as out
 from layerlag.diagnose.cli import run_options as run
+from layerlag.diagnose.cli.module_option import ModuleOption, check_one_graph
 from layerlag.diagnose.commands.diagnose import diagnose_source
 from layerlag.diagnose.options import DEFAULT_THRESHOLD, Options
 from layerlag.diagnose.source import FileSource
@@ -19,6 +21,7 @@ def command(
     inputs: given.InputOption = None,
     shape: given.ShapeOption = None,
     graph: given.GraphOption = None,
+    module: ModuleOption = None,
     resize: given.ResizeOption = None,
     layout: given.LayoutOption = None,
     mean: given.MeanOption = None,
@@ -51,9 +54,13 @@ def command(
         export=export,
         export_layer=export_layer,
     )
+    check_one_graph(module, graph)
     output = out.Output(as_json, everything, html, trace)
     output.check(model, graph, target, *options.input_paths())
     with out.showing_progress():
-        report = diagnose_source(FileSource(model, graph), options)
+        if module is None:
+            report = diagnose_source(FileSource(model, graph), options)
+        else:
+            report = torch_module.diagnose_stored_module(module, model, options)
     output.emit(report)
     run.exit_on_diagnosis(report, fail_on, allow_partial)

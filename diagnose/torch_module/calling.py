@@ -1,7 +1,7 @@
 """How a module is called: its arguments as named arrays, which is how the analysis knows inputs, and back."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,14 +34,22 @@ class Call:
         return module(*_rebuilt(self.args, "", fill), **_rebuilt(self.kwargs, "", fill))
 
 
-def split(module: Any, example: Any) -> tuple[Call, Feeds]:
-    """A tuple is positional arguments, and a mapping is keywords if `forward` takes them. Else it is one."""
+def call_with(positional: Sequence[str], keywords: Sequence[str]) -> Call:
+    return Call(tuple(map(_Slot, positional)), {name: _Slot(name) for name in keywords})
+
+
+def split(module: Any, example: Any, float_dtype: np.dtype) -> tuple[Call, dict[str, np.ndarray]]:
+    """A tuple is positional arguments, and a mapping is keywords if `forward` takes them. Else it is one.
+
+    NumPy floats become `float_dtype`, since NumPy's default is not torch's. Tensors keep their type.
+    """
     feeds: dict[str, np.ndarray] = {}
 
     def lift(name: str, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor | np.ndarray):
             return leaf
-        feeds[name] = as_array(leaf)
+        is_numpy_float = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
+        feeds[name] = np.array(as_array(leaf), float_dtype if is_numpy_float else None, order="C")
         return _Slot(name)
 
     if isinstance(example, Mapping) and _takes_keywords(module, example):
@@ -63,6 +71,11 @@ def argument_names(module: Any, count: int | None = None) -> list[str]:
     return [named[index].name if index < len(named) else f"input{index}" for index in range(count)]
 
 
+def keyword_names(module: Any) -> list[str]:
+    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    return [parameter.name for parameter in _parameters(module) if parameter.kind in kinds]
+
+
 def _takes_keywords(module: Any, example: Mapping[Any, Any]) -> bool:
     parameters = _parameters(module)
     names = {parameter.name for parameter in parameters}
@@ -74,12 +87,6 @@ def _takes_keywords(module: Any, example: Mapping[Any, Any]) -> bool:
 
 
 def _parameters(module: Any) -> list[inspect.Parameter]:
-    if isinstance(module, torch.jit.ScriptModule):
-        kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
-        return [
-            inspect.Parameter(entry.name, kind, default=None if entry.has_default_value() else empty)
-            for entry in module.forward.schema.arguments[1:]
-        ]
     return list(inspect.signature(module.forward).parameters.values())
 
 

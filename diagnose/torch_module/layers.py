@@ -35,8 +35,6 @@ def observing_layers(module: Any, observer: Observer) -> Iterator[None]:
     tracker = _Tracker(observer)
     with ExitStack() as stack:
         for name, part in module.named_modules():
-            if isinstance(part, torch.jit.ScriptModule):
-                continue
             label = Label(name or type(part).__name__, type(part).__name__)
             enter = partial(tracker.enter, name, label if _is_layer(name, part) else None)
             stack.enter_context(part.register_forward_pre_hook(enter, prepend=True))

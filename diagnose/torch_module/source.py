@@ -1,7 +1,7 @@
 """A captured module, as the analysis worker opens it. Imports no torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -34,14 +34,17 @@ class ModuleSource:
     name: str
     weights: Path
     traces: Sequence[Trace]
-    notes: Sequence[str] = ()
+    clean_command: str = "layerlag.diagnose.clean(module, inputs)"
     folds: bool = False  # eager torch runs each BatchNorm by itself
 
     def open(self) -> Model:
         checkpoint = open_checkpoint(self.weights)
         inputs = [self._declared(spec) for spec in self.traces[0].inputs]
         network = Network(Path(self.name), inputs, partial(self._lower, checkpoint))
-        return Model(Checkpoint(checkpoint.path, "torch", checkpoint.tensors), network, self.notes)
+        return Model(checkpoint, network)
+
+    def with_weights(self, path: Path) -> "ModuleSource":
+        return replace(self, weights=path)
 
     def _declared(self, spec: InputSpec) -> InputSpec:
         agreed = all(trace.shapes[spec.name] == spec.shape for trace in self.traces)

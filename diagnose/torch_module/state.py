@@ -31,9 +31,6 @@ def evaluating(module: Any) -> Iterator[None]:
 
 
 def _remember(part: Any, stack: ExitStack) -> None:
-    if isinstance(part, torch.jit.ScriptModule):
-        stack.callback(setattr, part, "training", part.training)
-        return
     # A forward pass may assign to anything: a cached state, a step counter, a buffer that it grows.
     for table in (vars(part), part._buffers, part._non_persistent_buffers_set):
         stack.callback(_refill, table, table.copy())

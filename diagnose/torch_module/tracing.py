@@ -3,7 +3,6 @@
 import io
 import re
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import onnx
 import torch
 
-from layerlag.diagnose.graph import Feeds, InputSpec, values_read
+from layerlag.diagnose.graph import Feeds, InputSpec
 from layerlag.diagnose.torch_module.calling import Call, tensors_of
 from layerlag.diagnose.torch_module.layers import Label, observing_layers
 from layerlag.diagnose.torch_module.source import Trace
@@ -24,13 +23,13 @@ _WEIGHT_PREFIX = "module."
 
 
 def trace(module: Any, call: Call, feeds: Feeds, path: Path) -> Trace:
-    """Call it while `evaluating` the module. Writes the graph, without its weights, to `path`."""
+    """Call it while `evaluating` the module. Writes the graph, without weights, to `path`."""
     scopes = _Scopes()
     model = _export(_Flat(module, call, list(feeds), scopes), feeds)
     onnx.save(model, path)
     weights = _weights(module, [value.name for value in model.graph.input if value.name not in feeds])
     inputs = [InputSpec(name, array.dtype, array.shape) for name, array in feeds.items()]
-    labels = _label_nodes(model.graph.node, scopes.labels, weights)
+    labels = _label_nodes(model.graph.node, scopes.labels)
     return Trace(path, inputs, [(label.layer, label.op) for label in labels], weights)
 
 
@@ -70,7 +69,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
 def _export(flat: _Flat, feeds: Feeds) -> onnx.ModelProto:
     file = io.BytesIO()
-    with warnings.catch_warnings(), _every_buffer_named(flat.module):
+    with warnings.catch_warnings(), _quiet_exporter(), _every_buffer_named(flat.module):
         warnings.simplefilter("ignore")
         # The tracing exporter, since the newer one needs more packages and takes far longer.
         torch.onnx.export(
@@ -86,6 +85,16 @@ def _export(flat: _Flat, feeds: Feeds) -> onnx.ModelProto:
             training=torch.onnx.TrainingMode.PRESERVE,
         )
     return onnx.load_from_string(file.getvalue())
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """When it fails it prints the whole graph from C++, on the stdout where a JSON report belongs."""
+    log, torch._C._jit_onnx_log = torch._C._jit_onnx_log, lambda *_: None
+    try:
+        yield
+    finally:
+        torch._C._jit_onnx_log = log
 
 
 @contextmanager
@@ -110,18 +119,9 @@ def _weights(module: Any, values: Sequence[str]) -> dict[str, str]:
     return {value: first_names[id(aliases[value.removeprefix(_WEIGHT_PREFIX)])] for value in values}
 
 
-def _label_nodes(
-    nodes: Sequence[onnx.NodeProto], labels: Mapping[int, Label], weights: Mapping[str, str]
-) -> list[Label]:
-    """A node from no layer, as in TorchScript, is named for its weight's owner or for its operator."""
-    seen = Counter(label.layer for label in labels.values())
-    result = []
-    for node in nodes:
-        scope = _SCOPE.search(node.name)
-        if not (label := labels.get(int(scope[1])) if scope else None):
-            owners = (weights[name].rpartition(".")[0] for name in values_read(node) if name in weights)
-            name = next(owners, "") or node.op_type
-            seen[name] += 1
-            label = Label(name if seen[name] == 1 else f"{name}#{seen[name]}", node.op_type)
-        result.append(label)
-    return result
+def _label_nodes(nodes: Sequence[onnx.NodeProto], labels: Mapping[int, Label]) -> list[Label]:
+    """A node from no layer, such as arithmetic on shapes, joins the next layer, or else the last."""
+    scopes = (_SCOPE.search(node.name) for node in nodes)
+    found = [labels.get(int(scope[1])) if scope else None for scope in scopes]
+    following = next(filter(None, reversed(found)), Label("forward", "Identity"))
+    return [following := label or following for label in reversed(found)][::-1]
