@@ -3,35 +3,64 @@
 
 enum { ZERO, BELOW_NORMAL, BELOW_TINY, FINITE, CLASSES };
 
-/* Counters as narrow as the values keep every lane busy; a block is too short to overflow them. */
-enum { BLOCK = 16384 };
+/* Reading several places at once keeps more cache lines in flight than one prefetch stream does. */
+enum { STREAMS = 4, LINE = 64, PAGE = 4096 };
 
-#define DEFINE_CENSUS(bits)                                                                             \
-    ALWAYS_INLINE void census##bits(const char *data, size_t size, const uint64_t *bounds,              \
-                                    uint64_t *below) {                                                  \
-        const int##bits##_t normal = bounds[0], tiny = bounds[1], infinite = bounds[2];                 \
-        for (size_t start = 0; start < size; start += BLOCK) {                                          \
-            size_t stop = size - start < BLOCK ? size : start + BLOCK;                                  \
-            uint##bits##_t zeros = 0, subnormals = 0, tinies = 0, finites = 0;                          \
-            for (size_t i = start; i < stop; i++) {                                                     \
-                int##bits##_t magnitude;                                                                \
-                memcpy(&magnitude, data + i * sizeof magnitude, sizeof magnitude);                      \
-                magnitude &= INT##bits##_MAX;                                                           \
-                zeros += magnitude == 0;                                                                \
-                subnormals += magnitude < normal;                                                       \
-                tinies += magnitude < tiny;                                                             \
-                finites += magnitude < infinite;                                                        \
-            }                                                                                           \
-            below[ZERO] += zeros, below[BELOW_NORMAL] += subnormals;                                    \
-            below[BELOW_TINY] += tinies, below[FINITE] += finites;                                      \
-        }                                                                                               \
-    }                                                                                                   \
-    VARIANTS(census##bits, (const char *data, size_t size, const uint64_t *bounds, uint64_t *below),    \
-             (data, size, bounds, below))
+/* Counters as narrow as the values keep every lane busy; a block's bytes are too few to overflow them. */
+enum { BLOCK = 65536 };
 
-DEFINE_CENSUS(16)
-DEFINE_CENSUS(32)
-DEFINE_CENSUS(64)
+/* Streams a whole number of pages apart would compete for the same cache sets, at half the speed. */
+static size_t stream_length(size_t size) {
+    size_t share = size / STREAMS, stagger = PAGE / STREAMS;
+    return share < stagger ? 0 : (share - stagger) / PAGE * PAGE + stagger;
+}
+
+#define DEFINE_CENSUS(bits, isa, target, width)                                                              \
+    /* Counts `length` bytes, a multiple of LINE, from each of `streams` places that lie end to end. */      \
+    target ALWAYS_INLINE void count##bits##_##isa(const char *data, size_t length, int streams,              \
+                                                  const uint64_t *bounds, uint64_t *below) {                 \
+        typedef int##bits##_t Vector __attribute__((vector_size(width)));                                    \
+        const int##bits##_t normal = bounds[0], tiny = bounds[1], infinite = bounds[2];                      \
+        for (size_t start = 0; start < length; start += BLOCK) {                                             \
+            size_t stop = length - start < BLOCK ? length : start + BLOCK;                                   \
+            Vector counts[CLASSES] = {{0}};                                                                  \
+            for (size_t at = start; at < stop; at += width)                                                  \
+                for (int stream = 0; stream < streams; stream++) {                                           \
+                    Vector magnitudes;                                                                       \
+                    memcpy(&magnitudes, data + stream * length + at, width);                                 \
+                    magnitudes &= INT##bits##_MAX;                                                           \
+                    /* A comparison that holds gives -1. */                                                  \
+                    counts[ZERO] -= magnitudes == 0;                                                         \
+                    counts[BELOW_NORMAL] -= magnitudes < normal;                                             \
+                    counts[BELOW_TINY] -= magnitudes < tiny;                                                 \
+                    counts[FINITE] -= magnitudes < infinite;                                                 \
+                }                                                                                            \
+            for (int kind = 0; kind < CLASSES; kind++)                                                       \
+                for (int lane = 0; lane < width * 8 / bits; lane++) below[kind] += counts[kind][lane];       \
+        }                                                                                                    \
+    }                                                                                                        \
+    target static void census##bits##_##isa(const char *data, size_t size, const uint64_t *bounds,           \
+                                            uint64_t *below) {                                               \
+        size_t length = stream_length(size), done = STREAMS * length, lines = (size - done) / LINE * LINE;   \
+        count##bits##_##isa(data, length, STREAMS, bounds, below);                                           \
+        count##bits##_##isa(data + done, lines, 1, bounds, below);                                           \
+        /* The padding is NaN, which is in no class. */                                                      \
+        char last[LINE];                                                                                     \
+        memset(last, 0xff, LINE);                                                                            \
+        if (size % LINE) memcpy(last, data + done + lines, size % LINE);                                     \
+        count##bits##_##isa(last, LINE, 1, bounds, below);                                                   \
+    }
+
+#define DEFINE_CENSUSES(isa, target, width)                                                                  \
+    DEFINE_CENSUS(16, isa, target, width)                                                                    \
+    DEFINE_CENSUS(32, isa, target, width)                                                                    \
+    DEFINE_CENSUS(64, isa, target, width)
+
+DEFINE_CENSUSES(base, , 16)
+#if defined(__x86_64__)
+DEFINE_CENSUSES(avx2, TARGET_AVX2, 32)
+DEFINE_CENSUSES(avx512, TARGET_AVX512, 64)
+#endif
 
 /* census(buffer, itemsize, normal, tiny, infinite): how many magnitudes are 0, and below each bound. */
 static PyObject *census(PyObject *self, PyObject *args) {
@@ -41,9 +70,9 @@ static PyObject *census(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*iKKK", &buffer, &itemsize, &normal, &tiny, &infinite)) return NULL;
     uint64_t bounds[] = {normal, tiny, infinite}, below[CLASSES] = {0};
     Py_BEGIN_ALLOW_THREADS
-    if (itemsize == 2) DISPATCH(census16)(buffer.buf, buffer.len / 2, bounds, below);
-    if (itemsize == 4) DISPATCH(census32)(buffer.buf, buffer.len / 4, bounds, below);
-    if (itemsize == 8) DISPATCH(census64)(buffer.buf, buffer.len / 8, bounds, below);
+    if (itemsize == 2) DISPATCH(census16)(buffer.buf, buffer.len, bounds, below);
+    if (itemsize == 4) DISPATCH(census32)(buffer.buf, buffer.len, bounds, below);
+    if (itemsize == 8) DISPATCH(census64)(buffer.buf, buffer.len, bounds, below);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&buffer);
     return Py_BuildValue("KKKK", below[ZERO], below[BELOW_NORMAL], below[BELOW_TINY], below[FINITE]);
