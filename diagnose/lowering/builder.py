@@ -6,7 +6,8 @@ from pathlib import Path
 
 from layerlag.diagnose.checkpoint import Tensor
 from layerlag.diagnose.graph import Constant, Graph, InputSpec, Node, Shape, Skipped
-from layerlag.diagnose.lowering.layer import OPSET, Layer, Names, Unsupported, Value
+from layerlag.diagnose.lowering.layer import OPSET, Layer, Unsupported, Value
+from layerlag.diagnose.lowering.names import Names
 from layerlag.diagnose.lowering.weights import FLOAT32, Parameter, Weights, show
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.floatbits import is_float
@@ -20,6 +21,7 @@ class Unavailable:
 
 
 Operand = Value | Parameter | Unavailable
+Rule = Callable[[Layer], Value | Sequence[Value]]
 
 
 @dataclass(frozen=True)
@@ -48,26 +50,21 @@ class GraphBuilder:
         }
 
     def add(
-        self,
-        name: str,
-        op: str,
-        operands: Sequence[Operand],
-        rule: Callable[[Layer], Value | Sequence[Value]],
-        has_weights: bool,
+        self, name: str, op: str, operands: Sequence[Operand], rule: Rule | Unsupported, has_weights: bool
     ) -> Sequence[Value] | Unavailable:
-        """Lower one layer by `rule`, and return its outputs."""
-        name = self._layer_names.fresh(name or op)
+        """Lower one layer by `rule`, or skip it, and return its outputs."""
         ready = [operand for operand in operands if not isinstance(operand, Unavailable)]
+        layer = Layer(self._layer_names.fresh(name or op), op, ready, self._weights, self._value_names)
+        if isinstance(rule, Unsupported):
+            return self._skip(layer, str(rule), has_weights)
         for operand in operands:
             if isinstance(operand, Unavailable):
-                self._skip(Skipped(name, f"depends on {operand.origin}", has_weights), ready)
+                self._skip(layer, f"depends on {operand.origin}", has_weights)
                 return operand
-        layer = Layer(name, op, ready, self._weights, self._value_names)
         try:
             result = rule(layer)
         except Unsupported as reason:
-            self._skip(Skipped(name, str(reason), has_weights), ready)
-            return Unavailable(f"{name}, which is skipped")
+            return self._skip(layer, str(reason), has_weights)
         except (ValueError, IndexError, ArithmeticError) as error:
             self._check_weights()
             raise LayerlagError(self._describe_misfit(layer, error)) from error
@@ -95,9 +92,10 @@ class GraphBuilder:
         constants = {name: constant for name, constant in self._constants.items() if name in read}
         return Graph(self._nodes, constants, inputs, outputs, {"": OPSET}, skipped=self._skipped)
 
-    def _skip(self, skipped: Skipped, operands: Sequence[Value | Parameter]) -> None:
-        self._skipped.append(skipped)
-        self._last_values += [operand for operand in operands if isinstance(operand, Value)]
+    def _skip(self, layer: Layer, reason: str, has_weights: bool) -> Unavailable:
+        self._skipped.append(Skipped(layer.name, reason, has_weights))
+        self._last_values += [operand for operand in layer.operands if isinstance(operand, Value)]
+        return Unavailable(f"{layer.name}, which is skipped")
 
     def _describe_inputs(self) -> str:
         return ", ".join(f"{name} of {show(value.shape)}" for name, value in self.inputs.items())
@@ -119,6 +117,17 @@ class GraphBuilder:
             f"{self._stored.path} does not match the graph in {self._path}: {'; '.join(causes)}. "
             f"{step} the graph that these weights were trained with, using --graph."
         )
+
+
+def output_of(layer: str, outputs: Sequence[Operand] | Unavailable, index: int) -> Operand:
+    """Some layers have further outputs, such as a pooling mask, that are not lowered."""
+    if isinstance(outputs, Unavailable):
+        return outputs
+    return (
+        outputs[index]
+        if index < len(outputs)
+        else Unavailable(f"output {index} of {layer}, which is not computed")
+    )
 
 
 def precision_notes(tensors: Iterable[Tensor]) -> list[str]:

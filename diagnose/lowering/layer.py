@@ -11,6 +11,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper, shape_inference
 
 from layerlag.diagnose.graph import Constant, Node, Shape
+from layerlag.diagnose.lowering.names import Names
 from layerlag.diagnose.lowering.weights import FLOAT32, Parameter, Role, Weights, show
 
 OPSET = 17
@@ -45,21 +46,6 @@ class Value:
 
 # A number becomes a float32 scalar, a sequence an int64 vector, and None an omitted input.
 Argument = Value | float | Sequence[int] | np.ndarray | None
-
-
-class Names:
-    """Hands out each name once."""
-
-    def __init__(self) -> None:
-        self._uses: dict[str, int] = {}
-
-    def fresh(self, wanted: str) -> str:
-        name = wanted
-        while name in self._uses:
-            self._uses[wanted] += 1
-            name = f"{wanted}#{self._uses[wanted]}"
-        self._uses[name] = 1
-        return name
 
 
 class Layer:

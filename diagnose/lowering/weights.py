@@ -43,10 +43,6 @@ class Weights:
         self._missing: dict[str, None] = {}
         self._misshapen: dict[str, str] = {}
 
-    @property
-    def seeded(self) -> bool:
-        return self._tensors is None
-
     def shape_of(self, parameter: Parameter) -> Shape | None:
         if self._tensors is None:
             return parameter.declared
@@ -66,6 +62,14 @@ class Weights:
             else:
                 return Constant(partial(_reshaped, tensor.load, view), tensor.name), tensor.dtype
         return Constant(partial(_reshaped, partial(seeded_values, name, shape, role), view)), FLOAT32
+
+    def has(self, name: str) -> bool:
+        return name in (self._tensors or ())
+
+    def forbid(self, name: str) -> None:
+        """A tensor that the layer would use, had it been trained with the options that the graph gives."""
+        if self.has(name):
+            self._misshapen[name] = f"{name} has no place in its layer"
 
     def describe_missing(self) -> str:
         return _first_few(list(self._missing))

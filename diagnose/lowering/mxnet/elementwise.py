@@ -129,10 +129,10 @@ def leaky_relu(layer: Layer, options: Options) -> Value:
 
 
 def _slopes(layer: Layer) -> Value:
-    """One slope, one for each channel, or an array of the input's rank."""
+    """One slope, as Gluon has by default, or one for each channel."""
     x, gamma = layer.x, layer.operands[1]
     stored = layer.weights.shape_of(gamma) if isinstance(gamma, Parameter) else gamma.shape
-    if stored and (len(stored) == x.rank > 1 or math.prod(stored) == 1):
+    if stored and math.prod(stored) == 1:
         return layer.weight(1, stored, Role.SLOPE)
     return layer.weight(1, x.shape[1:2], Role.SLOPE, formulas.along(x, 1, x.shape[1:2]))
 

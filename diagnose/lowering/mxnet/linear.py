@@ -172,12 +172,9 @@ def _pool(layer: Layer, options: Options, x: Value, kind: str) -> Value:
             return formulas.reduce_axes(layer, "ReduceSum", x, range(2, x.rank))
         return layer.emit("GlobalMaxPool" if kind == "max" else "GlobalAveragePool", x)
     window, convention = _window(options), options.text("pooling_convention", "valid")
-    if convention == "same":
-        positions = tuple(
-            -(-n // stride) for n, stride in zip(window.image_of(x), window.stride, strict=True)
-        )
-    else:
-        positions = window.positions(x, round_up=convention == "full")
+    if convention not in ("valid", "full"):
+        raise Unsupported(f"Pooling with pooling_convention={convention} is not supported")
+    positions = window.positions(x, round_up=convention == "full")
     if kind == "max":
         return windows.max_pool(layer, x, window, positions)
     if kind == "avg":

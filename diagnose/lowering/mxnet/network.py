@@ -9,8 +9,10 @@ from layerlag.diagnose.graph import Graph, Shape
 from layerlag.diagnose.lowering.builder import (
     GraphBuilder,
     Operand,
+    Rule,
     StoredWeights,
     Unavailable,
+    output_of,
     precision_notes,
 )
 from layerlag.diagnose.lowering.layer import Layer, Unsupported, Value
@@ -72,12 +74,7 @@ def _lower(
 
     def operand(entry: Entry) -> Operand:
         source, index = entry
-        made = outputs[source]
-        if isinstance(made, Unavailable):
-            return made
-        if index < len(made):
-            return made[index]
-        return Unavailable(f"output {index} of {symbol.nodes[source].name}, which is not computed")
+        return output_of(symbol.nodes[source].name, outputs[source], index)
 
     for node in symbol.nodes:
         if node.is_variable:
@@ -85,14 +82,14 @@ def _lower(
             continue
         operands = [operand(entry) for entry in (node.inputs[:1] if node.op in LOSSES else node.inputs)]
         has_weights = any(isinstance(each, Parameter) for each in operands)
-        outputs.append(builder.add(node.name, node.op, operands, partial(_apply_rule, node), has_weights))
+        outputs.append(builder.add(node.name, node.op, operands, _rule_for(node), has_weights))
     return builder.finish([operand(head) for head in symbol.heads])
 
 
-def _apply_rule(node: SymbolNode, layer: Layer) -> Value | Sequence[Value]:
+def _rule_for(node: SymbolNode) -> Rule | Unsupported:
     if node.op not in RULES:
-        raise Unsupported(f"the operator {node.op} is not supported")
-    return RULES[node.op](layer, node.options)
+        return Unsupported(f"the operator {node.op} is not supported")
+    return lambda layer: RULES[node.op](layer, node.options)
 
 
 def _variable(builder: GraphBuilder, node: SymbolNode, kind: Kind) -> Outputs:

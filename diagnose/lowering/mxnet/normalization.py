@@ -70,9 +70,7 @@ def softmax(layer: Layer, options: Options) -> Value:
 
 
 def softmax_activation(layer: Layer, options: Options) -> Value:
-    if options.text("mode", "instance") == "channel":
-        return layer.emit("Softmax", layer.x, axis=1)
-    return _softmax_of_each_sample(layer)
+    return layer.emit("Softmax", layer.x, axis=1 if options.text("mode", "instance") == "channel" else -1)
 
 
 def softmax_output(layer: Layer, options: Options) -> Value:
@@ -80,10 +78,7 @@ def softmax_output(layer: Layer, options: Options) -> Value:
         return layer.emit("Softmax", layer.x, axis=1)
     if options.flag("preserve_shape"):
         return layer.emit("Softmax", layer.x, axis=-1)
-    return _softmax_of_each_sample(layer)
-
-
-def _softmax_of_each_sample(layer: Layer) -> Value:
+    # As documented. MXNet's oneDNN builds take the last axis instead, for an input of four axes.
     rows = layer.reshape(layer.x, (layer.x.shape[0], -1))
     return layer.reshape(layer.emit("Softmax", rows, axis=1), layer.x.shape)
 

@@ -1,0 +1,108 @@
+"""Caffe's weights file. Its own graph is often the training one, so only names and blobs are read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from layerlag.diagnose.checkpoint import Checkpoint, Role, Tensor
+from layerlag.diagnose.formats import wire
+from layerlag.diagnose.formats.extents import stored_tensor
+from layerlag.diagnose.formats.limits import MAX_TENSORS, check_limit, damaged
+from layerlag.diagnose.formats.reader import Reader
+from layerlag.diagnose.formats.wire import Field
+from layerlag.diagnose.lowering.caffe.net import CONVOLUTIONS, blob_name
+from layerlag.diagnose.lowering.names import Names
+
+
+class _LayerFields(NamedTuple):
+    name: int
+    type: int
+    blobs: int
+
+
+# A net's `layer`, its old `layers`, and the oldest form, which is field 1 inside `layers`.
+_CURRENT, _V1, _V0 = _LayerFields(1, 2, 7), _LayerFields(4, 5, 6), _LayerFields(1, 2, 50)
+_NET_LAYERS = {100: _CURRENT, 2: _V1}
+_V1_CONVOLUTION = 4
+# The net's name, inputs, input_dim, force_backward, state, debug_info and input_shape.
+_NET_HEADER = {
+    *((number, wire.BYTES) for number in (1, 3, 4, 6, 8)),
+    *((number, wire.VARINT) for number in (4, 5, 7)),
+}
+_OLD_DIMS = (1, 2, 3, 4)  # num, channels, height, width
+_DATA, _SHAPE, _DOUBLE_DATA = 5, 7, 8
+# NVIDIA's fork keeps values as bytes, with a type beside them.
+_RAW_TYPE, _RAW_DATA = 10, 12
+_RAW_DTYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
+
+
+@dataclass(frozen=True)
+class _StoredLayer:
+    name: str
+    type: str
+    blobs: list[Field]
+
+    def role_of(self, index: int) -> Role | None:
+        if self.type == "BatchNorm" and index < 3:
+            return "statistic"
+        return "filters" if self.type in CONVOLUTIONS and index == 0 else None
+
+
+def recognises(path: Path, head: bytes) -> bool:
+    """Protobuf has no magic number: look for a net's header fields, then a layer that opens with a string."""
+    for field in wire.leading_fields(head):
+        if field.number in _NET_LAYERS and field.kind == wire.BYTES:
+            opening = wire.leading_fields(head[field.offset : min(field.end, field.offset + 2)])
+            return all(inner.kind == wire.BYTES and inner.number <= 4 for inner in opening)
+        if (field.number, field.kind) not in _NET_HEADER:
+            break
+    return False
+
+
+def read(path: Path) -> Checkpoint:
+    tensors: dict[str, Tensor] = {}
+    names = Names()
+    with Reader(path) as reader:
+        for layer in _layers_with_blobs(reader):
+            unique = names.fresh(layer.name)
+            check_limit(path, "blobs", len(tensors) + len(layer.blobs), MAX_TENSORS)
+            for index, blob in enumerate(layer.blobs):
+                name = blob_name(unique, index)
+                tensors[name] = _read_blob(wire.Message(reader, blob), name, layer.role_of(index))
+    if not tensors:
+        raise damaged(path, "none of its layers has weights")
+    return Checkpoint(path, "caffe", tensors)
+
+
+def _layers_with_blobs(reader: Reader) -> Iterator[_StoredLayer]:
+    for field in wire.fields(reader):
+        if field.number not in _NET_LAYERS:
+            continue
+        layer, numbers = wire.Message(reader, field), _NET_LAYERS[field.number]
+        if numbers is _V1 and 1 in layer:
+            layer, numbers = layer.child(1), _V0
+        old_convolution = numbers is _V1 and layer.integer(numbers.type) == _V1_CONVOLUTION
+        kind = "Convolution" if old_convolution else layer.text(numbers.type)
+        if numbers.blobs in layer:
+            yield _StoredLayer(layer.text(numbers.name), kind, layer.all(numbers.blobs))
+
+
+def _read_blob(blob: wire.Message, name: str, role: Role | None) -> Tensor:
+    reader = blob.reader
+    if _RAW_DATA in blob:
+        if (code := blob.integer(_RAW_TYPE)) not in _RAW_DTYPES:
+            raise damaged(reader.path, f"{name} has the unknown element type {code}")
+        dtype, values = np.dtype(_RAW_DTYPES[code]), blob.all(_RAW_DATA)
+    elif _DOUBLE_DATA in blob:
+        dtype, values = np.dtype("<f8"), blob.all(_DOUBLE_DATA)
+    else:
+        dtype, values = np.dtype("<f4"), blob.all(_DATA)
+    if any(number in blob for number in _OLD_DIMS):  # these win where both are given, as in Caffe
+        dims = [blob.integer(number) for number in _OLD_DIMS]
+    else:
+        dims = blob.child(_SHAPE).integers(1) or ([] if values else [0])
+    extents = [wire.extent(reader, field, dtype.itemsize) for field in values]
+    return stored_tensor(reader.path, name, dtype, dims, extents, role=role)

@@ -1,0 +1,159 @@
+"""Caffe's graph file, old and new, reduced to what runs at inference."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from layerlag.diagnose.formats.caffe import text_format
+from layerlag.diagnose.formats.limits import MAX_NODES, check_limit, damaged
+from layerlag.diagnose.formats.reader import decode_text, read_text
+from layerlag.diagnose.lowering.caffe.net import Message, Net, NetInput, NetLayer
+from layerlag.diagnose.lowering.names import Names
+from layerlag.kernels.errors import LayerlagError
+
+_BLANK = r"(?:\s|#[^\r\n]*+)*+"
+_NET_FIELD = "name|layers?|input|input_dim|input_shape|force_backward|state|debug_info|default_\\w+|mem_param"
+_OPENING = re.compile(rf"{_BLANK}(?:(?:{_NET_FIELD})\s*[:{{<]|\Z)")
+_LAYER = re.compile(rf"\blayers?{_BLANK}:?{_BLANK}[{{<]|\binput_(?:dim|shape)\b")
+_SNIFFED_BYTES = 1 << 20
+
+# The old `layers` name their types in capitals. The rest map as INNER_PRODUCT does to InnerProduct.
+_OLD_TYPES = {
+    "ABSVAL": "AbsVal",
+    "ARGMAX": "ArgMax",
+    "BNLL": "BNLL",
+    "HDF5_DATA": "HDF5Data",
+    "LRN": "LRN",
+    "MVN": "MVN",
+    "PRELU": "PReLU",
+    "RELU": "ReLU",
+    "SOFTMAX_LOSS": "SoftmaxWithLoss",
+    "TANH": "TanH",
+}
+# These compute nothing that inference needs.
+_IGNORED = ("Silence", "Accuracy")
+
+
+def recognises_graph(path: Path, head: bytes) -> bool:
+    """A solver is no graph. A licence in comments may fill `head`."""
+    if not _OPENING.match(decode_text(head)):
+        return False
+    with path.open("rb") as file:
+        text = decode_text(file.read(_SNIFFED_BYTES))
+    return bool(_OPENING.match(text) and _LAYER.search(re.sub(r"#[^\r\n]*", "", text)))
+
+
+def read_net(path: Path) -> Net:
+    message = text_format.parse(path, read_text(path))
+    check_limit(path, "layers", len(message.messages("layer") + message.messages("layers")), MAX_NODES)
+    try:
+        layers = [layer for layer in _layers(path, message) if _runs_at_test(layer.message, message)]
+        inputs = _header_inputs(message)
+        labels: list[str] = []
+        for layer in layers:
+            if _is_source(layer):
+                inputs += _inputs_of(layer)
+                labels += [] if layer.type in ("Input", "DummyData") else layer.tops[1:]
+    except ValueError as error:
+        raise damaged(path, f"an input or a layer's rule is malformed ({error})") from None
+    computing = [layer for layer in layers if not _is_source(layer) and layer.type not in _IGNORED]
+    if not computing:
+        raise damaged(path, "it has no layers")
+    _check_bottoms(path, [*labels, *(each.name for each in inputs)], computing)
+    return Net(path, inputs, labels, _with_distinct_blobs(computing))
+
+
+def _layers(path: Path, net: Message) -> list[NetLayer]:
+    layers: list[NetLayer] = []
+    for key in ("layer", "layers"):
+        for message in net.messages(key):
+            if "layer" in message:
+                raise LayerlagError(
+                    f"{path} is in Caffe's format of 2013. Convert it with Caffe's upgrade_net_proto_text."
+                )
+            name, kind = message.text("name", ""), message.text("type", "")
+            if not kind:
+                raise damaged(path, f"layer {name or len(layers)} has no type")
+            if key == "layers" and kind.isupper():
+                kind = _OLD_TYPES.get(kind, kind.title().replace("_", ""))
+            layers.append(NetLayer(name, kind, message.texts("bottom"), message.texts("top"), message))
+    return layers
+
+
+def _runs_at_test(layer: Message, net: Message) -> bool:
+    state = net.message("state")
+    level, stages = state.integer("level", 0), set(state.texts("stage"))
+
+    def applies(rule: Message) -> bool:
+        return (
+            rule.choice("phase", ("TRAIN", "TEST"), "TEST") == "TEST"
+            and rule.integer("min_level", level) <= level <= rule.integer("max_level", level)
+            and stages.issuperset(rule.texts("stage"))
+            and stages.isdisjoint(rule.texts("not_stage"))
+        )
+
+    if "include" in layer:
+        return any(map(applies, layer.messages("include")))
+    return not any(map(applies, layer.messages("exclude")))
+
+
+def _is_source(layer: NetLayer) -> bool:
+    return not layer.bottoms and layer.type != "Parameter"
+
+
+def _header_inputs(net: Message) -> list[NetInput]:
+    dims = net.integers("input_dim")
+    shapes = [shape.integers("dim") for shape in net.messages("input_shape")]
+    return _paired(net.texts("input"), shapes or [dims[at : at + 4] for at in range(0, len(dims), 4)])
+
+
+def _inputs_of(layer: NetLayer) -> list[NetInput]:
+    if layer.type not in ("Input", "DummyData"):
+        return [NetInput(name, _image_shape(layer)) for name in layer.tops[:1]]
+    options = layer.options("input" if layer.type == "Input" else "dummy_data")
+    shapes = [shape.integers("dim") for shape in options.messages("shape")]
+    shapes = shapes or list(zip(*map(options.integers, ("num", "channels", "height", "width")), strict=False))
+    return _paired(layer.tops, shapes * len(layer.tops) if len(shapes) == 1 else shapes)
+
+
+def _paired(names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> list[NetInput]:
+    known = [tuple(length if length > 0 else None for length in shape) or None for shape in shapes]
+    return [NetInput(name, known[index] if index < len(known) else None) for index, name in enumerate(names)]
+
+
+def _image_shape(layer: NetLayer) -> tuple[int | None, ...] | None:
+    """One image as a data layer would deliver it, as far as the file says."""
+    transform, memory, images = (
+        layer.options("transform"),
+        layer.options("memory_data"),
+        layer.options("image_data"),
+    )
+    crop = transform.integer("crop_size", layer.options("data").integer("crop_size", 0))
+    height, width = (
+        crop
+        or memory.integer(side, 0)
+        or images.integer(f"new_{side}", 0)
+        or transform.message("resize_param").integer(side, 0)
+        for side in ("height", "width")
+    )
+    channels = memory.integer("channels", 0) or (None if images.flag("is_color", True) else 1)
+    return (1, channels, height, width) if min(height, width) > 0 else None
+
+
+def _check_bottoms(path: Path, inputs: Sequence[str], layers: Sequence[NetLayer]) -> None:
+    made = set(inputs)
+    for layer in layers:
+        for name in layer.bottoms:
+            if name not in made:
+                raise LayerlagError(
+                    f"{path}: layer {layer.name} reads {name}, which is neither an input nor the top of an "
+                    "earlier layer at inference. Name the deploy prototxt with --graph."
+                )
+        made.update(layer.tops)
+
+
+def _with_distinct_blobs(layers: Sequence[NetLayer]) -> list[NetLayer]:
+    """Layers with weights that share a name are numbered, as they are when the caffemodel is read."""
+    names = Names()
+    return [replace(layer, name=names.fresh(layer.name)) if layer.blob_roles else layer for layer in layers]

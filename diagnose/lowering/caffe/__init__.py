@@ -1,0 +1,1 @@
+"""Caffe nets as graphs. `rules.RULES` lists the layer types."""
