@@ -1,6 +1,6 @@
 """Everything in a diagnosis that needs a stopwatch or the real engine."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from layerlag.diagnose.analysis.exact import confirm
 from layerlag.diagnose.analysis.profile import Profile
@@ -11,11 +11,15 @@ from layerlag.diagnose.analysis.timing import ModelTime, Timing, time_in_engine,
 from layerlag.diagnose.analysis.walk import calls
 from layerlag.diagnose.engines import registry
 from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.explain.caller import Caller
+from layerlag.diagnose.explain.explanation import explain
+from layerlag.diagnose.explain.profiled import Profiled
 from layerlag.diagnose.options import Options
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.diagnosis import Replay
 from layerlag.diagnose.report.explanation import Explanation
 from layerlag.kernels.errors import LayerlagError
+from layerlag.probes.machine import Machine
 
 # For all of a model's replays on one engine, shared out by each layer's count, beyond the fewest rounds.
 _REPLAY_SECONDS = 0.3
@@ -32,11 +36,14 @@ class Measurements:
     notes: list[str] = field(default_factory=list)
 
 
-def measure(study: Study, options: Options) -> Measurements:
+def measure(study: Study, options: Options, machine: Machine) -> Measurements:
     measured = Measurements()
     engines = [registry.DEFAULT_ENGINE, *options.engines]
     if study.survey.readings:
         _in_onnxruntime(study, options, measured)
+    if measured.profile:
+        model = Profiled(study.survey, measured.profile, measured.times["onnxruntime"].seconds, machine)
+        _explain(study, model, options, measured)
     if study.subject.engine == "mxnet" and _in_mxnet(study, measured):
         engines.append("mxnet")
     if study.survey.affected:
@@ -71,6 +78,13 @@ def _in_onnxruntime(study: Study, options: Options, measured: Measurements) -> N
         confirmation = confirm(study.survey, timing.session, options.target.lanes)
         measured.hardware_ops = confirmation.ops
         measured.notes.append(confirmation.sentence())
+
+
+def _explain(study: Study, model: Profiled, options: Options, measured: Measurements) -> None:
+    measured.explanation, findings = explain(model, study.sample.conversions, Caller(), options.thorough)
+    if study.subject.engine == "torch":  # a gain in onnxruntime says little about eager PyTorch
+        findings = [replace(finding, severity="note", fix=None) for finding in findings]
+    measured.findings += findings
 
 
 def _in_mxnet(study: Study, measured: Measurements) -> bool:

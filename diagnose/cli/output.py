@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
+from os import PathLike
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from layerlag.diagnose.cli.destination import check_destinations, write_whole
 from layerlag.diagnose.progress import listening
 from layerlag.diagnose.render.terminal import print_report
 from layerlag.diagnose.render.text import printable
@@ -46,11 +48,35 @@ class Output:
     html: Path | None = None
     trace: Path | None = None
 
+    def check(self, *others: str | PathLike[str] | None, save: Path | None = None) -> None:
+        """Refuse a bad destination before the long work. `others` are the command's other paths."""
+        flags = {"--save": save, "--html": self.html, "--trace": self.trace}
+        check_destinations(
+            {flag: path for flag, path in flags.items() if path}, [Path(path) for path in others if path]
+        )
+
     def emit(self, report: Report) -> None:
+        # The files come first, so that a reader that closes the pipe early doesn't lose them.
+        try:
+            self._write_files(report)
+        finally:
+            self._print(report)
+
+    def _print(self, report: Report) -> None:
         if self.as_json:
             sys.stdout.write(report.to_json() + "\n")
         else:
             print_report(stdout_console(), report, self.everything)
+
+    def _write_files(self, report: Report) -> None:
+        if self.html:
+            from layerlag.diagnose.render.html import render_page
+
+            write_whole(self.html, render_page(report))
+        if self.trace:
+            from layerlag.diagnose.render.trace import render_trace
+
+            write_whole(self.trace, render_trace(report))
 
 
 def stdout_console() -> Console:

@@ -1,8 +1,89 @@
-"""Why layers take the time that they do, subnormals apart."""
+"""Why layers take the time that they do, subnormals apart. Every time here is measured, on one thread."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
+
+Bound = Literal["compute", "memory", "overhead"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RooflinePoint:
+    """A layer, together with those that the engine fused into it."""
+
+    layer: str
+    flops: int
+    bytes: int
+    seconds: float
+    gflops: float
+    bound: Bound
+    efficiency: float  # the least time that the machine's peaks allow, over `seconds`; above 1 from cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeAccount:
+    """How the profile adds up. The profiler adds time to each layer, so the sum may exceed the model."""
+
+    model_seconds: float
+    layer_seconds: float  # their sum
+    conversion_seconds: float  # the part of that sum spent on transposes and the engine's reorders
+    seconds_by_bound: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSparsity:
+    """Weights below 1.08e-19 count as zeros. A layer with no weights has None for what describes them."""
+
+    layer: str
+    weight_zeros: float | None
+    filters: int | None
+    dead_filters: int | None
+    dead_inputs: int | None  # input channels that every filter ignores
+    pattern: Literal["dense", "channels", "blocks", "2:4", "scattered"] | None
+    output_zeros: float
+    dead_outputs: int | None  # channels that were zero throughout, on this input
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """A change that was built, checked against the original and timed in paired rounds."""
+
+    code: str
+    change: str
+    layers: list[str]
+    scope: Literal["layers", "model"]  # what was timed: the layers with their neighbours, or everything
+    before_seconds: float
+    after_seconds: float
+    speedup: float | None  # None where there is no measurable difference
+    interval: tuple[float, float]  # of the speedup
+    max_error: float | None  # relative to each output's largest magnitude; None for a control
+    before_samples: list[float]
+    after_samples: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThreadTiming:
+    threads: int
+    seconds: float
+    interval: tuple[float, float]
+    samples: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BufferCost:
+    """Writing every layer's output once, into buffers that are kept or made afresh and zero-filled."""
+
+    bytes: int
+    reused_seconds: float
+    fresh_seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    busy: bool = False
+    engine: str
+    account: TimeAccount
+    roofline: list[RooflinePoint] = field(default_factory=list)
+    sparsity: list[LayerSparsity] = field(default_factory=list)
+    experiments: list[Experiment] = field(default_factory=list)
+    threads: list[ThreadTiming] = field(default_factory=list)
+    buffers: BufferCost | None = None
+    busy: bool = False  # other work kept taking the CPU away

@@ -1,0 +1,108 @@
+"""Dead channels, which could go, and channel counts that miss the vector width, which could be padded."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from layerlag.diagnose.analysis.steps import Step
+from layerlag.diagnose.explain.channels.groups import ChannelGroup, channel_groups
+from layerlag.diagnose.explain.channels.liveness import constant_levels, needed_channels
+from layerlag.diagnose.explain.channels.resizing import narrow, stand_in, widen
+from layerlag.diagnose.explain.draft import Proposal, Site
+from layerlag.diagnose.explain.outcome import named
+from layerlag.diagnose.explain.profiled import Profiled
+
+# Trained models often have a few dead channels.
+_REMARKABLE = 0.125
+# Images and other inputs this narrow have kernels of their own.
+_NARROW = 4
+_COSTLY = 0.05
+
+
+def propose(model: Profiled) -> Iterator[Proposal]:
+    groups = channel_groups(model)
+    yield from _dead_channels(model, groups)
+    yield from _unaligned_channels(model, groups)
+
+
+def _dead_channels(model: Profiled, groups: Sequence[ChannelGroup]) -> Iterator[Proposal]:
+    sites, dead, total, remarkable = [], 0, 0, False
+    owners: list[Step] = []
+    for group in (group for group in groups if group.users or group.exits):
+        levels = constant_levels(model, group)
+        kept = needed_channels(model, group, levels)
+        if kept.all():
+            continue
+        idle = int(np.count_nonzero(~kept))
+        for user in group.users:
+            if (channel := stand_in(levels[user.proto.input[0]])) is not None:
+                kept[channel] = True
+        # A ragged width can cost more than the channels that it saves.
+        width = _round_up(max(int(np.count_nonzero(kept)), 1), model.machine.lanes)
+        kept[np.flatnonzero(~kept)[: width - np.count_nonzero(kept)]] = True
+        if not kept.all():
+            sites.append(Site(group.steps, partial(narrow, group=group, kept=kept, levels=levels)))
+        if not kept.all() or idle >= _REMARKABLE * group.width:
+            dead, total = dead + idle, total + group.width
+            remarkable |= idle >= _REMARKABLE * group.width
+            owners += group.makers or group.entries
+    if owners:
+        layers = model.costliest_first(owners)
+        too_few = "" if sites else f", too few to free a whole vector of {model.machine.lanes}"
+        yield Proposal(
+            kind="sparsity",
+            code="dead-channels",
+            observation=(
+                f"{dead:,} of the {total:,} channels of {named(layers)} are constant or unused{too_few} "
+                f"({model.cost(model.seconds_in(owners))})."
+            ),
+            layers=layers,
+            change="removing the dead channels",
+            fix=(
+                "Prune them from the layers that make and read them, keeping each width a multiple of "
+                f"{model.machine.lanes}."
+            ),
+            sites=sites,
+            quiet=not remarkable,
+        )
+
+
+def _unaligned_channels(model: Profiled, groups: Sequence[ChannelGroup]) -> Iterator[Proposal]:
+    lanes = model.machine.lanes
+    ragged = [
+        group for group in groups if group.width % lanes and group.width > _NARROW and _convolvers(group)
+    ]
+    if not ragged:
+        return
+    convolutions = [
+        step for group in ragged for step in (*group.makers, *_convolvers(group)) if step.op_type == "Conv"
+    ]
+    layers, widths = model.costliest_first(convolutions), sorted({group.width for group in ragged})
+    listed = ", ".join(map(str, widths[:5])) + (" and more" if widths[5:] else "")
+    yield Proposal(
+        kind="layout",
+        code="unaligned-channels",
+        observation=(
+            f"Channel counts of {listed} miss this CPU's {lanes} lanes in {named(layers)} "
+            f"({model.cost(model.seconds_in(convolutions))})."
+        ),
+        layers=layers,
+        change=f"padding the channels to a multiple of {lanes}",
+        fix=f"Round those widths up to a multiple of {lanes}, with zero weights on the new channels.",
+        sites=[
+            Site(group.steps, partial(widen, group=group, width=_round_up(group.width, lanes)))
+            for group in ragged
+        ],
+        quiet=all(width % 8 == 0 for width in widths)
+        or model.share(model.seconds_in(convolutions)) < _COSTLY,
+    )
+
+
+def _convolvers(group: ChannelGroup) -> list[Step]:
+    """The convolutions that read the group. An engine pads a convolution's outputs by itself."""
+    return [step for step in (*group.carriers, *group.users) if step.op_type == "Conv"]
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

@@ -1,0 +1,126 @@
+"""The model's time by number of threads, and thread counts beyond what this process may use."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from layerlag.diagnose.engines.ort_session import session_options
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.explain.caller import Caller
+from layerlag.diagnose.explain.lab import Lab, checked_error, experiment, infer
+from layerlag.diagnose.explain.outcome import Outcome, result_of, saving
+from layerlag.diagnose.explain.window import whole_model
+from layerlag.diagnose.render.text import counted, duration
+from layerlag.diagnose.report.explanation import ThreadTiming
+from layerlag.probes.machine import Machine
+from layerlag.probes.timing import Timings, stopwatch
+
+_CODE = "threads"
+_MOST_THREADS = 256
+# A quota is enforced every 100 ms, so a shorter sample can miss the stall.
+_QUOTA_PERIOD = 0.1
+
+
+def usable_cpus(machine: Machine) -> int:
+    return max(1, min(machine.allowed_cpus or 1, math.ceil(machine.cpu_quota or _MOST_THREADS)))
+
+
+def thread_sweep(lab: Lab, caller: Caller) -> tuple[list[ThreadTiming], list[Outcome]]:
+    """Runs with --thorough, and otherwise only to price too many threads."""
+    machine = lab.model.machine
+    usable = usable_cpus(machine)
+    settings = {"the engine's default": machine.cores or 1, **caller.thread_settings}
+    source = max(settings, key=settings.__getitem__)
+    asked = min(settings[source], _MOST_THREADS)
+    counts = {usable, asked} if asked > usable else set()
+    if lab.thorough:
+        counts |= {usable, *(2**power for power in range(usable.bit_length()))}
+    timed = None
+    if counts and lab.affords_whole_model():
+        with suppress(CannotRun):
+            timed = _time(lab, sorted(counts))
+    sweep = [_timing(timed[0], count) for count in sorted(counts)] if timed else []
+    if asked > usable:
+        return sweep, [_too_many(lab, source, asked, timed)]
+    return sweep, list(_scaling(sweep))
+
+
+def busy_machine(lab: Lab) -> Iterator[Outcome]:
+    if lab.busy:
+        observation = (
+            "Other work kept taking the CPU away, so don't trust the times. Counts and projections hold."
+        )
+        yield Outcome(kind="runtime", code="busy-machine", observation=observation)
+
+
+def _time(lab: Lab, counts: Sequence[int]) -> tuple[Timings, float]:
+    window = whole_model(lab.model)
+    quota = lab.model.machine.cpu_quota
+    runs = math.ceil(_QUOTA_PERIOD / 2 / lab.model.seconds) if quota and max(counts) > quota else 1
+    with ExitStack() as stack:
+        sessions = [stack.enter_context(lab.session(window, options=_options(count))) for count in counts]
+        expected = infer(sessions[0], window.feeds)
+        error = max(checked_error(expected, infer(session, window.feeds)) for session in sessions)
+
+        def arm(session: Any) -> float:
+            return sum(stopwatch(partial(infer, session, window.feeds))() for _ in range(runs)) / runs
+
+        arms = {str(count): partial(arm, session) for count, session in zip(counts, sessions, strict=True)}
+        return lab.time(arms, brief=runs > 1), error
+
+
+def _options(threads: int) -> Any:
+    options = session_options(threads=threads)
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    # Threads that spin on after their run would slow the next arm.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def _timing(timings: Timings, threads: int) -> ThreadTiming:
+    arm = str(threads)
+    return ThreadTiming(
+        threads=threads,
+        seconds=timings.seconds(arm),
+        interval=timings.interval(arm),
+        samples=list(timings.samples[arm]),
+    )
+
+
+def _too_many(lab: Lab, source: str, asked: int, timed: tuple[Timings, float] | None) -> Outcome:
+    machine = lab.model.machine
+    usable = usable_cpus(machine)
+    limit = "its container's quota" if usable < (machine.allowed_cpus or 1) else "its affinity"
+    observation = (
+        f"{source[0].upper()}{source[1:]} is {asked} threads, "
+        f"and {limit} lets this process use {counted(usable, 'CPU')}."
+    )
+    if timed is None:
+        return Outcome(
+            kind="runtime", code=_CODE, observation=observation, result="--thorough measures the cost."
+        )
+    change = f"using {counted(usable, 'thread')} in place of {asked}"
+    trial = experiment(_CODE, change, [], "model", *timed, arms=(str(asked), str(usable)))
+    setting = (
+        f"{source} and intra_op_num_threads" if source.isupper() else "SessionOptions.intra_op_num_threads"
+    )
+    return Outcome(
+        kind="runtime",
+        code=_CODE,
+        observation=observation,
+        result=result_of(trial, "the whole model"),
+        fix=f"Set {setting} to {usable}.",
+        # These arms are timed by the wall clock, which other work upsets.
+        saved=0.0 if lab.busy else saving(trial),
+        experiments=[trial],
+    )
+
+
+def _scaling(sweep: Sequence[ThreadTiming]) -> Iterator[Outcome]:
+    if len(sweep) > 1:
+        figures = ", ".join(f"{duration(timing.seconds)} on {timing.threads}" for timing in sweep)
+        yield Outcome(
+            kind="runtime", code=_CODE, observation=f"By threads, the model takes {figures} (measured)."
+        )

@@ -1,0 +1,58 @@
+"""A report as one self-contained page. Each command has a template, which is escaped throughout."""
+
+import base64
+import hashlib
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from layerlag.diagnose.render import text
+from layerlag.diagnose.render.html import charts
+from layerlag.diagnose.render.machine import machine_facts
+from layerlag.diagnose.report.base import SEVERITIES, Report
+
+_MISSING = "–"
+
+
+def render_page(report: Report) -> str:
+    script = _asset("page.js")
+    template = _environment().get_template(f"{report.command}.html")
+    return template.render(
+        report=report,
+        findings=sorted(report.findings, key=lambda finding: -SEVERITIES.index(finding.severity)),
+        style=Markup(_asset("page.css")),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__name__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_shown,
+    )
+    environment.globals.update(charts=charts, machine_facts=machine_facts, counted=text.counted)
+    environment.filters.update(
+        duration=lambda seconds: _MISSING if seconds is None else text.duration(seconds),
+        times=lambda ratio: _MISSING if ratio is None else text.times(ratio),
+        percent=lambda share: _MISSING if share is None else text.percent(share),
+        number=lambda count: _MISSING if count is None else f"{count:,}",
+        error=lambda error: _MISSING if error is None else f"{error:.1e}" if error else "0",
+        shape=lambda shape: "×".join(map(str, shape)) or "scalar",
+    )
+    return environment
+
+
+def _shown(value: object) -> object:
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return "\n".join(text.printable(line) for line in value.split("\n"))
+    return _MISSING if value is None else value
+
+
+def _asset(name: str) -> str:
+    return (files(__name__) / name).read_text(encoding="utf-8")
