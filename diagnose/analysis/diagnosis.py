@@ -25,7 +25,7 @@ def diagnose_study(study: Study, options: Options, machine: Machine) -> Diagnosi
     survey, checkpoint = study.survey, subject.model.checkpoint
     causes = trace_causes(survey, checkpoint, target.lanes)
     exported = [export_layer(survey, options.export, options.export_layer)] if options.export else []
-    measured = measure(study, options) if options.measure else Measurements()
+    measured = measure(study, options, machine) if options.measure else Measurements()
     cure = verdict.clean_command(subject.source, checkpoint.path, options)
     findings = [
         *verdict.arithmetic_findings(survey, causes, target, cure, subject.engine),
