@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -43,12 +44,15 @@ class Variant:
         return cls.checked(engine, kernel, expected, flops=conv.shape.flops, peak=plan.peak_gflops(engine))
 
 
-def contest(suite: str, name: str, baseline: tuple[str, Arm], variants: Sequence[Variant]) -> list[Case]:
+def contest(
+    suite: str, name: str, baseline: tuple[str, Arm], variants: Sequence[Variant], repeats: int = 1
+) -> list[Case]:
+    """Each call of an arm does its work `repeats` times. The cases give the time of one."""
     arms = {"baseline": baseline[1]} | {str(index): variant.arm for index, variant in enumerate(variants)}
-    timings = time_paired(arms, budget=_BUDGET, min_rounds=_FEWEST_ROUNDS)
+    timings = time_paired(arms, budget=_BUDGET * _timed_share(arms.values()), min_rounds=_FEWEST_ROUNDS)
 
     def case(arm: str, variant: Variant) -> Case:
-        seconds, speedup = timings.seconds(arm), timings.ratio("baseline", arm)
+        seconds, speedup = timings.seconds(arm) / repeats, timings.ratio("baseline", arm)
         rate = (variant.bytes or variant.flops or 0) / max(seconds, 1e-12) / 1e9
         return Case(
             suite=suite,
@@ -60,9 +64,9 @@ def contest(suite: str, name: str, baseline: tuple[str, Arm], variants: Sequence
             max_error=variant.max_error if math.isfinite(variant.max_error) else None,
             device=variant.device,
             seconds=seconds,
-            baseline_seconds=timings.seconds("baseline"),
-            samples=list(timings.samples[arm]),
-            baseline_samples=list(timings.samples["baseline"]),
+            baseline_seconds=timings.seconds("baseline") / repeats,
+            samples=[sample / repeats for sample in timings.samples[arm]],
+            baseline_samples=[sample / repeats for sample in timings.samples["baseline"]],
             gflops=None if variant.bytes else rate,
             gb_per_second=rate if variant.bytes else None,
             peak_share=rate / variant.peak,
@@ -74,3 +78,9 @@ def contest(suite: str, name: str, baseline: tuple[str, Arm], variants: Sequence
 
 def mean_speedup(cases: Iterable[Case]) -> float:
     return statistics.geometric_mean(case.speedup for case in cases)
+
+
+def _timed_share(arms: Iterable[Arm]) -> float:
+    """Arms leave the start of threads and launches out of their times, yet the user waits for those too."""
+    start = time.perf_counter()
+    return sum(arm() for arm in arms) / (time.perf_counter() - start)

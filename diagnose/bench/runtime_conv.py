@@ -27,7 +27,7 @@ from layerlag.kernels.conv.packing import aligned_zeros
 
 class RuntimeConv:
     def __init__(self, conv: Convolution, threads: int, repeats: int) -> None:
-        self._threads, self._repeats = threads, repeats
+        self._threads = threads
         self._model = _optimised(conv)
         nodes = list(self._model.graph.node)
         position = next(index for index, node in enumerate(nodes) if node.op_type.endswith("Conv"))
@@ -39,10 +39,10 @@ class RuntimeConv:
         self._timed = self._open(_repeated(nodes[position], repeats), self._input)
 
     def run(self) -> float:
-        """The mean seconds of one convolution."""
+        """The seconds of all the repeats."""
         start = time.perf_counter()
         self._timed.run(None, self._feeds)
-        return (time.perf_counter() - start) / self._repeats
+        return time.perf_counter() - start
 
     def output(self) -> np.ndarray:
         return self._apply(self._rest, self._input)

@@ -9,6 +9,7 @@ import typer
 from layerlag.diagnose.bench.layers import parse_layer
 from layerlag.diagnose.bench.suites import SUITES
 from layerlag.diagnose.cli.destination import check_destinations, write_whole
+from layerlag.diagnose.cli.input_options import GraphOption, ShapeOption
 from layerlag.diagnose.cli.output import (
     AllOption,
     HtmlOption,
@@ -19,7 +20,9 @@ from layerlag.diagnose.cli.output import (
 )
 from layerlag.diagnose.commands.bench import bench
 from layerlag.diagnose.render.text import counted
+from layerlag.diagnose.source import FileSource
 from layerlag.kernels.conv.registry import BACKENDS
+from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.gpu.tunings import cached_tunings, serialise
 
 
@@ -31,6 +34,11 @@ def command(
         list[str] | None,
         typer.Option(metavar="SPEC", help="A layer of your own: channels=64,filters=128,size=56,kernel=3."),
     ] = None,
+    model: Annotated[
+        Path | None, typer.Option("--model", metavar="MODEL", help="Take the heaviest layers of this model.")
+    ] = None,
+    shape: ShapeOption = None,
+    graph: GraphOption = None,
     engine: Annotated[
         list[str] | None, typer.Option(metavar="E", help=f"What to measure: {', '.join(BACKENDS)}.")
     ] = None,
@@ -47,15 +55,19 @@ def command(
     trace: TraceOption = None,
 ) -> None:
     """Measure the convolution kernels and the census against their baselines, and tune GPU kernels."""
+    if (shape or graph) and not model:
+        raise LayerlagError("--shape and --graph describe a model. Add --model MODEL, or use --layer.")
     output = Output(as_json, everything, html, trace)
-    output.check(export_tuning, *merge_tuning or [])
+    output.check(model, graph, export_tuning, *merge_tuning or [])
     if export_tuning:
-        check_destinations({"--export-tuning": export_tuning}, [])
+        check_destinations({"--export-tuning": export_tuning}, filter(None, [model, graph]))
     only_tuning_files = not suites and (merge_tuning or export_tuning)
     with showing_progress():
         report = bench(
             [] if only_tuning_files else suites or None,
             layers=[parse_layer(text) for text in layer or []],
+            model=FileSource(model, graph) if model else None,
+            shape=shape,
             engines=engine or [],
             threads=threads,
             merge_tuning=merge_tuning or [],

@@ -6,9 +6,11 @@ from pathlib import Path
 from layerlag.diagnose.bench.plan import NothingToMeasure, Plan
 from layerlag.diagnose.bench.suites import SUITES, run_suite
 from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.inputs import Shapes
 from layerlag.diagnose.progress import announce
 from layerlag.diagnose.render.text import counted
 from layerlag.diagnose.report.bench import Bench, Case
+from layerlag.diagnose.source import Source
 from layerlag.kernels.conv.protocol import Settings
 from layerlag.kernels.conv.reference import TOLERANCE
 from layerlag.kernels.conv.registry import BACKENDS
@@ -22,6 +24,8 @@ def bench(
     suites: Sequence[str] | None = None,
     *,
     layers: Sequence[ConvShape] = (),
+    model: Source | None = None,
+    shape: Shapes = None,
     engines: Sequence[str] = (),
     threads: int = 1,
     merge_tuning: Sequence[Path] = (),
@@ -31,6 +35,9 @@ def bench(
     _check_names("engine", engines, list(BACKENDS))
     settings = Settings(threads=threads)
     notes = _merge(merge_tuning)
+    if model:
+        found, note = run_in_worker("bench", _model_layers, model, shape)
+        layers, notes = [*layers, *found], [*notes, note]
     announce("Measuring this CPU")
     plan = Plan(
         machine=host_machine(),
@@ -59,6 +66,13 @@ def bench(
 def _check_names(kind: str, names: Sequence[str], known: Sequence[str]) -> None:
     if unknown := [name for name in names if name not in known]:
         raise LayerlagError(f"bench has no {kind} {unknown[0]!r}. Choose from: {', '.join(known)}.")
+
+
+def _model_layers(model: Source, shape: Shapes) -> tuple[list[ConvShape], str]:
+    # It imports onnxruntime, which the caller's process must not.
+    from layerlag.diagnose.bench.model_layers import heaviest_shapes
+
+    return heaviest_shapes(model, shape)
 
 
 def _open_devices(plan: Plan) -> None:

@@ -1,11 +1,11 @@
 """layerlag's own convolution kernels as engines. They run Conv nodes of one or two dimensions."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx
 
+from layerlag.diagnose.engines.padding import explicit_pads
 from layerlag.diagnose.engines.protocol import CannotRun, LayerCase, Runner
 from layerlag.kernels import gpu
 from layerlag.kernels.conv import registry
@@ -37,11 +37,12 @@ class KernelEngine:
 
     def prepare(self, case: LayerCase, flush: bool) -> Runner:
         self.device()  # a missing engine is the user's error, not this layer's
-        conv, rank = _convolution(case)
+        conv = as_convolution(case)
         try:
-            return _KernelRunner(registry.prepare(self.backend, conv, Settings(flush=flush)), rank)
+            kernel = registry.prepare(self.backend, conv, Settings(flush=flush))
         except (Unavailable, DeviceError) as error:
             raise CannotRun(str(error)) from error
+        return _KernelRunner(kernel, one_dimensional=getattr(case.operand(0), "ndim", 0) == 3)
 
 
 NATIVE = KernelEngine("native")
@@ -53,21 +54,21 @@ CUDA = KernelEngine("cuda")
 @dataclass(frozen=True)
 class _KernelRunner:
     kernel: Kernel
-    rank: int
+    one_dimensional: bool
 
     def run(self) -> float:
         return self.kernel.run()
 
     def outputs(self) -> list[np.ndarray]:
         output = self.kernel.output()
-        return [output[:, :, 0] if self.rank == 1 else output]
+        return [output[:, :, 0] if self.one_dimensional else output]
 
     def flags(self) -> Flags | None:
         return self.kernel.flags()
 
 
-def _convolution(case: LayerCase) -> tuple[Convolution, int]:
-    """The node as a two-dimensional convolution, and how many dimensions it really has."""
+def as_convolution(case: LayerCase) -> Convolution:
+    """A one-dimensional node becomes a convolution of one row. Raises CannotRun."""
     input, weight = case.operand(0), case.operand(1)
     if (
         case.node.op_type != "Conv"
@@ -84,11 +85,11 @@ def _convolution(case: LayerCase) -> tuple[Convolution, int]:
 
     options = {option.name: onnx.helper.get_attribute_value(option) for option in case.node.attribute}
     stride, dilation = options.get("strides", [1] * rank), options.get("dilations", [1] * rank)
-    pads = _pads(options, input.shape[2:], weight.shape[2:], stride, dilation)
+    pads = explicit_pads(options, input.shape[2:], weight.shape[2:], stride, dilation)
     if rank == 1:
         input, weight = input[:, :, None], weight[:, :, None]
         stride, dilation, pads = [1, *stride], [1, *dilation], [0, pads[0], 0, pads[1]]
-    conv = Convolution.of(
+    return Convolution.of(
         input,
         weight,
         case.operand(2),
@@ -97,22 +98,3 @@ def _convolution(case: LayerCase) -> tuple[Convolution, int]:
         dilation=dilation,
         groups=options.get("group", 1),
     )
-    return conv, rank
-
-
-def _pads(
-    options: dict[str, Any],
-    size: tuple[int, ...],
-    kernel: tuple[int, ...],
-    stride: list[int],
-    dilation: list[int],
-) -> list[int]:
-    rule = options.get("auto_pad", b"NOTSET")
-    if not rule.startswith(b"SAME"):
-        return options.get("pads", [0] * 2 * len(size))
-    totals = [
-        max((extent - 1) // step * step + (taps - 1) * gap + 1 - extent, 0)
-        for extent, taps, step, gap in zip(size, kernel, stride, dilation, strict=True)
-    ]
-    smaller, larger = [total // 2 for total in totals], [total - total // 2 for total in totals]
-    return smaller + larger if rule == b"SAME_UPPER" else larger + smaller

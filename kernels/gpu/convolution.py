@@ -13,7 +13,7 @@ from layerlag.kernels.conv.protocol import AS_IS, Kernel, Settings
 from layerlag.kernels.conv.shape import ConvShape
 from layerlag.kernels.gpu.device import Buffer, Device, DeviceError, Program
 from layerlag.kernels.gpu.flushing import checked_label
-from layerlag.kernels.gpu.launch import Launch, untuned_launch
+from layerlag.kernels.gpu.launch import UNTUNED, Launch
 from layerlag.kernels.gpu.sources import source
 from layerlag.kernels.gpu.tunings import cached_tunings, nearest
 
@@ -32,7 +32,7 @@ def prepare(
     shape = conv.shape
     if launch is None:
         tuning = nearest(cached_tunings(), device.label, shape)
-        launch = tuning.launch if tuning else untuned_launch(shape)
+        launch = tuning.launch if tuning else UNTUNED
     if shape.depthwise:
         name, operands = "depthwise", (conv.input, conv.weight, conv.bias)
         items = (

@@ -29,7 +29,7 @@ def device_labels() -> list[str]:
 
 
 def open_device() -> Device:
-    """The first GPU, or failing that any device, among those whose label has $LAYERLAG_OPENCL_DEVICE in it."""
+    """The first GPU, or else the first device, whose label has $LAYERLAG_OPENCL_DEVICE in it."""
     return _open(os.environ.get(_CHOICE, ""))
 
 

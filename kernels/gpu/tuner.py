@@ -10,7 +10,7 @@ from layerlag.kernels.conv.operands import Convolution
 from layerlag.kernels.conv.shape import ConvShape
 from layerlag.kernels.gpu import convolution
 from layerlag.kernels.gpu.device import Device, DeviceError
-from layerlag.kernels.gpu.launch import TILE_FILTERS, TILE_PIXELS, WORK_GROUPS, Launch, untuned_launch
+from layerlag.kernels.gpu.launch import TILE_FILTERS, TILE_PIXELS, UNTUNED, WORK_GROUPS, Launch
 from layerlag.kernels.gpu.tunings import Tuning
 
 _RUNS = 5
@@ -38,7 +38,7 @@ def tune(device: Device, shape: ConvShape) -> Tuning:
         except DeviceError:
             return math.inf
 
-    best, previous = untuned_launch(shape), None
+    best, previous = UNTUNED, None
     while best != previous:
         previous = best
         for size, values in _choices(device, shape):
@@ -54,6 +54,6 @@ def tune(device: Device, shape: ConvShape) -> Tuning:
 
 def _choices(device: Device, shape: ConvShape) -> Iterator[tuple[str, Sequence[int | None]]]:
     if not shape.depthwise:
-        yield "filters", [size for size in TILE_FILTERS if size < 2 * shape.filters // shape.groups]
+        yield "filters", [size for size in TILE_FILTERS if size < 2 * max(shape.filters // shape.groups, 4)]
     yield "pixels", TILE_PIXELS
     yield "work_group", [size for size in WORK_GROUPS if (size or 0) <= device.max_work_group]

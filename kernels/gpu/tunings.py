@@ -15,6 +15,7 @@ from layerlag.kernels.gpu.launch import TILE_FILTERS, TILE_PIXELS, WORK_GROUPS, 
 
 # Raise it when a change to the kernels makes old results meaningless.
 VERSION = 1
+_SHAPE_FIELDS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +39,7 @@ def cached_tunings() -> list[Tuning]:
 
 
 def remember(tunings: Iterable[Tuning], *, keep_faster: bool = False) -> None:
-    """Add to the cache. A result replaces that for its device and shape, or with `keep_faster` a slower one."""
+    """Cache each in place of any for the same device and shape, or with `keep_faster` of a slower one."""
     path = cache_file()
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_suffix(".lock").open("w") as lock:
@@ -72,9 +73,8 @@ def read_tunings(path: Path) -> list[Tuning]:
     step = "Write one with `layerlag bench tune --export-tuning FILE`."
     try:
         content = json.loads(path.read_bytes())
-        version, entries = content["version"], content["tunings"]
-        if version == VERSION:
-            return [_parse(entry) for entry in entries]
+        if (version := content["version"]) == VERSION:
+            return [_parse(entry) for entry in content["tunings"]]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, LayerlagError):
         raise LayerlagError(f"{path} is not a tuning file, or is damaged. {step}") from None
     raise LayerlagError(f"{path} has tuning version {version}, and this layerlag reads {VERSION}. {step}")
@@ -88,6 +88,7 @@ def _parse(entry: dict[str, Any]) -> Tuning:
     whole = (*tuning.shape.fields(), launch.work_group or 0, launch.filters, launch.pixels)
     if not (
         all(type(number) is int for number in whole)
+        and len(tuning.shape.fields()) == _SHAPE_FIELDS
         and launch.work_group in WORK_GROUPS
         and launch.filters in TILE_FILTERS
         and launch.pixels in TILE_PIXELS

@@ -27,7 +27,7 @@ def run(plan: Plan) -> Results:
     tasks = [BackwardFilter.random(shape) for shape in plan.layers or _LAYERS if shape.depthwise]
     if not tasks:
         raise NothingToMeasure(
-            "The backward-filter suite needs a depthwise layer, such as --layer channels=64,groups=64,size=56."
+            "The backward-filter suite needs a depthwise layer: --layer channels=64,groups=64,size=56."
         )
     cases, conclusions = [], []
     for device in plan.devices().values():

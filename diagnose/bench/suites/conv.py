@@ -1,6 +1,5 @@
 """layerlag's convolutions against onnxruntime's, kernel against kernel."""
 
-import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,7 +16,7 @@ from layerlag.kernels.conv.shape import ConvShape
 _LAYERS = (layers.FACE_LAYER, *layers.RESNET_50, *layers.MOBILENET_DENSE, *layers.MOBILENET_DEPTHWISE)
 # Enough work in each call to onnxruntime that the call itself costs about 1% or less.
 _FLOPS_PER_CALL = 100_000_000
-_MOST_REPEATS = 200
+_MOST_REPEATS = 64
 
 
 def run(plan: Plan) -> Results:
@@ -36,12 +35,12 @@ def _measure(shape: ConvShape, engines: Sequence[str], plan: Plan) -> list[Case]
     repeats = min(-(-_FLOPS_PER_CALL // shape.flops), _MOST_REPEATS)
     runtime = RuntimeConv(conv, plan.settings.threads, repeats)
     variants = [_repeating(Variant.on_engine(engine, conv, plan), repeats) for engine in engines]
-    return contest("conv", str(shape), ("onnxruntime", runtime.run), variants)
+    return contest("conv", str(shape), ("onnxruntime", runtime.run), variants, repeats)
 
 
 def _repeating(variant: Variant, repeats: int) -> Variant:
     """Both sides must find the caches equally warm."""
-    return replace(variant, arm=lambda: statistics.fmean(variant.arm() for _ in range(repeats)))
+    return replace(variant, arm=lambda: sum(variant.arm() for _ in range(repeats)))
 
 
 def _conclude(engine: str, cases: dict[ConvShape, Case]) -> str:
@@ -53,4 +52,5 @@ def _conclude(engine: str, cases: dict[ConvShape, Case]) -> str:
     dense = [case for shape, case in cases.items() if not shape.depthwise]
     if not (depthwise and dense):
         return f"{overall}."
-    return f"{overall}: {times(mean_speedup(depthwise))} on depthwise ones, {times(mean_speedup(dense))} on others."
+    parts = f"{times(mean_speedup(depthwise))} on depthwise ones, {times(mean_speedup(dense))} on the others"
+    return f"{overall}: {parts}."

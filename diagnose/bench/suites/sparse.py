@@ -46,7 +46,7 @@ def _measure(conv: Convolution, zeros: int, plan: Plan) -> list[Case]:
     variants = [replace(sparse, flops=pairs * int(np.count_nonzero(scattered.weight)))]
     if zeros and conv.shape.groups == 1:
         narrower = Variant.on_engine("native", _remove_filters(conv, zeros), plan)
-        variants.append(replace(narrower, name="dead-channels-removed"))
+        variants.append(replace(narrower, name="pruned"))
     variants = [
         replace(v, theoretical_speedup=conv.shape.flops / v.flops if v.flops else None) for v in variants
     ]

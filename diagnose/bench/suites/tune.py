@@ -4,13 +4,13 @@ from layerlag.diagnose.bench import layers
 from layerlag.diagnose.bench.contest import Variant, contest, mean_speedup
 from layerlag.diagnose.bench.plan import NothingToMeasure, Plan, Results
 from layerlag.diagnose.progress import tracked
-from layerlag.diagnose.render.text import times
+from layerlag.diagnose.render.text import counted, times
 from layerlag.diagnose.report.bench import Case
 from layerlag.kernels.conv import reference
 from layerlag.kernels.conv.operands import Convolution
 from layerlag.kernels.gpu import convolution
 from layerlag.kernels.gpu.device import Device
-from layerlag.kernels.gpu.launch import untuned_launch
+from layerlag.kernels.gpu.launch import UNTUNED
 from layerlag.kernels.gpu.peak import peak_gflops
 from layerlag.kernels.gpu.tuner import tune
 from layerlag.kernels.gpu.tunings import Tuning, cache_file, remember
@@ -34,7 +34,7 @@ def run(plan: Plan) -> Results:
         conclusions.append(
             f"On {device.label}, tuning gives {times(mean_speedup(measured))} the default speed."
         )
-        conclusions += [f"{tuning.shape}: {tuning.launch}." for tuning in found]
+        conclusions += map(_describe, found)
     try:
         remember(tunings)
     except OSError as error:
@@ -44,9 +44,17 @@ def run(plan: Plan) -> Results:
     return Results(cases, conclusions)
 
 
+def _describe(tuning: Tuning) -> str:
+    launch = tuning.launch
+    tile = counted(launch.pixels, "pixel") + (
+        "" if tuning.shape.depthwise else f" by {launch.filters} filters"
+    )
+    return f"{tuning.shape}: tiles of {tile}, in work-groups of {launch.work_group or 'the default size'}."
+
+
 def _measure(device: Device, tuning: Tuning) -> Case:
     conv = Convolution.random(tuning.shape)
-    default = convolution.prepare(device, conv, launch=untuned_launch(conv.shape))
+    default = convolution.prepare(device, conv, launch=UNTUNED)
     tuned = convolution.prepare(device, conv, launch=tuning.launch)
     expected = reference.convolve(conv)
     variant = Variant.checked("tuned", tuned, expected, flops=conv.shape.flops, peak=peak_gflops(device))

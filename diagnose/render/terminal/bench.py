@@ -20,8 +20,8 @@ def render(console: Console, report: Bench, everything: bool) -> None:
             console.print()
     if report.cases:
         machine = report.machine
-        peaks = f"{machine.cpu}: one core peaks at {machine.gflops:.0f} GFLOP/s and {machine.gb_per_second:.0f} GB/s."
-        console.print(plain(f"{peaks} {LEGEND}", "dim"))
+        peaks = f"{machine.gflops:.0f} GFLOP/s and {machine.gb_per_second:.0f} GB/s"
+        console.print(plain(f"{machine.cpu}: one core peaks at {peaks}. {LEGEND}", "dim"))
     for note in report.notes:
         console.print(plain(note), soft_wrap=True)
 

@@ -10,6 +10,7 @@
 #define GROUP ((int)get_group_id(0))
 #define ITEM_IN_GROUP ((int)get_local_id(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
+#define MULTIPLY_ADD4(a, b, c) ((a) * (b) + (c))
 #else
 #define KERNEL extern "C" __global__ void
 #define FUNCTION static __device__ inline
@@ -21,9 +22,11 @@
 #define GROUP ((int)blockIdx.x)
 #define ITEM_IN_GROUP ((int)threadIdx.x)
 #define BARRIER() __syncthreads()
+#define MULTIPLY_ADD4(a, b, c) make_float4(a * b.x + c.x, a * b.y + c.y, a * b.z + c.z, a * b.w + c.w)
 #endif
 
 #define INPUT GLOBAL const float *RESTRICT
+#define INPUT4 GLOBAL const float4 *RESTRICT
 #define OUTPUT GLOBAL float *RESTRICT
 #define UNROLLED _Pragma("unroll")
 

@@ -1,0 +1,41 @@
+"""The convolution shapes of a user's model."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+
+from layerlag.diagnose.analysis.study import Subject
+from layerlag.diagnose.analysis.walk import Walk
+from layerlag.diagnose.engines.kernels import as_convolution
+from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
+from layerlag.diagnose.inputs import Shapes, load_samples
+from layerlag.diagnose.source import Source
+from layerlag.kernels.conv.shape import ConvShape
+from layerlag.kernels.errors import LayerlagError
+
+# Depthwise layers have places of their own, since they take more time than their FLOPs suggest.
+_MOST_DENSE, _MOST_DEPTHWISE = 8, 4
+
+
+def heaviest_shapes(source: Source, shape: Shapes) -> tuple[list[ConvShape], str]:
+    """The shapes with the most FLOPs over all the layers that have them, and a note that says so."""
+    flops: Counter[ConvShape] = Counter()
+    for found in _shapes(Subject(source), shape):
+        flops[found] += found.flops
+    if not flops:
+        raise LayerlagError(f"{source.name} has no float32 convolution that runs. Name a shape with --layer.")
+    ranked = [found for found, _ in flops.most_common()]
+    chosen = [found for found in ranked if not found.depthwise][:_MOST_DENSE]
+    chosen += [found for found in ranked if found.depthwise][:_MOST_DEPTHWISE]
+    share = sum(flops[found] for found in chosen) / flops.total()
+    return chosen, (
+        f"Took {len(chosen)} of the {len(flops)} convolution shapes in {source.name}, which have {share:.0%} "
+        "of its convolutions' FLOPs. The values are random."
+    )
+
+
+def _shapes(subject: Subject, shape: Shapes) -> Iterator[ConvShape]:
+    feeds = load_samples(subject.network.inputs, shapes=shape).samples[0].feeds
+    for call, _ in Walk(subject.plan(feeds), feeds, "Finding the layers", on_skip=lambda _step, _why: None):
+        with suppress(CannotRun):
+            yield as_convolution(LayerCase(call.step.layer, call.step.proto, {}, call.values)).shape

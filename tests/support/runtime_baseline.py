@@ -1,0 +1,30 @@
+"""Looks inside `bench`'s onnxruntime baseline. Runs in a worker."""
+
+import json
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from layerlag.kernels.conv import reference
+from layerlag.kernels.conv.operands import Convolution
+
+
+def audit_baseline(shape, repeats):
+    """Its error against float64, and the operators that the runtime's own profile saw in one timed run."""
+    from layerlag.diagnose.bench import runtime_conv
+
+    sessions, open_session = [], runtime_conv.open_session
+
+    def open_profiled(model, options):
+        options.enable_profiling = True
+        options.profile_file_prefix = str(Path(tempfile.mkdtemp()) / "profile")
+        sessions.append(open_session(model, options))
+        return sessions[-1]
+
+    conv = Convolution.random(shape)
+    with mock.patch.object(runtime_conv, "open_session", open_profiled):
+        baseline = runtime_conv.RuntimeConv(conv, threads=1, repeats=repeats)
+    baseline.run()
+    events = json.loads(Path(sessions[-1].end_profiling()).read_text())
+    operators = sorted(event["args"]["op_name"] for event in events if event["name"].endswith("_kernel_time"))
+    return reference.relative_error(baseline.output(), reference.convolve(conv)), operators
