@@ -78,7 +78,7 @@ def values_read(node: onnx.NodeProto) -> list[str]:
     """The node's inputs, then what its subgraphs take from the outer scope, each name once."""
     names = [name for name in node.input if name]
     for body in subgraphs(node):
-        local = {value.name for value in (*body.input, *body.initializer)}
+        local = {value.name for value in body.input} | {tensor.name for tensor in body.initializer}
         local.update(name for inner in body.node for name in inner.output)
         read = [name for inner in body.node for name in values_read(inner)]
         names += [name for name in (*read, *(value.name for value in body.output)) if name not in local]

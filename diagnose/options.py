@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from layerlag.diagnose.engines.registry import check_names
+from layerlag.diagnose.explain.caller import Caller, observe_caller
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
 from layerlag.diagnose.targets import BUILT_IN, DEFAULT_TARGET, Target
 from layerlag.kernels.errors import LayerlagError
@@ -31,10 +32,12 @@ class Options:
     export: Path | None = None  # the folder for a reproducer
     export_layer: str | None = None  # the worst one, by default
     measure: bool = True  # False leaves out everything that needs a stopwatch
+    caller: Caller = field(init=False)  # what only the calling process can see
 
     def __post_init__(self) -> None:
         check_names(self.engines)
         check_magnitude("--threshold", self.threshold)
+        object.__setattr__(self, "caller", observe_caller(self.inputs))
 
     def input_paths(self) -> list[Path]:
         return [Path(item) for item in _listed(self.inputs) if isinstance(item, str | os.PathLike)]

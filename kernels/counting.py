@@ -23,7 +23,7 @@ def count_fmas(
     """
     if not rows.size or not columns.size:
         return 0
-    rows, columns = (np.require(matrix, np.float32, "CA") for matrix in (rows, columns))
+    rows, columns = (np.require(matrix, np.float32, ["C", "A"]) for matrix in (rows, columns))
     return native.count_fmas(rows, columns, rows.shape[1], lanes, restart, rescales)
 
 

@@ -75,7 +75,9 @@ def _rename(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
     node.input[:] = [names.get(name, name) for name in node.input]
     node.output[:] = [names.get(name, name) for name in node.output]
     for body in subgraphs(node):
-        for value in (*body.input, *body.output, *body.initializer):
+        for value in (*body.input, *body.output):
             value.name = names.get(value.name, value.name)
+        for tensor in body.initializer:
+            tensor.name = names.get(tensor.name, tensor.name)
         for inner in body.node:
             _rename(inner, names)

@@ -50,7 +50,7 @@ class _Evidence:
         return min(self.counter.count(call).ops / self.counted, 1.0)
 
     def blame(self) -> dict[_Culprit, float]:
-        """The removable share, split by the mean of the two tests, and the residue."""
+        """What cleaning each suspect removes or, if more, its part of what they remove together."""
         tried = dict.fromkeys([*self.removed, *self.caused])
         weights = {key: self.removed.get(key, 0) + self.caused.get(key, 0) for key in tried}
         # Where no single suspect matters, those whose small values reach the layer do it together.
@@ -59,6 +59,7 @@ class _Evidence:
         )
         residue = self.residue if weights else 1.0
         shares = {key: (1 - residue) * weight / sum(weights.values()) for key, weight in weights.items()}
+        shares.update({key: max(share, self.removed.get(key, 0)) for key, share in shares.items()})
         shares.update({origin: residue / len(self.origins) for origin in self.origins})
         return {key: share for key, share in shares.items() if share > 0}
 

@@ -1,20 +1,24 @@
 """Two checkpoints of one network on the same input. Runs in the onnxruntime worker."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
+from layerlag.diagnose.analysis.attribution import Profile
 from layerlag.diagnose.analysis.causes import trace_causes
 from layerlag.diagnose.analysis.diagnosis import diagnose_study, summarise
-from layerlag.diagnose.analysis.measurements import time_only
+from layerlag.diagnose.analysis.measurements import Measurements
 from layerlag.diagnose.analysis.study import Study, Subject, study
 from layerlag.diagnose.analysis.survey import Reading, Survey
 from layerlag.diagnose.analysis.swaps import cost_follows, swap
+from layerlag.diagnose.analysis.timing import time_side_by_side
+from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.options import Options
 from layerlag.diagnose.report.diagnosis import Comparison, LayerPair, Swap
 from layerlag.diagnose.source import Source
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.machine import Machine
+from layerlag.probes.timing import Ratio
 
 _MOST_SWAPPED = 3
 _CONCLUSIONS = {
@@ -39,7 +43,7 @@ def compare_sources(
             "`compare` takes two checkpoints of one network; use `diagnose` on each."
         )
     diagnosis = diagnose_study(slow, options, machine)
-    fast_times = time_only(fast.survey)
+    slow_times, fast_times, ratio = _side_by_side(slow.survey, fast.survey)
     fast_causes = trace_causes(fast.survey, other.model.checkpoint, lanes)
     worst = {a.step.layer: (a, b) for a, b in sorted(matches, key=_excess) if _excess((a, b)) > 0}
     chosen = sorted(worst.values(), key=_excess, reverse=True)[:_MOST_SWAPPED]
@@ -53,12 +57,15 @@ def compare_sources(
     notes = [f"{unmatched} of the slow model's operators have no counterpart in the fast one."] * bool(
         unmatched
     )
-    seconds = fast_times.profile.seconds if fast_times.profile else None
     return Comparison(
         **{**vars(diagnosis), "command": "compare", "notes": diagnosis.notes + notes},
         fast_model=fast_source.name,
         fast_summary=summarise(fast, fast_causes, fast_times, options, machine),
-        pairs=_pairs(matches, {layer.name: layer.seconds for layer in diagnosis.layers}, seconds),
+        paired_seconds=[
+            times.times["onnxruntime"].seconds for times in (slow_times, fast_times) if times.times
+        ],
+        measured_ratio=ratio.value if ratio and ratio.measurable else None,
+        pairs=_pairs(matches, slow_times.profile, fast_times.profile),
         first_difference=next((a.step.layer for a, b in matches if _part(a, b)), None),
         swaps=swaps,
         clamped_swaps=clamped,
@@ -81,6 +88,15 @@ def _on_same_input(subject: Subject, slow: Study, lanes: int) -> Study:
         else replace(slow.sample, feeds=dict(zip(names, feeds.values(), strict=True)))
     )
     return study(subject, replace(slow.samples, samples=[sample]), lanes)
+
+
+def _side_by_side(slow: Survey, fast: Survey) -> tuple[Measurements, Measurements, Ratio | None]:
+    try:
+        *timings, ratio = time_side_by_side(slow, fast)
+    except CannotRun:
+        return Measurements(), Measurements(), None
+    first, second = (Measurements({"onnxruntime": timing.model}, timing.profile) for timing in timings)
+    return first, second, ratio
 
 
 def _match(slow: Survey, fast: Survey) -> list[_Match]:
@@ -119,11 +135,7 @@ def _part(slow: Reading, fast: Reading) -> bool:
     return any(max(a, b) > 2 * min(a, b) for a, b in zip(*figures, strict=True))
 
 
-def _pairs(
-    matches: Sequence[_Match],
-    slow_seconds: Mapping[str, float | None],
-    fast_seconds: Mapping[str, float] | None,
-) -> list[LayerPair]:
+def _pairs(matches: Sequence[_Match], slow: Profile | None, fast: Profile | None) -> list[LayerPair]:
     by_layer: dict[str, list[_Match]] = {}
     for match in matches:
         by_layer.setdefault(match[0].step.layer, []).append(match)
@@ -132,8 +144,8 @@ def _pairs(
             name=name,
             slow_ops=sum(a.count.ops for a, _ in group),
             fast_ops=sum(b.count.ops for _, b in group),
-            slow_seconds=slow_seconds[name],
-            fast_seconds=None if fast_seconds is None else fast_seconds.get(group[0][1].step.layer, 0.0),
+            slow_seconds=slow.seconds.get(name, 0.0) if slow else None,
+            fast_seconds=fast.seconds.get(group[0][1].step.layer, 0.0) if fast else None,
         )
         for name, group in by_layer.items()
     ]

@@ -27,7 +27,7 @@ class Constants:
 
     def __init__(self, stored: Mapping[str, Constant]) -> None:
         self._definitions: dict[str, Constant | _Derived] = dict(stored)
-        self._sources = {
+        self._sources: dict[str, tuple[str, ...]] = {
             name: () if constant.tensor is None else (constant.tensor,) for name, constant in stored.items()
         }
         self._cache: OrderedDict[tuple, Value] = OrderedDict()
@@ -59,7 +59,9 @@ class Constants:
         elif any(applied):
             value = clamp(self.value(name), applied[0])
         else:
-            value = np.require(definition.load(), requirements="CAE")  # files don't align their tensors
+            value = np.require(
+                definition.load(), requirements=["C", "A", "E"]
+            )  # files don't align their tensors
         self._remember(key, value)
         return value
 

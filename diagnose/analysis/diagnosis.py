@@ -78,6 +78,8 @@ def summarise(
         if slowdown and slowdown > 1 and (machine.has_penalty or slowdown >= PROBLEM_SLOWDOWN)
         else None
     )
+    if study.subject.engine == "torch":  # torch's own figure is put in front, in the caller's process
+        leading = None
     return Summary(
         engine="onnxruntime",
         verdict=verdict.verdict(survey, causes, target, leading),

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from layerlag.diagnose.analysis.profile import Profile
+from layerlag.diagnose.analysis.attribution import Profile
 from layerlag.diagnose.analysis.survey import Reading, Survey
 from layerlag.diagnose.report.diagnosis import Basis, Layer, Replay
 from layerlag.diagnose.targets import Target

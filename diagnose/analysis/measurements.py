@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 
+from layerlag.diagnose.analysis.attribution import Profile
 from layerlag.diagnose.analysis.exact import confirm
-from layerlag.diagnose.analysis.profile import Profile
 from layerlag.diagnose.analysis.replays import replay
 from layerlag.diagnose.analysis.study import Study
 from layerlag.diagnose.analysis.survey import Survey
-from layerlag.diagnose.analysis.timing import ModelTime, Timing, time_in_engine, time_in_onnxruntime
+from layerlag.diagnose.analysis.timing import ModelTime, time_in_engine, time_in_onnxruntime
 from layerlag.diagnose.analysis.walk import calls
 from layerlag.diagnose.engines import registry
 from layerlag.diagnose.engines.protocol import CannotRun
-from layerlag.diagnose.explain.caller import Caller
 from layerlag.diagnose.explain.explanation import explain
 from layerlag.diagnose.explain.profiled import Profiled
 from layerlag.diagnose.options import Options
@@ -46,6 +45,8 @@ def measure(study: Study, options: Options, machine: Machine) -> Measurements:
         _explain(study, model, options, measured)
     if study.subject.engine == "mxnet" and _in_mxnet(study, measured):
         engines.append("mxnet")
+    if study.subject.engine == "torch":
+        engines.append("torch")
     if study.survey.affected:
         gpus = registry.gpu_engines()
         measured.notes += [] if gpus else ["No GPU was found, so no layer was replayed on one."]
@@ -53,27 +54,15 @@ def measure(study: Study, options: Options, machine: Machine) -> Measurements:
     return measured
 
 
-def time_only(survey: Survey) -> Measurements:
-    measured = Measurements()
-    _time(survey, measured)
-    return measured
-
-
-def _time(survey: Survey, measured: Measurements) -> Timing | None:
+def _in_onnxruntime(study: Study, options: Options, measured: Measurements) -> None:
     try:
-        timing = time_in_onnxruntime(survey)
+        timing = time_in_onnxruntime(study.survey)
     except CannotRun as error:
         measured.notes.append(
             f"onnxruntime runs the layers but not the whole model, so there are no times: {error}."
         )
-        return None
-    measured.times["onnxruntime"], measured.profile = timing.model, timing.profile
-    return timing
-
-
-def _in_onnxruntime(study: Study, options: Options, measured: Measurements) -> None:
-    if (timing := _time(study.survey, measured)) is None:
         return
+    measured.times["onnxruntime"], measured.profile = timing.model, timing.profile
     if options.exact:
         confirmation = confirm(study.survey, timing.session, options.target.lanes)
         measured.hardware_ops = confirmation.ops
@@ -81,7 +70,9 @@ def _in_onnxruntime(study: Study, options: Options, measured: Measurements) -> N
 
 
 def _explain(study: Study, model: Profiled, options: Options, measured: Measurements) -> None:
-    measured.explanation, findings = explain(model, study.sample.conversions, Caller(), options.thorough)
+    measured.explanation, findings = explain(
+        model, study.sample.conversions, options.caller, options.thorough
+    )
     if study.subject.engine == "torch":  # a gain in onnxruntime says little about eager PyTorch
         findings = [replace(finding, severity="note", fix=None) for finding in findings]
     measured.findings += findings

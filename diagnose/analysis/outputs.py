@@ -1,5 +1,6 @@
 """How far one set of outputs is from another."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,14 @@ from layerlag.diagnose.inputs import Sample
 from layerlag.kernels import floatbits
 from layerlag.kernels.errors import LayerlagError
 
+# The inputs that a proof adds, and their scales. 255 is the usual mistake in scaling pixels.
+GENERATED = {
+    "a generated input": 1.0,
+    "an input of zeros": 0.0,
+    "an input 255× larger": 255.0,
+    "an input 255× smaller": 1 / 255,
+}
+
 
 @dataclass(frozen=True)
 class Proof:
@@ -21,24 +30,31 @@ class Proof:
 
 
 def compare_outputs(samples: Sequence[Sample], before: Sequence[Any], after: Sequence[Any]) -> Proof:
-    """`before` and `after` hold each sample's list of outputs, or None where the model refused it."""
+    """`before` and `after` hold each sample's list of outputs, or None where the model refused it.
+
+    On a generated input, such as zeros, an output may be nothing but the noise that was cleaned away. It is
+    then held to the magnitude that it has on the first of the user's inputs.
+    """
     pairs = [(s.source, a, b or []) for s, a, b in zip(samples, before, after, strict=True) if a is not None]
     if not pairs:
         raise LayerlagError(
             "The whole model ran on none of the inputs, so outputs can't be compared. Check --input."
         )
-    change, worst = max((output_change(a, b), source) for source, a, b in pairs)
+    usual = pairs[0][1]
+    change, worst = max(
+        (output_change(a, b, usual if source in GENERATED else ()), source) for source, a, b in pairs
+    )
     return Proof(change, worst, all(same_bits(a, b) for _, a, b in pairs), len(pairs))
 
 
-def output_change(reference: Sequence[Any], changed: Sequence[Any]) -> float:
-    """The largest difference, relative to each output's largest magnitude.
+def output_change(reference: Sequence[Any], changed: Sequence[Any], usual: Sequence[Any] = ()) -> float:
+    """The largest difference, relative to each output's largest magnitude here or in `usual`.
 
     Infinite where a shape, a label or the place of a NaN or an infinity differs.
     """
     if len(reference) != len(changed):
         return math.inf
-    return max((_change(a, b) for a, b in zip(reference, changed, strict=True)), default=0.0)
+    return max(itertools.starmap(_change, itertools.zip_longest(reference, changed, usual)), default=0.0)
 
 
 def same_bits(reference: Sequence[Any], changed: Sequence[Any]) -> bool:
@@ -49,7 +65,7 @@ def same_bits(reference: Sequence[Any], changed: Sequence[Any]) -> bool:
     )
 
 
-def _change(reference: Any, changed: Any) -> float:
+def _change(reference: Any, changed: Any, usual: Any = None) -> float:
     if isinstance(reference, list | tuple):
         return output_change(reference, changed)
     if isinstance(reference, dict):
@@ -61,6 +77,12 @@ def _change(reference: Any, changed: Any) -> float:
     finite = np.isfinite(a)
     if not np.array_equal(a[~finite], b[~finite], equal_nan=True) or not np.isfinite(b[finite]).all():
         return math.inf
-    # An output that is nothing but tiny values is noise, and has no scale to be relative to.
-    scale = max(float(np.abs(a[finite]).max(initial=0)), floatbits.TINY)
-    return float(np.abs(a[finite] - b[finite]).max(initial=0)) / scale
+    difference = float(np.abs(a[finite] - b[finite]).max(initial=0))
+    scale = max(_largest(a), _largest(usual))
+    return difference / scale if scale else math.inf if difference else 0.0
+
+
+def _largest(output: Any) -> float:
+    if not isinstance(output, np.ndarray):
+        return 0.0
+    return float(np.abs(output[np.isfinite(output)]).max(initial=0))

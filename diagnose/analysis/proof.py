@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from layerlag.diagnose.analysis.outputs import GENERATED
 from layerlag.diagnose.analysis.study import Subject
 from layerlag.diagnose.analysis.survey import survey
 from layerlag.diagnose.engines.onnxruntime import SessionRunner
@@ -19,20 +20,12 @@ from layerlag.diagnose.progress import tracked
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.isa import host_lanes
 
-# Pixels arrive scaled by 255 or by its inverse more often than by anything else.
-_SCALES = {
-    "a generated input": 1.0,
-    "an input of zeros": 0.0,
-    "an input 255× larger": 255.0,
-    "an input 255× smaller": 1 / 255,
-}
-
 
 def generated_inputs(like: Sample) -> list[Sample]:
     """Inputs that no search uses. The first has the scale of `like`."""
     return [
         replace(generate_like(like, seed, scale), source=name)
-        for seed, (name, scale) in enumerate(_SCALES.items(), 1000)
+        for seed, (name, scale) in enumerate(GENERATED.items(), 1000)
     ]
 
 

@@ -100,4 +100,4 @@ def _read_floats(spec: str) -> np.ndarray:
         raise LayerlagError(
             f"{spec} holds no real numbers (it is {array.dtype}, {list(array.shape)}). Choose another."
         )
-    return np.require(array, np.float32, "CAE")
+    return np.require(array, np.float32, ["C", "A", "E"])

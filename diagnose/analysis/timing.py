@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from layerlag.diagnose.analysis.profile import Profile, profile
+from layerlag.diagnose.analysis.attribution import Profile
+from layerlag.diagnose.analysis.profile import profile
 from layerlag.diagnose.analysis.survey import Survey
 from layerlag.diagnose.engines.onnxruntime import SessionRunner
 from layerlag.diagnose.engines.ort_session import Session
@@ -36,9 +37,22 @@ class Timing:
 def time_in_onnxruntime(survey: Survey) -> Timing:
     """Raises CannotRun."""
     announce("Profiling in onnxruntime")
-    layers, session = profile(survey.plan.graph, survey.feeds)
+    ((layers, session),) = profile((survey.plan.graph, survey.feeds))
     as_is, flushed = (SessionRunner(session, survey.feeds, flush) for flush in (False, True))
     return Timing(_time(as_is, flushed, bool(survey.affected)), layers, session)
+
+
+def time_side_by_side(slow: Survey, fast: Survey) -> tuple[Timing, Timing, Ratio]:
+    """Both models in the same rounds, and the time of the first over that of the second. Raises CannotRun."""
+    announce("Timing the two side by side")
+    surveys = {"slow": slow, "fast": fast}
+    profiles = dict(zip(surveys, profile(*((s.plan.graph, s.feeds) for s in surveys.values())), strict=True))
+    arms = {side: SessionRunner(profiles[side][1], surveys[side].feeds, flush=False).run for side in surveys}
+    timings = time_paired(arms, budget=_SECONDS)
+    first, second = (
+        Timing(ModelTime(timings.seconds(side), None, False), *profiles[side]) for side in surveys
+    )
+    return first, second, timings.ratio("slow", "fast")
 
 
 def time_in_engine(name: str, source: Source, feeds: Feeds, affected: bool) -> ModelTime | str:

@@ -14,6 +14,7 @@ from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.diagnosis import Cause
 from layerlag.diagnose.source import FileSource, Source
 from layerlag.diagnose.targets import Target
+from layerlag.diagnose.torch_module.source import ModuleSource
 
 
 def verdict(survey: Survey, causes: Sequence[Cause], target: Target, measured: float | None) -> str:
@@ -52,10 +53,14 @@ def arithmetic_findings(
         for kind in ("weight", "input", "operator")
         if (group := [c for c in causes if c.kind == kind])
     }
+    # Shares overlap where two causes are factors of one product, but never with what an operator leaves.
+    shares = {kind: sum(cause.share for cause in group) for kind, group in groups.items()}
+    removable = 1 - shares.get("operator", 0)
+    shares = {kind: share if kind == "operator" else min(share, removable) for kind, share in shares.items()}
     findings = []
     for kind, group in groups.items():
-        share = sum(cause.share for cause in group)
-        leads = share == max(sum(cause.share for cause in other) for other in groups.values())
+        share = shares[kind]
+        leads = share == max(shares.values())
         matters = leads or 1 + share * (survey.slowdown(target) - 1) >= PROBLEM_SLOWDOWN
         layers = list(dict.fromkeys(layer for cause in group for layer in cause.layers))
         findings.append(
@@ -123,8 +128,9 @@ def uncounted_finding(engine: str, time: ModelTime, projected: float) -> list[Fi
 
 def clean_command(source: Source, weights: Path, options: Options) -> str:
     """How to clean this model on these inputs."""
-    if not isinstance(source, FileSource):
-        return "layerlag.diagnose.clean(module, inputs)"
+    if isinstance(source, ModuleSource):
+        return source.clean_command
+    assert isinstance(source, FileSource)
     # MXNet finds a checkpoint by the epoch at the end of its name.
     stem, epoch = re.fullmatch(r"(.*?)(-\d{4,})?", weights.stem, re.DOTALL).groups("")  # type: ignore[union-attr]
     words = ["layerlag", "clean", str(source.path), "-o", f"{stem}-clean{epoch}{weights.suffix}"]

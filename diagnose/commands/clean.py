@@ -105,9 +105,14 @@ def judge(cleaned: Cleaned, proof: Proof, tolerance: float, model: str, output: 
             "Use a lower --threshold or a higher --tolerance, or turn on flush-to-zero instead."
         )
     outputs = "are bit-identical" if proof.bit_identical else f"move by at most {proof.max_output_change:.2g}"
+    gain = (
+        f"subnormal operations went from {cleaned.ops_before:,} to {cleaned.ops_after:,}"
+        if cleaned.ops_before
+        else "none of them is met by a default run, which folds BatchNorm"
+    )
     verdict = (
-        f"Zeroed {_extent(cleaned.changes)}: subnormal operations went from {cleaned.ops_before:,} to "
-        f"{cleaned.ops_after:,}, and the outputs {outputs} on {counted(proof.inputs, 'input')}."
+        f"Zeroed {_extent(cleaned.changes)}: {gain}, "
+        f"and the outputs {outputs} on {counted(proof.inputs, 'input')}."
         if cleaned.changes
         else "No weight needs cleaning, so no value was changed."
     )

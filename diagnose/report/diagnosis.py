@@ -56,7 +56,7 @@ class Cause:
     kind: Literal["weight", "input", "operator"]
     channels: list[int]
     axis: int | None  # that `channels` index
-    share: float  # of the model's `subnormal_ops`
+    share: float  # of `subnormal_ops` that cleaning it removes; two factors of one product each have it all
     removed_alone: float | None  # the share that went when only this was cleaned; None for an operator
     together_with: list[str]  # tensors that feed the same channels, and must be cleaned too
     layers: list[str]  # that it slows, the worst first
@@ -130,6 +130,8 @@ class Comparison(Diagnosis):
     command: str = "compare"
     fast_model: str
     fast_summary: Summary
+    paired_seconds: list[float] = field(default_factory=list)  # slow and fast, measured in the same rounds
+    measured_ratio: float | None = None  # slow over fast; None where there is no measurable difference
     pairs: list[LayerPair]
     first_difference: str | None
     swaps: list[Swap]

@@ -27,9 +27,10 @@ def print_experiment(console: Console, report: Comparison, everything: bool) -> 
 
 def _print_pairs(console: Console, report: Comparison, everything: bool) -> None:
     slow, fast = report.summary, report.fast_summary
+    slow_seconds, fast_seconds = report.paired_seconds or (None, None)
     grid = table("subnormal ops, measured time", "slow", "", "fast", "", numeric=range(1, 5))
     grid.add_row(
-        "whole model", *_cells(slow.subnormal_ops, slow.seconds), *_cells(fast.subnormal_ops, fast.seconds)
+        "whole model", *_cells(slow.subnormal_ops, slow_seconds), *_cells(fast.subnormal_ops, fast_seconds)
     )
     differing = sorted(
         (p for p in report.pairs if p.slow_ops != p.fast_ops), key=lambda p: p.fast_ops - p.slow_ops
@@ -49,8 +50,14 @@ def _print_pairs(console: Console, report: Comparison, everything: bool) -> None
     )
     console.print()
     console.print(grid)
-    if report.first_difference:
-        console.print(plain(f"They first part at {report.first_difference}."))
+    sentences = [f"They first part at {report.first_difference}."] if report.first_difference else []
+    if report.measured_ratio:
+        sentences.append(
+            f"Measured here, the first takes {times(report.measured_ratio)} the time of the second."
+        )
+    elif report.paired_seconds:
+        sentences.append("On this CPU there is no measurable difference.")
+    console.print(plain(" ".join(sentences)))
 
 
 def _print_swaps(console: Console, report: Comparison, layer: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
+from layerlag.diagnose.render.terminal.explanation import render_explanation
 from layerlag.diagnose.render.terminal.parts import print_findings, print_notes, table
 from layerlag.diagnose.render.terminal.replay import against_as_is
 from layerlag.diagnose.render.text import counted, duration, percent, plain, times
@@ -27,6 +28,7 @@ def render(console: Console, report: Diagnosis, everything: bool) -> None:
     if shown := [finding for finding in shown if everything or not serious or finding.severity != "note"]:
         console.print()
         print_findings(console, shown)
+    render_explanation(console, report, everything)
     print_closing(console, report, everything)
 
 
@@ -119,9 +121,7 @@ def print_causes(console: Console, report: Diagnosis, everything: bool) -> None:
     console.print()
     console.print(grid)
     if rest := report.causes[len(causes) :]:
-        console.print(
-            plain(f"and {len(rest)} more, with {percent(sum(cause.share for cause in rest))}", "dim")
-        )
+        console.print(plain(f"and {len(rest)} more, with at most {percent(rest[0].share)} each", "dim"))
 
 
 def _path(cause: Cause, ops: dict[str, str]) -> str:

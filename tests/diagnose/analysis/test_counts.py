@@ -1,0 +1,156 @@
+"""The simulated count against the hardware's, in onnxruntime."""
+
+import numpy as np
+import pytest
+
+from layerlag.diagnose import assert_fast
+from layerlag.diagnose.analysis.study import Subject, study
+from layerlag.diagnose.analysis.walk import calls
+from layerlag.diagnose.engines.ort_session import case_model
+from layerlag.diagnose.graph import to_onnx
+from layerlag.diagnose.options import Options
+from layerlag.diagnose.source import FileSource
+from layerlag.kernels.isa import host_lanes
+
+from support.networks import Net, decayed, hardware_count, host_target, normal
+from support.real_models import real_model
+
+
+def counted(path, inputs, target=None):
+    return assert_fast(path, inputs, max_slowdown=np.inf, target=target or host_target())
+
+
+def assert_close(simulated, hardware, factor=1.5):
+    assert hardware > 0
+    assert hardware / factor <= simulated <= hardware * factor
+
+
+PRODUCTS = {
+    "dense": ("Conv", (1, 32, 7, 7), (32, 32, 3, 3), {"pads": [1] * 4}),
+    "first layer": ("Conv", (2, 3, 15, 15), (24, 3, 3, 3), {"strides": [2, 2], "auto_pad": "SAME_UPPER"}),
+    "padded channels": ("Conv", (1, 20, 8, 8), (12, 20, 3, 3), {"dilations": [2, 2], "pads": [2, 0, 1, 1]}),
+    "odd channels": ("Conv", (1, 17, 9, 9), (9, 17, 3, 3), {}),
+    "pointwise": ("Conv", (1, 272, 4, 4), (32, 272, 1, 1), {}),
+    "grouped": ("Conv", (1, 32, 7, 7), (32, 16, 3, 3), {"group": 2}),
+    "narrow groups": ("Conv", (1, 16, 10, 10), (16, 4, 3, 3), {"group": 4}),
+    "depthwise": ("Conv", (1, 48, 12, 12), (48, 1, 3, 3), {"group": 48, "pads": [1] * 4}),
+    "odd depthwise": ("Conv", (1, 10, 18, 18), (10, 1, 3, 3), {"group": 10}),
+    "multiplier": ("Conv", (1, 8, 18, 18), (16, 1, 3, 3), {"group": 8}),
+    "1-D": ("Conv", (1, 16, 66), (16, 16, 3), {}),
+    "3-D": ("Conv", (1, 4, 6, 6, 6), (8, 4, 3, 3, 3), {}),
+    "transposed": ("ConvTranspose", (1, 16, 8, 8), (16, 4, 2, 2), {"strides": [2, 2], "group": 2}),
+    "Gemm": ("Gemm", (5, 300), (40, 300), {"transB": 1}),
+    "one row": ("Gemm", (1, 600), (600, 64), {}),
+    "MatMul": ("MatMul", (2, 6, 48), (48, 48), {}),
+    "batched": ("MatMul", (3, 8, 32), (3, 32, 32), {}),
+}
+
+
+def with_fault(fault, x, w):
+    if fault == "every fourth filter":
+        return x, decayed(w, np.s_[::4])
+    if fault == "input channels":
+        return decayed(x, np.s_[:, :3]), w
+    if fault == "products":
+        return x * np.float32(1e-20), w * np.float32(1e-20)
+    sparse = np.zeros_like(w)  # one subnormal product keeps the accumulator subnormal through the zeros
+    sparse[:, 0] = decayed(w, ...)[:, 0]
+    return x, sparse
+
+
+@pytest.mark.parametrize("fault", ["every fourth filter", "input channels", "products", "accumulator"])
+@pytest.mark.parametrize("layer", PRODUCTS)
+def test_products(tmp_path, layer, fault):
+    op, x_shape, w_shape, attributes = PRODUCTS[layer]
+    x, w = with_fault(fault, normal(*x_shape), normal(*w_shape, seed=1))
+    path = Net(x).add("layer", op, w, **attributes).save(tmp_path)
+    report = counted(path, x)
+    assert report.layers[0].basis == "simulated"
+    assert_close(report.summary.subnormal_ops, hardware_count(path, {"x": x}))
+
+
+SCALES = decayed(normal(16, 1, 1), np.s_[:5])
+ELEMENTWISE = {
+    "Mul": (SCALES,),
+    "Div": (2.0,),
+    "PRelu": (SCALES,),
+    "LeakyRelu": (),
+    "HardSigmoid": (),
+    "HardSwish": (),
+    "BatchNormalization": (SCALES.ravel(), *np.ones((3, 16), np.float32)),
+}
+
+
+@pytest.mark.parametrize("op", ELEMENTWISE)
+def test_elementwise(tmp_path, op):
+    x = decayed(normal(1, 16, 10, 10), np.s_[:, 12:])
+    path = Net(x).add("layer", op, *ELEMENTWISE[op]).save(tmp_path)
+    assert_close(counted(path, x).summary.subnormal_ops, hardware_count(path, {"x": x}))
+
+
+def test_batchnorm_in_the_blocked_layout(tmp_path):
+    gamma = decayed(np.ones(16, np.float32), np.s_[:4])
+    net = (
+        Net(normal(1, 16, 12, 12))
+        .conv("conv")
+        .add("relu", "Relu")
+        .batchnorm("bn", gamma, np.ones_like(gamma))
+    )
+    path = net.save(tmp_path)
+    assert_close(counted(path, net.feeds).summary.subnormal_ops, hardware_count(path, net.feeds))
+
+
+def test_subnormals_that_only_folding_makes(tmp_path):
+    gamma = decayed(np.ones(16, np.float32), [0], 1e-20)
+    weights = decayed(normal(16, 16, 3, 3), [0], 1e-20)
+    net = Net(normal(1, 16, 8, 8)).add("conv", "Conv", weights).batchnorm("bn", gamma, np.ones_like(gamma))
+    path = net.save(tmp_path)
+    report = counted(path, net.feeds)
+    assert [layer.fused_into for layer in report.layers] == [None, "conv"]
+    assert_close(report.layers[0].subnormal_ops, hardware_count(path, net.feeds))
+
+
+def test_a_sampled_layer_is_close(tmp_path):
+    x, w = normal(1, 128, 40, 40), normal(128, 128, 3, 3, seed=1)
+    path = Net(x).add("conv", "Conv", decayed(w, np.s_[5, :4]), pads=[1] * 4).save(tmp_path)
+    assert_close(counted(path, x).summary.subnormal_ops, hardware_count(path, {"x": x}), 1.05)
+
+
+@pytest.mark.parametrize(("target", "vectors"), [("intel-avx2", 8), ("intel-avx512", 4)])
+def test_the_targets_lanes_decide(tmp_path, target, vectors):
+    x = normal(1, 16, 3, 3)
+    path = Net(x).add("conv", "Conv", decayed(normal(64, 16, 3, 3), np.s_[::4])).save(tmp_path)
+    assert counted(path, x, target).summary.subnormal_ops == vectors * 16 * 9
+
+
+ESTIMATED = {
+    "Sigmoid": lambda: Net(normal(8, 64, scale=1e-20)).add("layer", "Sigmoid"),
+    "Softmax": lambda: Net(np.tile(np.float32([0, *[-87.6] * 63]), (32, 1))).add("layer", "Softmax"),
+    "LSTM": lambda: Net(decayed(normal(10, 1, 32), ...)).add(
+        "layer", "LSTM", normal(1, 64, 32), normal(1, 64, 16), normal(1, 128), hidden_size=16
+    ),
+    "float64": lambda: Net(np.full((8, 64), 1e-310)).add("layer", "MatMul", np.ones((64, 64))),
+}
+
+
+@pytest.mark.parametrize("op", ESTIMATED)
+def test_estimates_are_labelled_and_of_the_right_order(tmp_path, op):
+    net = ESTIMATED[op]()
+    (layer,) = counted(net.save(tmp_path), net.feeds).layers
+    assert layer.basis == "estimated"
+    assert_close(layer.subnormal_ops, hardware_count(net.proto(), net.feeds), 5)
+
+
+@pytest.mark.parametrize("name", ["onnx-ppocr-v4-rec", "mx-mobileface-v2", "mx-mobileface-v3"])
+def test_real_models_in_total_and_layer_by_layer(name):
+    folder = real_model(name)
+    subject = Subject(FileSource(folder))
+    survey = study(subject, subject.samples(Options(inputs=folder / "inputs.npz")), host_lanes()).survey
+    total = hardware_count(to_onnx(survey.plan.graph), survey.feeds)
+    assert_close(survey.subnormal_ops, total)
+    large = {reading.step: reading.count.ops for reading in survey.readings if reading.count.ops > total / 20}
+    assert sum(large.values()) > total * 0.8
+    for call in calls(survey.plan, survey.feeds, ""):
+        if call.step in large:
+            case = survey.plan.case(call)
+            assert_close(large[call.step], hardware_count(case_model(case), case.feeds))
