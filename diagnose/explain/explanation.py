@@ -31,7 +31,7 @@ def explain(
         *_unless_refused(allocation.engine_pool(lab, buffers)),
     ]
     sweep, on_threads = threads.thread_sweep(lab, caller)
-    outcomes += [*on_threads, *roofline.low_efficiency(model, points), *threads.busy_machine(lab)]
+    outcomes += [*on_threads, *roofline.low_efficiency(model, points, lab.busy), *threads.busy_machine(lab)]
     explanation = Explanation(
         engine=ENGINE,
         account=roofline.time_account(model, points),

@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
+from layerlag.diagnose.analysis.attribution import Profile
 from layerlag.diagnose.analysis.plan import Plan
-from layerlag.diagnose.analysis.profile import Profile
 from layerlag.diagnose.analysis.steps import Step
 from layerlag.diagnose.analysis.survey import Survey
 from layerlag.diagnose.explain.projection import BIAS, WEIGHT, Projection, projection

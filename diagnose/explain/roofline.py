@@ -41,14 +41,15 @@ def time_account(model: Profiled, points: Sequence[RooflinePoint]) -> TimeAccoun
     )
 
 
-def low_efficiency(model: Profiled, points: Sequence[RooflinePoint]) -> Iterator[Outcome]:
+def low_efficiency(model: Profiled, points: Sequence[RooflinePoint], busy: bool) -> Iterator[Outcome]:
     """Only a note, since a bound is no change that anyone could time."""
     # Where the CPU has a penalty, a layer that meets subnormals is already explained.
     affected = {reading.step.layer for reading in model.survey.affected if model.machine.has_penalty}
+    ceiling = _LOW_EFFICIENCY / 3 if busy else _LOW_EFFICIENCY  # an interrupted layer looks inefficient
     slow = [
         point
         for point in sorted(points, key=lambda point: -point.seconds)
-        if point.bound != "overhead" and point.efficiency < _LOW_EFFICIENCY
+        if point.bound != "overhead" and point.efficiency < ceiling
         if model.share(point.seconds) >= _LEAST_SHARE and point.layer not in affected
     ]
     if slow:

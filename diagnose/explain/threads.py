@@ -49,9 +49,7 @@ def thread_sweep(lab: Lab, caller: Caller) -> tuple[list[ThreadTiming], list[Out
 
 def busy_machine(lab: Lab) -> Iterator[Outcome]:
     if lab.busy:
-        observation = (
-            "Other work kept taking the CPU away, so don't trust the times. Counts and projections hold."
-        )
+        observation = "Other work kept taking the CPU away, so don't trust the times. The counts hold."
         yield Outcome(kind="runtime", code="busy-machine", observation=observation)
 
 

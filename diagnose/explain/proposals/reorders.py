@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from layerlag.diagnose.analysis.profile import EngineNode
+from layerlag.diagnose.analysis.attribution import EngineNode
 from layerlag.diagnose.analysis.steps import Step
 from layerlag.diagnose.explain.draft import Draft, Proposal, Site
 from layerlag.diagnose.explain.profiled import Profiled
