@@ -19,7 +19,6 @@ _COLUMNS: dict[str, Callable[[Case], str | None]] = {
     "error": lambda case: "not finite" if case.max_error is None else f"{case.max_error:.0e}",
 }
 _DETAILS: dict[str, Callable[[Case], str | None]] = {
-    "baseline time": lambda case: duration(case.baseline_seconds),
     "interval": lambda case: f"{times(case.interval[0])} to {times(case.interval[1])}",
 }
 NAME_COLUMNS = 3

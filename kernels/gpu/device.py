@@ -1,6 +1,6 @@
 """The little that the kernels need of OpenCL or CUDA."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,7 +16,7 @@ class DeviceError(LayerlagError):
     """A driver refused to compile, allocate or launch."""
 
 
-class Device(Protocol):
+class Device(Hashable, Protocol):
     label: str  # starts with "CPU" or "GPU"
     is_gpu: bool
     compute_units: int

@@ -4,16 +4,15 @@
  * Without it, each work-item keeps a private sum and the group adds those up once.
  */
 
-/* The sum of every work-item's value. Only the first work-item gets it. */
+/* Gives the first work-item the sum of every work-item's value, and the others a part of it. */
 FUNCTION float group_sum(SHARED_POINTER float *partial, float value) {
     partial[ITEM_IN_GROUP] = value;
     for (int reach = WORK_GROUP / 2; reach > 0; reach /= 2) {
         BARRIER();
         if (ITEM_IN_GROUP < reach) partial[ITEM_IN_GROUP] += partial[ITEM_IN_GROUP + reach];
     }
-    float sum = ITEM_IN_GROUP == 0 ? partial[0] : 0.0f;
     BARRIER(); /* the next call overwrites what the last step read */
-    return sum;
+    return partial[ITEM_IN_GROUP];
 }
 
 KERNEL backward_filter(GLOBAL const Shape *shape, INPUT input, INPUT gradient, OUTPUT output) {
