@@ -24,7 +24,7 @@ def census(array: Any) -> Census:
 
 
 def as_array(array: Any) -> np.ndarray:
-    """The same bits as a NumPy array, sharing memory where it can. A sparse tensor gives its stored values."""
+    """The same bits in a NumPy array, with no copy if possible. A sparse tensor gives its stored values."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(array, torch.Tensor):
         return np.asarray(array.asnumpy() if hasattr(array, "asnumpy") else array)

@@ -1,5 +1,6 @@
 """A check that a block of code does no subnormal arithmetic."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,21 +17,24 @@ def no_subnormals() -> Iterator[None]:
     """Raise AssertionError if arithmetic in the block read or wrote a subnormal. Also a decorator.
 
     It overrides flush-to-zero for the block, and holds known thread pools to one thread. It can't see other
-    processes, a GPU, or a thread that flushes by itself. Outside x86-64 Linux it has only the calling thread's
-    flags, which miss other threads and also fire on an underflow to zero.
+    processes, a GPU, or a thread that flushes by itself. Outside x86-64 Linux it has only the calling
+    thread's flags, which miss other threads and also fire on an underflow to zero.
     """
     __tracebackhide__ = True
     with one_thread(), flush_mode(_REVEALING):
         with looking_for_subnormals() as sighting:
             yield
-        blinded = get_flush() != _REVEALING
+        changed = get_flush() != _REVEALING
     if sighting:
         raise AssertionError(
             f"no_subnormals: {sighting.describe()}. That is slow on many Intel CPUs. "
             "For a model, `layerlag diagnose` or assert_fast() names the tensor at fault."
         )
-    if blinded:
+    if changed:
         raise AssertionError(
             "no_subnormals: code in the block changed the flush-to-zero mode, which hides subnormals from "
             "the check. Make that change before the block."
         )
+    if sighting.blind:
+        message = "no_subnormals: this CPU's matrix unit (SME) overwrote the flags, so it saw only part."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)

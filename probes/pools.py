@@ -1,4 +1,4 @@
-"""Holds the thread pools that are loaded to one thread, so that the caller's FP mode and flags cover their work."""
+"""Holds the loaded thread pools to one thread, so that the caller's FP mode and flags cover their work."""
 
 import sys
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Reaches OpenMP, OpenBLAS, MKL, BLIS and torch. An onnxruntime session's pool is fixed when it is made."""
+    """Reaches OpenMP, OpenBLAS, MKL, BLIS and torch, but not an onnxruntime session's own pool."""
     with ExitStack() as stack:
         # torch links its own MKL, out of threadpoolctl's sight, and resets OpenMP at its first parallel call.
         if torch := sys.modules.get("torch"):

@@ -1,5 +1,7 @@
-"""Whether a block's arithmetic met a subnormal, and where: by trapping if possible, otherwise by the flags."""
+"""Whether a block's arithmetic met a subnormal, and where: by trapping, or failing that by the flags."""
 
+import ctypes
+import platform
 import sys
 import sysconfig
 import threading
@@ -14,6 +16,9 @@ from layerlag.probes.trap.tally import Kinds, Tally, obstacle
 
 # Compares, conversions and underflows to zero trap as well. This many take a few seconds.
 _HARMLESS_TRAPS = 250_000
+# Entering or leaving a kernel for Arm's matrix unit (SME) raises every flag, whatever the values are.
+_MAY_HAVE_SME = platform.machine().lower() in ("aarch64", "arm64")
+_EVERY_NUMPY_ERROR, _EVERY_ARM_FLAG = 0xF, 0x1F
 _NOT_THE_USERS = (
     "<frozen ",
     *(str(Path(__file__).parents[1] / folder) for folder in ("kernels", "probes", "diagnose")),
@@ -28,6 +33,7 @@ class Sighting:
     trapped: bool = False
     # Where the flags had to decide. They also fire on a compare with a subnormal, and on underflow to zero.
     flags: Flags = Flags.NONE
+    blind: bool = False  # the flags were overwritten
     line: str | None = None
     library: str | None = None
 
@@ -47,7 +53,7 @@ class Sighting:
 
     def note_line(self) -> None:
         frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
-        ours = (f"{name}:{line}" for name, line in frames if not name.startswith(_NOT_THE_USERS))
+        ours = (f"{Path(name).name}:{line}" for name, line in frames if not name.startswith(_NOT_THE_USERS))
         self.line = self.line or next(ours, None)
 
 
@@ -86,16 +92,24 @@ def _by_flags(sighting: Sighting) -> Iterator[None]:
     import numpy as np
 
     def on_error(error: str, status: int) -> None:
-        if error == "underflow":
+        if _MAY_HAVE_SME and status == _EVERY_NUMPY_ERROR:
+            sighting.blind = True
+            set_flags(Flags.NONE)
+        elif error == "underflow":
             sighting.flags |= Flags.UNDERFLOW
             sighting.note_line()
         elif callable(previous):
             previous(error, status)
 
-    previous = np.geterrcall()
+    previous, libm = np.geterrcall(), ctypes.CDLL(None)
+    if _MAY_HAVE_SME:
+        libm.feclearexcept(_EVERY_ARM_FLAG)
     # NumPy clears the underflow flag before each operation, but can report the ones that it raises.
     with np.errstate(under="call", call=on_error):
         try:
             yield
         finally:
-            sighting.flags |= get_flags()
+            if _MAY_HAVE_SME and libm.fetestexcept(_EVERY_ARM_FLAG) == _EVERY_ARM_FLAG:
+                sighting.blind = True
+            else:
+                sighting.flags |= get_flags()

@@ -14,7 +14,7 @@ from layerlag.probes.arrays import as_array
 
 Role = Literal["parameter", "buffer", "optimizer"]
 
-# Optimiser state meets only factors near 1, and a healthy squared gradient can be 1e-20, so it gets less room.
+# Optimiser state meets only factors near 1, and a healthy squared gradient can be 1e-20: warn at 8e-31.
 _OPTIMIZER_HEADROOM = 2.0**26
 _MOST_NAMED = 4
 

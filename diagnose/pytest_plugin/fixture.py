@@ -20,7 +20,7 @@ class Layerlag:
 
     def __init__(self, config: pytest.Config) -> None:
         target, limit = settings.target(config), settings.max_slowdown(config)
-        self._target = {"target": target} if target else {}
+        self._target: dict[str, Any] = {"target": target} if target else {}
         self._limit = {"max_slowdown": limit} if limit else {}
 
     def assert_fast(self, model: Any, inputs: Any = None, *limit: float, **options: Any) -> "Diagnosis":

@@ -1,5 +1,6 @@
 """A live module with its inputs, and the copy of it that the analysis worker reads."""
 
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -82,6 +83,11 @@ def _check_can_run(module: Any, name: str) -> None:
             raise LayerlagError(f"{name} has no values in {key} yet. Load its weights, or run it once.")
         if tensor.device.type != "cpu":
             raise LayerlagError(f"{name} has {key} on {tensor.device}. Call module.cpu() first.")
+        if tensor.dtype == torch.bfloat16 and tensor.dim() > 1:
+            raise LayerlagError(
+                f"{name} has {key} in bfloat16, which the analysis can't run. Call module.float() first: "
+                "it keeps every value, subnormals included."
+            )
 
 
 def _trace(module: Any, name: str, call: Call, sample: Sample, path: Path) -> Trace:
@@ -105,7 +111,7 @@ def _trace(module: Any, name: str, call: Call, sample: Sample, path: Path) -> Tr
 
 
 def summarise(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0].partition("  [Caused by")[0]
+    first_line = re.split(r"\n|  \[Caused by| Please ", str(error).strip())[0]
     return f"{type(error).__name__}: {first_line}".rstrip(".: ")
 
 

@@ -31,7 +31,7 @@ from layerlag.probes.arrays import as_array
 def clean_module(
     module: Any, output: Path | None, options: Options, threshold: float | None, tolerance: float, force: bool
 ) -> Cleaning:
-    """In place once the proof has passed; or, with `output`, into a state dict that leaves the module alone."""
+    """In place once the proof has passed. With `output` it writes a state dict, and the module stays."""
     if output:
         check_destination(output, options.input_paths(), force)
     with capturing(module, options) as capture:
@@ -64,8 +64,8 @@ def clean_stored_module(
         report = _prove(capture, options, threshold, tolerance, output)
     if unstored := [change.tensor for change in report.changes if change.tensor not in stored.keys]:
         raise LayerlagError(
-            f"{output} was not written: {unstored[0]} needs cleaning, and comes from the module's code and not "
-            "from the file. Call layerlag.diagnose.clean(module, inputs) after loading."
+            f"{output} was not written: {unstored[0]} needs cleaning, and comes from the module's code, "
+            "not the file. Call layerlag.diagnose.clean(module, inputs) after loading."
         )
     thresholds = {key: change.threshold for change in report.changes for key in stored.keys[change.tensor]}
     with staging(output) as staged:

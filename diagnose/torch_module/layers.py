@@ -39,7 +39,7 @@ def observing_layers(module: Any, observer: Observer) -> Iterator[None]:
             enter = partial(tracker.enter, name, label if _is_layer(name, part) else None)
             stack.enter_context(part.register_forward_pre_hook(enter, prepend=True))
             stack.enter_context(part.register_forward_hook(tracker.leave, always_call=True))
-        stack.enter_context(_FunctionCalls(tracker.call))
+        stack.enter_context(FunctionCalls(tracker.call))
         yield
 
 
@@ -98,7 +98,9 @@ def _function_name(function: Any) -> str:
     return getattr(named, "__name__", "call").strip("_")
 
 
-class _FunctionCalls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class FunctionCalls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Passes each torch function, with its arguments, to `call`; but not the ones that it calls in turn."""
+
     def __init__(self, call: Callable[[Any, Any, Any], Any]) -> None:
         super().__init__()
         self._call = call

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from layerlag.diagnose.checkpoint import Checkpoint
 from layerlag.diagnose.formats import open_checkpoint
-from layerlag.diagnose.graph import Constant, Graph, InputSpec, Node, Shape
+from layerlag.diagnose.graph import Constant, Graph, InputSpec, Node, Shape, Skipped
 from layerlag.diagnose.model import Model, Network
 from layerlag.kernels.errors import LayerlagError
 
@@ -23,6 +23,7 @@ class Trace:
     inputs: Sequence[InputSpec]
     labels: Sequence[tuple[str, str]]  # the layer and the op of each node
     weights: Mapping[str, str]  # the stored tensor behind each of those inputs
+    skipped: Sequence[Skipped]
 
     @property
     def shapes(self) -> dict[str, tuple[int | None, ...] | None]:
@@ -70,6 +71,5 @@ def _graph(trace: Trace, checkpoint: Checkpoint) -> Graph:
         else:
             nodes.append(Node(layer, op, proto))
     outputs = [value.name for value in model.graph.output]
-    return Graph(
-        nodes, constants, trace.inputs, outputs, {entry.domain: entry.version for entry in model.opset_import}
-    )
+    opsets = {entry.domain: entry.version for entry in model.opset_import}
+    return Graph(nodes, constants, trace.inputs, outputs, opsets, skipped=trace.skipped)

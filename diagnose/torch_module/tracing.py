@@ -1,9 +1,8 @@
 """Records one forward pass as ONNX, with nothing folded, fused or merged, in the module's own names."""
 
 import io
-import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,13 @@ import torch
 
 from layerlag.diagnose.graph import Feeds, InputSpec
 from layerlag.diagnose.torch_module.calling import Call, tensors_of
-from layerlag.diagnose.torch_module.layers import Label, observing_layers
+from layerlag.diagnose.torch_module.layers import FunctionCalls, Label, observing_layers
+from layerlag.diagnose.torch_module.naming import label_nodes, lost_layers, name_values, scope_name
 from layerlag.diagnose.torch_module.source import Trace
+from layerlag.diagnose.torch_module.substitutes import SUBSTITUTES
 from layerlag.diagnose.torch_module.tensors import stored_tensors, tensors_in
 
 _OPSET = 17
-_SCOPE = re.compile(r"/layerlag(\d+)x")
 _WEIGHT_PREFIX = "module."
 
 
@@ -26,15 +26,19 @@ def trace(module: Any, call: Call, feeds: Feeds, path: Path) -> Trace:
     """Call it while `evaluating` the module. Writes the graph, without weights, to `path`."""
     scopes = _Scopes()
     model = _export(_Flat(module, call, list(feeds), scopes), feeds)
+    if not any(value.name in feeds for value in model.graph.input):
+        raise RuntimeError("no input reaches its outputs through torch's own operations")
+    labels = label_nodes(model.graph.node, scopes.labels)
+    name_values(model.graph, labels)
     onnx.save(model, path)
     weights = _weights(module, [value.name for value in model.graph.input if value.name not in feeds])
     inputs = [InputSpec(name, array.dtype, array.shape) for name, array in feeds.items()]
-    labels = _label_nodes(model.graph.node, scopes.labels)
-    return Trace(path, inputs, [(label.layer, label.op) for label in labels], weights)
+    lost = lost_layers(module, [*scopes.labels.values()], set(labels))
+    return Trace(path, inputs, [(label.layer, label.op) for label in labels], weights, lost)
 
 
 class _Scopes:
-    """Opens a numbered tracer scope for each layer. The exporter puts it in the names of the layer's nodes."""
+    """Opens a numbered tracer scope for each layer."""
 
     def __init__(self) -> None:
         self.labels: dict[int, Label] = {}
@@ -43,7 +47,7 @@ class _Scopes:
     def begin(self) -> None:
         self._count += 1
         if state := torch._C._get_tracing_state():
-            state.push_scope(f"Layer::layerlag{self._count}x")
+            state.push_scope(scope_name(self._count))
 
     def end(self) -> None:
         if state := torch._C._get_tracing_state():
@@ -62,9 +66,13 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         self._call, self._names, self._scopes = call, names, scopes
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        with observing_layers(self.module, self._scopes):
+        with FunctionCalls(_substituting), observing_layers(self.module, self._scopes):
             result = self._call(self.module, dict(zip(self._names, tensors, strict=True)))
         return tuple(tensors_in(result))
+
+
+def _substituting(function: Any, args: Any, kwargs: Any) -> Any:
+    return SUBSTITUTES.get(function, function)(*args, **kwargs)
 
 
 def _export(flat: _Flat, feeds: Feeds) -> onnx.ModelProto:
@@ -117,11 +125,3 @@ def _weights(module: Any, values: Sequence[str]) -> dict[str, str]:
         (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     )
     return {value: first_names[id(aliases[value.removeprefix(_WEIGHT_PREFIX)])] for value in values}
-
-
-def _label_nodes(nodes: Sequence[onnx.NodeProto], labels: Mapping[int, Label]) -> list[Label]:
-    """A node from no layer, such as arithmetic on shapes, joins the next layer, or else the last."""
-    scopes = (_SCOPE.search(node.name) for node in nodes)
-    found = [labels.get(int(scope[1])) if scope else None for scope in scopes]
-    following = next(filter(None, reversed(found)), Label("forward", "Identity"))
-    return [following := label or following for label in reversed(found)][::-1]

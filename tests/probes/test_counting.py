@@ -282,7 +282,8 @@ def test_it_agrees_with_the_reference_counter_on_the_ocr_model():
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         session = onnxruntime.InferenceSession({str(next(folder.glob("*.onnx")))!r}, options)
-        feeds = {{name: array[..., :48].copy() for name, array in np.load({str(folder / "inputs.npz")!r}).items()}}
+        inputs = np.load({str(folder / "inputs.npz")!r})
+        feeds = {{name: array[..., :48].copy() for name, array in inputs.items()}}
         (plain,) = session.run(None, feeds)
         with count_subnormal_ops() as counted:
             (trapped,) = session.run(None, feeds)

@@ -1,0 +1,55 @@
+"""Matches the nodes of a traced graph with the module's layers."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from layerlag.diagnose.graph import Skipped, subgraphs
+from layerlag.diagnose.torch_module.layers import Label
+
+_SCOPE = re.compile(r"/layerlag(\d+)x")
+_LOST = "its result is dropped, or leaves torch on the way to the outputs"
+
+
+def scope_name(number: int) -> str:
+    """The exporter puts the tracer's scopes in the names of the nodes."""
+    return f"Layer::layerlag{number}x"
+
+
+def label_nodes(nodes: Sequence[onnx.NodeProto], labels: Mapping[int, Label]) -> list[Label]:
+    """A node from no layer, such as arithmetic on shapes, joins the next layer, or else the last."""
+    scopes = (_SCOPE.search(node.name) for node in nodes)
+    found = [labels.get(int(scope[1])) if scope else None for scope in scopes]
+    following = next(filter(None, reversed(found)), Label("forward", "Identity"))
+    return [following := label or following for label in reversed(found)][::-1]
+
+
+def name_values(graph: onnx.GraphProto, labels: Sequence[Label]) -> None:
+    """Call each value after its layer, since a report may show it. The layer's last is `layer.output`."""
+    seen: Counter[str] = Counter()
+    names = {}
+    for node, (layer, _) in zip(reversed(graph.node), reversed(labels), strict=True):
+        for value in filter(None, node.output):
+            names[value] = f"{layer}.output{seen[layer] or ''}"
+            seen[layer] += 1
+    _rename(graph, names)
+
+
+def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for value in graph.output:
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        for values in (node.input, node.output):
+            values[:] = [names.get(name, name) for name in values]
+        for body in subgraphs(node):
+            _rename(body, names)
+
+
+def lost_layers(module: Any, ran: Sequence[Label], traced: Collection[Label]) -> list[Skipped]:
+    """Layers with weights that ran, and so cost time, but left no node."""
+    weighted = {name for name, part in module.named_modules() if next(part.parameters(), None) is not None}
+    lost = (label.layer for label in ran if label not in traced)
+    return [Skipped(layer, _LOST, has_weights=True) for layer in lost if layer.partition("#")[0] in weighted]
