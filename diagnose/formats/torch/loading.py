@@ -56,9 +56,11 @@ def _explained(path: Path, message: str) -> LayerlagError:
             f"{path} needs {name[1]} to load, and layerlag never runs a file's code (weights_only). "
             "If you trust the file, load it yourself and save its state_dict() alone."
         )
+    if "EOF" in message or not message:
+        return damaged(path, "it is truncated")
     if "Weights only load failed" in message:
         return LayerlagError(
             f"{path} is damaged, or holds more than tensors and plain containers, so torch.load refuses it "
             "with weights_only. If you trust the file, load it yourself and save its state_dict() alone."
         )
-    return damaged(path, f"torch.load can't read it ({message.partition(chr(10))[0][:160] or 'truncated'})")
+    return damaged(path, f"torch.load can't read it ({message.splitlines()[0][:160]})")

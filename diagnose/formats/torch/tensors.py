@@ -16,7 +16,14 @@ import torch
 from layerlag.diagnose.checkpoint import Extent, Role, Tensor
 from layerlag.diagnose.formats import archive
 from layerlag.diagnose.formats.extents import load_extents, stream_extents
-from layerlag.diagnose.formats.limits import MAX_NESTING, MAX_TENSORS, check_limit, checked_shape, damaged
+from layerlag.diagnose.formats.limits import (
+    MAX_ACTIVATION_BYTES,
+    MAX_NESTING,
+    MAX_TENSORS,
+    check_limit,
+    checked_shape,
+    damaged,
+)
 from layerlag.diagnose.formats.names import unique_name
 from layerlag.diagnose.formats.torch.loading import load_weights_only
 from layerlag.diagnose.formats.torch.storages import LegacyStorages, ZipStorages
@@ -77,6 +84,10 @@ def _tensor(path: Path, name: str, value: Any, offset_of: Mapping[int, int]) -> 
     view = _View(Extent(path, offset_of[storage.data_ptr()] + start, span), dtype, shape, strides)
     strided = not value.is_contiguous()
     if not view.is_dense:
+        # A stride of 0 lets a few stored bytes stand for any number.
+        check_limit(
+            path, f"bytes for the view {name}", math.prod(shape) * dtype.itemsize, MAX_ACTIVATION_BYTES
+        )
         return Tensor(
             name, dtype, shape, view.load, stream=view.stream, patch=view.patch, role=role, strided=strided
         )

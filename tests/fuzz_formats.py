@@ -1,0 +1,35 @@
+"""Coverage-guided fuzzing of the parsers, by hand. Needs `pip install atheris`.
+
+python tests/fuzz_formats.py FORMAT [FILE] [-max_total_time=60]
+
+FORMAT is a key of support.checkpoints.WRITERS, and FILE one of its other files, such as net.prototxt.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["layerlag"], enable_loader_override=False):
+    from support.checkpoints import WRITERS
+    from support.fuzzing import exercise
+
+    flags = [argument for argument in sys.argv[1:] if argument.startswith("-")]
+    name, *other = (argument for argument in sys.argv[1:] if argument not in flags)
+    scratch = tempfile.TemporaryDirectory(prefix="layerlag-fuzz-")
+    model = WRITERS[name](Path(scratch.name))
+    exercise(model)  # the formats' modules load on first use, and must do so while instrumented
+
+target, corpus = model.with_name(other[0]) if other else model, Path(scratch.name, ".corpus")
+corpus.mkdir()
+(corpus / "seed").write_bytes(target.read_bytes())
+
+
+def one_input(data):
+    target.write_bytes(data)
+    exercise(model)
+
+
+atheris.Setup([sys.argv[0], str(corpus), "-timeout=10", *flags], one_input)
+atheris.Fuzz()
