@@ -1,6 +1,6 @@
 """Assembles lowered layers into a graph, and leaves out those that can't run."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -130,6 +130,11 @@ def output_of(layer: str, outputs: Sequence[Operand] | Unavailable, index: int) 
     )
 
 
-def precision_notes(tensors: Iterable[Tensor]) -> list[str]:
-    widths = sorted({tensor.dtype.name for tensor in tensors if is_float(tensor.dtype)} - {"float32"})
-    return [f"Its {' and '.join(widths)} weights were run in float32."] if widths else []
+def notes_on(stored: StoredWeights | None) -> list[str]:
+    if stored is None:
+        return [
+            "The graph has no weights, so it ran on seeded ones. That shows its layout and speed, "
+            "but not whether trained weights make subnormals."
+        ]
+    widths = {tensor.dtype.name for tensor in stored.tensors.values() if is_float(tensor.dtype)} - {"float32"}
+    return [f"Its {' and '.join(sorted(widths))} weights were run in float32."] if widths else []

@@ -141,48 +141,22 @@ for kind in ("leaky", "prelu", "elu", "selu", "gelu"):
 operator("LeakyReLU", ROWS, act_type="prelu")
 operator("LeakyReLU", LINE, with_weight(1), act_type="prelu")
 operator("LeakyReLU", slope=0.1)
-for name in [
-    "relu",
-    "sigmoid",
-    "hard_sigmoid",
-    "softsign",
-    "tanh",
-    "exp",
-    "square",
-    "negative",
-    "abs",
-    "sign",
-    "floor",
-    "ceil",
-    "erf",
-    "sin",
-    "cos",
-]:
+for name in ("relu", "sigmoid", "hard_sigmoid", "softsign", "tanh", "exp", "square"):
+    operator(name)
+for name in ("negative", "abs", "sign", "floor", "ceil", "erf", "sin", "cos"):
     operator(name)
 for name in ("identity", "BlockGrad", "Dropout", "MakeLoss", "make_loss", "_contrib_div_sqrt_dim", "Flatten"):
     operator(name)
-for name in ("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal"):
+for name in ("log", "log1p", "expm1", "log2", "log10", "sqrt", "rsqrt", "reciprocal"):
     operator(name, prepare=positive)
 for name in ("tan", "arcsin", "arccos", "arctan"):
     operator(name, prepare=bounded)
 operator("clip", a_min=-0.5, a_max=float("inf"))
 for dtype in ("float16", "int32", "float64"):
     operator("Cast", dtype=dtype)
-for name in [
-    "plus",
-    "minus",
-    "rminus",
-    "mul",
-    "div",
-    "rdiv",
-    "power",
-    "rpower",
-    "mod",
-    "rmod",
-    "hypot",
-    "maximum",
-    "minimum",
-]:
+for name in ("plus", "minus", "rminus", "mul", "div", "rdiv"):
+    operator(f"_{name}_scalar", prepare=positive, scalar=1.25)
+for name in ("power", "rpower", "mod", "rmod", "hypot", "maximum", "minimum"):
     operator(f"_{name}_scalar", prepare=positive, scalar=1.25)
 operator("_maximum_scalar", scalar=0)
 operator("_mod_scalar", scalar=-0.75)
@@ -247,6 +221,34 @@ for name in ("sum", "mean", "max", "min", "norm", "argmax", "argmin"):
 operator("prod", axis=-1)
 operator("mean", axis=(0, 1), exclude=True)
 operator("norm", ord=1, axis=2)
+for wanted in ("indices", "value", "both"):
+    operator("topk", k=3, ret_typ=wanted)
+operator("topk", axis=1, k=0, is_ascend=True)
+operator("one_hot", ROWS, lambda S, x: (x * 2,), depth=3, off_value=0.5)
+operator("round", prepare=lambda S, x: (S.floor(x * 4) / 2,))
+operator("SequenceLast", SEQUENCE)
+operator("SequenceMask", SEQUENCE)
+operator(
+    "SequenceMask", SEQUENCE, lambda S, x: (x, S.max(x, axis=(0, 2))), use_sequence_length=True, value=-2
+)
+operator("SequenceMask", SEQUENCE, lambda S, x: (x, S.max(x, axis=(1, 2))), use_sequence_length=True, axis=1)
+operator("amp_multicast", prepare=pair, num_outputs=2)
+case(
+    "arange-like",
+    lambda S, x: S.broadcast_add(x + S.contrib.arange_like(x), S.contrib.arange_like(x, axis=-1, start=2)),
+)
+
+
+def numpy_style(S, x):
+    """What Gluon exports in MXNet's NumPy mode."""
+    y = x.as_np_ndarray()
+    z = (1 - y) * (y + 2) / (3 / (y * y + 1)) - (y - 1) * 0.5 + y / 4
+    return S.np.concatenate(
+        [S.numpy_extension.relu(z), S.numpy_extension.sigmoid(y)], axis=0
+    ).T.as_nd_ndarray()
+
+
+case("numpy-style", numpy_style)
 
 for mode in ("rnn_relu", "rnn_tanh", "lstm", "gru"):
     operator("RNN", SEQUENCE, mode=mode, state_size=4, num_layers=1)

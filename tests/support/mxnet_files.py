@@ -18,8 +18,9 @@ def write_symbol(path, layers, heads=None, key="attrs"):
         entries = [[index[source], 0] for source in inputs.split()]
         index[name] = len(nodes)
         nodes.append({"op": op, "name": name, "inputs": entries, key: options})
+    variables = [position for position, node in enumerate(nodes) if node["op"] == "null"]
     outputs = [[index[name], 0] for name in heads or [layers[-1][1]]]
-    path.write_text(json.dumps({"nodes": nodes, "arg_nodes": [], "heads": outputs}, indent=2))
+    path.write_text(json.dumps({"nodes": nodes, "arg_nodes": variables, "heads": outputs}, indent=2))
     return path
 
 

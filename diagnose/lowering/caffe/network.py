@@ -12,8 +12,8 @@ from layerlag.diagnose.lowering.builder import (
     Rule,
     StoredWeights,
     Unavailable,
+    notes_on,
     output_of,
-    precision_notes,
 )
 from layerlag.diagnose.lowering.caffe.net import Net, NetInput, NetLayer
 from layerlag.diagnose.lowering.caffe.rules import LOSSES, POST_PROCESSING, RULES
@@ -30,7 +30,7 @@ def bind(net: Net, checkpoint: Checkpoint | None) -> Model:
     read = _blobs_read(net)
     inputs = [_input_spec(net, each, tensors) for each in net.inputs if each.name in read]
     network = Network(net.path, inputs, partial(_lower, net, stored), seeded_weights=not stored)
-    return Model(checkpoint or Checkpoint(net.path, "caffe", {}), network, precision_notes(tensors.values()))
+    return Model(checkpoint or Checkpoint(net.path, "caffe", {}), network, notes_on(stored))
 
 
 def _lower(net: Net, stored: StoredWeights | None, shapes: Mapping[str, Shape]) -> Graph:

@@ -70,6 +70,20 @@ def logarithm(base: float) -> Rule:
     return lambda layer, options: layer.emit("Div", layer.emit("Log", layer.x), math.log(base))
 
 
+def log1p(layer: Layer, options: Options) -> Value:
+    return layer.emit("Log", layer.emit("Add", layer.x, 1.0))
+
+
+def expm1(layer: Layer, options: Options) -> Value:
+    return layer.emit("Sub", layer.emit("Exp", layer.x), 1.0)
+
+
+def round_half_away(layer: Layer, options: Options) -> Value:
+    """ONNX's Round takes a half to the even side."""
+    magnitude = layer.emit("Floor", layer.emit("Add", layer.emit("Abs", layer.x), 0.5))
+    return layer.emit("Mul", magnitude, layer.emit("Sign", layer.x))
+
+
 def hard_sigmoid(layer: Layer, options: Options) -> Value:
     alpha, beta = options.number("alpha", 0.2), options.number("beta", 0.5)
     return layer.emit("HardSigmoid", layer.x, alpha=alpha, beta=beta)
@@ -98,6 +112,10 @@ def cast(layer: Layer, options: Options) -> Value:
     if narrow == TensorProto.INT64 and "int" not in dtype:
         raise Unsupported(f"a cast to {dtype} is not supported")
     return layer.to_float(layer.emit("Cast", layer.x, to=narrow))
+
+
+def multicast(layer: Layer, options: Options) -> list[Value]:
+    return layer.inputs
 
 
 def activation(layer: Layer, options: Options) -> Value:

@@ -65,7 +65,7 @@ def _demands(
             continue
         sources = [source for source, _ in node.inputs]
         if node.op in SHAPE_KEEPING or node.op in BINARY:
-            broadcasts = node.op.startswith("broadcast") or node.op in SHAPE_KEEPING
+            broadcasts = node.op.startswith(("broadcast", "_npi")) or node.op in SHAPE_KEEPING
             for source in sources[:1] if broadcasts else sources:
                 demands[source].update(demands[index])
             continue

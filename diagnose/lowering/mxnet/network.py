@@ -12,8 +12,8 @@ from layerlag.diagnose.lowering.builder import (
     Rule,
     StoredWeights,
     Unavailable,
+    notes_on,
     output_of,
-    precision_notes,
 )
 from layerlag.diagnose.lowering.layer import Layer, Unsupported, Value
 from layerlag.diagnose.lowering.mxnet.inputs import input_specs
@@ -40,7 +40,7 @@ def bind(symbol: Symbol, checkpoint: Checkpoint | None) -> Model:
     stored = StoredWeights(checkpoint.path, tensors) if checkpoint else None
     inputs = input_specs(symbol, kinds, shape_of)
     network = Network(symbol.path, inputs, partial(_lower, symbol, kinds, stored), seeded_weights=not stored)
-    notes = [*_respelling_notes(tensors), *precision_notes(tensors.values())]
+    notes = [*_respelling_notes(tensors), *notes_on(stored)]
     return Model(checkpoint or Checkpoint(symbol.path, "mxnet", {}), network, notes)
 
 
@@ -82,8 +82,13 @@ def _lower(
             continue
         operands = [operand(entry) for entry in (node.inputs[:1] if node.op in LOSSES else node.inputs)]
         has_weights = any(isinstance(each, Parameter) for each in operands)
-        outputs.append(builder.add(node.name, node.op, operands, _rule_for(node), has_weights))
+        outputs.append(builder.add(node.name, _shown_op(node), operands, _rule_for(node), has_weights))
     return builder.finish([operand(head) for head in symbol.heads])
+
+
+def _shown_op(node: SymbolNode) -> str:
+    """MXNet files PReLU under LeakyReLU, but users know it by its own name."""
+    return "PReLU" if node.op == "LeakyReLU" and node.options.text("act_type", "") == "prelu" else node.op
 
 
 def _rule_for(node: SymbolNode) -> Rule | Unsupported:

@@ -1,7 +1,7 @@
-"""MXNet's operators that move, repeat, make or reduce values."""
+"""MXNet's operators that move, repeat or make values."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise, zip_longest
 
@@ -10,9 +10,8 @@ import numpy as np
 from layerlag.diagnose.graph import Shape
 from layerlag.diagnose.lowering import formulas
 from layerlag.diagnose.lowering.layer import Layer, Unsupported, Value
+from layerlag.diagnose.lowering.mxnet.elementwise import Rule
 from layerlag.diagnose.lowering.mxnet.symbol import Options
-
-Rule = Callable[[Layer, Options], Value]
 
 
 def flatten(layer: Layer, options: Options) -> Value:
@@ -82,7 +81,7 @@ def blocks(op_type: str) -> Rule:
 
 
 def concat(layer: Layer, options: Options) -> Value:
-    return formulas.concatenate(layer, layer.inputs, options.integer("dim", 1))
+    return formulas.concatenate(layer, layer.inputs, options.integer("dim", options.integer("axis", 1)))
 
 
 def stack(layer: Layer, options: Options) -> Value:
@@ -180,12 +179,6 @@ def _expand_axes(layer: Layer, axes: Sequence[int], lengths: Sequence[int]) -> V
     return layer.emit("Expand", layer.x, shape)
 
 
-def take(layer: Layer, options: Options) -> Value:
-    if options.text("mode", "clip") == "wrap":
-        raise Unsupported("take with mode=wrap is not supported")
-    return formulas.lookup(layer, layer.x, layer.input(1), layer.x.axis(options.integer("axis", 0)))
-
-
 def filled(default: float | None) -> Rule:
     """A length of 0 is a batch that MXNet infers backwards. As 1 it broadcasts to the same values."""
 
@@ -209,30 +202,15 @@ def arange(layer: Layer, options: Options) -> Value:
     return layer.computed(partial(_steps, start, step, count, repeats), (count * repeats,))
 
 
+def arange_like(layer: Layer, options: Options) -> Value:
+    x, repeats = layer.x, options.integer("repeat", 1)
+    shape = (x.shape[options.integer("axis")],) if "axis" in options else x.shape
+    if repeats != 1:
+        raise Unsupported("arange_like with repeat is not supported")
+    count = math.prod(shape)
+    steps = partial(_steps, options.number("start", 0), options.number("step", 1), count, 1)
+    return layer.reshape(layer.computed(steps, (count,)), shape)
+
+
 def _steps(start: float, step: float, count: int, repeats: int) -> np.ndarray:
     return (start + step * np.arange(count)).astype(np.float32).repeat(repeats)
-
-
-def reduction(op_type: str) -> Rule:
-    def rule(layer: Layer, options: Options) -> Value:
-        x, axes = layer.x, [layer.x.axis(axis) for axis in options.integers("axis", ())]
-        if not axes or options.flag("exclude"):
-            axes = [axis for axis in range(x.rank) if axis not in axes]
-        y = formulas.reduce_axes(layer, op_type, x, axes, options.flag("keepdims")) if axes else x
-        return layer.reshape(y, y.shape or (1,))
-
-    return rule
-
-
-def norm(layer: Layer, options: Options) -> Value:
-    return reduction("ReduceL1" if options.integer("ord", 2) == 1 else "ReduceL2")(layer, options)
-
-
-def position_of(op_type: str) -> Rule:
-    def rule(layer: Layer, options: Options) -> Value:
-        x = layer.x if "axis" in options else layer.reshape(layer.x, (-1,))
-        keep = int(options.flag("keepdims"))
-        y = layer.to_float(layer.emit(op_type, x, axis=options.integer("axis", 0), keepdims=keep))
-        return layer.reshape(y, y.shape or (1,))
-
-    return rule

@@ -46,6 +46,11 @@ def test_batch_norm_and_a_clamp_fuse_into_the_convolution(pair):
     assert [(node.op, node.layer) for node in graph.nodes] == [layer[:2] for layer in (CONV, NORM, *clamp)]
 
 
+def test_prelu_goes_by_its_own_name(pair):
+    prelu = ("LeakyReLU", "act", "conv bn_gamma", {"act_type": "prelu"})
+    assert lower(mxnet, *pair([CONV, prelu]), data=X.shape).nodes[-1].op == "PReLU"
+
+
 def test_fixed_gamma_is_not_read(pair):
     files = pair([CONV, NORM])
     assert stored(lower(mxnet, *files, data=X.shape)) == set(WEIGHTS) - {"bn_gamma"}
@@ -175,7 +180,8 @@ def test_network_can_be_sent_to_a_worker(pair):
 
 def test_graph_with_no_weights_runs_on_the_same_seeded_ones_each_time(pair):
     symbol, _ = pair([CONV, NORM, DENSE])
-    assert mxnet.read_model(symbol, None).network.seeded_weights
+    model = mxnet.read_model(symbol, None)
+    assert model.network.seeded_weights and "seeded" in model.notes[0]
     first, second = (lower(mxnet, symbol, data=X.shape) for _ in range(2))
     assert stored(first) == set()
     assert run(first, X)[0].tobytes() == run(second, X)[0].tobytes()
