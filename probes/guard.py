@@ -14,11 +14,12 @@ _REVEALING = Flush.ON if OPERAND_FLAG_NEEDS_FLUSH else Flush.OFF
 
 @contextmanager
 def no_subnormals() -> Iterator[None]:
-    """Raise AssertionError if arithmetic in the block read or wrote a subnormal. Also a decorator.
+    """Raise AssertionError if arithmetic in the block met a subnormal. Also a decorator.
 
     It overrides flush-to-zero for the block, and holds known thread pools to one thread. It can't see other
-    processes, a GPU, or a thread that flushes by itself. Outside x86-64 Linux it has only the calling
-    thread's flags, which miss other threads and also fire on an underflow to zero.
+    processes, a GPU, or a thread that flushes by itself. On x86-64 Linux it lets compares, conversions,
+    underflow to zero and adds with a normal result pass. Elsewhere it has only the calling thread's flags,
+    which miss other threads and fire on those too.
     """
     __tracebackhide__ = True
     with one_thread(), flush_mode(_REVEALING):

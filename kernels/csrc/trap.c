@@ -124,7 +124,9 @@ static void on_step(int number, siginfo_t *info, void *context) {
     unsigned *mxcsr = &registers->fpregs->mxcsr;
     int saved_errno = errno, thread = thread_id();
     Instruction trapped = decode(stepping.address);
-    bool met = trapped.kind && (*mxcsr & DENORMAL_FLAG || wrote_a_subnormal((uint8_t *)registers->fpregs, trapped));
+    /* An add that absorbs a subnormal, as a dead channel's variance plus epsilon does, is free and leaves none. */
+    bool read_one = trapped.kind == MULTIPLY && *mxcsr & DENORMAL_FLAG;
+    bool met = read_one || (trapped.kind && wrote_a_subnormal((uint8_t *)registers->fpregs, trapped));
     record(met ? trapped.kind : 0, stepping.address, thread);
     *mxcsr = synced(*mxcsr | stepping.earlier_flag, thread);
     registers->gregs[REG_EFL] &= ~SINGLE_STEP;

@@ -16,7 +16,7 @@ from layerlag.probes.trap.threads import TASKS
 
 class Kinds(IntFlag):
     MULTIPLY = 1  # with FMA, divide and square root
-    ADD = 2  # with subtract and scale
+    ADD = 2  # with subtract and scale, and only where the result is subnormal
 
 
 class Reading(NamedTuple):

@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -113,3 +114,8 @@ def test_the_mxnet_recipe_does_nothing_after_the_first_operation():
 def test_an_engine_with_no_recipe_is_told_the_choices():
     with pytest.raises(LayerlagError, match="onnxruntime, torch, mxnet"):
         flush_recipe("cuda")
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "torch", "mxnet"])
+def test_the_manual_shows_the_lines_that_are_tested(engine):
+    assert flush_recipe(engine) in (Path(__file__).parents[2] / "docs" / "flush-to-zero.md").read_text()

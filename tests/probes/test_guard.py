@@ -32,7 +32,7 @@ class TestEitherWay:
         "work",
         [
             lambda: SUBNORMAL * np.float32(1e20),
-            lambda: SUBNORMAL + ONES,
+            lambda: SUBNORMAL + SUBNORMAL,
             lambda: TINY * TINY,
             lambda: TINY @ TINY,
             lambda: TINY[:, :1] @ TINY[:1],
@@ -101,10 +101,11 @@ class TestEitherWay:
             np.multiply(TINY, TINY)
 
 
-def test_only_arithmetic_fails_where_it_can_trap():
+def test_what_is_free_passes_where_it_can_trap():
     skip_without_traps()
     with no_subnormals():
         assert (SUBNORMAL != 0).all()
+        1 / np.sqrt(SUBNORMAL + np.float32(1e-5))  # BatchNorm, with a dead channel's variance
         np.full(8, 1e-40).astype(np.float32).astype(np.float64)
         np.float32([1e-30]) * np.float32(1e-30)
 
