@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from layerlag.kernels.fpmode import Flags, get_flags, set_flags
+from layerlag.probes.trap.handlers import handlers
 from layerlag.probes.trap.tally import Kinds, Tally, obstacle
 
 # Compares, conversions and underflows to zero trap as well. This many take a few seconds.
@@ -69,6 +70,17 @@ def looking_for_subnormals() -> Iterator[Sighting]:
             yield sighting
     finally:
         set_flags(earlier | get_flags())
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For layerlag's own work on subnormals, which a caller's check must neither see nor slow down."""
+    earlier = get_flags()
+    try:
+        with handlers.scope(trapping=False):
+            yield
+    finally:
+        set_flags(earlier)
 
 
 @contextmanager

@@ -25,6 +25,7 @@ from layerlag.diagnose.torch_module.tracing import trace
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flush, flush_mode
 from layerlag.probes.arrays import as_array
+from layerlag.probes.sighting import unobserved
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def capturing(module: Any, options: Options, name: str | None = None) -> Iterato
     module = _unwrapped(module)
     name = name or type(module).__name__
     _check_can_run(module, name)
-    with flush_mode(Flush.OFF), tempfile.TemporaryDirectory(prefix="layerlag-") as scratch:
+    with unobserved(), flush_mode(Flush.OFF), tempfile.TemporaryDirectory(prefix="layerlag-") as scratch:
         announce(f"Tracing {name}")
         folder = Path(scratch)
         call, samples = module_samples(module, options)

@@ -7,7 +7,7 @@ import pytest
 
 from layerlag.diagnose import LayerlagError, assert_fast, clean, diagnose
 from layerlag.kernels.fpmode import Flush, get_flush
-from layerlag.probes import census, count_subnormal_ops, flush_to_zero
+from layerlag.probes import census, count_subnormal_ops, flush_to_zero, no_subnormals
 
 from support.extras import require
 from support.penalty import penalty, skip_without_traps
@@ -214,6 +214,13 @@ def test_clean_changes_only_the_dead_values_in_place():
     assert bits(module.state_dict()) == bits(expected.state_dict())
     assert module.blocks[1].bn.weight is gamma
     assert clean(module, image()).changes == []
+
+
+def test_cleaning_inside_a_check_is_not_held_against_the_cleaned_module():
+    module = decayed().eval()
+    with no_subnormals():
+        clean(module, image())
+        module(image())
 
 
 def test_a_failed_proof_changes_nothing(tmp_path):

@@ -1,9 +1,11 @@
 import ctypes
+import doctest
 import shutil
 import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -119,6 +121,14 @@ def test_a_subnormal_result_is_seen_in_each_lane_of_each_encoding(instructions, 
 
     assert [squared_in(lane, root / 3) for lane in range(16)] == [1] * lanes + [0] * (16 - lanes)
     assert squared_in(0, root * 1e-12) == 0
+
+
+@needs_traps
+def test_the_manuals_examples_print_what_they_show():
+    manual = (Path(__file__).parents[2] / "docs" / "probes.md").read_text().replace("```", "")
+    outcome = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(manual, {}, "probes", None, 0))
+    assert outcome.attempted > 0
+    assert outcome.failed == 0
 
 
 @needs_traps

@@ -76,6 +76,11 @@ class TestEitherWay:
             finished.append(True)
         assert finished
 
+    def test_layerlags_own_work_is_not_seen(self):
+        small = 1e-310
+        with no_subnormals(), sighting.unobserved():
+            small * 2
+
     def test_it_decorates(self):
         @no_subnormals()
         def square(array):
@@ -108,6 +113,7 @@ def test_what_is_free_passes_where_it_can_trap():
         1 / np.sqrt(SUBNORMAL + np.float32(1e-5))  # BatchNorm, with a dead channel's variance
         np.full(8, 1e-40).astype(np.float32).astype(np.float64)
         np.float32([1e-30]) * np.float32(1e-30)
+        np.exp(np.float32([-1e9, -np.inf, 0] * 20))  # a masked softmax
 
 
 def test_other_threads_are_seen_where_it_can_trap():
