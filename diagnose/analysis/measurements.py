@@ -1,5 +1,6 @@
 """Everything in a diagnosis that needs a stopwatch or the real engine."""
 
+import os
 from dataclasses import dataclass, field, replace
 
 from layerlag.diagnose.analysis.attribution import Profile
@@ -70,9 +71,15 @@ def _in_onnxruntime(study: Study, options: Options, measured: Measurements) -> N
 
 
 def _explain(study: Study, model: Profiled, options: Options, measured: Measurements) -> None:
-    measured.explanation, findings = explain(
-        model, study.sample.conversions, options.caller, options.thorough
-    )
+    try:
+        measured.explanation, findings = explain(
+            model, study.sample.conversions, options.caller, options.thorough
+        )
+    except Exception as error:  # an odd graph must not cost the user the verdict on subnormals
+        if os.environ.get("LAYERLAG_DEBUG"):
+            raise
+        measured.notes.append(f"Sparsity and layout were left out, after a {type(error).__name__}: {error}.")
+        return
     if study.subject.engine == "torch":  # a gain in onnxruntime says little about eager PyTorch
         findings = [replace(finding, severity="note", fix=None) for finding in findings]
     measured.findings += findings

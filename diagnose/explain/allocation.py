@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from rich.filesize import decimal
 
 from layerlag.diagnose.engines.ort_session import session_options
 from layerlag.diagnose.explain.lab import Lab, checked_error, experiment, infer, running
@@ -58,7 +59,7 @@ def engine_pool(lab: Lab, buffers: BufferCost | None) -> Iterator[Outcome]:
         timings = lab.race(lambda: infer(pooled, window.feeds), lambda: infer(unpooled, window.feeds))
     trial = experiment(_CODE, "turning the engine's memory pool off", [], "model", timings, error)
     observation = (
-        f"Writing {buffers.bytes / 1e6:.1f} MB of layer outputs takes {duration(buffers.fresh_seconds)} "
+        f"Writing {decimal(buffers.bytes)} of layer outputs takes {duration(buffers.fresh_seconds)} "
         f"in new, zero-filled buffers and {duration(buffers.reused_seconds)} in reused ones (measured)."
     )
     yield Outcome(
@@ -92,7 +93,7 @@ def fresh_outputs(lab: Lab) -> Iterator[Outcome]:
     yield Outcome(
         kind="runtime",
         code=_CODE,
-        observation=f"Each run returns {size / 1e6:.1f} MB in new arrays.",
+        observation=f"Each run returns {decimal(size)} in new arrays.",
         result=result_of(trial, "the whole model"),
         fix="Bind the outputs to arrays that you keep, with session.io_binding().",
         saved=worthwhile_saving(trial, model.seconds),

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from layerlag.diagnose.report.diagnosis import Layer
-    from layerlag.diagnose.report.explanation import RooflinePoint
-    from layerlag.probes.machine import Machine
+from layerlag.diagnose.report.diagnosis import Layer, Swap
+from layerlag.diagnose.report.explanation import RooflinePoint
+from layerlag.probes.machine import Machine
 
 # Exponents of float32, which is what engines compute in.
 _SMALLEST, _NORMAL, _TINY = -149, -126, -63
@@ -43,7 +41,7 @@ class Dot:
     x: float
     y: float
     radius: float
-    point: "RooflinePoint"
+    point: RooflinePoint
 
 
 @dataclass(frozen=True)
@@ -58,16 +56,24 @@ def scaled(value: float | None, most: float) -> float:
     return round(100 * min(value / most, 1), 2) if value and value > 0 and most > 0 else 0
 
 
-def longest(layer: "Layer") -> float:
+def longest(layer: Layer) -> float:
     return max(layer.seconds or 0, layer.projected_seconds)
 
 
-def slowest(layers: Sequence["Layer"], count: int) -> list["Layer"]:
+def slowest(layers: Sequence[Layer], count: int) -> list[Layer]:
     return sorted((layer for layer in layers if longest(layer) > 0), key=longest, reverse=True)[:count]
 
 
-def by_layer(points: Sequence["RooflinePoint"]) -> dict[str, "RooflinePoint"]:
+def by_layer(points: Sequence[RooflinePoint]) -> dict[str, RooflinePoint]:
     return {point.layer: point for point in points}
+
+
+def swap_rows(swaps: Sequence[Swap]) -> dict[tuple[str, str], dict[str, Swap]]:
+    """For each layer and side's weights, the swap with each side's activations."""
+    rows: dict[tuple[str, str], dict[str, Swap]] = {}
+    for swap in swaps:
+        rows.setdefault((swap.layer, swap.weights), {})[swap.activations] = swap
+    return rows
 
 
 def histogram(exponents: Mapping[int, int]) -> Histogram:
@@ -87,7 +93,7 @@ def histogram(exponents: Mapping[int, int]) -> Histogram:
     return Histogram(columns, round(100 / (high - low), 3), x(_NORMAL), x(_TINY), ticks)
 
 
-def roofline(points: Sequence["RooflinePoint"], machine: "Machine") -> Roofline | None:
+def roofline(points: Sequence[RooflinePoint], machine: Machine) -> Roofline | None:
     """Both axes are logarithmic, and y is measured from the top. Dots grow with their layer's time."""
     shown = [point for point in points if min(point.flops, point.bytes, point.gflops, point.seconds) > 0]
     if not shown or not (machine.gflops > 0 and machine.gb_per_second > 0):
@@ -95,7 +101,7 @@ def roofline(points: Sequence["RooflinePoint"], machine: "Machine") -> Roofline 
     ridge = machine.gflops / machine.gb_per_second
     across = _LogAxis([ridge / 2, ridge * 2, *(point.flops / point.bytes for point in shown)])
     left, right = 10.0**across.low, 10.0**across.high
-    up = _LogAxis([machine.gflops * 1.2, left * machine.gb_per_second, *(point.gflops for point in shown)])
+    up = _LogAxis([machine.gflops, left * machine.gb_per_second, *(point.gflops for point in shown)])
     corners = (left, left * machine.gb_per_second), (ridge, machine.gflops), (right, machine.gflops)
     most = max(point.seconds for point in shown)
     dots = [
@@ -116,17 +122,18 @@ def roofline(points: Sequence["RooflinePoint"], machine: "Machine") -> Roofline 
 
 
 class _LogAxis:
-    """Spans the whole decades that hold `values`."""
+    """Starts at a power of ten, and ends a little past the largest of `values`."""
 
     def __init__(self, values: Sequence[float]) -> None:
         self.low = math.floor(math.log10(min(values)))
-        self.high = max(math.ceil(math.log10(max(values))), self.low + 1)
+        self.high = max(math.log10(max(values)) + 0.2, self.low + 1)
 
     def at(self, value: float) -> float:
         return round(100 * (math.log10(value) - self.low) / (self.high - self.low), 2)
 
     def ticks(self) -> list[Tick]:
-        return [Tick(self.at(10.0**power), f"{10.0**power:g}") for power in range(self.low, self.high + 1)]
+        powers = range(self.low, math.floor(self.high) + 1)
+        return [Tick(self.at(10.0**power), f"{10.0**power:g}") for power in powers]
 
 
 def _zone(exponent: int) -> str:
