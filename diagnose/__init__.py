@@ -12,16 +12,18 @@ if TYPE_CHECKING:
     from layerlag.diagnose.commands.compare import compare
     from layerlag.diagnose.commands.diagnose import diagnose
     from layerlag.diagnose.commands.scan import scan
+    from layerlag.diagnose.inputs import ImageOptions
     from layerlag.kernels.errors import LayerlagError
 
-__all__ = ["LayerlagError", "assert_fast", "clean", "compare", "diagnose", "scan"]
+_NOT_COMMANDS = {"ImageOptions": "layerlag.diagnose.inputs", "LayerlagError": "layerlag.kernels.errors"}
+
+__all__ = ["ImageOptions", "LayerlagError", "assert_fast", "clean", "compare", "diagnose", "scan"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "layerlag.kernels.errors" if name == "LayerlagError" else f"{__name__}.commands.{name}"
-    return getattr(import_module(home), name)
+    return getattr(import_module(_NOT_COMMANDS.get(name, f"{__name__}.commands.{name}")), name)
 
 
 def __dir__() -> list[str]:

@@ -21,6 +21,7 @@ from layerlag.diagnose.options import Options
 from layerlag.diagnose.progress import announce
 from layerlag.diagnose.render.text import counted
 from layerlag.diagnose.source import Source
+from layerlag.kernels.errors import LayerlagError
 
 # Unoptimised, the engine has no blocked layout, and that is the width at which the count has none either.
 _UNOPTIMISED_LANES = 4
@@ -33,6 +34,11 @@ def clean_into(
     """Write the cleaned copy at `out`. Without `prove`, the caller compares the outputs in its own engine."""
     subject, lanes = Subject(source), options.target.lanes
     before = study(subject, subject.samples(options), lanes)
+    if not before.survey.readings:
+        reasons = "".join(
+            f" ({layer.layer}: {layer.reason})" for layer in before.survey.plan.graph.skipped[:1]
+        )
+        raise LayerlagError(f"{source.name}: no layer can run{reasons}, so no cleaning can be proven.")
     if threshold is None:
         thresholds, files, after = _search(before, lanes, out)
     else:

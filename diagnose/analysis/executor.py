@@ -36,7 +36,7 @@ class Executor:
 
     def run(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> Result:
         """Raises CannotRun for an operator that the runtime lacks, and NodeFailed for unfit values."""
-        if next(subgraphs(node), None) is not None:  # subgraphs read the outer scope by name
+        if _has_body(node):  # subgraphs read the outer scope by name
             anonymous, feeds = node, {name: values[name] for name in values_read(node)}
         else:
             anonymous = _without_names(node)
@@ -46,15 +46,20 @@ class Executor:
         session = self._session(anonymous, feeds)
         runs: list[list[Value]] = []  # aarch64 needs a second, flushed run to learn its flags
         try:
+            feeds = {slot: ort_session.as_feed(value) for slot, value in feeds.items()}
             flags = flags_raised_by(lambda: runs.append(session.run(None, feeds)))
         except Exception as error:
+            if "numpy" in str(error).lower():
+                raise CannotRun("it reads or writes a type that can't be passed between layers") from None
             raise NodeFailed(ort_session.runtime_message(error)) from None
         return Result(dict(zip(filter(None, node.output), runs[0], strict=True)), flags)
 
     def _session(self, node: onnx.NodeProto, feeds: Mapping[str, Value]) -> ort_session.Session:
-        key = node.SerializeToString(), *(_type_of(value) for value in feeds.values())
+        # A loop sizes its outputs from what the runtime can infer of its body, and that needs shapes.
+        shapes = [getattr(value, "shape", None) for value in feeds.values()] if _has_body(node) else []
+        key = node.SerializeToString(), *(_type_of(value) for value in feeds.values()), *shapes
         if key not in self._sessions:
-            inputs = [ort_session.describe_value(name, value) for name, value in feeds.items()]
+            inputs = [ort_session.describe_value(name, value, bool(shapes)) for name, value in feeds.items()]
             options = ort_session.session_options(optimise=False)
             options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # they would hoard memory
             try:
@@ -63,6 +68,10 @@ class Executor:
                 raise CannotRun(str(error)) from None
             self._sessions[key] = ort_session.open_session(model, options)
         return self._sessions[key]
+
+
+def _has_body(node: onnx.NodeProto) -> bool:
+    return next(subgraphs(node), None) is not None
 
 
 def _without_names(node: onnx.NodeProto) -> onnx.NodeProto:

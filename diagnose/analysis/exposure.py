@@ -49,7 +49,10 @@ def exposure(call: Call) -> int:
             return _batchnorm(call)
         near = sum(_near_values(array, _NEAR) for array in call.arrays)
         x, other = call.operand(0), call.operand(1)
-        if not any(holds_below(array, _NEAR**0.5) for array in call.arrays) or x.dtype != np.float32:
+        if (
+            not any(holds_below(array, _NEAR**0.5) for array in call.arrays)
+            or getattr(x, "dtype", None) != np.float32
+        ):
             return near
         if op in operators.PRODUCTS or op in operators.RECURRENT:
             return near + _near_products(*_least_by_channel(call))
@@ -88,7 +91,7 @@ def _least_by_channel(call: Call) -> tuple[np.ndarray, np.ndarray]:
     elif op == "ConvTranspose":
         x_axis, weight_axis = 1, 0
     elif op == "Gemm":
-        x_axis, weight_axis = 0 if step.attribute("transA") else 1, 1 if step.attribute("transB") else 0
+        x_axis, weight_axis = 0 if step.attribute("transA") else -1, 1 if step.attribute("transB") else 0
     elif op == "MatMul":
         x_axis, weight_axis = -1, max(weights.ndim - 2, 0)
     else:

@@ -1,7 +1,6 @@
 """Each layer's own time, from ONNX Runtime's profile of the whole optimised graph."""
 
 import json
-import statistics
 import tempfile
 from collections import defaultdict
 from dataclasses import replace
@@ -64,6 +63,5 @@ def _node_seconds(path: Path) -> dict[str, float]:
     for event in json.loads(path.read_text(errors="replace"), strict=False):
         if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
             durations[event["name"].removesuffix("_kernel_time")].append(event["dur"] / 1e6)
-    return {
-        name: statistics.median(runs[1:] or runs) for name, runs in durations.items()
-    }  # the first run is cold
+    # Noise only ever adds time, and the first run is cold.
+    return {name: sorted(runs)[len(runs) // 4] for name, runs in durations.items()}

@@ -6,7 +6,6 @@ import signal
 import sys
 import traceback
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, NoReturn
 
 import typer
@@ -47,8 +46,7 @@ def _build_app(first_argument: list[str]) -> typer.Typer:
     app.callback()(_layerlag)
     # Importing only the verb that was asked for keeps the others' libraries out of its start-up.
     for verb in [verb for verb in VERBS if verb in first_argument] or VERBS:
-        if find_spec(f"{__package__}.{verb}"):
-            app.command(verb)(import_module(f"{__package__}.{verb}").command)
+        app.command(verb)(import_module(f"{__package__}.{verb}").command)
     return app
 
 

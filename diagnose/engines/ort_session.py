@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
 from layerlag.diagnose.graph import Graph, to_onnx, values_read
+from layerlag.kernels.floatbits import BFLOAT16
 from layerlag.kernels.fpmode import flush_mode, get_flush
 
 Session = Any
@@ -86,6 +87,14 @@ def describe_value(name: str, value: Any, with_shape: bool = False) -> onnx.Valu
         element = helper.np_dtype_to_tensor_dtype(value[0].dtype if value else np.dtype(np.float32))
         return helper.make_tensor_sequence_value_info(name, element, None)
     raise CannotRun("it reads a value that is neither a tensor nor a sequence")
+
+
+def as_feed(value: Any) -> Any:
+    """The runtime takes bfloat16, which NumPy itself lacks, only as bits with a label."""
+    if isinstance(value, np.ndarray) and value.dtype == BFLOAT16:
+        bits = value.view(np.uint16)
+        return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
+    return value
 
 
 def write_model(graph: Graph, folder: Path) -> Path:

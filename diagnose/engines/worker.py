@@ -48,7 +48,7 @@ def run_in_worker(engine: str, function: Callable[P, T], /, *args: P.args, **kwa
     with _lock, tempfile.TemporaryDirectory(prefix="layerlag-", ignore_cleanup_errors=True) as scratch:
         if key not in _workers or not _workers[key].alive:
             _workers[key] = _Worker(engine)
-        return _workers[key].call((function, args, kwargs, Path.cwd(), dict(os.environ), scratch))
+        return _workers[key].call(function, args, kwargs, scratch)
 
 
 def current_worker() -> str | None:
@@ -90,9 +90,10 @@ class _Worker:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, job: tuple) -> Any:
+    def call(self, function: Callable, args: tuple, kwargs: dict, scratch: str) -> Any:
         try:
-            self._channel.send(job)
+            # The environment may hold secrets, so it is kept out of the locals that a traceback shows.
+            self._channel.send((function, args, kwargs, Path.cwd(), dict(os.environ), scratch))
             while (message := self._channel.recv())[0] == "progress":
                 progress.announce(*message[1])
         except (EOFError, ConnectionError):

@@ -14,7 +14,7 @@ _RESTART = 128
 
 
 def count_gemm(call: Call, lanes: int, budget: int) -> float:
-    a, b = call.operand(0), call.operand(1)
+    a, b = np.atleast_2d(call.operand(0), call.operand(1))
     a, b = a.T if call.step.attribute("transA") else a, b.T if call.step.attribute("transB") else b
     return count_product(a, b, lanes, budget, packed=call.step.is_constant(1))
 

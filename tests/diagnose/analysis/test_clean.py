@@ -5,7 +5,9 @@ import subprocess
 import sys
 import time
 
+import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 from layerlag.diagnose import LayerlagError, assert_fast, clean
@@ -206,3 +208,18 @@ def test_real_models_are_clean_on_inputs_that_the_search_never_saw(tmp_path, nam
         assert np.abs(actual - expected).max() <= 1e-6 * np.abs(expected).max()
     clean(once, twice, folder / "inputs.npz")
     assert twice.read_bytes() == once.read_bytes()
+
+
+def test_bfloat16_weights_that_the_graph_widens(tmp_path):
+    net = Net(normal(8, 32))
+    net.weights["stored"] = decayed(normal(32, 32), np.s_[:, 0], 1e-39).astype(ml_dtypes.bfloat16)
+    net.add("widen", "Cast", of="stored", to=onnx.TensorProto.FLOAT).add("fc", "MatMul", "widen", of="x")
+    report = clean(net.save(tmp_path), tmp_path / "out.onnx")
+    assert list(thresholds(report)) == ["stored"]
+    assert report.summary.subnormal_ops_before > report.summary.subnormal_ops_after == 0
+
+
+def test_a_model_of_which_nothing_runs_is_refused(tmp_path):
+    path = Net(normal(8, 32)).add("odd", "Mystery", normal(32), domain="example.custom").save(tmp_path)
+    with pytest.raises(LayerlagError, match=r"no layer can run .*Mystery"):
+        clean(path, tmp_path / "out.onnx")

@@ -1,7 +1,9 @@
 """The simulated count against the hardware's, in onnxruntime."""
 
 import numpy as np
+import onnx
 import pytest
+from onnx import helper
 
 from layerlag.diagnose import assert_fast
 from layerlag.diagnose.analysis.study import Subject, study
@@ -123,7 +125,18 @@ def test_the_targets_lanes_decide(tmp_path, target, vectors):
     assert counted(path, x, target).summary.subnormal_ops == vectors * 16 * 9
 
 
+def scan_net():
+    rows = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in ("row", "product")]
+    body = helper.make_graph(
+        [helper.make_node("MatMul", ["row", "w"], ["product"])], "body", rows[:1], rows[1:]
+    )
+    net = Net(normal(20, 1, 64)).add("layer", "Scan", body=body, num_scan_inputs=1)
+    net.weights["w"] = decayed(normal(64, 64), np.s_[:, :16])
+    return net
+
+
 ESTIMATED = {
+    "Scan": scan_net,
     "Sigmoid": lambda: Net(normal(8, 64, scale=1e-20)).add("layer", "Sigmoid"),
     "Softmax": lambda: Net(np.tile(np.float32([0, *[-87.6] * 63]), (32, 1))).add("layer", "Softmax"),
     "LSTM": lambda: Net(decayed(normal(10, 1, 32), ...)).add(
