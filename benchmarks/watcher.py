@@ -12,7 +12,7 @@ from torch import nn
 
 from layerlag.probes import Watcher
 
-STEPS = 200
+STEPS = 300
 
 
 def convolutional() -> tuple[nn.Module, torch.Tensor]:

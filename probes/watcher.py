@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -46,7 +47,7 @@ class Watcher:
     reported at most twice, when it first has tiny values and when it first has subnormal ones.
     """
 
-    def __init__(self, model: Any, optimizer: Any = None, *, every: int = 50, start: int = 0) -> None:
+    def __init__(self, model: Any, optimizer: Any = None, *, every: int = 100, start: int = 0) -> None:
         if every < 1:
             raise ValueError(f"every must be at least 1, not {every}")
         if not isinstance(model, Mapping) and not hasattr(model, "named_parameters"):
@@ -77,8 +78,7 @@ class Watcher:
     def _news_of(self, name: str, role: Role, tensor: Any) -> Sinking | None:
         if (name, True) in self._reported or (array := _values(tensor)) is None:
             return None
-        smallest = floatbits.smallest_normal(array.dtype)
-        counts = census(array, smallest * _OPTIMIZER_HEADROOM if role == "optimizer" else math.sqrt(smallest))
+        counts = census(array, _tiny_below(array.dtype, role))
         stage = name, counts.subnormal > 0
         if not (counts.tiny or counts.subnormal) or stage in self._reported:
             return None
@@ -95,7 +95,13 @@ class Watcher:
             names = {id(tensor): name for name, tensor in parameters.items()}
             for index, (parameter, state) in enumerate(self._optimizer.state.items()):
                 owner = names.get(id(parameter), f"parameter {index}")
-                yield from ((f"{owner}[{key}]", "optimizer", value) for key, value in state.items())
+                yield from ((f"{owner}[{key}]", "optimizer", state[key]) for key in state if key != "step")
+
+
+@cache
+def _tiny_below(dtype: np.dtype, role: Role) -> float:
+    smallest = floatbits.smallest_normal(dtype)
+    return smallest * _OPTIMIZER_HEADROOM if role == "optimizer" else math.sqrt(smallest)
 
 
 def _values(tensor: Any) -> np.ndarray | None:
