@@ -1,5 +1,6 @@
 """`bench`: paired measurements of the kernels, on this machine and the user's layer shapes."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +18,10 @@ from layerlag.kernels.conv.registry import BACKENDS
 from layerlag.kernels.conv.shape import ConvShape
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.gpu.tunings import read_tunings, remember
-from layerlag.probes.machine import host_machine
+from layerlag.probes.machine import Machine, host_machine
+
+# Each array is also held packed for both sides, and in float64 for the reference.
+_BYTES_PER_VALUE = 32
 
 
 def bench(
@@ -45,6 +49,8 @@ def bench(
         engines=list(dict.fromkeys(engines)),
         settings=settings,
     )
+    for layer in plan.layers:
+        _check_fits(layer, plan.machine)
     if engines:
         run_in_worker("bench", _open_devices, plan)
 
@@ -66,6 +72,14 @@ def bench(
 def _check_names(kind: str, names: Sequence[str], known: Sequence[str]) -> None:
     if unknown := [name for name in names if name not in known]:
         raise LayerlagError(f"bench has no {kind} {unknown[0]!r}. Choose from: {', '.join(known)}.")
+
+
+def _check_fits(shape: ConvShape, machine: Machine) -> None:
+    padded = [shape.size[axis] + sum(shape.pads[axis::2]) + shape.stride[axis] for axis in (0, 1)]
+    arrays = (shape.batch, shape.channels, *padded), shape.weight_shape, shape.output_shape
+    needed = _BYTES_PER_VALUE * sum(map(math.prod, arrays))
+    if machine.memory_bytes and needed > machine.memory_bytes:
+        raise LayerlagError(f"{shape} needs more memory than this machine has. Choose a smaller layer.")
 
 
 def _model_layers(model: Source, shape: Shapes) -> tuple[list[ConvShape], str]:

@@ -140,6 +140,7 @@ def test_the_baseline_times_only_the_convolution_and_computes_it(shape, monkeypa
         (["census", "--engine", "cuda"], 'pip install ".[cuda]"'),
         (["backward-filter", *SMALL[:2]], "needs a depthwise layer"),
         (["--merge-tuning", "absent.json"], "absent.json"),
+        (["conv", "--layer", "channels=999999,size=999999"], "more memory"),
         (["--shape", "1,3,8,8"], "--model"),
     ],
 )

@@ -24,8 +24,8 @@ TARGET ALWAYS_INLINE void depthwise_tile(Strip strip, Columns columns, int64_t c
         UNROLLED for (int v = 0; v < vectors; v++) sums[p][v] = AT(strip.bias + c + v * LANES);
     const float *input = strip.input + c, *weight = strip.weight + c;
     for (int64_t y = 0; y < strip.taps_y; y++, input += strip.input_pitch, weight += strip.weight_pitch)
-        UNROLLED for (int v = 0; v < vectors; v++)
-            for (int64_t x = 0; x < columns.taps; x++) {
+        for (int64_t x = 0; x < columns.taps; x++)
+            UNROLLED for (int v = 0; v < vectors; v++) {
                 Vector tap = AT(weight + x * strip.channels + v * LANES);
                 UNROLLED for (int p = 0; p < pixels; p++) {
                     int64_t column = p * columns.stride + x * columns.dilation;
@@ -73,15 +73,26 @@ TARGET ALWAYS_INLINE void depthwise_row(const Job *job, int64_t line, Columns co
     }
 }
 
-TARGET static bool depthwise(const Job *job, int part, int parts) {
+/* With constant columns, the compiler loads once what neighbouring windows share. Each such case is a
+ * function of its own, since together they leave too few registers. */
+#define DEFINE_ROWS(name, taps, stride, dilation)                                     \
+    TARGET static __attribute__((noinline)) void name(const Job *job, Range lines) {  \
+        for (int64_t line = lines.start; line < lines.stop; line++)                   \
+            depthwise_row(job, line, (Columns){taps, stride, dilation});              \
+    }
+
+DEFINE_ROWS(rows_3_by_1, 3, 1, 1)
+DEFINE_ROWS(rows_3_by_2, 3, 2, 1)
+DEFINE_ROWS(rows_5_by_1, 5, 1, 1)
+DEFINE_ROWS(rows_any, job->shape.kernel_x, job->shape.stride_x, job->shape.dilation_x)
+
+static bool depthwise(const Job *job, int part, int parts) {
     const Shape *s = &job->shape;
     Range lines = share(s->batch * s->out_height, part, parts);
-    bool three = s->kernel_x == 3 && s->dilation_x == 1;
-    for (int64_t line = lines.start; line < lines.stop; line++) {
-        /* With constant columns, the compiler loads once what neighbouring windows share. */
-        if (three && s->stride_x == 1) depthwise_row(job, line, (Columns){3, 1, 1});
-        else if (three && s->stride_x == 2) depthwise_row(job, line, (Columns){3, 2, 1});
-        else depthwise_row(job, line, (Columns){s->kernel_x, s->stride_x, s->dilation_x});
-    }
+    int64_t adjacent_taps = s->dilation_x == 1 ? s->kernel_x : 0;
+    if (adjacent_taps == 3 && s->stride_x == 1) rows_3_by_1(job, lines);
+    else if (adjacent_taps == 3 && s->stride_x == 2) rows_3_by_2(job, lines);
+    else if (adjacent_taps == 5 && s->stride_x == 1) rows_5_by_1(job, lines);
+    else rows_any(job, lines);
     return true;
 }

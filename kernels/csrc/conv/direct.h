@@ -34,6 +34,7 @@ TARGET ALWAYS_INLINE void multiply_tile(const Tile *tile, const FilterBlock *blo
     const int64_t start = block->first_channel, stop = start + tile->run_length;
     for (int64_t run = 0; run < tile->runs; run++) {
         const float *const *sources = tile->sources + run * ROWS;
+        /* Unrolled, this loop makes GCC spill the sums. */
         for (int64_t i = start; i < stop; i++, weight += BLOCK) {
             UNROLLED for (int r = 0; r < rows; r++)
                 UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] += sources[r][i] * AT(weight + v * LANES);
