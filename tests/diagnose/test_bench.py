@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from layerlag.diagnose.bench import contest
+from layerlag.diagnose.bench import contest, suites
 from layerlag.diagnose.bench.layers import dense, depthwise, parse_layer
 from layerlag.diagnose.bench.plan import Plan
 from layerlag.diagnose.bench.suites import census, sparse
@@ -74,6 +74,16 @@ def test_the_census_suite_checks_its_count(one_run_each, monkeypatch):
     monkeypatch.setattr(census, "_ARRAYS", [("float32", 8 << 20), ("float16", 2 << 20)])
     cases = census.run(Plan(machine=host_machine())).cases
     assert [(case.variant, case.baseline, case.max_error) for case in cases] == [("census", "numpy", 0)] * 2
+
+
+@pytest.mark.parametrize(("cpu_seconds", "warned"), [(9.9, False), (5.0, True)])
+def test_a_suite_that_shared_its_cpu_says_so(monkeypatch, cpu_seconds, warned):
+    clocks = SimpleNamespace(
+        perf_counter=iter([0, 10]).__next__, process_time=iter([0, cpu_seconds]).__next__
+    )
+    monkeypatch.setattr(suites, "time", clocks)
+    monkeypatch.setattr(census, "_ARRAYS", [])
+    assert bool(suites.run_suite("census", Plan(machine=host_machine())).conclusions) == warned
 
 
 def test_with_no_suite_named_one_that_cannot_run_is_a_note(monkeypatch):

@@ -1,12 +1,23 @@
 """The suites. Each module has `run(plan) -> Results`, and is imported only when it runs."""
 
+import time
+from dataclasses import replace
 from importlib import import_module
 
 from layerlag.diagnose.bench.plan import Plan, Results
 
 SUITES = ("conv", "depthwise", "backward-filter", "sparse", "tune", "census")
+_UNDISTURBED = 0.85
 
 
 def run_suite(name: str, plan: Plan) -> Results:
     """Raises NothingToMeasure."""
-    return import_module(f"{__name__}.{name.replace('-', '_')}").run(plan)
+    suite = import_module(f"{__name__}.{name.replace('-', '_')}")
+    start, cpu_start = time.perf_counter(), time.process_time()
+    results = suite.run(plan)
+    share = (time.process_time() - cpu_start) / (time.perf_counter() - start)
+    # Pairing can't cancel preemption, which falls mostly on the longer arm. A GPU leaves the CPU idle anyway.
+    if share < _UNDISTURBED and not any(case.device.startswith("GPU") for case in results.cases):
+        warning = f"The machine was busy: this suite had a CPU {share:.0%} of the time. Ratios may be off."
+        return replace(results, conclusions=[*results.conclusions, warning])
+    return results
