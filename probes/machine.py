@@ -16,6 +16,7 @@ from layerlag.kernels.isa import active_isa, host_lanes
 from layerlag.probes.cpu import allowed_cpus, cpu_identity, cpu_name, cpu_quota
 from layerlag.probes.peaks import peak_gb_per_second, peak_gflops
 from layerlag.probes.penalty import Penalty, measure_penalties, typical_penalty
+from layerlag.probes.sighting import unobserved
 
 # Raise it when the way of measuring changes.
 _CACHE_VERSION = 1
@@ -105,7 +106,8 @@ def store(path: Path, facts: dict) -> None:
 
 
 def _measure_and_store(path: Path) -> _Measurements:
-    measured = _Measurements(peak_gflops(), peak_gb_per_second(), measure_penalties())
+    with unobserved():  # a guard would fail on these subnormals, and a count's traps would pass for a penalty
+        measured = _Measurements(peak_gflops(), peak_gb_per_second(), measure_penalties())
     store(path, asdict(measured))
     return measured
 

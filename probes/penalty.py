@@ -1,5 +1,6 @@
 """What this CPU charges for each kind of instruction and subnormal operand."""
 
+import math
 import statistics
 import time
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from layerlag.kernels.microbench import Operation, repeat_instruction
 
 _SUBNORMAL = 1e-40
 _ORDINARY = (1.5, 1.25, 1.75)
-_SAMPLES = 7
+_SAMPLES = 10
 _SAMPLE_SECONDS = 2e-4
 
 
@@ -57,13 +58,55 @@ class Penalty:
         return max(self.ns - self.normal_ns, 0.0)
 
 
+@dataclass
+class _Stream:
+    """Keeps its best time: other work only ever adds, and most samples are too short to be interrupted."""
+
+    operation: Operation
+    values: tuple[float, float, float]
+    mode: Flush
+    rounds: int = 64
+    ns: float = math.inf
+
+    def sample(self) -> None:
+        while True:
+            with flush_mode(self.mode):
+                start = time.perf_counter()
+                instructions = repeat_instruction(self.operation, self.values, self.rounds)
+                seconds = time.perf_counter() - start
+            self.ns = min(self.ns, round(seconds / instructions * 1e9, 3))
+            if seconds >= _SAMPLE_SECONDS:  # in a shorter one, the call itself shows
+                return
+            self.rounds *= 2
+
+
 def measure_penalties() -> list[Penalty]:
     """Leaves the thread's FP mode and flags as it found them."""
+    streams = {
+        case: [
+            _Stream(case.operation, values, mode)
+            for values, mode in ((case.values, Flush.OFF), (_ORDINARY, Flush.OFF), (case.values, Flush.ON))
+        ]
+        for case in CASES
+    }
     flags = get_flags()
     try:
-        return [_measure(case) for case in CASES]
+        # Taking turns spreads each stream's samples over the whole measurement.
+        for stream in [stream for three in streams.values() for stream in three] * _SAMPLES:
+            stream.sample()
     finally:
         set_flags(flags)
+    return [
+        Penalty(
+            operation=case.operation,
+            operand=case.operand,
+            counted=case.counted,
+            ns=as_is.ns,
+            normal_ns=ordinary.ns,
+            flushed_ns=flushed.ns,
+        )
+        for case, (as_is, ordinary, flushed) in streams.items()
+    ]
 
 
 def typical_penalty(penalties: list[Penalty]) -> float:
@@ -73,43 +116,3 @@ def typical_penalty(penalties: list[Penalty]) -> float:
         for penalty in penalties
         if penalty.counted and penalty.operation in ("multiply", "fma")
     )
-
-
-def _measure(case: Case) -> Penalty:
-    arms = (case.values, Flush.OFF), (_ORDINARY, Flush.OFF), (case.values, Flush.ON)
-    rounds = [_rounds_for_a_sample(case.operation, *arm) for arm in arms]
-    samples = [
-        [_nanoseconds(case.operation, *arm, count) for arm, count in zip(arms, rounds, strict=True)]
-        for _ in range(_SAMPLES)
-    ]
-    # Other work only ever adds time, and a sample is too short for most of them to be interrupted.
-    ns, normal_ns, flushed_ns = (round(min(column), 3) for column in zip(*samples, strict=True))
-    return Penalty(
-        operation=case.operation,
-        operand=case.operand,
-        counted=case.counted,
-        ns=ns,
-        normal_ns=normal_ns,
-        flushed_ns=flushed_ns,
-    )
-
-
-def _rounds_for_a_sample(operation: Operation, values: tuple[float, float, float], mode: Flush) -> int:
-    rounds = 64
-    while min(_run(operation, values, mode, rounds)[0] for _ in range(2)) < _SAMPLE_SECONDS:
-        rounds *= 4
-    return rounds
-
-
-def _nanoseconds(operation: Operation, values: tuple[float, float, float], mode: Flush, rounds: int) -> float:
-    seconds, instructions = _run(operation, values, mode, rounds)
-    return seconds / instructions * 1e9
-
-
-def _run(
-    operation: Operation, values: tuple[float, float, float], mode: Flush, rounds: int
-) -> tuple[float, int]:
-    with flush_mode(mode):
-        start = time.perf_counter()
-        instructions = repeat_instruction(operation, values, rounds)
-        return time.perf_counter() - start, instructions

@@ -10,6 +10,7 @@ from layerlag.diagnose.report.explanation import Experiment
 
 # Advice must save at least this share of the whole model.
 WORTHWHILE = 0.02
+_NOISY = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,7 @@ class Outcome:
     result: str = ""
     layers: list[str] = field(default_factory=list)
     fix: str | None = None
-    saved: float = 0.0  # seconds of the whole model, measured; above 0 makes it advice
+    saved: float = 0.0  # seconds of the whole model, for ranking; above 0 only with a measured gain
     quiet: bool = False  # reported only as advice
     experiments: Sequence[Experiment] = ()
 
@@ -35,12 +36,13 @@ def findings_of(outcomes: Sequence[Outcome]) -> list[Finding]:
     return [_merged(list(alike.values())) for alike in by_code.values()]
 
 
-def result_of(trial: Experiment, timed: str) -> str:
+def result_of(trial: Experiment, timed: str, engine: str = f"in {ENGINE}") -> str:
     """A sentence on what the change did to `timed`, which is "the model" or some layers."""
     change = trial.change[0].upper() + trial.change[1:]
-    figures = f"{duration(trial.before_seconds)} to {duration(trial.after_seconds)}, measured in {ENGINE}"
+    figures = f"{duration(trial.before_seconds)} to {duration(trial.after_seconds)}, measured {engine}"
     if trial.speedup is None:
-        return f"{change} made no measurable difference to {timed} ({figures})."
+        noise = ", in noisy timings" if trial.interval[1] > _NOISY * trial.interval[0] else ""
+        return f"{change} made no measurable difference to {timed}{noise} ({figures})."
     if trial.speedup < 1:
         return f"{change} made {timed} {times(1 / trial.speedup)} slower ({figures})."
     return f"{change} made {timed} {times(trial.speedup)} faster ({figures})."

@@ -10,7 +10,7 @@ import numpy as np
 from layerlag.diagnose.analysis.steps import Step
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.explain.draft import Draft, Site
-from layerlag.diagnose.explain.lab import Lab, checked_error, experiment, infer
+from layerlag.diagnose.explain.lab import ENGINE, Lab, checked_error, experiment, infer
 from layerlag.diagnose.explain.outcome import WORTHWHILE, Outcome, named, result_of, saving
 from layerlag.diagnose.explain.profiled import Profiled
 from layerlag.diagnose.explain.projection import BIAS, WEIGHT
@@ -81,7 +81,7 @@ def _judged(model: Profiled, outcome: Outcome, trials: list[list[Experiment]]) -
     control, *sparse = trials[0]
     gain = f"runs {times(control.speedup)} faster for" if control.speedup and control.speedup > 1 else ""
     sentences = [f"The engine's dense kernel {gain or 'gains nothing measurable from'} the zeros."]
-    sentences += [result_of(trial, trial.layers[0]) for trial in sparse] or [
+    sentences += [result_of(trial, trial.layers[0], f"against {ENGINE}") for trial in sparse] or [
         result_of(control, control.layers[0])
     ]
     # Alone, the engine's layer also converts its layout, which it may not in the model.

@@ -1,6 +1,7 @@
 """The model's time by number of threads, and thread counts beyond what this process may use."""
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -19,8 +20,8 @@ from layerlag.probes.timing import Timings, stopwatch
 
 _CODE = "threads"
 _MOST_THREADS = 256
-# A quota is enforced every 100 ms, so a shorter sample can miss the stall.
-_QUOTA_PERIOD = 0.1
+# A quota is enforced every 100 ms, so a much shorter sample can miss the stall.
+_SAMPLE_UNDER_QUOTA = 0.05
 
 
 def usable_cpus(machine: Machine) -> int:
@@ -38,7 +39,7 @@ def thread_sweep(lab: Lab, caller: Caller) -> tuple[list[ThreadTiming], list[Out
     if lab.thorough:
         counts |= {usable, *(2**power for power in range(usable.bit_length()))}
     timed = None
-    if counts and lab.affords_whole_model():
+    if counts and _affordable(lab, max(counts) / usable):
         with suppress(CannotRun):
             timed = _time(lab, sorted(counts))
     sweep = [_timing(timed[0], count) for count in sorted(counts)] if timed else []
@@ -53,20 +54,36 @@ def busy_machine(lab: Lab) -> Iterator[Outcome]:
         yield Outcome(kind="runtime", code="busy-machine", observation=observation)
 
 
+def _affordable(lab: Lab, crowding: float) -> bool:
+    """Half of the runs are crowded, and can take as many times longer as there are threads to a CPU."""
+    sample = max(lab.model.seconds, _shortest_sample(lab.model.machine))
+    return lab.fits(lab.model.plan.steps) and lab.affords(sample * (1 + crowding) / 2)
+
+
+def _shortest_sample(machine: Machine) -> float:
+    return _SAMPLE_UNDER_QUOTA if usable_cpus(machine) < (machine.allowed_cpus or 1) else 0.0
+
+
 def _time(lab: Lab, counts: Sequence[int]) -> tuple[Timings, float]:
-    window = whole_model(lab.model)
-    quota = lab.model.machine.cpu_quota
-    runs = math.ceil(_QUOTA_PERIOD / 2 / lab.model.seconds) if quota and max(counts) > quota else 1
+    window, shortest = whole_model(lab.model), _shortest_sample(lab.model.machine)
+    runs = max(math.ceil(shortest / lab.model.seconds), 1)
+
+    def sample(session: Any) -> float:
+        """The time of `runs` runs, from fewer where a stall has already used the sample up."""
+        run = stopwatch(partial(infer, session, window.feeds))
+        times = [run()]
+        while sum(times) < shortest:
+            times.append(run())
+        return statistics.fmean(times) * runs
+
     with ExitStack() as stack:
-        sessions = [stack.enter_context(lab.session(window, options=_options(count))) for count in counts]
-        expected = infer(sessions[0], window.feeds)
-        error = max(checked_error(expected, infer(session, window.feeds)) for session in sessions)
-
-        def arm(session: Any) -> float:
-            return sum(stopwatch(partial(infer, session, window.feeds))() for _ in range(runs)) / runs
-
-        arms = {str(count): partial(arm, session) for count, session in zip(counts, sessions, strict=True)}
-        return lab.time(arms, brief=runs > 1), error
+        sessions = {str(n): stack.enter_context(lab.session(window, options=_options(n))) for n in counts}
+        expected, *others = (infer(session, window.feeds) for session in sessions.values())
+        error = max((checked_error(expected, outputs) for outputs in others), default=0.0)
+        arms = {count: partial(sample, session) for count, session in sessions.items()}
+        timings = lab.time(arms, brief=runs > 1)
+    samples = {count: [seconds / runs for seconds in each] for count, each in timings.samples.items()}
+    return Timings(samples, [seconds / runs for seconds in timings.control]), error
 
 
 def _options(threads: int) -> Any:

@@ -12,7 +12,7 @@ from layerlag.diagnose.analysis.steps import Step
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.explain.draft import Proposal, Site
 from layerlag.diagnose.explain.lab import Lab, experiment
-from layerlag.diagnose.explain.outcome import WORTHWHILE, Outcome, result_of, saving, worthwhile_saving
+from layerlag.diagnose.explain.outcome import WORTHWHILE, Outcome, result_of, saving
 from layerlag.diagnose.explain.window import Window, whole_model, window_of, with_neighbours
 from layerlag.diagnose.progress import announce
 from layerlag.diagnose.render.text import counted
@@ -132,7 +132,9 @@ class Trials:
 
     def _outcome(self, candidate: _Candidate) -> Outcome:
         proposal = candidate.proposal
-        saved = worthwhile_saving(candidate.trials[-1], self._model.seconds) if candidate.confirmed else 0.0
+        saved = saving(candidate.trials[-1]) if candidate.confirmed else 0.0
+        if saved and candidate.trials[-1].scope != "model":
+            saved = self._over_all_sites(candidate, saved)
         return Outcome(
             kind=proposal.kind,
             code=proposal.code,
@@ -140,7 +142,7 @@ class Trials:
             result=self._result(candidate),
             layers=proposal.layers,
             fix=_fix(candidate),
-            saved=saved,
+            saved=saved if saved >= WORTHWHILE * self._model.seconds else 0.0,
             quiet=proposal.quiet,
             experiments=candidate.trials,
         )
@@ -161,9 +163,12 @@ class Trials:
         return result_of(trial, timed) + (f" Not confirmed: {candidate.obstacle}." if unconfirmed else "")
 
     def _hope(self, candidate: _Candidate) -> float:
-        """A guess at the whole model's saving. It only orders the work, and is never reported."""
+        return self._over_all_sites(candidate, candidate.promise)
+
+    def _over_all_sites(self, candidate: _Candidate, saved: float) -> float:
+        """A guess, from what the screened sites saved. It ranks changes, and is never reported."""
         screened = self._at_stake(candidate.screened)
-        return candidate.promise * (self._at_stake(candidate.sites) / screened if screened else 1)
+        return saved * (self._at_stake(candidate.sites) / screened if screened else 1)
 
     def _is_promising(self, candidate: _Candidate) -> bool:
         return self._hope(candidate) > WORTHWHILE * self._model.seconds

@@ -130,3 +130,12 @@ def test_the_tightest_container_quota_is_found(tmp_path, cgroup, files, quota):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert cpu_quota(tmp_path) == quota
+
+
+def test_measuring_inside_a_count_adds_nothing_to_it(tmp_path, monkeypatch):
+    skip_without_traps()
+    monkeypatch.setenv("LAYERLAG_CACHE", str(tmp_path))
+    with count_subnormal_ops() as count:
+        host_machine()
+    assert count.total == 0
+    assert cache_path("machine").exists()

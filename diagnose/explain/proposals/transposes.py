@@ -12,7 +12,8 @@ from layerlag.diagnose.explain.outcome import named
 from layerlag.diagnose.explain.profiled import Profiled
 
 _LONGEST_STRETCH = 24
-_COSTLY = 0.05
+# Shares of the model from which transposes are named: any, and those that go there and back.
+_COSTLY, _COSTLY_IN_PAIRS = 0.05, 0.01
 
 
 def propose(model: Profiled) -> Iterator[Proposal]:
@@ -38,10 +39,18 @@ def propose(model: Profiled) -> Iterator[Proposal]:
             fix="Remove each pair, and run what is between on the original axes (a MatMul as a 1×1 Conv).",
             sites=sites,
         )
-    elif transposes and model.share(seconds) >= _COSTLY:
+    elif transposes and model.share(seconds) >= _worth_naming(model, transposes):
         layers = model.costliest_first(transposes)
-        observation = f"The transposes in {named(layers)} take {model.cost(seconds)}."
+        observation = f"The transposes in {named(layers)} take {model.cost(seconds)} (measured)."
         yield Proposal(kind="layout", code="layout-conversion", observation=observation, layers=layers)
+
+
+def _worth_naming(model: Profiled, transposes: Sequence[Step]) -> float:
+    """Attention transposes in pairs by its nature, so only those among convolutions get the lower bar."""
+    orders = [_permutation(model, step) for step in transposes]
+    paired = any(list(np.argsort(order)) in orders[:index] for index, order in enumerate(orders))
+    convolutions = sum(step.op_type == "Conv" for step in model.plan.steps)
+    return _COSTLY_IN_PAIRS if paired and convolutions > 1 else _COSTLY
 
 
 def _stretch(model: Profiled, opening: Step, order: dict[Step, int]) -> list[Step]:

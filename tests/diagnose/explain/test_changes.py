@@ -1,11 +1,14 @@
 """Each proposed change computes what the file does, on an input that the proposal never saw."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from onnx import numpy_helper
 
+from layerlag.diagnose.analysis.attribution import EngineNode, Profile
 from layerlag.diagnose.engines.ort_session import open_session, session_options
 from layerlag.diagnose.explain.draft import Draft
 from layerlag.diagnose.explain.proposals import propose, reorders
@@ -164,6 +167,16 @@ def test_transposes_stay_if_they_do_not_cancel_or_the_order_is_seen(change, back
     between = net.relu(net.add("Transpose", "x", perm=[0, 2, 3, 1]))
     last = net.add("Transpose", between, perm=back)
     assert change(net, "layout-conversion", last, *[between] * exposed) is None
+
+
+@pytest.mark.parametrize(("share", "named"), [(0.02, ["there", "back"]), (0.005, [])])
+def test_transposes_that_must_stay_are_named_if_they_cost_something(tmp_path, share, named):
+    net = Net(1, 16, 8, 8)
+    x = net.add("Transpose", net.conv("x", 16, 16), perm=[0, 2, 3, 1], name="there")
+    net.conv(net.add("Transpose", net.add("CumSum", x, np.array(3)), perm=[0, 3, 1, 2], name="back"), 16, 16)
+    nodes = [EngineNode("", "Transpose", share, "there"), EngineNode("", "Conv", 1 - share, "conv0")]
+    model = replace(profiled(net.save(tmp_path / "net.onnx")), profile=Profile(nodes, {"there": share}, {}))
+    assert [layer for proposal in propose(model) for layer in proposal.layers] == named
 
 
 def test_prelu_is_expanded_where_it_forces_reorders(tmp_path, monkeypatch):

@@ -96,7 +96,8 @@ def test_a_model_too_large_to_copy_is_timed_in_part(model, monkeypatch):
     monkeypatch.setattr(lab_module, "_QUICK", replace(lab_module._QUICK, weight_bytes=three_layers))
     (finding,), experiments = judge(ScriptedLab(model, [GAIN, GAIN]), places=(2, 6))
     assert [(trial.scope, trial.layers) for trial in experiments] == [("layers", ["conv2"])] * 2
-    assert "the costliest 1 of 2 places" in finding.message
+    assert finding.severity == "advice"
+    assert "the costliest 1 of 2 places 2.00× faster" in finding.message
 
 
 def test_with_no_time_left_the_finding_stays_and_says_so(model, monkeypatch):
@@ -138,10 +139,16 @@ def test_findings_are_grouped_by_code_and_ranked_by_time_saved():
 )
 def test_the_default_thread_count_is_checked_against_the_limits(model, cpus, limit):
     crowded = replace(model, machine=replace(MACHINE, cores=4, **cpus))
-    sweep, (outcome,) = thread_sweep(ScriptedLab(crowded, [LOSS]), Caller())
+    sweep, (outcome,) = thread_sweep(ScriptedLab(crowded, [LOSS], thorough=True), Caller())
     assert [timing.threads for timing in sweep] == [1, 4]
     assert f"{limit} lets this process use 1 CPU" in outcome.observation
-    assert outcome.saved == pytest.approx(model.seconds)
+    assert outcome.saved == pytest.approx(sweep[1].seconds / 2)
+
+
+def test_a_trial_of_far_too_many_threads_is_left_to_thorough(model):
+    crowded = replace(model, machine=replace(MACHINE, cores=64, allowed_cpus=128, cpu_quota=2.0))
+    sweep, (outcome,) = thread_sweep(ScriptedLab(crowded, []), Caller())
+    assert (sweep, outcome.saved, outcome.result) == ([], 0, "--thorough measures the cost.")
 
 
 @pytest.mark.parametrize(("wall_step", "busy"), [(1.0, False), (2.0, True)])
