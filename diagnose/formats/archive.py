@@ -93,7 +93,7 @@ def _member(reader: Reader, info: zipfile.ZipInfo, entry: int) -> Member:
     magic, *lengths = reader.unpack(_LOCAL_HEADER.format, info.filename)
     # Deflate can't shrink anything by more than this.
     most = info.compress_size * (1032 if info.compress_type else 1)
-    if magic != b"PK\x03\x04" or info.file_size > most:
+    if info.header_offset < 0 or magic != b"PK\x03\x04" or info.file_size > most:
         raise damaged(reader.path, f"the zip directory is wrong about the place or size of {info.filename}")
     reader.skip(sum(lengths), info.filename)
     offset = reader.skip(info.compress_size, info.filename)

@@ -17,6 +17,7 @@ import numpy as np
 from layerlag.diagnose.checkpoint import CHUNK_BYTES, Checkpoint, Extent, Role, Tensor
 from layerlag.diagnose.formats.limits import checked_shape, damaged, truncated
 from layerlag.kernels import floatbits
+from layerlag.kernels.census import census
 
 _File = FileIO | BufferedRandom
 
@@ -73,14 +74,15 @@ def copy_patched(source: Path, out: Path, checkpoint: Checkpoint, thresholds: Ma
                 tensor.patch(file, threshold)
             for extent in tensor.extents:
                 if extent.path == source:
-                    clamp_extent(file, extent, tensor.dtype, threshold)
+                    _clamp_extent(file, extent, tensor.dtype, threshold)
 
 
-def clamp_extent(file: BufferedRandom, extent: Extent, dtype: np.dtype, threshold: float) -> None:
+def _clamp_extent(file: BufferedRandom, extent: Extent, dtype: np.dtype, threshold: float) -> None:
     for offset, raw, values in _pieces(file, extent, dtype):
-        clamped = floatbits.clamp(values, threshold)
-        if clamped is not values:
-            floatbits.raw_bits(values)[:] = floatbits.raw_bits(clamped)
+        # Most pieces need no change, and the census says so far sooner than NumPy.
+        count = census(values, tiny_below=threshold)
+        if count.subnormal or count.tiny:
+            floatbits.raw_bits(values)[:] = floatbits.raw_bits(floatbits.clamp(values, threshold))
             file.seek(offset)
             file.write(raw.data)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from layerlag.diagnose.formats.folder import Folder, files_in, is_folder, without_parts
 from layerlag.diagnose.formats.identify import Identified, identify
-from layerlag.diagnose.formats.names import listed, series_key
+from layerlag.diagnose.formats.names import is_named_like_a_shard, listed, series_key
 from layerlag.diagnose.formats.pairing import find_graph, find_weights
 from layerlag.kernels.errors import LayerlagError
 
@@ -72,6 +72,9 @@ def _from_graph(graph: Identified) -> Located:
 
 def _among(path: Path, folder: Folder, graph: Identified | None) -> Located:
     candidates = without_parts(folder.weights)
+    # Shards are left over where their index is damaged, and one of them is not the model.
+    whole = [found for found in candidates if not is_named_like_a_shard(found.path)]
+    candidates = whole if whole or folder.errors else candidates
     if graph:
         candidates = find_weights(graph, folder) or candidates
     # Saved inputs and activations often lie beside a model.

@@ -4,6 +4,8 @@ import re
 from collections.abc import Container, Iterable
 from pathlib import Path
 
+_SHARD = r"[0-9]+-of-[0-9]+"
+
 
 def unique_name(name: str, taken: Container[str]) -> str:
     """`name`, or where that is taken, `name#2`, `name#3` and so on."""
@@ -31,5 +33,9 @@ def natural_key(path: Path) -> tuple[list[str | int], str]:
 
 
 def series_key(path: Path) -> str:
-    """What the checkpoints of one training run share: their path, less its numbers."""
-    return re.sub(r"[0-9]+", "#", str(path).casefold())
+    """What the checkpoints of one training run share: their path, less any number but a shard's."""
+    return re.sub(rf"({_SHARD})|[0-9]+", lambda match: match[1] or "#", str(path).casefold())
+
+
+def is_named_like_a_shard(path: Path) -> bool:
+    return bool(re.search(_SHARD, path.name))

@@ -2,7 +2,6 @@
 
 import math
 import tokenize
-import warnings
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -57,10 +56,9 @@ def read(path: Path) -> Checkpoint:
 def read_header(path: Path, name: str, stream: IO[bytes]) -> Header:
     start = stream.tell()
     try:
-        with warnings.catch_warnings(action="ignore"):  # Python 2 wrote `3L`
-            old = npy_format.read_magic(stream) == (1, 0)
-            parse = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
-            shape, fortran, dtype = parse(stream)
+        old = npy_format.read_magic(stream) == (1, 0)
+        parse = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
+        shape, fortran, dtype = parse(stream)
     except (ValueError, TypeError, LookupError, SyntaxError, RecursionError, tokenize.TokenError):
         raise damaged(path, f"the header of {name} is truncated or malformed") from None
     # NumPy has no code for bfloat16, and saves it as two opaque bytes.

@@ -76,7 +76,7 @@ def _print_tensors(console: Console, file: FileScan, everything: bool, titled: b
     for tensor in tensors if everything else tensors[:_ROWS]:
         style = "yellow" if tensor.suspect and everything else ""
         counts = (f"{count:,}" for count in (tensor.subnormal, tensor.tiny, tensor.zero, tensor.nonfinite))
-        grid.add_row(plain(tensor.name, style), tensor.dtype, _shape(tensor), *counts)
+        grid.add_row(plain(tensor.name, style), plain(tensor.dtype), _shape(tensor), *counts)
     console.print(grid)
     if not everything and len(tensors) > _ROWS:
         console.print(plain(f"and {counted(len(tensors) - _ROWS, 'more suspect')}", "dim"))
@@ -89,7 +89,7 @@ def _print_files(console: Console, files: Sequence[FileScan]) -> None:
     grid = table("file", "format", "subnormal", "tiny", "worst tensor", numeric=(2, 3))
     for file in ranked[:_ROWS]:
         worst = plain(file.suspects[0].name)
-        grid.add_row(plain(file.path), file.format, *(f"{total:,}" for total in _totals(file)), worst)
+        grid.add_row(plain(file.path), plain(file.format), *(f"{total:,}" for total in _totals(file)), worst)
     console.print()
     console.print(grid)
     if rest := ranked[_ROWS:]:

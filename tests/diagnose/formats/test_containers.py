@@ -89,6 +89,16 @@ def test_a_wrong_index(shard, cause, tmp_path):
         open_model(index)
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"), [("", "is empty"), ('{"weight_map": {', "truncated"), (None, "several models")]
+)
+def test_without_a_sound_index_no_shard_passes_for_the_model(content, cause, tmp_path):
+    index = save_shards(tmp_path)
+    index.unlink() if content is None else index.write_text(content)
+    with pytest.raises(LayerlagError, match=cause):
+        open_model(tmp_path)
+
+
 def test_shards_in_a_hugging_face_cache(tmp_path):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
     blobs.mkdir()
@@ -117,6 +127,15 @@ def test_numpy_reads_what_we_read_and_write(save, tmp_path):
             np.testing.assert_array_equal(loaded["w"], np.where(small, 0, array))
 
     check()
+
+
+def test_a_zip_directory_that_points_before_the_file(tmp_path):
+    np.savez(path := tmp_path / "net.npz", w=decayed())
+    data = bytearray(path.read_bytes())
+    data[-4] += 1  # in the directory's own offset, by which readers shift every member's
+    path.write_bytes(data)
+    with pytest.raises(LayerlagError, match="wrong about the place"):
+        open_checkpoint(path)
 
 
 def test_pickled_objects_are_refused(tmp_path):
