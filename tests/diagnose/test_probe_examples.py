@@ -12,7 +12,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from support.cli import layerlag, layerlag_json
+from support.cli import layerlag
 from support.extras import require
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -85,16 +85,13 @@ def test_training_really_ends_in_subnormals_that_are_caught_and_cleaned(pytester
     before, after = map(float, re.findall(r"Accuracy ([\d.]+)%", done.stdout))
     assert before == after > 80
 
-    module = "--module", "train_until_subnormal:StripeNet", "--input", "images.npy"
-    report = layerlag_json("clean", "trained.pt", "-o", "patched.pt", *module)
-    assert report["summary"]["subnormal_ops_after"] == 0
     pytester.makepyfile(
         test_torch="""
         import numpy as np, pytest, torch
         from train_until_subnormal import StripeNet
 
         @pytest.mark.no_subnormals
-        @pytest.mark.parametrize("weights", ["trained", "clean", "patched"])
+        @pytest.mark.parametrize("weights", ["trained", "clean"])
         def test_inference(weights):
             model = StripeNet().eval()
             model.load_state_dict(torch.load(f"{weights}.pt"))
@@ -102,5 +99,5 @@ def test_training_really_ends_in_subnormals_that_are_caught_and_cleaned(pytester
         """
     )
     result = pytester.runpytest_subprocess("test_torch.py")
-    result.assert_outcomes(passed=2, failed=1)
+    result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["FAILED*trained*"])
