@@ -68,10 +68,14 @@ class Attribution:
 
     def _anchor(self, node: onnx.NodeProto) -> Node | None:
         """The original node that an optimised one stands for."""
-        if node.op_type.startswith("Reorder"):
+        if _is_conversion(node):
             return None
-        if node.name in self._by_name:
-            return self._by_name[node.name]
+        if (stem := node.name.partition("/")[0]) in self._by_name and (
+            stem == node.name or node.op_type in _HEAVY
+        ):
+            first = self._by_name[stem]  # a product may be named after a node that it absorbed
+            if stem == node.name or standard_op(first.proto) in _HEAVY:
+                return first
         blocked = _BLOCKED_NAME.fullmatch(node.name)
         names = [blocked[1], blocked[1] + (blocked[2] or "")] if blocked else []
         last = next(
@@ -106,7 +110,8 @@ class Attribution:
         for node in (node for node in self._optimised if node.name not in layers):
             before = [writers[name] for name in node.input if name in writers]
             after = [readers[name] for name in node.output if name in readers]
-            neighbours = before + after if node.op_type == "ReorderOutput" else after + before
+            follows = node.op_type == "ReorderOutput" or node.name.startswith("gemm_output")
+            neighbours = before + after if follows else after + before
             if known := [layers[other.name] for other in neighbours if other.name in layers]:
                 layers[node.name] = known[0]
 
@@ -120,3 +125,9 @@ class Attribution:
             if owner and node.layer not in timed and standard_op(node.proto) not in operators.VIEWS:
                 fused[node.layer] = owner
         return fused
+
+
+def _is_conversion(node: onnx.NodeProto) -> bool:
+    return node.op_type.startswith("Reorder") or node.name.startswith(
+        ("gemm_input_reshape", "gemm_output_reshape")
+    )

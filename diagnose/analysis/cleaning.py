@@ -7,7 +7,7 @@ from pathlib import Path
 
 from layerlag.diagnose.analysis import verdict
 from layerlag.diagnose.analysis.causes import trace_causes
-from layerlag.diagnose.analysis.guards import guard_tensors
+from layerlag.diagnose.analysis.guards import guard_tensors, padded_variances
 from layerlag.diagnose.analysis.outputs import compare_outputs
 from layerlag.diagnose.analysis.plan import Plan, make_plan
 from layerlag.diagnose.analysis.proof import generated_inputs, model_outputs
@@ -22,6 +22,7 @@ from layerlag.diagnose.progress import announce
 from layerlag.diagnose.render.text import counted
 from layerlag.diagnose.source import Source
 from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.floatbits import smallest_normal
 
 # Unoptimised, the engine has no blocked layout, and that is the width at which the count has none either.
 _UNOPTIMISED_LANES = 4
@@ -83,11 +84,20 @@ def _search(before: Study, lanes: int, out: Path) -> tuple[dict[str, float], lis
             plan = before.survey.plan if pending is before.sample else _runnable_plan(subject, pending)
             for tensor, found in find_thresholds(plan, pending.feeds).items():
                 thresholds[tensor] = max(found, thresholds.get(tensor, 0.0))
+        if thresholds and not known:
+            thresholds.update(_idle_variances(before))
         if len(searched) <= 1 or thresholds != known:
             files, after = _write_and_recount(before, thresholds, lanes, out)
         pending = _next_affected(after, searched, lanes) if 0 < len(searched) < _MOST_SEARCHES else None
         if pending is None:
             return thresholds, files, after
+
+
+def _idle_variances(before: Study) -> dict[str, float]:
+    """Their subnormals cost nothing, but they raise the FPU's flag, which tests of a cleaned model watch."""
+    tensors = before.subject.model.checkpoint.tensors
+    names = padded_variances(before.subject.lowered(before.sample.feeds))
+    return {name: smallest_normal(tensors[name].dtype) for name in names if can_clean(tensors[name])}
 
 
 def _runnable_plan(subject: Subject, sample: Sample) -> Plan:

@@ -6,7 +6,7 @@ import onnx
 
 from layerlag.diagnose.analysis import operators
 from layerlag.diagnose.analysis.plan import Plan
-from layerlag.diagnose.analysis.steps import standard_op
+from layerlag.diagnose.analysis.steps import attribute, standard_op
 from layerlag.diagnose.graph import subgraphs
 
 # The input at which zero is a pole, or the edge of the domain.
@@ -14,6 +14,7 @@ _SINGULAR_AT = {"Div": 1, "Mod": 1, "Reciprocal": 0, "Log": 0, "Sqrt": 0, "Pow":
 _BOUNDS = operators.COMPARISONS | {"Max", "Min"}
 _OFFSETS = operators.names("Add Sub Sum")
 _CARRIERS = operators.MOVES | _OFFSETS | operators.names("Abs Clip Max Min Mul Neg Pow Sqrt")
+_LEAST_EPSILON = 1e-25
 
 
 def guard_tensors(plan: Plan) -> set[str]:
@@ -21,6 +22,21 @@ def guard_tensors(plan: Plan) -> set[str]:
 
     A variance is a divisor where its epsilon is zero, and costs nothing elsewhere, since it is only added.
     """
+    return _guards(plan) | _variances(plan)
+
+
+def padded_variances(plan: Plan) -> set[str]:
+    """The variances whose epsilon swallows a subnormal whole, so that zeroing one changes no bit."""
+    return _variances(plan) - _guards(plan)
+
+
+def _variances(plan: Plan) -> set[str]:
+    nodes = _all_nodes(node.proto for node in plan.graph.nodes)
+    names = [node.input[4] for node in nodes if standard_op(node) == "BatchNormalization"]
+    return {tensor for name in names for tensor in plan.constants.sources(name)}
+
+
+def _guards(plan: Plan) -> set[str]:
     nodes = list(_all_nodes(node.proto for node in plan.graph.nodes))
     guarded: set[str] = set()
     singular: set[str] = set()  # values that must not become zero
@@ -32,7 +48,7 @@ def guard_tensors(plan: Plan) -> set[str]:
             guarded.update(node.input[1:] if op.endswith("QuantizeLinear") else node.input)
         if op == "Clip":
             guarded.update(node.input[1:])
-        if op == "BatchNormalization":
+        if op == "BatchNormalization" and attribute(node, "epsilon", 1e-5) < _LEAST_EPSILON:
             guarded.add(node.input[4])
         if op in _CARRIERS and singular.intersection(node.output):
             constants = [name for name in node.input if name in plan.constants]

@@ -1,6 +1,6 @@
 """A diagnosis on one screen: the verdict, the worst layers, the causes and the next command."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
@@ -81,6 +81,9 @@ def print_layers(console: Console, report: Diagnosis, everything: bool) -> None:
     )
     for layer in layers:
         grid.add_row(*map(plain, _layer_row(layer, report.summary.engine)))
+        if everything or layer is affected[0]:
+            for row in _engine_rows(layer, report.summary.engine):
+                grid.add_row(*(plain(cell, "dim") for cell in row))
     console.print()
     console.print(grid)
     if not everything and len(affected) > len(layers):
@@ -101,6 +104,16 @@ def _layer_row(layer: Layer, engine: str) -> list[str]:
         replays.get("ftz", ""),
         replays.get("clamp", ""),
     ]
+
+
+def _engine_rows(layer: Layer, main: str) -> Iterator[list[str]]:
+    """The layer by itself in each other engine."""
+    for first in (replay for replay in layer.replays if replay.mode == "as-is" and replay.engine != main):
+        modes = {
+            replay.mode: against_as_is(replay) for replay in layer.replays if replay.engine == first.engine
+        }
+        label = f"  in {first.engine} ({first.device[:3]})"
+        yield [label, "", "", "", duration(first.seconds), modes.get("ftz", ""), modes["clamp"]]
 
 
 def print_causes(console: Console, report: Diagnosis, everything: bool) -> None:

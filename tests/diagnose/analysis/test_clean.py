@@ -223,3 +223,11 @@ def test_a_model_of_which_nothing_runs_is_refused(tmp_path):
     path = Net(normal(8, 32)).add("odd", "Mystery", normal(32), domain="example.custom").save(tmp_path)
     with pytest.raises(LayerlagError, match=r"no layer can run .*Mystery"):
         clean(path, tmp_path / "out.onnx")
+
+
+@pytest.mark.parametrize(("factor", "changed"), [(1e-40, ["prelu.w1", "bn.w4"]), (1, [])])
+def test_a_subnormal_variance_goes_only_along_with_other_changes(tmp_path, factor, changed):
+    ones = np.ones(16, np.float32)
+    net = slope_net(factor).add("bn", "BatchNormalization", ones, ones, ones, decayed(ones, [0]))
+    report = clean(net.save(tmp_path), tmp_path / "out.onnx")
+    assert list(thresholds(report)) == changed and report.summary.bit_identical

@@ -187,3 +187,15 @@ def test_healthy_real_models(name, shape):
     report = diagnose(real_model(name), shape=shape)
     assert report.skipped == [] and not report.reaches("suspect")
     assert sum(layer.seconds for layer in report.layers) > 0
+
+
+def test_a_linear_layer_on_a_sequence_keeps_its_own_time(tmp_path):
+    net = (
+        Net(normal(1, 64, 128))
+        .add("tanh", "Tanh")
+        .add("fc", "MatMul", normal(128, 128))
+        .add("bias", "Add", normal(128))
+    )
+    layers = diagnose(net.add("out", "Softmax").save(tmp_path)).layers
+    assert [layer.fused_into for layer in layers] == [None, None, "fc", None]
+    assert [layer.seconds > 0 for layer in layers] == [True, True, False, True]
