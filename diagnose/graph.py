@@ -65,6 +65,8 @@ class Graph:
     opsets: Mapping[str, int]
     functions: Sequence[onnx.FunctionProto] = ()
     skipped: Sequence[Skipped] = field(default_factory=tuple)
+    # The constants that the file also lists as inputs. An engine can neither fold nor rearrange those.
+    overridable: frozenset[str] = frozenset()
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

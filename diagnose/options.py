@@ -31,6 +31,7 @@ class Options:
     thorough: bool = False
     export: Path | None = None  # the folder for a reproducer
     export_layer: str | None = None  # the worst one, by default
+    allow_partial: bool = False  # for `clean`: go on where a layer with weights can't run
     measure: bool = True  # False leaves out everything that needs a stopwatch
     caller: Caller = field(init=False)  # what only the calling process can see
 

@@ -73,9 +73,9 @@ class Attribution:
         if (stem := node.name.partition("/")[0]) in self._by_name and (
             stem == node.name or node.op_type in _HEAVY
         ):
-            first = self._by_name[stem]  # a product may be named after a node that it absorbed
-            if stem == node.name or standard_op(first.proto) in _HEAVY:
-                return first
+            named = self._by_name[stem]  # a product may be named after a node that it absorbed
+            if stem == node.name or standard_op(named.proto) in _HEAVY:
+                return named
         blocked = _BLOCKED_NAME.fullmatch(node.name)
         names = [blocked[1], blocked[1] + (blocked[2] or "")] if blocked else []
         last = next(

@@ -79,6 +79,7 @@ class _Trace:
         self._evidence = {
             reading.step: _Evidence(reading.count.ops, self._quick) for reading in survey.affected
         }
+        self._spared: dict[_Culprit, list[str]] = {}
         self._exponents: dict[_Culprit, dict[int, int]] = {}
 
     def causes(self) -> list[Cause]:
@@ -141,6 +142,11 @@ class _Trace:
             for key, path in trails.get(name, {}).items()
         }
         origins = origins or {itself: (step.layer,)}
+        if itself in origins:
+            tiny = [name for name in step.constants if holds_below(call.values[name], TINY)]
+            self._spared[itself] = sorted(
+                tensor for name in tiny for tensor in self._plan.constants.sources(name)
+            )
         for name, value in call.outputs.items():
             if holds_below(value, TINY):
                 trails[name] = origins
@@ -167,6 +173,7 @@ class _Trace:
             together_with=self._partners(culprit, self._evidence[steps[0]]),
             layers=list(dict.fromkeys(step.layer for step in steps)),
             path=list(dict.fromkeys(self._evidence[steps[0]].paths[culprit])),
+            spared=self._spared.get(culprit, []),
             exponents=self._exponents.get(culprit, {}) if values is None else exponent_histogram(values),
         )
 

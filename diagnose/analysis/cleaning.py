@@ -1,7 +1,7 @@
 """Chooses thresholds, writes the cleaned model and recounts it. Runs in the onnxruntime worker."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,9 @@ from layerlag.diagnose.analysis.plan import Plan, make_plan
 from layerlag.diagnose.analysis.proof import generated_inputs, model_outputs
 from layerlag.diagnose.analysis.study import Study, Subject, study
 from layerlag.diagnose.analysis.survey import survey
+from layerlag.diagnose.analysis.suspects import suspects
 from layerlag.diagnose.analysis.thresholds import find_thresholds
+from layerlag.diagnose.analysis.walk import SMALL
 from layerlag.diagnose.changes import Cleaned, can_clean, changes_made
 from layerlag.diagnose.formats import write_cleaned
 from layerlag.diagnose.inputs import Sample, generate_like
@@ -26,7 +28,6 @@ from layerlag.kernels.floatbits import smallest_normal
 
 # Unoptimised, the engine has no blocked layout, and that is the width at which the count has none either.
 _UNOPTIMISED_LANES = 4
-_MOST_SEARCHES = 3
 
 
 def clean_into(
@@ -35,11 +36,7 @@ def clean_into(
     """Write the cleaned copy at `out`. Without `prove`, the caller compares the outputs in its own engine."""
     subject, lanes = Subject(source), options.target.lanes
     before = study(subject, subject.samples(options), lanes)
-    if not before.survey.readings:
-        reasons = "".join(
-            f" ({layer.layer}: {layer.reason})" for layer in before.survey.plan.graph.skipped[:1]
-        )
-        raise LayerlagError(f"{source.name}: no layer can run{reasons}, so no cleaning can be proven.")
+    _check_provable(before, options)
     if threshold is None:
         thresholds, files, after = _search(before, lanes, out)
     else:
@@ -71,32 +68,63 @@ def clean_into(
     )
 
 
+def _check_provable(before: Study, options: Options) -> None:
+    ran, name = before.survey, before.subject.source.name
+    reason = "".join(f" ({layer.layer}: {layer.reason})" for layer in ran.plan.graph.skipped[:1])
+    if not ran.readings:
+        raise LayerlagError(f"{name}: no layer can run{reason}, so no cleaning can be proven.")
+    if ran.partial and not options.allow_partial:
+        raise LayerlagError(
+            f"{name} was not cleaned: some layers with weights can't run{reason}, "
+            "so the real outputs can't be "
+            "checked. To clean and prove the part that runs, add --allow-partial."
+        )
+
+
 def _search(before: Study, lanes: int, out: Path) -> tuple[dict[str, float], list[Path], Study]:
-    """Searches on the worst input, and then on any other that the result leaves with subnormal arithmetic."""
-    subject = before.subject
+    """Searches on the worst input, and then on any other that the result leaves with something to cure."""
     thresholds: dict[str, float] = {}
-    searched: list[Sample] = []
-    pending = _first_affected(before)
-    while True:
-        known = dict(thresholds)
-        if pending:
-            searched.append(pending)
-            plan = before.survey.plan if pending is before.sample else _runnable_plan(subject, pending)
-            for tensor, found in find_thresholds(plan, pending.feeds).items():
-                thresholds[tensor] = max(found, thresholds.get(tensor, 0.0))
-        if thresholds and not known:
-            thresholds.update(_idle_variances(before))
-        if len(searched) <= 1 or thresholds != known:
-            files, after = _write_and_recount(before, thresholds, lanes, out)
-        pending = _next_affected(after, searched, lanes) if 0 < len(searched) < _MOST_SEARCHES else None
-        if pending is None:
-            return thresholds, files, after
+    if first := _first_affected(before):
+        thresholds = _raised(thresholds, before, first)
+    files, after = _write_and_recount(before, thresholds, lanes, out)
+    written = thresholds
+    for sample in _others_affected(after, first) if first else ():
+        if _curable(before.subject, sample, thresholds, lanes):
+            thresholds = _raised(thresholds, before, sample)
+    if thresholds != written:
+        files, after = _write_and_recount(before, thresholds, lanes, out)
+    return thresholds, files, after
+
+
+def _raised(thresholds: Mapping[str, float], before: Study, sample: Sample) -> dict[str, float]:
+    """`thresholds`, raised to what this input needs."""
+    plan = before.survey.plan if sample is before.sample else _runnable_plan(before.subject, sample)
+    found = find_thresholds(plan, sample.feeds)
+    found = {**_idle_variances(before), **found} if found else {}
+    return {**thresholds, **{name: max(found[name], thresholds.get(name, 0.0)) for name in found}}
+
+
+def _others_affected(after: Study, searched: Sample) -> list[Sample]:
+    """The user's inputs that still have subnormal arithmetic, and an unseen one that may."""
+    pairs = zip(after.counts, after.samples.samples, strict=True)
+    return [*(sample for ops, sample in pairs if ops and sample is not searched), generate_like(searched, 1)]
+
+
+def _curable(subject: Subject, sample: Sample, thresholds: Mapping[str, float], lanes: int) -> bool:
+    """Whether cleaning everything would remove more than these thresholds do."""
+    stage = f"Counting on {sample.source}"
+    now = survey(subject.plan(sample.feeds), sample.feeds, lanes, stage, thresholds)
+    if not now.subnormal_ops:
+        return False
+    everything = dict.fromkeys(suspects(now.plan, now.plan), SMALL)
+    return survey(now.plan, sample.feeds, lanes, stage, everything).subnormal_ops < now.subnormal_ops
 
 
 def _idle_variances(before: Study) -> dict[str, float]:
     """Their subnormals cost nothing, but they raise the FPU's flag, which tests of a cleaned model watch."""
     tensors = before.subject.model.checkpoint.tensors
     names = padded_variances(before.subject.lowered(before.sample.feeds))
+    names -= before.survey.plan.unseen
     return {name: smallest_normal(tensors[name].dtype) for name in names if can_clean(tensors[name])}
 
 
@@ -116,19 +144,6 @@ def _first_affected(before: Study) -> Sample | None:
     return None
 
 
-def _next_affected(after: Study, searched: Sequence[Sample], lanes: int) -> Sample | None:
-    counted_samples = zip(after.counts, after.samples.samples, strict=True)
-    fresh = [
-        (ops, sample) for ops, sample in counted_samples if ops and all(sample is not s for s in searched)
-    ]
-    if fresh:
-        return max(fresh, key=lambda pair: pair[0])[1]
-    unseen = generate_like(searched[0], len(searched), 1.0)
-    result = survey(after.subject.plan(unseen.feeds), unseen.feeds, lanes, "Counting on an unseen input")
-    # What the user's own inputs leave is beyond any weight, and a generated one would only repeat it.
-    return unseen if result.subnormal_ops and not after.survey.subnormal_ops else None
-
-
 def _write_and_recount(
     before: Study, thresholds: Mapping[str, float], lanes: int, out: Path
 ) -> tuple[list[Path], Study]:
@@ -142,13 +157,13 @@ def _write_and_recount(
 
 def _cleanable(before: Study) -> set[str]:
     plan, tensors = before.survey.plan, before.subject.model.checkpoint.tensors
-    guards = guard_tensors(before.subject.lowered(before.sample.feeds))
+    guards = guard_tensors(before.subject.lowered(before.sample.feeds)) | plan.unseen
     read = {tensor for step in plan.steps for tensor in plan.tensors(step)} - guards
     return {name for name in read if can_clean(tensors[name])}
 
 
 def _notes(before: Study) -> list[str]:
-    notes = [*before.subject.notes, *before.samples.notes]
+    notes = before.notes()
     if before.samples.synthetic:
         notes.append("The inputs were synthetic. Real ones, given with --input, make a stronger proof.")
     if skipped := before.survey.plan.graph.skipped:

@@ -14,6 +14,7 @@ from layerlag.diagnose.analysis.swaps import cost_follows, swap
 from layerlag.diagnose.analysis.timing import time_side_by_side
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.options import Options
+from layerlag.diagnose.render.text import counted
 from layerlag.diagnose.report.diagnosis import Comparison, LayerPair, Swap
 from layerlag.diagnose.source import Source
 from layerlag.kernels.errors import LayerlagError
@@ -57,6 +58,12 @@ def compare_sources(
     notes = [f"{unmatched} of the slow model's operators have no counterpart in the fast one."] * bool(
         unmatched
     )
+    if left_out := fast.survey.plan.graph.skipped:
+        notes.append(
+            f"{counted(len(left_out), 'layer')} of {fast_source.name} did not run "
+            f"({left_out[0].layer}: {left_out[0].reason}), "
+            "so its figures cover only the rest."
+        )
     return Comparison(
         **{**vars(diagnosis), "command": "compare", "notes": diagnosis.notes + notes},
         fast_model=fast_source.name,
@@ -91,6 +98,8 @@ def _on_same_input(subject: Subject, slow: Study, lanes: int) -> Study:
 
 
 def _side_by_side(slow: Survey, fast: Survey) -> tuple[Measurements, Measurements, Ratio | None]:
+    if len(slow.plan.graph.skipped) != len(fast.plan.graph.skipped):  # they would not do the same work
+        return Measurements(), Measurements(), None
     try:
         *timings, ratio = time_side_by_side(slow, fast)
     except CannotRun:
@@ -153,7 +162,7 @@ def _pairs(matches: Sequence[_Match], slow: Profile | None, fast: Profile | None
 
 def _conclusion(swaps: Sequence[Swap], clamped: Sequence[Swap], slow: Survey, fast: Survey) -> str:
     if fast.subnormal_ops > 2 * slow.subnormal_ops:
-        return "The second model has the most subnormal arithmetic: try the two in the other order."
+        return "The second model has more subnormal arithmetic: try the two in the other order."
     if not swaps:
         return "Subnormals don't set these two apart: no layer they share has more of them in the first."
     layer, follows = swaps[0].layer, cost_follows(swaps, swaps[0].layer)
@@ -161,4 +170,6 @@ def _conclusion(swaps: Sequence[Swap], clamped: Sequence[Swap], slow: Survey, fa
     cure = "removes it" if left < 0.01 else f"leaves {left:.0%} of it"
     others = [(name, cost_follows(swaps, name)) for name in dict.fromkeys(swap.layer for swap in swaps)]
     exceptions = "".join(f" In {name}, {_CONCLUSIONS[other]}." for name, other in others if other != follows)
-    return f"In {layer}, {_CONCLUSIONS[follows]}; clamping {cure}.{exceptions}"
+    weighted = any(step.layer == layer and slow.plan.tensors(step) for step in slow.plan.steps)
+    finding = _CONCLUSIONS[follows] if weighted else "which has no weights, the cost follows the activations"
+    return f"In {layer}, {finding}; clamping {cure}.{exceptions}"

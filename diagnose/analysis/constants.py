@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layerlag.diagnose.analysis.executor import Value
-from layerlag.diagnose.graph import Constant
+from layerlag.diagnose.analysis.executor import NodeFailed, Value
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.graph import Constant, InputSpec, Shape
 from layerlag.kernels.floatbits import clamp
 
 # For each stored tensor to clean, the magnitude below which its values become zero.
@@ -32,6 +33,7 @@ class Constants:
         }
         self._cache: OrderedDict[tuple, Value] = OrderedDict()
         self._cached_bytes = 0
+        self._specs: dict[str, InputSpec] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._definitions
@@ -46,6 +48,19 @@ class Constants:
     def sources(self, name: str) -> tuple[str, ...]:
         """The stored tensors that the value comes from; none for an activation."""
         return self._sources.get(name, ())
+
+    def spec(self, name: str) -> InputSpec:
+        """The value's type and shape; the shape is None where an operator that makes it can't run."""
+        if name not in self._specs:
+            try:
+                value = self.value(name)
+                self._specs[name] = InputSpec(name, value.dtype, value.shape)
+            except (CannotRun, NodeFailed, AttributeError):  # a sequence has no dtype
+                self._specs[name] = InputSpec(name, np.dtype(np.float32), None)
+        return self._specs[name]
+
+    def shape(self, name: str) -> Shape:
+        return tuple(length or 0 for length in self.spec(name).shape or ())
 
     def value(self, name: str, thresholds: Thresholds | None = None) -> Value:
         applied = tuple(thresholds.get(tensor, 0.0) if thresholds else 0.0 for tensor in self._sources[name])

@@ -27,8 +27,10 @@ def diagnose_study(study: Study, options: Options, machine: Machine) -> Diagnosi
     exported = [export_layer(survey, options.export, options.export_layer)] if options.export else []
     measured = measure(study, options, machine) if options.measure else Measurements()
     cure = verdict.clean_command(subject.source, checkpoint.path, options)
+    uncounted = verdict.hardware_finding(survey, measured.hardware_ops, target, subject.engine)
     findings = [
         *verdict.arithmetic_findings(survey, causes, target, cure, subject.engine),
+        *uncounted,
         *verdict.stored_finding(survey, _stored_subnormals(study), causes),
         *(
             finding
@@ -40,6 +42,7 @@ def diagnose_study(study: Study, options: Options, machine: Machine) -> Diagnosi
     curable = any(
         finding.code == "subnormal-weight" and finding.severity == "problem" for finding in findings
     )
+    summary = summarise(study, causes, measured, options, machine)
     return Diagnosis(
         model=subject.source.name,
         format=checkpoint.format,
@@ -52,12 +55,12 @@ def diagnose_study(study: Study, options: Options, machine: Machine) -> Diagnosi
             shown=study.sample.source,
             shapes={name: list(value.shape) for name, value in survey.feeds.items()},
         ),
-        summary=summarise(study, causes, measured, options, machine),
+        summary=replace(summary, verdict=uncounted[0].message) if uncounted else summary,
         findings=sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity)),
         skipped=list(survey.plan.graph.skipped),
         layers=layer_table(survey, target, measured.profile, measured.replays),
         causes=causes,
-        notes=list(dict.fromkeys([*subject.notes, *study.samples.notes, *measured.notes, *exported])),
+        notes=list(dict.fromkeys([*study.notes(), *measured.notes, *exported])),
         next_command=cure if curable else None,
         explanation=measured.explanation,
     )

@@ -31,10 +31,10 @@ class Confirmation:
         )
 
 
-def confirm(simulated: Survey, session: Session, lanes: int) -> Confirmation:
+def confirm(ran: Survey, session: Session) -> Confirmation:
     announce("Counting in hardware")
-    total, capped = _count(SessionRunner(session, simulated.feeds, flush=False), MOST_EVENTS)
-    at_host = simulated if lanes == host_lanes() else survey(simulated.plan, simulated.feeds, host_lanes())
+    total, capped = _count(SessionRunner(session, ran.feeds, flush=False), MOST_EVENTS)
+    at_host = survey(ran.plan, ran.feeds, host_lanes())
     return Confirmation(total, capped, at_host.subnormal_ops)
 
 

@@ -30,7 +30,7 @@ class Executor:
     """Weights go in as inputs, so nodes with the same operator and attributes share one session."""
 
     def __init__(self, opsets: Mapping[str, int], functions: Sequence[onnx.FunctionProto] = ()) -> None:
-        self._opsets = opsets
+        self.opsets = opsets
         self._functions = functions
         self._sessions: dict[tuple, ort_session.Session] = {}
 
@@ -63,7 +63,7 @@ class Executor:
             options = ort_session.session_options(optimise=False)
             options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # they would hoard memory
             try:
-                model = ort_session.make_model([node], inputs, [], self._opsets, self._functions)
+                model = ort_session.make_model([node], inputs, [], self.opsets, self._functions)
             except ValueError as error:
                 raise CannotRun(str(error)) from None
             self._sessions[key] = ort_session.open_session(model, options)

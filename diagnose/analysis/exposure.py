@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from layerlag.diagnose.analysis import operators
-from layerlag.diagnose.analysis.counting.estimates import SQUARING
+from layerlag.diagnose.analysis.counting import elementwise
 from layerlag.diagnose.analysis.folding import batchnorm_scale, fold
 from layerlag.diagnose.analysis.plan import Plan, make_plan
 from layerlag.diagnose.analysis.steps import Call, Step
@@ -23,20 +23,18 @@ MARGIN = 2.0**16
 _NEAR = floatbits.SMALLEST_NORMAL * MARGIN
 # A channel that one input leaves at zero may wake on the next, with values of about this size.
 _WAKING = 2.0**-12
-_SQUARING = SQUARING | operators.names(
-    "GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"
-)
+_LINEAR = elementwise.OPERATORS | operators.names("AveragePool GlobalAveragePool ReduceMean Resize Upsample")
 
 
 def folded_and_not(plan: Plan) -> Plan:
-    """The unfolded steps, each convolution followed by its folded form, which is looked at but not run."""
-    unfolded = make_plan(plan.graph, folds=False, executor=plan.executor)
-    folded = fold(unfolded.steps, plan.graph.outputs, unfolded.constants)
+    """The unfolded steps, each product followed by its folded form, which is looked at but not run."""
+    unfolded = make_plan(replace(plan.graph, overridable=frozenset()), folds=False, executor=plan.executor)
+    folded = fold(unfolded.steps, plan.graph, unfolded.constants)
     shadows = {step.folded[0].proto.input[0]: _without_outputs(step) for step in folded if step.folded}
     steps: list[Step] = []
     for step in unfolded.steps:
         steps += [step, *(shadows[name] for name in step.writes if name in shadows)]
-    return replace(unfolded, steps=steps)
+    return replace(unfolded, steps=steps, unseen=plan.unseen)
 
 
 def exposure(call: Call) -> int:
@@ -47,18 +45,18 @@ def exposure(call: Call) -> int:
     with np.errstate(all="ignore"):
         if op == "BatchNormalization":
             return _batchnorm(call)
+        if op not in operators.PRODUCTS and op not in _LINEAR:
+            # What goes on inside is unknown, so any two values may meet, and the flags speak for the rest.
+            return sum(_near_values(array, _NEAR**0.5) for array in call.arrays) + call.flags.bit_count()
         near = sum(_near_values(array, _NEAR) for array in call.arrays)
         x, other = call.operand(0), call.operand(1)
-        if (
-            not any(holds_below(array, _NEAR**0.5) for array in call.arrays)
-            or getattr(x, "dtype", None) != np.float32
-        ):
+        if x.dtype != np.float32 or not any(holds_below(array, _NEAR**0.5) for array in call.arrays):
             return near
-        if op in operators.PRODUCTS or op in operators.RECURRENT:
+        if op in operators.PRODUCTS:
             return near + _near_products(*_least_by_channel(call))
         if op in ("Mul", "PRelu"):
             return near + _near_products(np.abs(x, dtype=np.float64), np.abs(other, dtype=np.float64))
-        return near + (_near_values(x, _NEAR**0.5) if op in _SQUARING else 0)
+        return near
 
 
 def _without_outputs(step: Step) -> Step:
@@ -92,10 +90,8 @@ def _least_by_channel(call: Call) -> tuple[np.ndarray, np.ndarray]:
         x_axis, weight_axis = 1, 0
     elif op == "Gemm":
         x_axis, weight_axis = 0 if step.attribute("transA") else -1, 1 if step.attribute("transB") else 0
-    elif op == "MatMul":
-        x_axis, weight_axis = -1, max(weights.ndim - 2, 0)
     else:
-        x_axis = weight_axis = -1
+        x_axis, weight_axis = -1, max(weights.ndim - 2, 0)
     return _least_activations(x, x_axis), least_magnitudes(weights, weight_axis)
 
 

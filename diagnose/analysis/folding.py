@@ -1,4 +1,4 @@
-"""Folds BatchNorm and per-channel scales and shifts into the convolution before them.
+"""Folds BatchNorm and per-channel scales and shifts into the product before them.
 
 The rules and the float32 arithmetic are ONNX Runtime's, since folding can itself make subnormal weights.
 """
@@ -6,29 +6,42 @@ The rules and the float32 arithmetic are ONNX Runtime's, since folding can itsel
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import onnx
+from onnx import helper
 
 from layerlag.diagnose.analysis.constants import Constants
 from layerlag.diagnose.analysis.executor import NodeFailed
+from layerlag.diagnose.analysis.shapes import infer_values
 from layerlag.diagnose.analysis.steps import Step
 from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.graph import Graph
 
 
-def fold(steps: Sequence[Step], outputs: Sequence[str], constants: Constants) -> list[Step]:
+def fold(steps: Sequence[Step], graph: Graph, constants: Constants) -> list[Step]:
     """The steps after folding. The folded weights are added to `constants`."""
-    readers: defaultdict[str, list[Step | None]] = defaultdict(list, {name: [None] for name in outputs})
+    readers: defaultdict[str, list[Step | None]] = defaultdict(list, {name: [None] for name in graph.outputs})
     for step in steps:
         for name in step.reads:
             readers[name].append(step)
+    shapes = cache(
+        lambda: {
+            name: spec.shape or () for name, spec in infer_values(graph, constants, graph.inputs).items()
+        }
+    )
     folded: list[Step] = []
     absorbed: set[Step] = set()
     for step in (step for step in steps if step not in absorbed):
-        while step.op_type == "Conv" and len(readers[step.writes[0]]) == 1:
+        while step.op_type in ("Conv", "MatMul") and len(readers[step.writes[0]]) == 1:
             follower = readers[step.writes[0]][0]
             if follower is None or not _can_absorb(step, follower, constants):
                 break
+            if step.op_type == "MatMul":
+                if len(shapes().get(step.proto.input[0], ())) != 2:
+                    break
+                step = _as_gemm(step, constants)
             absorbed.add(follower)
             step = _absorb(step, follower, constants)
         folded.append(step)
@@ -39,18 +52,27 @@ def batchnorm_scale(gamma: np.ndarray, variance: np.ndarray, epsilon: float) -> 
     return gamma / np.sqrt(variance + variance.dtype.type(epsilon))
 
 
-def _can_absorb(conv: Step, follower: Step, constants: Constants) -> bool:
+def _can_absorb(product: Step, follower: Step, constants: Constants) -> bool:
     if follower.op_type not in ("Add", "BatchNormalization", "Dropout", "Identity", "Mul"):
         return False
-    if conv.activations != conv.proto.input[:1] or len(follower.writes) != 1:
+    if product.overridable or follower.overridable:
+        return False
+    if product.activations != product.proto.input[:1] or len(follower.writes) != 1:
         return False
     if not all(name in follower.constants for name in follower.proto.input[1:] if name):
         return False
     try:
-        weights = constants.value(conv.proto.input[1])
+        weights = constants.value(product.proto.input[1])
         parameters = [constants.value(name) for name in follower.proto.input[1:] if name]
     except (CannotRun, NodeFailed):
         return False
+    if product.op_type == "MatMul":
+        fits = weights.ndim == 2 and [parameter.shape for parameter in parameters] == [weights.shape[1:]] * 4
+        return (
+            fits
+            and follower.op_type == "BatchNormalization"
+            and weights.dtype == parameters[0].dtype == np.float32
+        )
     if follower.op_type in ("Dropout", "Identity"):
         return True
     if weights.ndim < 3 or any(parameter.dtype != weights.dtype for parameter in parameters):
@@ -62,8 +84,17 @@ def _can_absorb(conv: Step, follower: Step, constants: Constants) -> bool:
     return len(parameters) == 1 and parameters[0].shape in (per_channel, (1, *per_channel), *scalar)
 
 
-def _absorb(conv: Step, follower: Step, constants: Constants) -> Step:
-    data, weights, *bias = filter(None, conv.proto.input)
+def _as_gemm(matmul: Step, constants: Constants) -> Step:
+    """The same product with its filters first, as a convolution has them."""
+    data, weights = matmul.proto.input
+    filters = f"{matmul.writes[0]}::filters"
+    constants.derive(filters, [weights], lambda matrix: np.ascontiguousarray(matrix.T))
+    proto = helper.make_node("Gemm", [data, filters], matmul.writes, transB=1)
+    return Step(replace(matmul.node, proto=proto), frozenset([filters]))
+
+
+def _absorb(product: Step, follower: Step, constants: Constants) -> Step:
+    data, weights, *bias = filter(None, product.proto.input)
     parameters = follower.proto.input[1:]
     new_weights, new_bias = f"{follower.writes[0]}::weights", f"{follower.writes[0]}::bias"
     if follower.op_type == "BatchNormalization":
@@ -83,9 +114,11 @@ def _absorb(conv: Step, follower: Step, constants: Constants) -> Step:
         constants.derive(new_bias, [parameters[0], *bias], lambda shift, old=0: shift.reshape(-1) + old)
         bias = [new_bias]
     proto = onnx.NodeProto()
-    proto.CopyFrom(conv.proto)
+    proto.CopyFrom(product.proto)
     proto.input[:], proto.output[:] = [data, weights, *bias], follower.writes
-    return Step(replace(conv.node, proto=proto), frozenset([weights, *bias]), (*conv.folded, follower.node))
+    return Step(
+        replace(product.node, proto=proto), frozenset([weights, *bias]), (*product.folded, follower.node)
+    )
 
 
 def _scale_filters(filters: np.ndarray, scale: np.ndarray) -> np.ndarray:

@@ -65,7 +65,7 @@ def _in_onnxruntime(study: Study, options: Options, measured: Measurements) -> N
         return
     measured.times["onnxruntime"], measured.profile = timing.model, timing.profile
     if options.exact:
-        confirmation = confirm(study.survey, timing.session, options.target.lanes)
+        confirmation = confirm(study.survey, timing.session)
         measured.hardware_ops = confirmation.ops
         measured.notes.append(confirmation.sentence())
 

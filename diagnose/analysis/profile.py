@@ -38,7 +38,7 @@ class _Profiler:
         options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
         options.optimized_model_filepath = str(self._optimised)
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "unread")
-        self.session = open_session(write_model(self._graph, folder), options)
+        self.session = open_session(write_model(self._graph, folder, overridable=True), options)
         self.runner = SessionRunner(self.session, feeds, flush=False)
 
     def finish(self) -> Profile:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from layerlag.diagnose.analysis.executor import Value
+from layerlag.diagnose.analysis.executor import Executor, Value
 from layerlag.diagnose.graph import Node, values_read
 from layerlag.kernels.fpmode import Flags
 
@@ -19,6 +19,7 @@ class Step:
     node: Node
     constants: frozenset[str]  # the values it reads that are constant
     folded: tuple[Node, ...] = ()  # the layers whose arithmetic is in its weights
+    overridable: frozenset[str] = frozenset()  # the constants that the engine must take for inputs
 
     @property
     def layer(self) -> str:
@@ -48,7 +49,8 @@ class Step:
         return attribute(self.proto, name, default)
 
     def is_constant(self, index: int) -> bool:
-        return self.proto.input[index] in self.constants
+        """Whether the engine knows this input when it loads, and so may fold or rearrange it."""
+        return self.proto.input[index] in self.constants - self.overridable
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Call:
     values: Mapping[str, Value]
     outputs: Mapping[str, Value]
     flags: Flags
+    executor: Executor  # that ran it
 
     def operand(self, index: int) -> Value:
         """The node's input at `index`, or None where it has none."""

@@ -7,13 +7,17 @@ from layerlag.diagnose.analysis.branches import inline_branches
 from layerlag.diagnose.analysis.memory import check_activation_sizes
 from layerlag.diagnose.analysis.plan import Plan, make_plan
 from layerlag.diagnose.analysis.survey import Survey, survey
+from layerlag.diagnose.analysis.suspects import suspects
 from layerlag.diagnose.graph import Feeds, Shape
 from layerlag.diagnose.inputs import Sample, Samples, load_samples
 from layerlag.diagnose.model import Model, Network
 from layerlag.diagnose.options import Options
 from layerlag.diagnose.progress import announce
+from layerlag.diagnose.render.text import counted
 from layerlag.diagnose.source import Source
+from layerlag.kernels.counting import holds_below
 from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.floatbits import TINY
 
 
 class Subject:
@@ -38,10 +42,6 @@ class Subject:
         if not self.source.folds:
             return "torch"
         return "mxnet" if self.model.checkpoint.format == "mxnet" else "onnxruntime"
-
-    @property
-    def notes(self) -> list[str]:
-        return list(self.model.notes)
 
     def samples(self, options: Options) -> Samples:
         return load_samples(self.network.inputs, options.inputs, options.shape, options.image)
@@ -77,6 +77,37 @@ class Study:
     counts: list[int]  # `subnormal_ops` of each sample
     sample: Sample
     survey: Survey
+
+    def notes(self) -> list[str]:
+        """What was assumed about the model and its inputs, and what those inputs could not show."""
+        notes = [*self.subject.model.notes, *self.samples.notes]
+        if listed := len(self.survey.plan.graph.overridable):
+            notes.append(
+                f"The file lists {counted(listed, 'weight')} as inputs too, "
+                "so onnxruntime can't fold or pack them."
+            )
+        if unreached := self._unreached():
+            notes.append(
+                "Tiny values in "
+                f"{unreached[0]}{f' and {len(unreached) - 1} more' * (len(unreached) > 1)} lie in "
+                "branches that no input took. Add an --input that takes them."
+            )
+        return notes
+
+    def _unreached(self) -> list[str]:
+        whole = self.subject.lowered(self.sample.feeds)
+        if not any(step.op_type == "If" for step in whole.steps):
+            return []
+        tiny = {
+            tensor
+            for tensor, name in suspects(whole, whole).items()
+            if holds_below(whole.constants.value(name), TINY)
+        }
+        for sample in self.samples.samples:
+            if tiny:
+                plan = self.subject.plan(sample.feeds)
+                tiny -= {tensor for step in plan.steps for tensor in plan.tensors(step)}
+        return sorted(tiny)
 
 
 def study(subject: Subject, samples: Samples, lanes: int) -> Study:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from layerlag.diagnose.analysis import operators
+from layerlag.diagnose.analysis.constants import Thresholds
 from layerlag.diagnose.analysis.counting import Count, Counter
 from layerlag.diagnose.analysis.plan import Plan
 from layerlag.diagnose.analysis.steps import Call, Step
@@ -43,6 +44,11 @@ class Survey:
         return sum(reading.count.ops for reading in self.readings)
 
     @property
+    def partial(self) -> bool:
+        """Whether a layer with weights was left out."""
+        return any(layer.has_weights for layer in self.plan.graph.skipped)
+
+    @property
     def affected(self) -> list[Reading]:
         return [reading for reading in self.readings if reading.count.ops]
 
@@ -57,12 +63,14 @@ def projected_slowdown(target: Target, subnormal_ops: int, clean_seconds: float)
     return 1 + target.penalty_seconds(subnormal_ops) / clean_seconds if clean_seconds else 1.0
 
 
-def survey(plan: Plan, feeds: Feeds, lanes: int, stage: str = "Counting") -> Survey:
+def survey(
+    plan: Plan, feeds: Feeds, lanes: int, stage: str = "Counting", thresholds: Thresholds | None = None
+) -> Survey:
     counter = Counter(plan, lanes)
     readings = []
     values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
     failures: dict[Step, str] = {}
-    for call, _ in Walk(plan, feeds, stage, on_skip=failures.__setitem__):
+    for call, _ in Walk(plan, feeds, stage, thresholds, on_skip=failures.__setitem__):
         arrays = {name: value for name, value in call.outputs.items() if isinstance(value, np.ndarray)}
         values.update({name: InputSpec(name, value.dtype, value.shape) for name, value in arrays.items()})
         # Widened, a float16 subnormal is an ordinary number.
@@ -108,11 +116,12 @@ def _without(plan: Plan, failures: Mapping[Step, str]) -> Plan:
     made, read = [name for step in ran for name in step.writes], {name for step in ran for name in step.reads}
     outputs = [name for name in made if name in plan.graph.outputs or name not in read]
     graph = replace(_only_making(plan.graph, outputs), skipped=[*plan.graph.skipped, *skipped.values()])
-    return replace(plan, graph=graph, steps=ran)
+    unseen = frozenset(tensor for step in failures for tensor in plan.tensors(step))
+    return replace(plan, graph=graph, steps=ran, unseen=unseen)
 
 
 def _has_weights(plan: Plan, step: Step) -> bool:
-    specs = [plan.constant_spec(name) for name in step.constants if plan.constants.sources(name)]
+    specs = [plan.constants.spec(name) for name in step.constants if plan.constants.sources(name)]
     return any(spec.shape != () and spec.dtype not in (np.int64, np.bool_) for spec in specs)
 
 

@@ -68,4 +68,4 @@ def _record(survey: Survey, steps: Sequence[Step]) -> dict[Step, Call]:
 def _run(survey: Survey, step: Step, case: LayerCase) -> Call:
     values = {**case.constants, **case.feeds}
     result = survey.plan.executor.run(step.proto, values)
-    return Call(step, values, result.outputs, result.flags)
+    return Call(step, values, result.outputs, result.flags, survey.plan.executor)

@@ -5,16 +5,19 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from layerlag.diagnose.analysis.survey import Survey
+from layerlag.diagnose.analysis.survey import Survey, projected_slowdown
 from layerlag.diagnose.analysis.timing import ModelTime
 from layerlag.diagnose.options import PROBLEM_SLOWDOWN, Options
 from layerlag.diagnose.recipes import flush_recipe
-from layerlag.diagnose.render.text import counted, percent, times
+from layerlag.diagnose.render.text import counted, times
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.diagnosis import Cause
 from layerlag.diagnose.source import FileSource, Source
 from layerlag.diagnose.targets import Target
 from layerlag.diagnose.torch_module.source import ModuleSource
+
+# Between a hardware count at 8 lanes and a good simulation at 16.
+_MOST_HONEST_GAP = 2.5
 
 
 def verdict(survey: Survey, causes: Sequence[Cause], target: Target, measured: float | None) -> str:
@@ -22,7 +25,7 @@ def verdict(survey: Survey, causes: Sequence[Cause], target: Target, measured: f
     slowdown = survey.slowdown(target)
     projection = f"a projected {times(slowdown)} on {target.name}"
     if not survey.subnormal_ops:
-        return "No arithmetic meets a subnormal" + (" in the layers that ran." if _partial(survey) else ".")
+        return "No arithmetic meets a subnormal" + (" in the layers that ran." if survey.partial else ".")
     if slowdown < PROBLEM_SLOWDOWN:
         return f"Subnormals are no problem: {counted(survey.subnormal_ops, 'operation')} cost {projection}."
     cost = f"a measured {times(measured)} here and {projection}" if measured else projection
@@ -81,10 +84,9 @@ def _message(group: Sequence[Cause], layers: Sequence[str], ops: int) -> str:
     effect = f"{counted(ops, 'subnormal operation')} in {layers[0]}"
     effect += f" and {counted(len(layers) - 1, 'other layer')}" if len(layers) > 1 else ""
     ending = "" if group[0].kind == "weight" else " Cleaning the weights can't fix that."
-    return (
-        f"Tiny values in {describe_cause(group[0])}{others} cause {effect} "
-        f"({percent(sum(c.share for c in group))}).{ending}"
-    )
+    if group[0].spared:
+        ending = f" They start at {group[0].spared[0]}, which is a guard and so is never cleaned."
+    return f"Tiny values in {describe_cause(group[0])}{others} cause {effect}.{ending}"
 
 
 def _flush_instead(kind: str, engine: str) -> str:
@@ -96,7 +98,7 @@ def stored_finding(survey: Survey, stored: dict[str, int], causes: Sequence[Caus
     """Says that stored subnormals which cause nothing are harmless, since `scan` could only suspect them."""
     guilty = {cause.tensor for cause in causes}
     idle = {name: count for name, count in stored.items() if name not in guilty}
-    if not idle or _partial(survey):
+    if not idle or survey.partial:
         return []
     message = (
         f"{counted(sum(idle.values()), 'stored subnormal')} in {counted(len(idle), 'tensor')} "
@@ -126,6 +128,22 @@ def uncounted_finding(engine: str, time: ModelTime, projected: float) -> list[Fi
     ]
 
 
+def hardware_finding(survey: Survey, hardware_ops: int | None, target: Target, engine: str) -> list[Finding]:
+    """Where `--exact` shows a problem that the simulation missed."""
+    slowdown = projected_slowdown(target, hardware_ops or 0, survey.clean_seconds(target))
+    missed = (hardware_ops or 0) > _MOST_HONEST_GAP * survey.subnormal_ops
+    if not missed or slowdown < PROBLEM_SLOWDOWN:
+        return []
+    message = (
+        f"The hardware counted {counted(hardware_ops or 0, 'subnormal operation')}, a projected "
+        f"{times(slowdown)} on {target.name}, and the layers explain only {survey.subnormal_ops:,}."
+    )
+    fix = f"Try `layerlag clean --threshold 1e-15`, or turn on flush-to-zero:\n{flush_recipe(engine)}"
+    return [
+        Finding(kind="subnormal", code="uncounted-subnormals", severity="problem", message=message, fix=fix)
+    ]
+
+
 def clean_command(source: Source, weights: Path, options: Options) -> str:
     """How to clean this model on these inputs."""
     if isinstance(source, ModuleSource):
@@ -136,7 +154,3 @@ def clean_command(source: Source, weights: Path, options: Options) -> str:
     words = ["layerlag", "clean", str(source.path), "-o", f"{stem}-clean{epoch}{weights.suffix}"]
     words += ["--graph", str(source.graph)] if source.graph else []
     return f"{shlex.join(words)} {options.input_flags()}".strip()
-
-
-def _partial(survey: Survey) -> bool:
-    return any(layer.has_weights for layer in survey.plan.graph.skipped)

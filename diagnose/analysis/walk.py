@@ -151,7 +151,7 @@ class Walk:
                 f"Layer {step.layer} ({step.node.op}) failed on values of shape {shapes}: {error}. "
                 "Check that --input or --shape is what the model expects."
             ) from None
-        return Call(step, values, result.outputs, result.flags)
+        return Call(step, values, result.outputs, result.flags, self._plan.executor)
 
 
 def calls(plan: Plan, feeds: Feeds, stage: str, thresholds: Thresholds | None = None) -> Iterator[Call]:

@@ -1,5 +1,6 @@
 """`layerlag clean`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -14,11 +15,12 @@ from layerlag.diagnose.commands.clean import DEFAULT_TOLERANCE, clean_file
 from layerlag.diagnose.options import Options
 from layerlag.diagnose.source import FileSource
 from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
+from layerlag.kernels.errors import LayerlagError
 
 
 def command(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help=run.MODEL_HELP)],
-    destination: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The new weights file.")],
+    name: Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="The new weights file.")],
     inputs: given.InputOption = None,
     shape: given.ShapeOption = None,
     graph: given.GraphOption = None,
@@ -37,6 +39,7 @@ def command(
         typer.Option(metavar="X", help="How far an output may move, relative to its largest magnitude."),
     ] = DEFAULT_TOLERANCE,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
+    allow_partial: run.AllowPartialOption = False,
     fail_on: out.FailOnOption = out.FailOn.problem,
     as_json: out.JsonOption = False,
     everything: out.AllOption = False,
@@ -44,8 +47,13 @@ def command(
     trace: out.TraceOption = None,
 ) -> None:
     """Write a copy without the values that slow it, and prove that the outputs are the same."""
+    if name.endswith(os.sep):
+        raise LayerlagError(f"-o {name} names a folder. Name the new weights file.")
+    destination = Path(name)
     image = given.image_options(resize, layout, mean, scale, bgr)
-    options = Options(inputs=inputs, shape=shape, image=image, target=resolve_target(target))
+    options = Options(
+        inputs=inputs, shape=shape, image=image, target=resolve_target(target), allow_partial=allow_partial
+    )
     check_one_graph(module, graph)
     output = out.Output(as_json, everything, html, trace)
     output.check(model, destination, graph, target, *options.input_paths())
@@ -55,5 +63,6 @@ def command(
             report = clean_file(FileSource(model, graph), *request)
         else:
             report = torch_module.clean_stored_module(module, model, *request)
+    output.check(*report.companions)  # their names are known only now
     output.emit(report)
     out.exit_on(report, fail_on)

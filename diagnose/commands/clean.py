@@ -1,6 +1,8 @@
 """`clean`: copy a checkpoint without the values that slow it, and prove that it is the same model."""
 
 import math
+import re
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from layerlag.diagnose.changes import Cleaned, can_clean, changes_made
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
 from layerlag.diagnose.engines.worker import run_in_worker
 from layerlag.diagnose.formats import open_checkpoint, write_cleaned
-from layerlag.diagnose.inputs import ImageOptions
+from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
 from layerlag.diagnose.model import Model
 from layerlag.diagnose.options import Options, check_magnitude
 from layerlag.diagnose.render.text import counted
@@ -26,16 +28,17 @@ DEFAULT_TOLERANCE = 1e-6
 
 def clean(
     model: Any,
-    output: str | PathLike[str] | None = None,
-    inputs: Any = None,
+    output: Any = None,
+    inputs: Inputs = None,
     *,
-    shape: Any = None,
+    shape: Shapes = None,
     graph: str | PathLike[str] | None = None,
     image: ImageOptions | None = None,
     target: str | PathLike[str] = DEFAULT_TARGET,
     threshold: float | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
     force: bool = False,
+    allow_partial: bool = False,
 ) -> Cleaning:
     """Write `model` to `output` with the lowest thresholds that remove its subnormal arithmetic.
 
@@ -45,7 +48,11 @@ def clean(
     if is_module(model) and inputs is None and not isinstance(output, str | PathLike):
         output, inputs = None, output
     options = Options(
-        inputs=inputs, shape=shape, image=image or ImageOptions(), target=resolve_target(target)
+        inputs=inputs,
+        shape=shape,
+        image=image or ImageOptions(),
+        target=resolve_target(target),
+        allow_partial=allow_partial,
     )
     if is_module(model):
         from layerlag.diagnose.torch_module import clean_module
@@ -74,7 +81,11 @@ def clean_file(
             assert cleaned.proof
             files, report = cleaned.files, judge(cleaned, cleaned.proof, tolerance, source.name, output)
         publish(files, output, originals, force)
-    return report
+    beside = [str(output.parent / file.relative_to(staged.parent)) for file in files[1:]]
+    notes = report.notes
+    if model.checkpoint.format == "mxnet" and beside and not re.fullmatch(r".*-\d{4,}\.params", output.name):
+        notes = [*notes, "MXNet's load_checkpoint looks for a name like PREFIX-0000.params."]
+    return replace(report, companions=beside, notes=notes)
 
 
 def check_limits(threshold: float | None, tolerance: float) -> None:
@@ -93,17 +104,8 @@ def clean_in_worker(
 
 def judge(cleaned: Cleaned, proof: Proof, tolerance: float, model: str, output: Path | None) -> Cleaning:
     """The report of a cleaning whose outputs are within the tolerance. Raises LayerlagError for any other."""
-    if proof.max_output_change > tolerance:
-        effect = (
-            "changes a label, a shape or a NaN in the outputs"
-            if math.isinf(proof.max_output_change)
-            else f"moves an output by {proof.max_output_change:.2g} of its largest magnitude"
-        )
-        raise LayerlagError(
-            f"{model} was not cleaned, and nothing was written: on {proof.worst_input}, zeroing "
-            f"{_extent(cleaned.changes)} {effect}, and the tolerance is {tolerance:g}. "
-            "Use a lower --threshold or a higher --tolerance, or turn on flush-to-zero instead."
-        )
+    if cleaned.changes and proof.max_output_change > tolerance:
+        raise LayerlagError(_failure(cleaned.changes, proof, tolerance, model))
     outputs = "are bit-identical" if proof.bit_identical else f"move by at most {proof.max_output_change:.2g}"
     gain = (
         f"subnormal operations went from {cleaned.ops_before:,} to {cleaned.ops_after:,}"
@@ -114,6 +116,8 @@ def judge(cleaned: Cleaned, proof: Proof, tolerance: float, model: str, output: 
         f"Zeroed {_extent(cleaned.changes)}: {gain}, "
         f"and the outputs {outputs} on {counted(proof.inputs, 'input')}."
         if cleaned.changes
+        else f"No value was changed, and {counted(cleaned.ops_after, 'subnormal operation')} remain."
+        if cleaned.ops_after
         else "No weight needs cleaning, so no value was changed."
     )
     return Cleaning(
@@ -130,6 +134,23 @@ def judge(cleaned: Cleaned, proof: Proof, tolerance: float, model: str, output: 
             bit_identical=proof.bit_identical,
             inputs_checked=proof.inputs,
         ),
+    )
+
+
+def _failure(changes: list[Change], proof: Proof, tolerance: float, model: str) -> str:
+    boldest = max(changes, key=lambda change: change.threshold)
+    effect, steps = "changes a label, a shape or a NaN in the outputs", "a --threshold below that"
+    if math.isfinite(proof.max_output_change):
+        effect = (
+            f"moves an output by {proof.max_output_change:.2g} of its largest magnitude, "
+            f"and the tolerance is {tolerance:g}"
+        )
+        steps += " or a higher --tolerance"
+    return (
+        f"{model} was not cleaned, and nothing was written: zeroing {_extent(changes)} {effect} "
+        f"(input: {proof.worst_input}). The highest threshold was {boldest.threshold:.3g}, "
+        f"for {boldest.tensor}. "
+        f"Try {steps}, or turn on flush-to-zero instead."
     )
 
 

@@ -97,13 +97,18 @@ def as_feed(value: Any) -> Any:
     return value
 
 
-def write_model(graph: Graph, folder: Path) -> Path:
-    """Save the graph with its weights in a side file, one at a time, so that any size fits."""
+def write_model(graph: Graph, folder: Path, overridable: bool = False) -> Path:
+    """Save the graph with its weights in a side file, one at a time, so that any size fits.
+
+    With `overridable`, the weights that the user's file lists as inputs are listed here too.
+    """
     model = to_onnx(Graph(graph.nodes, {}, graph.inputs, graph.outputs, graph.opsets, graph.functions))
     read = {name for node in graph.nodes for name in values_read(node.proto)} | set(graph.outputs)
     with (folder / "weights").open("wb") as weights:
         for name in (name for name in graph.constants if name in read):
             value = graph.constants[name].load()
+            if overridable and name in graph.overridable:
+                model.graph.input.append(describe_value(name, value, with_shape=True))
             if value.nbytes <= _LARGEST_INLINE or value.dtype.kind not in "fiu":
                 model.graph.initializer.append(numpy_helper.from_array(value, name))
                 continue

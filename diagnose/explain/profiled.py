@@ -96,7 +96,7 @@ class Profiled:
 
     def _spec(self, value: str) -> InputSpec:
         if value in self.plan.constants:
-            return self.plan.constant_spec(value)
+            return self.plan.constants.spec(value)
         return self.survey.values.get(value) or InputSpec(value, np.dtype(object), None)
 
     def _projection(self, step: Step) -> Projection | None:

@@ -1,6 +1,6 @@
 """The report of `clean`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from layerlag.diagnose.report.base import Report
 
@@ -32,3 +32,4 @@ class Cleaning(Report):
     changes: list[Change]
     summary: CleanSummary
     notes: list[str]
+    companions: list[str] = field(default_factory=list)  # the files written beside `output`

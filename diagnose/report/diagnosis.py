@@ -62,6 +62,9 @@ class Cause:
     layers: list[str]  # that it slows, the worst first
     path: list[str]  # the layers from the tensor to the worst one
     exponents: dict[int, int]  # how many of its values have each floor(log2(|value|))
+    spared: list[str] = field(
+        default_factory=list
+    )  # for an operator, the guards with tiny values that it reads
 
 
 @dataclass(frozen=True, kw_only=True)

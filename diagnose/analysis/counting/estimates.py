@@ -7,7 +7,6 @@ import numpy as np
 
 from layerlag.diagnose.analysis import operators
 from layerlag.diagnose.analysis.counting.elementwise import NARROW_BYTES, subnormal_mask
-from layerlag.diagnose.analysis.counting.matrices import count_product
 from layerlag.diagnose.analysis.steps import Call
 from layerlag.kernels import floatbits
 from layerlag.kernels.counting import count_vectors, holds_below, in_subnormal_range
@@ -35,36 +34,36 @@ _PROFILES = {
     "Elu": _Profile(_NARROW, 3, 5),
     "Selu": _Profile(_NARROW, 4, 5),
     "Softplus": _Profile(_NARROW, 6, 10),
+    "Mul": _Profile(None, 1, 0),
     "Pow": _Profile(1, 1, 1),
     "ReduceL2": _Profile(_NARROW, 1, 1),
     "ReduceSumSquare": _Profile(_NARROW, 1, 1),
     "LpNormalization": _Profile(_NARROW, 2, 2),
     "LRN": _Profile(_NARROW, 2, 2),
 }
-SQUARING = frozenset(op for op, profile in _PROFILES.items() if profile.subnormal_square)
 _AVERAGES = operators.names("AveragePool GlobalAveragePool Mean ReduceMean")
 _NORMALISATIONS = operators.names(
     "GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"
 )
 
 
-def estimate(call: Call, lanes: int, budget: int) -> float:
+def estimate(call: Call, lanes: int) -> float:
     op = call.step.op_type
     if op == "Softmax":  # the kernels of different CPUs differ here, so this one's flags can't decide
         return _softmax(call, lanes)
     if not call.flags:
         return 0
     if op in _PROFILES:
-        return _elementwise(call, _PROFILES[op], lanes)
+        made = _subnormal_vectors(call.output, _PROFILES[op].lanes or lanes)
+        return max(activation_ops(op, call.operand(0), lanes), made)
     if op in _AVERAGES:  # the sum is free, and the division comes once for each result
         return _subnormal_vectors(call.output, _NARROW)
     if op in _NORMALISATIONS:
-        return _subnormal_vectors(call.output, lanes) or _by_reuse(call, lanes, call.output.size)
+        squares = activation_ops("ReduceSumSquare", call.operand(0), lanes)
+        return max(squares, _by_reuse(call, lanes, call.output.size))
     if op in ("Resize", "Upsample"):
         interpolates = call.step.attribute("mode", "nearest") != "nearest"
         return 4 * _subnormal_vectors(call.output, 1) if interpolates else 0
-    if op in operators.RECURRENT and call.operand(0).dtype == np.float32:
-        return _recurrent(call, lanes, budget)
     visible = _by_reuse(call, lanes, multiply_adds(call))
     if visible or Flags.OPERAND not in call.flags:
         return visible
@@ -76,24 +75,11 @@ def multiply_adds(call: Call) -> int:
     """The work of a layer whose operator has no formula here, from the sizes of what it reads."""
     op, arrays = call.step.op_type, call.arrays
     largest = max((array.size for array in arrays), default=0)
-    if op in ("Loop", "Scan"):
-        return largest * _trips(call)
     matrices = [array for array in arrays if array.ndim >= 2 and floatbits.is_float(array.dtype)]
     if len(matrices) >= 3 and any(word in op for word in ("Attention", "Conv", "Einsum", "Gemm", "MatMul")):
         # For [m, k] × [k, n] = [m, n], the three sizes multiply to (m k n)².
         return max(math.isqrt(matrices[0].size * matrices[1].size * matrices[-1].size), largest)
     return largest
-
-
-def _trips(call: Call) -> int:
-    if call.step.op_type == "Scan":
-        return len(call.operand(len(call.step.proto.input) - 1))
-    stacked = list(call.outputs.values())[len(call.step.proto.input) - 2 :]
-    if stacked:
-        return len(stacked[0])
-    limit = call.operand(0)
-    # An exporter writes a huge limit for a loop that its condition ends.
-    return int(limit.item()) if limit is not None and 0 < limit.item() < 1 << 24 else 1
 
 
 def _by_reuse(call: Call, lanes: int, work: int) -> float:
@@ -106,14 +92,14 @@ def _subnormal_vectors(array: np.ndarray, lanes: int) -> int:
     return count_vectors(subnormal_mask(array).reshape(-1), lanes) if holds_below(array, 0.0) else 0
 
 
-def _elementwise(call: Call, profile: _Profile, lanes: int) -> int:
-    x, lanes = call.operand(0), profile.lanes or lanes
-    total = max(
-        profile.subnormal_input * _subnormal_vectors(x, lanes), _subnormal_vectors(call.output, lanes)
-    )
+def activation_ops(op: str, x: np.ndarray, lanes: int) -> int:
+    """The instructions of an elementwise function that meet its subnormal inputs, or their squares."""
+    profile = _PROFILES[op]
+    lanes = profile.lanes or lanes
+    total = profile.subnormal_input * _subnormal_vectors(x, lanes)
     if profile.subnormal_square and x.dtype == np.float32 and holds_below(x, floatbits.TINY):
         squares = floatbits.nonzero_below(x, floatbits.TINY) & ~floatbits.nonzero_below(x, _LEAST_SQUARED)
-        total = max(total, profile.subnormal_square * count_vectors(squares.reshape(-1), lanes))
+        total += profile.subnormal_square * count_vectors(squares.reshape(-1), lanes)
     return total
 
 
@@ -122,24 +108,13 @@ def _softmax(call: Call, lanes: int) -> int:
     x = call.operand(0)
     if x.dtype != np.float32 or not x.size or np.ptp(x) < 60:
         return 0
-    rows = np.moveaxis(x, call.step.attribute("axis", -1), -1).astype(np.float64)
+    if call.executor.opsets.get("", 13) < 13:  # then it covered every axis from `axis` on
+        rows = x.reshape(math.prod(x.shape[: call.step.attribute("axis", 1)]), -1).astype(np.float64)
+    else:
+        rows = np.moveaxis(x, call.step.attribute("axis", -1), -1).astype(np.float64)
     shifted = rows - rows.max(axis=-1, keepdims=True)
     # Only the AVX-512 exponential goes all the way down; the others give zero from here.
     powers = np.where(shifted > (-np.inf if lanes >= 16 else -88.03), np.exp(shifted), 0)
     made = in_subnormal_range(powers)
     normalised = made | in_subnormal_range(powers / powers.sum(axis=-1, keepdims=True))
     return count_vectors(made, lanes) + count_vectors(normalised, _NARROW)
-
-
-def _recurrent(call: Call, lanes: int, budget: int) -> float:
-    """The input and state products of each direction, and the gates where the state is tiny."""
-    x, input_weights, state_weights = (call.operand(index) for index in range(3))
-    rows, hidden = x.reshape(-1, x.shape[-1]), state_weights.shape[-1]
-    states = call.output.reshape(-1, hidden)
-    total = 0.0
-    for inputs, recurrence in zip(input_weights, state_weights, strict=True):
-        total += count_product(rows, inputs.T, lanes, budget, packed=True)
-        total += (
-            count_product(states, recurrence.T, lanes, budget, packed=True) * len(rows) / max(len(states), 1)
-        )
-    return total + _PROFILES["Tanh"].subnormal_input * _subnormal_vectors(states, lanes)

@@ -1,8 +1,8 @@
-"""Which values ONNX Runtime keeps in its blocked layout (NCHWc), where lanes run across channels."""
+"""Which kernels ONNX Runtime picks: the blocked layout (NCHWc) and integer ones."""
 
 from layerlag.diagnose.analysis import operators
 from layerlag.diagnose.analysis.plan import Plan
-from layerlag.diagnose.analysis.steps import Step
+from layerlag.diagnose.analysis.steps import Step, standard_op
 
 _NARROWEST_BLOCK = 8  # the layout exists for AVX2 and AVX-512
 _CHANNEL_ALIGNMENT = 4
@@ -28,9 +28,9 @@ def runs_blocked(step: Step, weight_shape: tuple[int, ...], lanes: int) -> bool:
 def blocked_values(plan: Plan, lanes: int) -> set[str]:
     blocked: set[str] = set()
     for step in plan.steps:
-        if step.op_type == "Conv":
+        if step.op_type in ("Conv", "com.microsoft.FusedConv"):
             keeps = step.is_constant(1) and runs_blocked(
-                step, plan.constant_shape(step.proto.input[1]), lanes
+                step, plan.constants.shape(step.proto.input[1]), lanes
             )
         elif step.op_type in ("Add", "Mul", "Sum", "Concat"):
             keeps = blocked.issuperset(step.reads)
@@ -39,3 +39,19 @@ def blocked_values(plan: Plan, lanes: int) -> set[str]:
         if keeps:
             blocked.update(step.writes)
     return blocked
+
+
+def integer_products(plan: Plan) -> set[Step]:
+    """The products of two dequantised values, which the engine computes on the integers."""
+    nodes = [node.proto for node in plan.graph.nodes]
+    dequantised = {node.output[0] for node in nodes if standard_op(node) == "DequantizeLinear"}
+    outputs = {
+        n.output[0]
+        for n in nodes
+        if standard_op(n) in operators.PRODUCTS and dequantised.issuperset(n.input[:2])
+    }
+    return {
+        step
+        for step in plan.steps
+        if outputs.intersection([*step.writes, *(n.proto.input[0] for n in step.folded)])
+    }

@@ -4,9 +4,16 @@ import math
 
 import numpy as np
 
+from layerlag.diagnose.analysis.counting.elementwise import subnormal_mask
 from layerlag.diagnose.analysis.counting.sampling import spread
 from layerlag.diagnose.analysis.steps import Call
-from layerlag.kernels.counting import count_fmas, count_lanewise, products_are_safe
+from layerlag.kernels.counting import (
+    count_fmas,
+    count_lanewise,
+    count_vectors,
+    holds_below,
+    products_are_safe,
+)
 
 # How many steps the engine sums before it stores the accumulators and starts again from zero.
 _PACKED_RESTART = 256
@@ -16,7 +23,11 @@ _RESTART = 128
 def count_gemm(call: Call, lanes: int, budget: int) -> float:
     a, b = np.atleast_2d(call.operand(0), call.operand(1))
     a, b = a.T if call.step.attribute("transA") else a, b.T if call.step.attribute("transB") else b
-    return count_product(a, b, lanes, budget, packed=call.step.is_constant(1))
+    total = count_product(a, b, lanes, budget, packed=call.step.is_constant(1))
+    if (bias := call.operand(2)) is not None and holds_below(bias, 0.0):  # the addend of each last FMA
+        biases = count_vectors(np.broadcast_to(subnormal_mask(bias), (len(a), b.shape[1])), lanes)
+        return max(total, biases)
+    return total
 
 
 def count_matmul(call: Call, lanes: int, budget: int) -> float:

@@ -19,6 +19,8 @@ from layerlag.kernels.errors import LayerlagError
 def read_network(path: Path) -> Network:
     entries = read_contents(path).entries
     model = read_skeleton(path, entries)
+    # Before IR version 4, every initializer had to be listed.
+    listed_inputs = {value.name for value in model.graph.input} if model.ir_version >= 4 else set()
     hoister = Hoister(path, entries)
     hoister.hoist(model.graph)
     for function in model.functions:
@@ -30,6 +32,7 @@ def read_network(path: Path) -> Network:
         outputs=list(dict.fromkeys(value.name for value in model.graph.output)),
         opsets={canonical_domain(opset.domain): opset.version for opset in model.opset_import},
         functions=list(model.functions),
+        overridable=frozenset(listed_inputs.intersection(hoister.constants)),
     )
     _check_complete(path, graph)
     return Network(path, graph.inputs, lambda _shapes: graph)

@@ -26,4 +26,4 @@ def render(console: Console, report: Cleaning, everything: bool) -> None:
     print_notes(console, report.notes)
     if report.output:
         console.print()
-        console.print(plain(f"Wrote {report.output}"), soft_wrap=True)
+        console.print(plain(f"Wrote {', '.join([report.output, *report.companions])}"), soft_wrap=True)

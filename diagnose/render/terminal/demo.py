@@ -26,7 +26,8 @@ def render(console: Console, report: Demo, everything: bool) -> None:
             f"{times(after.projected_slowdown)}."
         )
     )
-    diagnosis.print_next(console, report)
+    console.print()
+    console.print(plain("On a model of your own: layerlag diagnose MODEL --input FILE"))
 
 
 def _heading(console: Console, text: str) -> None:

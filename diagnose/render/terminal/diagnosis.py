@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 
 from layerlag.diagnose.render.terminal.explanation import render_explanation
-from layerlag.diagnose.render.terminal.parts import print_findings, print_notes, table
+from layerlag.diagnose.render.terminal.parts import fitted_table, print_findings, print_notes, table
 from layerlag.diagnose.render.terminal.replay import against_as_is
 from layerlag.diagnose.render.text import counted, duration, percent, plain, times
 from layerlag.diagnose.report.diagnosis import Cause, Diagnosis, Layer
@@ -76,16 +76,18 @@ def print_layers(console: Console, report: Diagnosis, everything: bool) -> None:
         (layer for layer in report.layers if layer.subnormal_ops), key=lambda layer: -layer.subnormal_ops
     )
     layers = report.layers if everything else affected[:_MOST_ROWS]
-    grid = table(
-        "layer", "op", "subnormal ops", "projected", "measured", "flushed", "clamped", numeric=range(2, 7)
-    )
+    rows = []
     for layer in layers:
-        grid.add_row(*map(plain, _layer_row(layer, report.summary.engine)))
-        if everything or layer is affected[0]:
-            for row in _engine_rows(layer, report.summary.engine):
-                grid.add_row(*(plain(cell, "dim") for cell in row))
+        rows.append([plain(cell) for cell in _layer_row(layer, report.summary.engine)])
+        if everything or layer is layers[0]:
+            rows += [
+                [plain(cell, "dim") for cell in row] for row in _engine_rows(layer, report.summary.engine)
+            ]
+    columns = "layer", "op", "subnormal ops", "projected", "measured", "flushed", "clamped"
     console.print()
-    console.print(grid)
+    console.print(
+        fitted_table(console, columns, rows, range(2, 7), spare=("clamped", "op", "flushed", "measured"))
+    )
     if not everything and len(affected) > len(layers):
         console.print(
             plain(f"and {counted(len(affected) - len(layers), 'more layer')}; --all lists them", "dim")
@@ -124,15 +126,16 @@ def print_causes(console: Console, report: Diagnosis, everything: bool) -> None:
     )
     if not causes:
         return
-    grid = table("cause", "share", "channels", "path", numeric=(1, 2))
     ops = {layer.name: layer.op for layer in report.layers}
+    rows = []
     for cause in causes:
         name = cause.tensor if cause.kind == "weight" else f"{cause.tensor} ({cause.kind})"
-        grid.add_row(
-            *map(plain, (name, percent(cause.share), str(len(cause.channels) or ""), _path(cause, ops)))
-        )
+        cells = name, percent(cause.share), str(len(cause.channels) or ""), _path(cause, ops)
+        rows.append([plain(cell) for cell in cells])
     console.print()
-    console.print(grid)
+    console.print(
+        fitted_table(console, ("cause", "share", "channels", "path"), rows, (1, 2), spare=("channels",))
+    )
     if rest := report.causes[len(causes) :]:
         console.print(plain(f"and {len(rest)} more, with at most {percent(rest[0].share)} each", "dim"))
 

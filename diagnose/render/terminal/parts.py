@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from layerlag.diagnose.render.text import plain
 from layerlag.diagnose.report.base import Finding
@@ -17,6 +18,29 @@ def table(*headings: str, numeric: Iterable[int] = (), headed: bool = True) -> T
     right = set(numeric)
     for index, heading in enumerate(headings):
         grid.add_column(plain(heading), justify="right" if index in right else "left", overflow="fold")
+    return grid
+
+
+def fitted_table(
+    console: Console,
+    columns: Sequence[str],
+    rows: Sequence[Sequence[Text]],
+    numeric: Iterable[int],
+    spare: Sequence[str],
+) -> Table:
+    """Leaves out the `spare` columns, in that order, until no name has to be broken across lines."""
+    widths = {
+        heading: _width([heading, *(row[index].plain for row in rows)])
+        for index, heading in enumerate(columns)
+    }
+    for heading in spare:
+        if sum(widths.values()) + 2 * (len(widths) - 1) > console.width:
+            del widths[heading]
+    kept, right = [index for index, heading in enumerate(columns) if heading in widths], set(numeric)
+    grid = table(*widths, numeric=[place for place, index in enumerate(kept) if index in right])
+    grid.columns[0].no_wrap = widths[columns[0]] <= console.width * 2 // 3  # the others give way first
+    for row in rows:
+        grid.add_row(*(row[index] for index in kept))
     return grid
 
 
@@ -35,3 +59,8 @@ def print_notes(console: Console, notes: Sequence[str]) -> None:
         console.print()
     for note in notes:
         console.print(plain(note, "dim"))
+
+
+def _width(cells: Sequence[str]) -> int:
+    """A path can wrap at its arrows."""
+    return max(len(part) for cell in cells for part in cell.split(" → "))

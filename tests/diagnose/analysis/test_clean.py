@@ -14,9 +14,12 @@ from layerlag.diagnose import LayerlagError, assert_fast, clean
 from layerlag.diagnose.formats import open_model
 from layerlag.diagnose.graph import to_onnx
 
-from support.cli import PROGRAM, layerlag_json
+from support.cli import PROGRAM, layerlag_json, refusal
+from support.extras import require
 from support.networks import Net, decayed, hardware_count, normal, session, slope_net, stored
+from support.penalty import skip_without_traps
 from support.real_models import real_model
+from support.scripts import run_script
 
 
 def thresholds(report):
@@ -231,3 +234,94 @@ def test_a_subnormal_variance_goes_only_along_with_other_changes(tmp_path, facto
     net = slope_net(factor).add("bn", "BatchNormalization", ones, ones, ones, decayed(ones, [0]))
     report = clean(net.save(tmp_path), tmp_path / "out.onnx")
     assert list(thresholds(report)) == changed and report.summary.bit_identical
+
+
+def test_a_recurrent_layer_with_tiny_gates_is_cured(tmp_path):
+    w, r = (decayed(normal(1, 48, size, scale=0.1), np.s_[:, ::4], 1e-20) for size in (32, 16))
+    net = Net(normal(10, 1, 32)).add("gru", "GRU", w, r, hidden_size=16)
+    clean(net.save(tmp_path), tmp_path / "out.onnx")
+    assert hardware_count(net.proto(), net.feeds) > hardware_count(tmp_path / "out.onnx", net.feeds) == 0
+
+
+def experts(count):
+    """An input's largest value picks one of several decayed matrices."""
+    net = Net(np.ones((8, 32), np.float32)).add("choice", "ReduceMax", keepdims=0)
+    result = onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)
+    previous = "x"
+    for index in range(count):
+        net.weights[f"w{index}"] = decayed(normal(32, 32, seed=index), np.s_[:, 0])
+        nodes = (
+            onnx.helper.make_node("MatMul", [previous, f"w{index}"], ["y"]),
+            onnx.helper.make_node("Identity", [previous], ["y"]),
+        )
+        taken, passed = (onnx.helper.make_graph([node], "branch", [], [result]) for node in nodes)
+        net.add(f"is{index}", "Equal", index + 1.0, of="choice").add(
+            f"if{index}", "If", then_branch=taken, else_branch=passed
+        )
+        previous = net.last
+    return net
+
+
+def test_every_branch_that_an_input_takes_is_cured_and_the_rest_are_named(tmp_path):
+    net = experts(6)
+    report = clean(
+        net.save(tmp_path), tmp_path / "out.onnx", [net.feeds["x"] * index for index in range(1, 6)]
+    )
+    assert (list(thresholds(report)), report.summary.subnormal_ops_after) == (
+        ["w0", "w1", "w2", "w3", "w4"],
+        0,
+    )
+    assert any("w5" in note and "no input took" in note for note in report.notes)
+
+
+def test_a_model_that_runs_in_part_needs_consent_and_keeps_what_the_rest_reads(tmp_path):
+    net = (
+        slope_net()
+        .add("fc", "MatMul", decayed(normal(12, 12), [0]))
+        .add("odd", "Mystery", "fc.w1", domain="example.custom")
+    )
+    with pytest.raises(LayerlagError, match="--allow-partial"):
+        clean(net.save(tmp_path), tmp_path / "out.onnx")
+    assert list(thresholds(clean(tmp_path / "net.onnx", tmp_path / "out.onnx", allow_partial=True))) == [
+        "prelu.w1"
+    ]
+
+
+def test_a_page_never_replaces_a_file_of_the_new_model(tmp_path):
+    onnx.save(slope_net().proto(), tmp_path / "net.onnx", save_as_external_data=True, location="net.data")
+    assert "already reads or writes" in refusal(
+        "clean", "net.onnx", "-o", "out.onnx", "--html", "out.onnx.data", cwd=tmp_path
+    )
+    assert assert_fast(tmp_path / "out.onnx").summary.subnormal_ops == 0
+    assert "names a folder" in refusal("clean", "net.onnx", "-o", "new/", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("name", ["mx-mobileface-v2", "mx-mobileface-v3"])
+def test_real_mxnet_loads_a_cleaned_checkpoint_and_meets_no_subnormal(tmp_path, name):
+    require("mxnet")
+    skip_without_traps()
+    folder = real_model(name)
+    clean(folder, tmp_path / "clean-0000.params", folder / "inputs.npz")
+    script = f"""
+    import numpy as np
+    np.bool = bool
+    import mxnet as mx
+    from layerlag.probes import count_subnormal_ops
+    symbol, weights, statistics = mx.model.load_checkpoint({str(tmp_path / "clean")!r}, 0)
+    (seen,) = np.load({str(folder / "inputs.npz")!r}).values()
+    module = mx.mod.Module(symbol, label_names=None)
+    module.bind([("data", seen.shape)], for_training=False)
+    module.set_params(weights, statistics)
+    batch = mx.io.DataBatch([mx.nd.array(seen[..., ::-1])])
+    with count_subnormal_ops() as counted:
+        module.forward(batch)
+        module.get_outputs()[0].wait_to_read()
+    print(counted.total)
+    """
+    for backend in ("MKLDNN", "NONE"):
+        settings = {
+            "MXNET_ENGINE_TYPE": "NaiveEngine",
+            "OMP_NUM_THREADS": "1",
+            "MXNET_SUBGRAPH_BACKEND": backend,
+        }
+        assert run_script(script, env=settings).stdout.split() == ["0"]

@@ -71,3 +71,9 @@ def test_the_demo_tells_the_whole_story(tmp_path):
     assert report["cleaned_summary"]["subnormal_ops"] == 0
     shown = layerlag("compare", report["model"], report["fast_model"])
     assert shown.returncode == 1 and "follows the activations" in shown.stdout
+
+
+def test_a_fast_model_that_runs_in_part_is_not_timed_against_a_whole_one(tmp_path):
+    fast = slope_net(1).add("odd", "Mystery", domain="example.custom")
+    report = compare(slope_net().save(tmp_path, "slow.onnx"), fast.save(tmp_path))
+    assert report.paired_seconds == [] and any("Mystery" in note for note in report.notes)

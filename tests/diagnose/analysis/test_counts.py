@@ -112,6 +112,35 @@ def test_subnormals_that_only_folding_makes(tmp_path):
     assert_close(report.layers[0].subnormal_ops, hardware_count(path, net.feeds))
 
 
+@pytest.mark.parametrize("shape", [(8, 32), (2, 32, 32)])
+def test_batchnorm_folds_into_a_matrix_product_of_two_axes_only(tmp_path, shape):
+    gamma = decayed(np.ones(32, np.float32), [0, 9])
+    net = Net(normal(*shape)).add("fc", "MatMul", normal(32, 32)).batchnorm("bn", gamma, np.ones_like(gamma))
+    report = counted(net.save(tmp_path), net.feeds)
+    assert report.layers[1].fused_into == ("fc" if len(shape) == 2 else None)
+    assert_close(report.summary.subnormal_ops, hardware_count(net.proto(), net.feeds))
+
+
+def test_weights_that_are_listed_as_inputs_are_not_folded(tmp_path):
+    gamma = decayed(np.ones(16, np.float32), [0])
+    net = Net(normal(1, 16, 8, 8)).conv("conv").batchnorm("bn", gamma, np.ones_like(gamma))
+    model = net.proto()
+    model.graph.input.extend(
+        helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer
+    )
+    onnx.save(model, tmp_path / "listed.onnx")
+    report = counted(tmp_path / "listed.onnx", net.feeds)
+    assert_close(report.summary.subnormal_ops, hardware_count(model, net.feeds))
+    assert any("as inputs too" in note for note in report.notes)
+
+
+def test_a_subnormal_bias_is_an_addend_of_gemm(tmp_path):
+    net = Net(normal(8, 32)).add("fc", "Gemm", normal(32, 32), decayed(normal(32), [0]))
+    assert_close(
+        counted(net.save(tmp_path), net.feeds).summary.subnormal_ops, hardware_count(net.proto(), net.feeds)
+    )
+
+
 def test_a_sampled_layer_is_close(tmp_path):
     x, w = normal(1, 128, 40, 40), normal(128, 128, 3, 3, seed=1)
     path = Net(x).add("conv", "Conv", decayed(w, np.s_[5, :4]), pads=[1] * 4).save(tmp_path)
@@ -123,6 +152,41 @@ def test_the_targets_lanes_decide(tmp_path, target, vectors):
     x = normal(1, 16, 3, 3)
     path = Net(x).add("conv", "Conv", decayed(normal(64, 16, 3, 3), np.s_[::4])).save(tmp_path)
     assert counted(path, x, target).summary.subnormal_ops == vectors * 16 * 9
+
+
+def loop_net():
+    """Tiny state times tiny weights, on each of 30 trips: nothing that goes in or comes out is subnormal."""
+    kinds = {"trip": onnx.TensorProto.INT64, "go": onnx.TensorProto.BOOL, "more": onnx.TensorProto.BOOL}
+    values = [
+        helper.make_tensor_value_info(
+            name, kinds.get(name, onnx.TensorProto.FLOAT), () if name in kinds else None
+        )
+        for name in ("trip", "go", "state", "more", "next")
+    ]
+    nodes = [
+        helper.make_node("Identity", ["go"], ["more"]),
+        helper.make_node("MatMul", ["scaled", "w"], ["product"]),
+        helper.make_node("Add", ["state", "product"], ["next"]),
+    ]
+    net = Net(normal(2, 32))
+    net.weights |= {
+        "trips": np.array(30),
+        "small": normal(2, 32, scale=1e-21),
+        "w": normal(32, 32, scale=1e-21),
+    }
+    net.add("scaled", "Mul", "small")
+    return net.add(
+        "layer", "Loop", "", "x", of="trips", body=helper.make_graph(nodes, "body", values[:3], values[3:])
+    )
+
+
+def fading_lstm():
+    """Its state decays on silence, and only the last one is an output."""
+    x = np.zeros((200, 1, 8), np.float32)
+    x[0] = 1
+    net = Net(x).add("layer", "LSTM", normal(1, 64, 8), normal(1, 64, 16, scale=0.01), hidden_size=16)
+    net.nodes[0].output[:] = ["", "layer"]
+    return net
 
 
 def scan_net():
@@ -137,6 +201,15 @@ def scan_net():
 
 ESTIMATED = {
     "Scan": scan_net,
+    "Loop": loop_net,
+    "fading LSTM": fading_lstm,
+    "tiny gates": lambda: Net(normal(10, 1, 32)).add(
+        "layer", "GRU", normal(1, 48, 32, scale=1e-21), normal(1, 48, 16, scale=1e-21), hidden_size=16
+    ),
+    "old Softmax": lambda: Net(
+        np.float32([0, *[-87.6] * 15]).reshape(1, 16, 1, 1).repeat(8, 2), opset=11
+    ).add("layer", "Softmax"),
+    "squares": lambda: Net(normal(16, 64, scale=1e-21)).add("layer", "LayerNormalization", normal(64)),
     "Sigmoid": lambda: Net(normal(8, 64, scale=1e-20)).add("layer", "Sigmoid"),
     "Softmax": lambda: Net(np.tile(np.float32([0, *[-87.6] * 63]), (32, 1))).add("layer", "Softmax"),
     "LSTM": lambda: Net(decayed(normal(10, 1, 32), ...)).add(
@@ -149,7 +222,7 @@ ESTIMATED = {
 @pytest.mark.parametrize("op", ESTIMATED)
 def test_estimates_are_labelled_and_of_the_right_order(tmp_path, op):
     net = ESTIMATED[op]()
-    (layer,) = counted(net.save(tmp_path), net.feeds).layers
+    layer = counted(net.save(tmp_path), net.feeds).layers[-1]
     assert layer.basis == "estimated"
     assert_close(layer.subnormal_ops, hardware_count(net.proto(), net.feeds), 5)
 

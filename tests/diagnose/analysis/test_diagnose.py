@@ -6,8 +6,10 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from rich.console import Console
 
 from layerlag.diagnose import LayerlagError, assert_fast, diagnose
+from layerlag.diagnose.render.terminal import print_report
 
 from support.cli import layerlag, layerlag_json, refusal
 from support.networks import Net, decayed, hardware_count, host_target, normal, slope_net
@@ -162,6 +164,7 @@ def test_the_callers_process_is_left_alone(tmp_path):
     script = """
 import os, sys
 from layerlag.diagnose import diagnose
+from layerlag.diagnose.render.terminal import print_report
 from layerlag.kernels.fpmode import Flush, get_flush, set_flush
 environment = dict(os.environ)
 set_flush(Flush.ON)
@@ -199,3 +202,13 @@ def test_a_linear_layer_on_a_sequence_keeps_its_own_time(tmp_path):
     layers = diagnose(net.add("out", "Softmax").save(tmp_path)).layers
     assert [layer.fused_into for layer in layers] == [None, None, "fc", None]
     assert [layer.seconds > 0 for layer in layers] == [True, True, False, True]
+
+
+def test_long_names_stay_whole_on_a_narrow_terminal(tmp_path):
+    name = "/backbone/stages.3/blocks.11/mlp/conv_pw/Conv"
+    net = Net(normal(1, 16, 8, 8)).add(name, "Conv", decayed(normal(16, 16, 3, 3), [0]))
+    console = Console(width=80, record=True)
+    print_report(console, diagnose(net.save(tmp_path)))
+    assert {name, f"{name}.w1"} <= {
+        line.split()[0] for line in console.export_text().splitlines() if line.strip()
+    }
