@@ -1,17 +1,33 @@
 PYTHON ?= python3
+# More packages for the tests to cover, as in `make test WITH=torch`. Tests skip what is not installed.
+WITH ?=
+
 BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels/csrc -type f)
 
-.PHONY: demo test lint native
+.PHONY: demo test lint
 
-demo: .venv/.installed
+demo: .venv/.product
 	$(BIN)/layerlag demo
 
-lint:
+test: .venv/.development
+	$(if $(WITH),$(BIN)/pip install -q $(WITH))
+	$(BIN)/pytest -q -n auto --dist worksteal
+
+lint: .venv/.development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@# mypy finds the packages only under their import names.
-	mkdir -p build/typing/layerlag && ln -sf ../../../kernels ../../../probes ../../../diagnose build/typing/layerlag/
+	@mkdir -p build/typing/layerlag && ln -sf ../../../kernels ../../../probes ../../../diagnose build/typing/layerlag/
 	MYPYPATH=build/typing $(BIN)/mypy -p layerlag.kernels -p layerlag.probes -p layerlag.diagnose
 
-native:
-	flock build/native.lock $(BIN)/python setup.py -q build_ext --inplace
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.product: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+.venv/.development: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install -q -e ".[dev,mxnet,opencl,cuda,dask]"
+	@touch $@ .venv/.product

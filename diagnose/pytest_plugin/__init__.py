@@ -1,13 +1,15 @@
 """The pytest plugin. Every pytest run loads it, so it imports nothing heavy until a test needs it."""
 
 from collections.abc import Generator
+from typing import TYPE_CHECKING
 
 import pytest
 
 from layerlag.diagnose.pytest_plugin import settings
-from layerlag.diagnose.pytest_plugin.fixture import Layerlag
 from layerlag.diagnose.pytest_plugin.mode_check import ModeCheck
-from layerlag.diagnose.pytest_plugin.summary import SubnormalSummary
+
+if TYPE_CHECKING:
+    from layerlag.diagnose.pytest_plugin.fixture import Layerlag
 
 _MODE_CHECK = "layerlag-mode-check"
 
@@ -27,6 +29,8 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     _mode_check(config).set_policy(settings.mode_policy(config))
     if settings.wants_summary(config):
+        from layerlag.diagnose.pytest_plugin.summary import SubnormalSummary
+
         config.pluginmanager.register(SubnormalSummary(), "layerlag-summary")
 
 
@@ -50,8 +54,10 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 
 @pytest.fixture(scope="session")
-def layerlag(pytestconfig: pytest.Config) -> Layerlag:
+def layerlag(pytestconfig: pytest.Config) -> "Layerlag":
     """layerlag's checks and commands, with this project's settings as their defaults."""
+    from layerlag.diagnose.pytest_plugin.fixture import Layerlag
+
     return Layerlag(pytestconfig)
 
 
