@@ -3,11 +3,11 @@
 import sys
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from layerlag.kernels import census as kernel
 from layerlag.kernels.census import Census
-from layerlag.kernels.floatbits import BFLOAT16
 
 
 def census(array: Any) -> Census:
@@ -33,6 +33,7 @@ def as_array(array: Any) -> np.ndarray:
         tensor = tensor._values() if tensor.is_sparse else tensor.values()
     if tensor.is_quantized:
         tensor = tensor.int_repr()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.cpu().view(torch.int16).numpy().view(BFLOAT16)
+    # NumPy has no bfloat16 or float8, and ml_dtypes gives them torch's names.
+    if tensor.is_floating_point() and (dtype := getattr(ml_dtypes, str(tensor.dtype).split(".")[1], None)):
+        return tensor.cpu().view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy().view(dtype)
     return tensor.numpy(force=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from layerlag.kernels.fpmode import OPERAND_FLAG_NEEDS_FLUSH, Flush, flush_mode, get_flush
+from layerlag.probes.blocks import Block
 from layerlag.probes.pools import one_thread
 from layerlag.probes.sighting import looking_for_subnormals
 
@@ -12,8 +13,7 @@ from layerlag.probes.sighting import looking_for_subnormals
 _REVEALING = Flush.ON if OPERAND_FLAG_NEEDS_FLUSH else Flush.OFF
 
 
-@contextmanager
-def no_subnormals() -> Iterator[None]:
+def no_subnormals() -> Block:
     """Raise AssertionError if arithmetic in the block met a subnormal. Also a decorator.
 
     It overrides flush-to-zero for the block, and holds known thread pools to one thread. It can't see other
@@ -21,6 +21,11 @@ def no_subnormals() -> Iterator[None]:
     underflow to zero and adds with a normal result pass. Elsewhere it has only the calling thread's flags,
     which miss other threads and fire on those too.
     """
+    return Block("no_subnormals", _checking)
+
+
+@contextmanager
+def _checking() -> Iterator[None]:
     __tracebackhide__ = True
     with one_thread(), flush_mode(_REVEALING):
         with looking_for_subnormals() as sighting:
@@ -37,5 +42,4 @@ def no_subnormals() -> Iterator[None]:
             "the check. Make that change before the block."
         )
     if sighting.blind:
-        message = "no_subnormals: this CPU's matrix unit (SME) overwrote the flags, so it saw only part."
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warnings.warn(f"no_subnormals saw only part: {sighting.blind}.", RuntimeWarning, stacklevel=4)

@@ -20,8 +20,10 @@ _HARMLESS_TRAPS = 250_000
 # Entering or leaving a kernel for Arm's matrix unit (SME) raises every flag, whatever the values are.
 _MAY_HAVE_SME = platform.machine().lower() in ("aarch64", "arm64")
 _EVERY_NUMPY_ERROR, _EVERY_ARM_FLAG = 0xF, 0x1F
+_OVERWRITTEN = "this CPU's matrix unit (SME) overwrote the flags"
 _NOT_THE_USERS = (
     "<frozen ",
+    "<string>",  # such as the outermost frame of a pytest-xdist worker
     *(str(Path(__file__).parents[1] / folder) for folder in ("kernels", "probes", "diagnose")),
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")),
 )
@@ -34,7 +36,7 @@ class Sighting:
     trapped: bool = False
     # Where the flags had to decide. They also fire on a compare with a subnormal, and on underflow to zero.
     flags: Flags = Flags.NONE
-    blind: bool = False  # the flags were overwritten
+    blind: str | None = None  # why it may have missed one
     line: str | None = None
     library: str | None = None
 
@@ -97,6 +99,10 @@ def _by_traps(sighting: Sighting) -> Iterator[None]:
         sighting.library = reading.first_library and Path(reading.first_library).name
         if reading.capped and not sighting.trapped:
             sighting.flags = get_flags() & Flags.OPERAND
+            sighting.blind = (
+                f"after {_HARMLESS_TRAPS:,} compares, conversions or underflows to zero, it watched only "
+                "what the calling thread read. Check a smaller input, or a smaller block"
+            )
 
 
 @contextmanager
@@ -105,7 +111,7 @@ def _by_flags(sighting: Sighting) -> Iterator[None]:
 
     def on_error(error: str, status: int) -> None:
         if _MAY_HAVE_SME and status == _EVERY_NUMPY_ERROR:
-            sighting.blind = True
+            sighting.blind = _OVERWRITTEN
             set_flags(Flags.NONE)
         elif error == "underflow":
             sighting.flags |= Flags.UNDERFLOW
@@ -122,6 +128,6 @@ def _by_flags(sighting: Sighting) -> Iterator[None]:
             yield
         finally:
             if _MAY_HAVE_SME and libm.fetestexcept(_EVERY_ARM_FLAG) == _EVERY_ARM_FLAG:
-                sighting.blind = True
+                sighting.blind = _OVERWRITTEN
             else:
                 sighting.flags |= get_flags()

@@ -54,6 +54,8 @@ class Watcher:
             raise TypeError(
                 f"Watcher takes a torch module or a mapping of arrays, not {type(model).__name__}"
             )
+        if optimizer is not None and not hasattr(optimizer, "state"):
+            raise TypeError(f"Watcher takes one torch optimiser, not {type(optimizer).__name__}")
         self.events: list[Sinking] = []
         self._model, self._optimizer = model, optimizer
         self._every, self._step = every, start

@@ -37,6 +37,7 @@ def test_torch_tensors():
     tensor = torch.from_numpy(VALUES)
     assert census(torch.nn.Parameter(tensor)) == COUNTS
     assert census(tensor.view(torch.bfloat16)[1::2]) == COUNTS
+    assert census(torch.tensor([0.0, 1.0, 0.0]).to(torch.float8_e4m3fn)).zero == 2
     assert census(tensor.to_sparse()).subnormal == 2
 
 

@@ -128,8 +128,9 @@ def test_the_operand_flag_takes_over_after_too_many_harmless_traps(monkeypatch):
     skip_without_traps()
     monkeypatch.setattr(sighting, "_HARMLESS_TRAPS", 4)
     vanishing = np.full(999, 1e-30, np.float32)
-    with no_subnormals():
+    with pytest.warns(RuntimeWarning, match="saw only part") as caught, no_subnormals():
         vanishing * vanishing
+    assert caught[0].filename == __file__
     with pytest.raises(AssertionError, match="read a subnormal"), no_subnormals():
         vanishing * vanishing
         SUBNORMAL * ONES
@@ -186,3 +187,25 @@ def test_flush_to_zero_decorates_a_recursive_function():
 def test_flush_to_zero_without_its_parentheses_is_refused():
     with pytest.raises(TypeError, match=r"@flush_to_zero\(\)"):
         flush_to_zero(is_flushed)
+
+
+@pytest.mark.parametrize("probe", [no_subnormals, flush_to_zero])
+def test_a_decorator_refuses_work_that_comes_after_the_call(probe):
+    def generator():
+        yield TINY * TINY
+
+    async def coroutine():
+        return TINY * TINY
+
+    async def stream():
+        yield TINY * TINY
+
+    for target in (generator, coroutine, stream, TestEitherWay):
+        with pytest.raises(TypeError, match=rf"with {probe.__name__}\(\):"):
+            probe()(target)
+
+
+def test_it_names_no_line_of_code_that_has_no_file():
+    code = compile("np.multiply(TINY, TINY); np.ones(1)", "<string>", "exec")
+    with pytest.raises(AssertionError, match=r"test_guard\.py:\d+"), no_subnormals():
+        exec(code)

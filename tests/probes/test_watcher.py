@@ -88,3 +88,8 @@ def test_it_names_parameters_buffers_and_optimizer_state(torch):
         (1, "0.running_var", "buffer"),
         (101, "0.bias[momentum_buffer]", "optimizer"),
     ]
+
+
+def test_a_wrong_optimizer_is_refused_before_the_training_starts():
+    with pytest.raises(TypeError, match="one torch optimiser, not list"):
+        Watcher({}, [])
