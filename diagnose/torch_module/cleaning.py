@@ -1,6 +1,6 @@
 """`clean` for a module: thresholds from its captured graph, and the proof in torch."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -40,6 +40,12 @@ def clean_module(
     if not output:
         _assign(values)
         return report
+    saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
+    _check_stored(
+        report,
+        [name for name, tensor in stored_tensors(capture.module).items() if id(tensor) in saved],
+        output,
+    )
     with staging(output) as staged, _holding(values):
         _save_state(module, staged)
         publish([staged], output, options.input_paths(), force)
@@ -62,11 +68,7 @@ def clean_stored_module(
     check_destination(output, originals, force)
     with stored_module(factory, model) as stored, capturing(stored.module, options, str(weights)) as capture:
         report = _prove(capture, options, threshold, tolerance, output)
-    if unstored := [change.tensor for change in report.changes if change.tensor not in stored.keys]:
-        raise LayerlagError(
-            f"{output} was not written: {unstored[0]} needs cleaning, and comes from the module's code, "
-            "not the file. Call layerlag.diagnose.clean(module, inputs) after loading."
-        )
+    _check_stored(report, stored.keys, output)
     thresholds = {key: change.threshold for change in report.changes for key in stored.keys[change.tensor]}
     with staging(output) as staged:
         files = write_cleaned(model, thresholds, staged)
@@ -143,6 +145,14 @@ def _save_state(module: Any, path: Path) -> None:
             torch.save(state, file)
         except RuntimeError as error:  # how its writer reports a full disk
             raise OSError(summarise(error)) from None
+
+
+def _check_stored(report: Cleaning, in_the_file: Container[str], output: Path) -> None:
+    if unstored := [change.tensor for change in report.changes if change.tensor not in in_the_file]:
+        raise LayerlagError(
+            f"{output} was not written: {unstored[0]} needs cleaning, and comes from the module's code, "
+            "not the file. Call layerlag.diagnose.clean(module, inputs) after loading."
+        )
 
 
 def _check_written(stored: StoredModule, report: Cleaning, staged: Path, output: Path) -> None:

@@ -11,6 +11,7 @@ from layerlag.diagnose.graph import Skipped, subgraphs
 from layerlag.diagnose.torch_module.layers import Label
 
 _SCOPE = re.compile(r"/layerlag(\d+)x")
+_PRODUCT = re.compile(r"(bi)?linear|conv(_transpose)?\dd|r?matmul|einsum|tensordot|(b?add)?b?mm")
 _LOST = "its result is dropped, or leaves torch on the way to the outputs"
 
 
@@ -49,7 +50,10 @@ def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
 
 
 def lost_layers(module: Any, ran: Sequence[Label], traced: Collection[Label]) -> list[Skipped]:
-    """Layers with weights that ran, and so cost time, but left no node."""
+    """Layers with weights, and calls of a matrix product or convolution, that ran but left no node."""
     weighted = {name for name, part in module.named_modules() if next(part.parameters(), None) is not None}
-    lost = (label.layer for label in ran if label not in traced)
-    return [Skipped(layer, _LOST, has_weights=True) for layer in lost if layer.partition("#")[0] in weighted]
+    return [
+        Skipped(label.layer, _LOST, has_weights=True)
+        for label in ran
+        if label not in traced and (label.layer.partition("#")[0] in weighted or _PRODUCT.fullmatch(label.op))
+    ]

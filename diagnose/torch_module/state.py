@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from layerlag.diagnose.torch_module.tensors import plain_tensors
 from layerlag.kernels.fpmode import Flush, flush_mode
 from layerlag.probes.pools import one_thread
 
@@ -16,9 +17,10 @@ from layerlag.probes.pools import one_thread
 def evaluating(module: Any) -> Iterator[None]:
     """Eval mode, no gradients, no flushing and one thread. Attributes, buffers and RNGs are then put back."""
     with torch.inference_mode(False), ExitStack() as stack:
+        attributes = [tensor for part in module.modules() for tensor in plain_tensors(part).values()]
         for part in module.modules():
             _remember(part, stack)
-        for buffer in module.buffers():
+        for buffer in (*module.buffers(), *attributes):
             stack.callback(_restore_values, buffer, buffer.detach().clone())
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())

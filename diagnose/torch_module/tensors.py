@@ -32,5 +32,24 @@ def tensors_in(value: Any) -> list[Any]:
 
 
 def stored_tensors(module: Any) -> dict[str, Any]:
-    """Parameters and buffers by name. One that is tied goes by its first name."""
-    return dict((*module.named_parameters(), *module.named_buffers()))
+    """Parameters, buffers and plain tensor attributes by name. One that is tied goes by its first name."""
+    attributes = (
+        (f"{owner}.{name}".lstrip("."), tensor)
+        for owner, part in module.named_modules()
+        for name, tensor in plain_tensors(part).items()
+    )
+    named: dict[int, tuple[str, Any]] = {}
+    for name, tensor in (*module.named_parameters(), *module.named_buffers(), *attributes):
+        named.setdefault(id(tensor), (name, tensor))
+    return dict(named.values())
+
+
+def plain_tensors(part: Any) -> dict[str, Any]:
+    """Constants that a module keeps without registering them, such as a filter bank."""
+    return {
+        name: value
+        for name, value in vars(part).items()
+        if type(value) is torch.Tensor
+        and value.dtype in (torch.float32, torch.float64)
+        and (value.is_cpu and value.layout == torch.strided and not value.requires_grad)
+    }

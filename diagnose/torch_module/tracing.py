@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from layerlag.diagnose.torch_module.layers import FunctionCalls, Label, observin
 from layerlag.diagnose.torch_module.naming import label_nodes, lost_layers, name_values, scope_name
 from layerlag.diagnose.torch_module.source import Trace
 from layerlag.diagnose.torch_module.substitutes import SUBSTITUTES
-from layerlag.diagnose.torch_module.tensors import stored_tensors, tensors_in
+from layerlag.diagnose.torch_module.tensors import plain_tensors, stored_tensors, tensors_in
 
 _OPSET = 17
 _WEIGHT_PREFIX = "module."
@@ -25,13 +25,20 @@ _WEIGHT_PREFIX = "module."
 def trace(module: Any, call: Call, feeds: Feeds, path: Path) -> Trace:
     """Call it while `evaluating` the module. Writes the graph, without weights, to `path`."""
     scopes = _Scopes()
+    stored = stored_tensors(module)
+    aliases = _name_every_tensor(module)
     model = _export(_Flat(module, call, list(feeds), scopes), feeds)
     if not any(value.name in feeds for value in model.graph.input):
         raise RuntimeError("no input reaches its outputs through torch's own operations")
     labels = label_nodes(model.graph.node, scopes.labels)
     name_values(model.graph, labels)
     onnx.save(model, path)
-    weights = _weights(module, [value.name for value in model.graph.input if value.name not in feeds])
+    first_names = {id(tensor): name for name, tensor in stored.items()}
+    weights = {
+        value.name: first_names[id(aliases[value.name.removeprefix(_WEIGHT_PREFIX)])]
+        for value in model.graph.input
+        if value.name not in feeds
+    }
     inputs = [InputSpec(name, array.dtype, array.shape) for name, array in feeds.items()]
     lost = lost_layers(module, [*scopes.labels.values()], set(labels))
     return Trace(path, inputs, [(label.layer, label.op) for label in labels], weights, lost)
@@ -77,7 +84,7 @@ def _substituting(function: Any, args: Any, kwargs: Any) -> Any:
 
 def _export(flat: _Flat, feeds: Feeds) -> onnx.ModelProto:
     file = io.BytesIO()
-    with warnings.catch_warnings(), _quiet_exporter(), _every_buffer_named(flat.module):
+    with warnings.catch_warnings(), _plain_exporter():
         warnings.simplefilter("ignore")
         # The tracing exporter, since the newer one needs more packages and takes far longer.
         torch.onnx.export(
@@ -96,32 +103,25 @@ def _export(flat: _Flat, feeds: Feeds) -> onnx.ModelProto:
 
 
 @contextmanager
-def _quiet_exporter() -> Iterator[None]:
-    """When it fails it prints the whole graph from C++, on the stdout where a JSON report belongs."""
-    log, torch._C._jit_onnx_log = torch._C._jit_onnx_log, lambda *_: None
+def _plain_exporter() -> Iterator[None]:
+    """Left alone, it merges work that eager torch repeats, and on failure prints the graph on stdout."""
+    originals = {name: getattr(torch._C, name) for name in ("_jit_pass_cse", "_jit_onnx_log")}
+    vars(torch._C).update(dict.fromkeys(originals, lambda *_: None))
     try:
         yield
     finally:
-        torch._C._jit_onnx_log = log
+        vars(torch._C).update(originals)
 
 
-@contextmanager
-def _every_buffer_named(module: Any) -> Iterator[None]:
-    """The tracer knows tensors from the state dict, and makes nameless constants of the others."""
-    tables = [part._non_persistent_buffers_set for part in module.modules()]
-    hidden = [table.copy() for table in tables]
-    for table in tables:
-        table.clear()
-    try:
-        yield
-    finally:
-        for table, names in zip(tables, hidden, strict=True):
-            table.update(names)
+def _name_every_tensor(module: Any) -> dict[str, Any]:
+    """The tracer makes nameless constants of what the state dict lacks. `evaluating` undoes this.
 
-
-def _weights(module: Any, values: Sequence[str]) -> dict[str, str]:
-    first_names = {id(tensor): name for name, tensor in stored_tensors(module).items()}
-    aliases = dict(
+    Returns each tensor under all of its names.
+    """
+    for part in module.modules():
+        part._non_persistent_buffers_set.clear()
+        # Under other names, since `forward` may assign anything to a plain attribute.
+        part._buffers.update({f"layerlag_{name}": tensor for name, tensor in plain_tensors(part).items()})
+    return dict(
         (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     )
-    return {value: first_names[id(aliases[value.removeprefix(_WEIGHT_PREFIX)])] for value in values}

@@ -262,3 +262,38 @@ def test_substitutes_give_the_graph_torchs_own_outputs(layer):
         model = to_onnx(capture.source.open().network.lower({"input": x.shape}))
     (output,) = ReferenceEvaluator(model).run(None, {"input": x.numpy()})
     np.testing.assert_allclose(output, layer(x).detach().numpy(), rtol=1e-5, atol=1e-6)
+
+
+class FilterBank(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.filters, self.seen = torch.ones(16, 16), torch.zeros(1)
+        self.filters[::2] = 1e-39
+
+    def forward(self, x):
+        self.seen += 1
+        self.last = x @ self.filters
+        return self.last
+
+
+def test_an_unregistered_tensor_is_a_cause_that_only_cleaning_in_place_cures(tmp_path):
+    module, example = nn.Sequential(FilterBank()), torch.ones(4, 16)
+    module(example)
+    assert [(cause.tensor, cause.kind) for cause in counts(module, example).causes] == [
+        ("0.filters", "weight")
+    ]
+    with pytest.raises(LayerlagError, match=r"0\.filters needs cleaning"):
+        clean(module, tmp_path / "clean.pt", example)
+    clean(module, example)
+    assert (census(module[0].filters).subnormal, module[0].seen, module.state_dict()) == (0, 1, {})
+
+
+def test_a_product_whose_result_is_not_returned_is_no_all_clear():
+    with pytest.raises(LayerlagError, match=r"no all-clear.*matmul"):
+        counts(Apply(lambda x: (x @ x, x * 2)[1]), image())
+
+
+def test_work_that_is_repeated_is_counted_each_time():
+    layers = counts(Apply(lambda x: x @ x + x @ x), torch.full((16, 16), 1e-21)).layers
+    first, second = (layer.subnormal_ops for layer in layers if layer.op == "matmul")
+    assert first == second >= 16 * 16
