@@ -53,6 +53,22 @@ class Profiled:
                 readers[name].append(step)
         return readers
 
+    def projection_before(self, step: Step) -> Step | None:
+        """The nearest one along each step's first activation."""
+        found = self.plan.producers.get(step.activations[0]) if step.activations else None
+        while found is not None and found not in self.projections:
+            found = self.plan.producers.get(found.activations[0]) if found.activations else None
+        return found
+
+    @cached_property
+    def hidden_values(self) -> set[str]:
+        """The values that a later projection depends on. The task sets the widths of the others."""
+        hidden: set[str] = set()
+        for step in reversed(self.plan.steps):
+            if step in self.projections or not hidden.isdisjoint(step.writes):
+                hidden.update(step.activations)
+        return hidden
+
     def readers(self, value: str) -> list[Step]:
         return self._readers.get(value, [])
 
@@ -92,7 +108,7 @@ class Profiled:
         return seconds / self.profile_seconds if self.profile_seconds else 0.0
 
     def cost(self, seconds: float) -> str:
-        return f"{duration(seconds)}, {percent(self.share(seconds))} of the model"
+        return f"a measured {duration(seconds)}, {percent(self.share(seconds))} of the model"
 
     def _spec(self, value: str) -> InputSpec:
         if value in self.plan.constants:

@@ -58,7 +58,7 @@ def low_efficiency(model: Profiled, points: Sequence[RooflinePoint], busy: bool)
             f"Far below what this CPU can do: {named(layers)} "
             f"({model.cost(sum(point.seconds for point in slow))}). {worst.layer} reaches "
             f"{percent(worst.efficiency)} of its {worst.bound} bound, "
-            f"at {worst.gflops:.1f} GFLOP/s (measured)."
+            f"at {worst.gflops:.1f} GFLOP/s."
         )
         yield Outcome(kind="runtime", code="low-efficiency", observation=observation, layers=layers)
 

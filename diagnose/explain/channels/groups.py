@@ -51,6 +51,15 @@ def channel_groups(model: Profiled) -> list[ChannelGroup]:
     return list(groups)
 
 
+def lone_group(model: Profiled, step: Step) -> ChannelGroup | None:
+    """One layer's output, which every reader gets back at its full width. None for a grouped layer."""
+    form, shape = model.projections[step], model.shape(step.writes[0])
+    if form.groups > 1:
+        return None
+    axis = form.channel_axis % len(shape) - len(shape)
+    return ChannelGroup(shape[axis], axis, makers=[step], exits=[step.writes[0]])
+
+
 def has_channels(model: Profiled, name: str, group: ChannelGroup) -> bool:
     """Whether an elementwise operand differs from channel to channel, and is not broadcast over them."""
     shape = model.shape(name)

@@ -33,8 +33,9 @@ class _Affine:
 
     @property
     def normalises(self) -> bool:
-        """Whether it is a BatchNorm or Scale layer, and not part of some other arithmetic."""
-        return any(step.op_type == "BatchNormalization" or step.node.op == "Scale" for step in self.steps)
+        """Whether it is a BatchNorm or Scale layer, or a frozen one: a scale and a shift for each channel."""
+        by_name = any(step.op_type == "BatchNormalization" or step.node.op == "Scale" for step in self.steps)
+        return by_name or bool(np.ptp(self.scale) and np.ptp(self.shift))
 
 
 def propose(model: Profiled) -> Iterator[Proposal]:
@@ -62,7 +63,7 @@ def propose(model: Profiled) -> Iterator[Proposal]:
 def _describe(model: Profiled, chains: Sequence[_Affine], layers: list[str]) -> str:
     what = "BatchNorm or Scale" if any(chain.normalises for chain in chains) else "scales"
     cost = model.cost(model.seconds_in(step for chain in chains for step in chain.steps))
-    partners = [partner for chain in chains if (partner := _nearest_projection(model, chain.steps[0]))]
+    partners = [partner for chain in chains if (partner := model.projection_before(chain.steps[0]))]
     if partners:
         cost += f", beside {duration(model.seconds_in(partners))} for the {partners[0].op_type} before"
     return f"The engine leaves {what} unfused in {named(layers)}: {cost}."
@@ -180,9 +181,3 @@ def _filter_sums(weight: np.ndarray) -> np.ndarray:
 
 def _column(values: np.ndarray, rank: int) -> np.ndarray:
     return values.reshape(-1, *[1] * (rank - 1))
-
-
-def _nearest_projection(model: Profiled, step: Step | None) -> Step | None:
-    while step is not None and step not in model.projections:
-        step = model.plan.producers.get(step.activations[0]) if step.activations else None
-    return step

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from layerlag.diagnose.explain.outcome import named
 from layerlag.diagnose.explain.profiled import Profiled
 
 _LONGEST_STRETCH = 24
-# Shares of the model from which transposes are named: any, and those that go there and back.
-_COSTLY, _COSTLY_IN_PAIRS = 0.05, 0.01
+# The share of the model from which any transposes are named.
+_COSTLY = 0.05
 
 
 def propose(model: Profiled) -> Iterator[Proposal]:
@@ -27,9 +28,9 @@ def propose(model: Profiled) -> Iterator[Proposal]:
             paired.update(step for step in stretch if step.op_type == "Transpose")
     spent = [node for node in model.profile.nodes if node.op_type == "Transpose"]
     seconds = sum(node.seconds for node in spent)
+    cost = f"Transposes take {model.cost(seconds)}" if spent else "The engine already drops them"
     if sites:
         layers = [step.layer for step in transposes if step in paired]
-        cost = f"Transposes take {model.cost(seconds)}" if spent else "The engine already drops them"
         yield Proposal(
             kind="layout",
             code="layout-conversion",
@@ -39,18 +40,45 @@ def propose(model: Profiled) -> Iterator[Proposal]:
             fix="Remove each pair, and run what is between on the original axes (a MatMul as a 1×1 Conv).",
             sites=sites,
         )
-    elif transposes and model.share(seconds) >= _worth_naming(model, transposes):
+    elif detours := _between_convolutions(model, transposes):
+        layers = [step.layer for step in detours]
+        beside = model.cost(model.seconds_in(filter(None, map(model.projection_before, detours))))
+        observation = (
+            f"The transposes in {named(layers)} go there and back between convolutions. {cost}. "
+            f"The layers before them take {beside}."
+        )
+        yield Proposal(kind="layout", code="layout-conversion", observation=observation, layers=layers)
+    elif transposes and model.share(seconds) >= _COSTLY:
         layers = model.costliest_first(transposes)
-        observation = f"The transposes in {named(layers)} take {model.cost(seconds)} (measured)."
+        observation = f"The transposes in {named(layers)} take {model.cost(seconds)}."
         yield Proposal(kind="layout", code="layout-conversion", observation=observation, layers=layers)
 
 
-def _worth_naming(model: Profiled, transposes: Sequence[Step]) -> float:
-    """Attention transposes in pairs by its nature, so only those among convolutions get the lower bar."""
-    orders = [_permutation(model, step) for step in transposes]
-    paired = any(list(np.argsort(order)) in orders[:index] for index, order in enumerate(orders))
-    convolutions = sum(step.op_type == "Conv" for step in model.plan.steps)
-    return _COSTLY_IN_PAIRS if paired and convolutions > 1 else _COSTLY
+def _between_convolutions(model: Profiled, transposes: Sequence[Step]) -> list[Step]:
+    """Pairs that leave a convolution's order and return to it. Attention and channel shuffles don't."""
+    paired: list[Step] = []
+    for opening, closing in pairwise(transposes):
+        source = model.projection_before(opening)
+        if (
+            source is not None
+            and source.op_type == "Conv"
+            and opening not in paired
+            and closing.writes[0] in model.hidden_values
+            and _permutation(model, closing) == list(np.argsort(_permutation(model, opening)))
+            and len(model.shape(closing.writes[0])) == len(model.shape(source.writes[0]))
+            and _leads_to(model, opening, closing)
+        ):
+            paired += [opening, closing]
+    return paired
+
+
+def _leads_to(model: Profiled, start: Step, end: Step) -> bool:
+    edge = {start}
+    for _ in range(_LONGEST_STRETCH):
+        edge = {reader for step in edge for name in step.writes for reader in model.readers(name)}
+        if end in edge:
+            return True
+    return False
 
 
 def _stretch(model: Profiled, opening: Step, order: dict[Step, int]) -> list[Step]:

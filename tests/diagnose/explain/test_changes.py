@@ -79,7 +79,8 @@ def test_channels_that_no_filter_reads_go(change):
 
 
 @pytest.mark.parametrize(
-    ("other_dead", "expected"), [(range(8, 32), [(16, 8), (16, 8), (8, 16)]), (range(16), None)]
+    ("other_dead", "expected"),
+    [(range(8, 32), [(16, 8), (16, 8), (8, 16)]), (range(16), [(16, 8), (16, 8), (8, 32)])],
 )
 def test_a_residual_channel_is_dead_only_in_both_branches(change, other_dead, expected):
     net = Net(1, 8, 6, 6)
@@ -87,14 +88,13 @@ def test_a_residual_channel_is_dead_only_in_both_branches(change, other_dead, ex
         "Add", net.conv("x", 8, 32, dead=range(16, 32), bias=0), net.conv("x", 8, 32, dead=other_dead, bias=0)
     )
     net.conv(total, 32, 8)
-    graph = change(net, "dead-channels")
-    assert (graph and weight_shapes(graph)) == expected
+    assert weight_shapes(change(net, "dead-channels")) == expected
 
 
 def test_a_constant_stops_being_one_in_a_padded_depthwise_layer(change):
     net = Net(1, 8, 6, 6)
     net.conv(net.conv(net.conv("x", 8, 32, dead=range(24)), 32, 32, group=32), 32, 8)
-    assert change(net, "dead-channels") is None
+    assert weight_shapes(change(net, "dead-channels")) == [(8, 8), (32, 1), (8, 32)]
 
 
 @pytest.mark.parametrize("op", ["Gemm", "MatMul"])
@@ -169,10 +169,10 @@ def test_transposes_stay_if_they_do_not_cancel_or_the_order_is_seen(change, back
     assert change(net, "layout-conversion", last, *[between] * exposed) is None
 
 
-@pytest.mark.parametrize(("share", "named"), [(0.02, ["there", "back"]), (0.005, [])])
-def test_transposes_that_must_stay_are_named_if_they_cost_something(tmp_path, share, named):
+@pytest.mark.parametrize(("share", "named"), [(0.06, ["there", "back"]), (0.02, [])])
+def test_transposes_that_follow_no_convolution_are_named_if_they_cost_much(tmp_path, share, named):
     net = Net(1, 16, 8, 8)
-    x = net.add("Transpose", net.conv("x", 16, 16), perm=[0, 2, 3, 1], name="there")
+    x = net.add("Transpose", "x", perm=[0, 2, 3, 1], name="there")
     net.conv(net.add("Transpose", net.add("CumSum", x, np.array(3)), perm=[0, 3, 1, 2], name="back"), 16, 16)
     nodes = [EngineNode("", "Transpose", share, "there"), EngineNode("", "Conv", 1 - share, "conv0")]
     model = replace(profiled(net.save(tmp_path / "net.onnx")), profile=Profile(nodes, {"there": share}, {}))
@@ -229,3 +229,46 @@ def test_every_proposal_for_a_random_network_keeps_its_outputs(tmp_path, blocks,
     model = profiled(path := net.save(tmp_path / "net.onnx"))
     for proposal in propose(model):
         applied(model, path, proposal)
+
+
+def test_dead_filters_beside_a_shortcut_are_skipped_and_their_channels_stay(change):
+    net = Net(1, 8, 6, 6)
+    x = net.conv("x", 8, 32)
+    net.conv(net.add("Add", x, net.conv(x, 32, 32, dead=range(3, 27))), 32, 8)
+    assert weight_shapes(change(net, "dead-channels")) == [(32, 8), (8, 32), (8, 32)]
+
+
+def test_a_hidden_width_is_padded_without_a_convolution_and_the_classes_are_not(change):
+    net = Net(4, 16)
+    net.add("MatMul", net.relu(net.add("MatMul", "x", net.normal(16, 33))), net.normal(33, 10))
+    assert weight_shapes(change(net, "unaligned-channels"), "MatMul") == [(16, 40), (40, 10)]
+
+
+def grouped_dead_filters(net):
+    return net.conv("x", 32, 32, dead=range(24), group=2)
+
+
+def frozen_batchnorm(net):
+    scaled = net.add("Mul", net.relu(net.conv("x", 32, 32)), net.normal(32, 1, 1))
+    return net.add("Add", scaled, net.normal(32, 1, 1))
+
+
+def channels_last_norm(net):
+    turned = net.add("Transpose", net.conv("x", 32, 32), perm=[0, 2, 3, 1])
+    centred = net.add("Sub", turned, net.add("ReduceMean", turned, axes=[3]))
+    return net.add("Transpose", centred, perm=[0, 3, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("flaw", "code"),
+    [
+        (grouped_dead_filters, "dead-channels"),
+        (frozen_batchnorm, "unfused-batchnorm"),
+        (channels_last_norm, "layout-conversion"),
+    ],
+)
+def test_a_flaw_is_told_with_its_cost_even_where_no_change_can_be_built(tmp_path, flaw, code):
+    net = Net(1, 32, 28, 28)
+    net.add("Softmax", net.relu(net.conv(net.relu(flaw(net)), 32, 32)))
+    told = [each for each in propose(profiled(net.save(tmp_path / "net.onnx"))) if not each.quiet]
+    assert any(each.code == code and "measured" in each.observation for each in told)
