@@ -7,7 +7,13 @@ from pathlib import Path
 
 from layerlag.diagnose.formats.folder import Folder, files_in, is_folder, without_parts
 from layerlag.diagnose.formats.identify import Identified, identify
-from layerlag.diagnose.formats.names import is_named_like_a_shard, listed, series_key
+from layerlag.diagnose.formats.names import (
+    is_named_like_a_shard,
+    is_named_like_an_epoch,
+    listed,
+    series_key,
+    training_order,
+)
 from layerlag.diagnose.formats.pairing import find_graph, find_weights
 from layerlag.kernels.errors import LayerlagError
 
@@ -64,8 +70,13 @@ def _from_weights(weights: Identified, graph: Identified | None, notes: tuple[st
 
 
 def _from_graph(graph: Identified) -> Located:
-    if not (candidates := find_weights(graph)):
-        return Located(None, graph)
+    folder = Folder(files_in(graph.path.parent))
+    if not (candidates := find_weights(graph, folder)):
+        others = [found.path.name for found in folder.weights if found.format.name == graph.format.name]
+        note = (
+            f"Passed over {listed(others)}: most of the tensors that {graph.path.name} reads are not there."
+        )
+        return Located(None, graph, (note,) if others else ())
     weights, notes = _latest(graph.path, candidates)
     return Located(weights, graph, notes)
 
@@ -109,13 +120,31 @@ def _is_runnable(found: Identified, folder: Folder) -> bool:
 
 def _latest(path: Path, candidates: list[Identified]) -> tuple[Identified, tuple[str, ...]]:
     """The last of several epochs of one model."""
-    own_graphs = {_own_graph(found) for found in candidates}
-    if len(candidates) == 1 or len(own_graphs) > 1 or len({series_key(c.path) for c in candidates}) > 1:
+    if len(candidates) == 1 or not _are_epochs(candidates):
         return _only(path, candidates), ()
-    last = candidates[-1]
+    last = max(candidates, key=lambda found: training_order(found.path))
     return last, (
         f"Using {last.path.name}, the last of {len(candidates)} checkpoints. To use another, give its path.",
     )
+
+
+def _are_epochs(candidates: list[Identified]) -> bool:
+    if len({series_key(found.path) for found in candidates}) > 1:
+        return False
+    # Files with a graph each, like `det1` and `det2`, are different models unless their names say otherwise.
+    several_graphs = len({_own_graph(found) for found in candidates}) > 1
+    if several_graphs and not is_named_like_an_epoch(candidates[0].path):
+        return False
+    try:
+        # The names of `resnet18` and `resnet50` differ only in a number too.
+        return _shapes(candidates[0]) == _shapes(candidates[-1])
+    except LayerlagError:
+        return True  # reported if the damaged one is chosen
+
+
+def _shapes(found: Identified) -> list[tuple[int, ...]]:
+    tensors = found.format.weights.read(found.path).tensors.values()
+    return sorted(tensor.shape for tensor in tensors if tensor.role != "optimiser")
 
 
 def _own_graph(found: Identified) -> Path | None:

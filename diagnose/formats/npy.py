@@ -40,6 +40,8 @@ def recognises(path: Path, head: bytes) -> bool:
 def read(path: Path) -> Checkpoint:
     with Reader(path) as reader:
         header = read_header(path, "the array", reader.file)
+        if header.dtype.kind in "SU":  # labels, which often lie beside a model
+            return Checkpoint(path, "npy", {}, notes=(f"{path.name} holds text, and no numbers.",))
         if not header.is_numeric:
             held = (
                 "pickled objects, which are never loaded"

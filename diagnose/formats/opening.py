@@ -60,7 +60,7 @@ def read_array(spec: str) -> np.ndarray:
         if name in checkpoint.tensors:
             return checkpoint.tensors[name].load()
     if not checkpoint.tensors:
-        raise LayerlagError(f"{path} holds no arrays. Save it again.")
+        raise LayerlagError(f"{path} holds no arrays of numbers. Give a file that does.")
     fault = "holds several arrays" if key is None else f"has no array {key!r}"
     raise LayerlagError(
         f"{path} {fault}. Its keys are {listed(checkpoint.tensors, 20)}. "

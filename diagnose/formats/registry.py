@@ -49,7 +49,9 @@ FORMATS = (
     Format("safetensors", (".safetensors",)),
     Format("shards", (".index.json",)),
     Format("npy", (".npy",), is_model=False),
-    Format("torch", (".pt", ".pth", ".ckpt")),
+    Format(
+        "torch", (".pt", ".pth", ".ckpt", ".pt.tar", ".pth.tar", "pytorch_model.bin", "adapter_model.bin")
+    ),
     Format("npz", (".npz",), "mxnet", _SYMBOL, is_model=False),
     Format("mxnet", (".params", ".nd"), "mxnet", _SYMBOL),
     Format("onnx", (".onnx",), "onnx"),

@@ -15,8 +15,14 @@ from layerlag.diagnose.formats.names import listed
 from layerlag.diagnose.formats.reader import decode_text, parse_json, read_text
 from layerlag.kernels.errors import LayerlagError
 
+_SNIFFED_BYTES = 1 << 20
+
 
 def recognises(path: Path, head: bytes) -> bool:
+    """Metadata comes first, and may fill `head`."""
+    if re.match(r'\s*\{\s*"metadata"', decode_text(head)):
+        with path.open("rb") as file:
+            head = file.read(_SNIFFED_BYTES)
     return bool(re.match(r'\s*\{.*"weight_map"\s*:', decode_text(head), re.DOTALL))
 
 

@@ -1,5 +1,6 @@
 """Walks protobuf's wire format in a file, to learn where values lie without reading them."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -96,6 +97,11 @@ def leading_fields(head: bytes) -> list[Field]:
             return []
         position = found[-1].end
     return found
+
+
+def is_label(head: bytes, field: Field) -> bool:
+    """Whether a field that starts in `head` could be a name. A nested message shows itself by its tags."""
+    return not re.search(rb"[\x00-\x08\x0e-\x1f]|\A\n", head[field.offset : field.end].rstrip(b"\0"))
 
 
 def payload(reader: Reader, field: Field) -> bytes:

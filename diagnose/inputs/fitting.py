@@ -126,7 +126,8 @@ def _readings(
         yield from_nhwc
     if first_is_colour:
         yield from_nchw
-    if missing == 1:  # grey pictures with no channel axis
+    # Grey pictures with no channel axis. One colour picture is not a stack of them, three pixels wide.
+    if missing == 1 and not (last_is_colour and None in declared[1:]):
         yield array[:, None], ()
         yield array[..., None], ()
 

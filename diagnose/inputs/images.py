@@ -90,6 +90,10 @@ def _decode(path: Path, mode: str) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as stored:
             image = ImageOps.exif_transpose(stored) or stored
+            if image.mode == "F":  # `convert` would turn one of 0 to 1 black
+                raise LayerlagError(
+                    f"{path} has floating-point pixels, whose range is unknown. Give them as a .npy array."
+                )
             if image.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale
                 image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
             return image.convert(mode)

@@ -123,9 +123,11 @@ def _file(path: Path, names: Collection[str], name: str) -> Source:
     if matched := [key for key in tensors if key == name or (key in names and not name)]:
         unused = tuple(key for key in tensors if key not in matched and not name)
         return Source(path.name, {key: tensors[key].load() for key in matched}, unused)
+    if not tensors:
+        raise LayerlagError(f"{path} holds no arrays of numbers. Give a file that does.")
     if len(tensors) != 1:
         raise LayerlagError(
-            f"{path} has the keys {listed(tensors) or '(none)'}, and the model's inputs are {listed(names)}. "
+            f"{path} has the keys {listed(tensors)}, and the model's inputs are {listed(names)}. "
             "Name the arrays after the inputs, or pick one with --input NAME=FILE:KEY."
         )
     return Source(path.name, {name: next(iter(tensors.values())).load()})

@@ -1,10 +1,10 @@
 """Assembles lowered layers into a graph, and leaves out those that can't run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from layerlag.diagnose.checkpoint import Tensor
+from layerlag.diagnose.checkpoint import Checkpoint, Tensor
 from layerlag.diagnose.graph import Constant, Graph, InputSpec, Node, Shape, Skipped
 from layerlag.diagnose.lowering.layer import OPSET, Layer, Unsupported, Value
 from layerlag.diagnose.lowering.names import Names
@@ -128,6 +128,16 @@ def output_of(layer: str, outputs: Sequence[Operand] | Unavailable, index: int) 
         if index < len(outputs)
         else Unavailable(f"output {index} of {layer}, which is not computed")
     )
+
+
+def unread_notes(graph: Path, checkpoint: Checkpoint | None, read: Container[str]) -> list[str]:
+    """Usually a head for training. But a graph cut off between two layers looks the same, and still runs."""
+    if not checkpoint or not (unread := [name for name in checkpoint.tensors if name not in read]):
+        return []
+    return [
+        f"{graph.name} has no layer for {len(unread):,} of the {len(checkpoint.tensors):,} stored tensors, "
+        f"starting with {unread[0]}, so they were not run."
+    ]
 
 
 def notes_on(stored: StoredWeights | None) -> list[str]:

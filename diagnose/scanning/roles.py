@@ -9,6 +9,8 @@ from layerlag.diagnose.checkpoint import Role, Tensor
 from layerlag.kernels.census import Census
 
 _STATISTIC = re.compile(r"(running|moving)[_.]?(mean|var|variance)$|[._]_(mean|variance)$", re.IGNORECASE)
+# What PyTorch's optimisers call their state, which keeps these names when flattened into another format.
+_OPTIMISER = re.compile(r"[./](exp_avg|(max_)?exp_avg_sq|momentum_buffer|square_avg)$")
 # One tiny value is as likely an epsilon as decay, and a few in a large tensor rarely meet a tiny activation.
 _FEWEST_TINY, _ALWAYS_MANY_TINY = 2, 100
 _MANY_TINY_SHARE = 0.001
@@ -20,6 +22,8 @@ def tensor_role(tensor: Tensor, graph_roles: Mapping[str, Role] | None = None) -
         return role
     if _STATISTIC.search(tensor.name):
         return "statistic"
+    if _OPTIMISER.search(tensor.name):
+        return "optimiser"
     return "filters" if len(tensor.shape) in (4, 5) and tensor.name.endswith("weight") else "weight"
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
-from layerlag.diagnose.formats.names import natural_key, series_key
+from layerlag.diagnose.formats.names import is_named_like_an_epoch, series_key, training_order
 from layerlag.diagnose.report.scan import FileScan, TensorScan, Trend, TrendPoint
 
 
@@ -13,7 +13,7 @@ def find_trends(files: Sequence[FileScan]) -> list[Trend]:
     by_name = _grouped([file for file in files if file.tensors], _numbered_name)
     by_folder = _grouped([group[0] for group in by_name if len(group) == 1], _numbered_folder)
     runs = [group for group in (*by_name, *by_folder) if len(group) > 1]
-    return [_trend(sorted(run, key=lambda file: natural_key(Path(file.path)))) for run in runs]
+    return [_trend(sorted(run, key=lambda file: training_order(Path(file.path)))) for run in runs]
 
 
 def _numbered_name(path: Path) -> Hashable:
@@ -21,7 +21,9 @@ def _numbered_name(path: Path) -> Hashable:
 
 
 def _numbered_folder(path: Path) -> Hashable:
-    return path.parent.parent, series_key(Path(path.parent.name, path.name))
+    # A pipeline keeps each of its models in a folder of its own, as in `checkpoint-500/unet/`.
+    home = next(filter(is_named_like_an_epoch, path.parents), path.parent).parent
+    return home, series_key(path.relative_to(home))
 
 
 def _grouped(files: Sequence[FileScan], key: Callable[[Path], Hashable]) -> list[list[FileScan]]:

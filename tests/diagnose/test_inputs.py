@@ -6,12 +6,13 @@ from PIL import Image
 
 from layerlag.diagnose import LayerlagError
 from layerlag.diagnose.cli.input_options import image_options
+from layerlag.diagnose.formats import open_model
 from layerlag.diagnose.formats.mxnet import params
 from layerlag.diagnose.graph import InputSpec
 from layerlag.diagnose.inputs import ImageOptions, generate_like, load_samples
 from layerlag.kernels.fpmode import Flush, flush_mode
 
-from support.checkpoints import assert_same_bits, decayed
+from support.checkpoints import assert_same_bits, conv_model, decayed, save_onnx
 
 
 def spec(name="x", shape=(None, 3, None, None), dtype=np.float32, **options):
@@ -49,6 +50,13 @@ def test_every_form_of_an_array_gives_the_same_feed(shape, array, conversions):
     assert_same_bits(sample.feeds["x"], BATCH)
     assert sample.feeds["x"].flags.c_contiguous and sample.feeds["x"].flags.aligned
     assert sample.conversions.get("x") == conversions
+
+
+def test_a_convolution_settles_the_layout_of_an_input_with_no_fixed_length(tmp_path):
+    model = conv_model()
+    for axis in model.graph.input[0].type.tensor_type.shape.dim:
+        axis.dim_param = "open"
+    assert_same_bits(feed(open_model(save_onnx(tmp_path / "net.onnx", model)).network.inputs, PIXELS), BATCH)
 
 
 def test_subnormals_survive_conversion_under_flushing():
@@ -120,6 +128,7 @@ def test_synthetic_inputs_suit_their_roles():
         ([spec(), spec("y", (None, None, 8, 8))], None, "1,3,8,8", "--shape NAME="),
         ([spec(), spec("y")], BATCH, None, "--input NAME=FILE"),
         ([spec()], np.ones((5, 5, 5, 5)), None, "has the shape 5,5,5,5"),
+        ([spec(shape=(None, 1, None, None))], PIXELS, None, "has the shape 6,8,3"),
         ([spec()], np.ones((0, 3, 5, 5)), None, "empty"),
         ([spec()], BATCH.astype(np.float64) * 1e300, None, "can't hold"),
         (TEXT_MODEL[:1], np.full((1, 2), 0.5), None, "can't hold"),
@@ -147,6 +156,12 @@ def test_every_kind_of_image_gives_the_same_feed(tmp_path):
         assert len(samples) == 5
         for sample in samples:
             assert_same_bits(sample.feeds["x"], np.tile(grey.astype(np.float32), (1, channels, 1, 1)))
+
+
+def test_floating_point_pixels_are_not_rounded_to_black(tmp_path):
+    Image.fromarray(BATCH[0, 0] / 255).save(tmp_path / "float.tif")
+    with pytest.raises(LayerlagError, match="floating-point pixels"):
+        load_samples([spec()], tmp_path / "float.tif")
 
 
 def test_image_options(tmp_path):

@@ -33,7 +33,7 @@ def edited(where, value):
 def write_run(folder, pattern="epoch-{}.safetensors"):
     for epoch in range(1, 13):
         path = folder / pattern.format(epoch)
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         late, early = (decayed((64,), subnormals=max(0, count)) for count in (20 * (epoch - 10), epoch - 8))
         save_safetensors(path, {"late": late, "early": early, "frozen": decayed()})
 
@@ -46,6 +46,7 @@ def write_run(folder, pattern="epoch-{}.safetensors"):
         ("conv.weight", edited((slice(None), 0), 1e-25), {"tiny-values": "suspect"}),
         ("epsilon", np.float32([1e-30]), {}),
         ("bn.running_var", decayed((8,)), {"batchnorm-statistics": "note"}),
+        ("optim.state.fc.weight.exp_avg_sq", decayed((8,)), {"optimiser-state": "note"}),
         ("half", decayed((8,), np.float16), {"float16-subnormals": "note"}),
         ("conv.weight", edited(slice(4, None), 0), {"dead-channels": "note"}),
         ("conv.weight", edited((slice(None), slice(1, None)), 0), {"unstructured-sparsity": "note"}),
@@ -94,7 +95,9 @@ def test_one_bad_file_does_not_stop_the_rest(tmp_path):
     assert "cut.onnx is truncated" in done.stderr and "pytorch_model.bin is a Git LFS" in done.stderr
 
 
-@pytest.mark.parametrize("pattern", ["epoch-{}.safetensors", "checkpoint-{}/model.safetensors"])
+@pytest.mark.parametrize(
+    "pattern", ["epoch-{}.safetensors", "checkpoint-{}/model.safetensors", "step_{}/unet/model"]
+)
 def test_a_training_run_names_where_the_decay_began(pattern, tmp_path):
     write_run(tmp_path, pattern)
     report = scan(tmp_path)
@@ -104,6 +107,29 @@ def test_a_training_run_names_where_the_decay_began(pattern, tmp_path):
     assert (trend.began_at, trend.tensor) == (str(tmp_path / pattern.format(9)), "early")
     screen = layerlag("scan", ".", cwd=tmp_path).stdout
     assert f"began in {pattern.format(9)}, in early" in screen and len(screen.splitlines()) <= 24
+
+
+def test_a_score_in_the_name_does_not_order_a_run(tmp_path):
+    for epoch, loss in enumerate((0.9, 0.5, 0.25)):
+        save_safetensors(tmp_path / f"loss={loss}-epoch={epoch}", {"w": decayed(subnormals=epoch)})
+    assert scan(tmp_path).trends[0].began_at == str(tmp_path / "loss=0.5-epoch=1")
+
+
+def test_what_lies_beside_models_is_not_taken_for_a_damaged_one(tmp_path):
+    others = {
+        "saved_model.pb": b"\x08\x01\x12\x05\x0a\x03abc",
+        "spiece.model": b"\x0a\x04\x0a\x02ab" * 3 + b"\x12\x05\x0a\x03abc",
+        "train.yaml": b'name: "net"\ninput_shape: [1, 3, 8, 8]\n',
+        "model.yaml": b"name: net\nlayers: {wide: 2}\n",
+    }
+    for name, data in others.items():
+        (tmp_path / name).write_bytes(data)
+    np.save(tmp_path / "labels.npy", ["cat", "dog"])
+    save_onnx(tmp_path / "net.onnx")
+    assert not scan(tmp_path).errors
+    (tmp_path / "pytorch_model.bin").write_bytes(bytes(100))
+    (tmp_path / "best.pth.tar").touch()
+    assert len(scan(tmp_path).errors) == 2
 
 
 def test_globs_lists_prefixes_and_threads_agree(tmp_path):

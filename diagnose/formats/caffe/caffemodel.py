@@ -27,6 +27,7 @@ class _LayerFields(NamedTuple):
 _CURRENT, _V1, _V0 = _LayerFields(1, 2, 7), _LayerFields(4, 5, 6), _LayerFields(1, 2, 50)
 _NET_LAYERS = {100: _CURRENT, 2: _V1}
 _V1_CONVOLUTION = 4
+_NET_NAME = 1
 # The net's name, inputs, input_dim, force_backward, state, debug_info and input_shape.
 _NET_HEADER = {
     *((number, wire.BYTES) for number in (1, 3, 4, 6, 8)),
@@ -58,6 +59,9 @@ def recognises(path: Path, head: bytes) -> bool:
             opening = wire.leading_fields(head[field.offset : min(field.end, field.offset + 2)])
             return all(inner.kind == wire.BYTES and inner.number <= 4 for inner in opening)
         if (field.number, field.kind) not in _NET_HEADER:
+            break
+        # A SentencePiece model and a TensorFlow graph have messages where a net has its name.
+        if field.number == _NET_NAME and not wire.is_label(head, field):
             break
     return False
 

@@ -15,7 +15,10 @@ from layerlag.kernels.errors import LayerlagError
 _BLANK = r"(?:\s|#[^\r\n]*+)*+"
 _NET_FIELD = "name|layers?|input|input_dim|input_shape|force_backward|state|debug_info|default_\\w+|mem_param"
 _OPENING = re.compile(rf"{_BLANK}(?:(?:{_NET_FIELD})\s*[:{{<]|\Z)")
-_LAYER = re.compile(rf"\blayers?{_BLANK}:?{_BLANK}[{{<]|\binput_(?:dim|shape)\b")
+_LAYER = re.compile(r"\blayers?\s*:?\s*(\[\s*)?[{<]")
+_INPUT = re.compile(r"""\binput\s*:[\s\[]*["'][^"']*+["'][\s\],;]*input_(dim|shape)\b""")
+# YAML opens in the same way, but leaves the quotes off.
+_BARE_NAME = re.compile(r"\s*(name|input)\s*:\s*\w")
 _SNIFFED_BYTES = 1 << 20
 
 # The old `layers` name their types in capitals. The rest map as INNER_PRODUCT does to InnerProduct.
@@ -36,12 +39,15 @@ _IGNORED = ("Silence", "Accuracy")
 
 
 def recognises_graph(path: Path, head: bytes) -> bool:
-    """A solver is no graph. A licence in comments may fill `head`."""
+    """A solver is no graph, nor is a configuration in YAML. A licence in comments may fill `head`."""
     if not _OPENING.match(decode_text(head)):
         return False
     with path.open("rb") as file:
         text = decode_text(file.read(_SNIFFED_BYTES))
-    return bool(_OPENING.match(text) and _LAYER.search(re.sub(r"#[^\r\n]*", "", text)))
+    text = re.sub(r"#[^\r\n]*", "", text)
+    if not _OPENING.match(text) or (_BARE_NAME.match(text) and path.suffix.lower() != ".prototxt"):
+        return False
+    return bool(_LAYER.search(text) or _INPUT.search(text))
 
 
 def read_net(path: Path) -> Net:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 __all__ = ["graph_tensors", "read", "read_model", "recognises", "recognises_graph", "write"]
 
 _IR_VERSION, _MODEL_VERSION = 1, 5
+# The producer's name and version. A TensorFlow SavedModel and a Caffe solver's state have messages there.
+_LABELS = (2, 3)
 _NEWEST_PLAUSIBLE_IR = _HIGHEST_PLAUSIBLE_FIELD = 40
 
 
@@ -28,6 +30,7 @@ def recognises(path: Path, head: bytes) -> bool:
         and 0 < versions[0] <= _NEWEST_PLAUSIBLE_IR
         and all(field.kind == wire.BYTES or field.number in (_IR_VERSION, _MODEL_VERSION) for field in found)
         and all(field.number <= _HIGHEST_PLAUSIBLE_FIELD for field in found)
+        and all(wire.is_label(head, field) for field in found if field.number in _LABELS)
     )
 
 

@@ -1,5 +1,6 @@
 """An ONNX file as a Graph: its structure in memory, and its tensors left in the file."""
 
+import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,21 @@ def read_network(path: Path) -> Network:
         overridable=frozenset(listed_inputs.intersection(hoister.constants)),
     )
     _check_complete(path, graph)
-    return Network(path, graph.inputs, lambda _shapes: graph)
+    return Network(path, [_with_channels(spec, graph) for spec in graph.inputs], lambda _shapes: graph)
+
+
+def _with_channels(spec: InputSpec, graph: Graph) -> InputSpec:
+    """A convolution fixes the channels that an export left open, and with them the layout."""
+    if not spec.shape or len(spec.shape) < 3 or spec.shape[1]:
+        return spec
+    for node in (node.proto for node in graph.nodes):
+        if node.op_type != "Conv" or node.domain or len(node.input) < 2 or node.input[0] != spec.name:
+            continue
+        weight = graph.constants.get(node.input[1])
+        if weight and len(filters := weight.load().shape) == len(spec.shape):
+            groups = next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
+            return dataclasses.replace(spec, shape=(spec.shape[0], filters[1] * groups, *spec.shape[2:]))
+    return spec
 
 
 def _check_complete(path: Path, graph: Graph) -> None:

@@ -29,7 +29,7 @@ from layerlag.diagnose.formats.torch.loading import load_weights_only
 from layerlag.diagnose.formats.torch.storages import LegacyStorages, ZipStorages
 from layerlag.kernels import floatbits
 
-_OPTIMISER = re.compile(r"(^|\.)((\w+_)?(optim|optimi[sz]ers?|opt)(_\w+)?\.|state\.\d+\.)", re.IGNORECASE)
+_OPTIMISER_KEY = re.compile(r"(\w+_)?optimi[sz]ers?(_\w+)?", re.IGNORECASE)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -45,24 +45,32 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     offsets = places.offsets([storage.nbytes() for storage in storages])
     offset_of = {s.data_ptr(): offset for s, offset in zip(storages, offsets, strict=True) if s.nbytes()}
     tensors: dict[str, Tensor] = {}
-    for name, value in _named_tensors(path, content, (), set()):
+    for name, value, role in _named_tensors(path, content, (), set()):
         check_limit(path, "tensors or more", len(tensors) + 1, MAX_TENSORS)
         name = unique_name(name or path.stem, tensors)
-        tensors[name] = _tensor(path, name, _stored_values(value), offset_of)
+        tensors[name] = _tensor(path, name, _stored_values(value), offset_of, role)
     return tensors
 
 
 def _named_tensors(
-    path: Path, value: Any, keys: tuple[str, ...], seen: set[int]
-) -> Iterator[tuple[str, Any]]:
+    path: Path, value: Any, keys: tuple[str, ...], seen: set[int], role: Role | None = None
+) -> Iterator[tuple[str, Any, Role | None]]:
     if isinstance(value, torch.Tensor):
         if not value.is_meta:
-            yield ".".join(keys), value
+            yield ".".join(keys), value, role
     elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
         check_limit(path, "levels of nesting", len(keys), MAX_NESTING)
         seen.add(id(value))
+        role = "optimiser" if _is_optimiser(value, keys) else role
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _named_tensors(path, item, (*keys, str(key)), seen)
+            yield from _named_tensors(path, item, (*keys, str(key)), seen, role)
+
+
+def _is_optimiser(container: Any, keys: tuple[str, ...]) -> bool:
+    """By the container, never by a tensor's own name: a model's layers may be called `opt_proj`."""
+    if isinstance(container, Mapping) and "state" in container and "param_groups" in container:
+        return True
+    return bool(keys and _OPTIMISER_KEY.fullmatch(keys[-1]))
 
 
 def _stored_values(value: Any) -> Any:
@@ -71,9 +79,8 @@ def _stored_values(value: Any) -> Any:
     return value._values() if value.layout == torch.sparse_coo else value.values()
 
 
-def _tensor(path: Path, name: str, value: Any, offset_of: Mapping[int, int]) -> Tensor:
+def _tensor(path: Path, name: str, value: Any, offset_of: Mapping[int, int], role: Role | None) -> Tensor:
     dtype, shape = _dtype(value), checked_shape(path, name, list(value.shape))
-    role: Role | None = "optimiser" if _OPTIMISER.search(name) else None
     if not math.prod(shape):
         return Tensor(name, dtype, shape, partial(np.empty, shape, dtype), role=role)
     storage, strides = value.untyped_storage(), tuple(value.stride())

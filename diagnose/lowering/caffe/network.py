@@ -14,6 +14,7 @@ from layerlag.diagnose.lowering.builder import (
     Unavailable,
     notes_on,
     output_of,
+    unread_notes,
 )
 from layerlag.diagnose.lowering.caffe.net import Net, NetInput, NetLayer
 from layerlag.diagnose.lowering.caffe.rules import LOSSES, POST_PROCESSING, RULES
@@ -30,7 +31,10 @@ def bind(net: Net, checkpoint: Checkpoint | None) -> Model:
     read = _blobs_read(net)
     inputs = [_input_spec(net, each, tensors) for each in net.inputs if each.name in read]
     network = Network(net.path, inputs, partial(_lower, net, stored), seeded_weights=not stored)
-    return Model(checkpoint or Checkpoint(net.path, "caffe", {}), network, notes_on(stored))
+    layers = {source.name for source in net.layers}
+    placed = {name for name in tensors if name.rpartition("[")[0] in layers}
+    notes = [*unread_notes(net.path, checkpoint, placed), *notes_on(stored)]
+    return Model(checkpoint or Checkpoint(net.path, "caffe", {}), network, notes)
 
 
 def _lower(net: Net, stored: StoredWeights | None, shapes: Mapping[str, Shape]) -> Graph:

@@ -14,6 +14,7 @@ from layerlag.diagnose.lowering.builder import (
     Unavailable,
     notes_on,
     output_of,
+    unread_notes,
 )
 from layerlag.diagnose.lowering.layer import Layer, Unsupported, Value
 from layerlag.diagnose.lowering.mxnet.inputs import input_specs
@@ -40,7 +41,8 @@ def bind(symbol: Symbol, checkpoint: Checkpoint | None) -> Model:
     stored = StoredWeights(checkpoint.path, tensors) if checkpoint else None
     inputs = input_specs(symbol, kinds, shape_of)
     network = Network(symbol.path, inputs, partial(_lower, symbol, kinds, stored), seeded_weights=not stored)
-    notes = [*_respelling_notes(tensors), *notes_on(stored)]
+    placed = {tensor.name for tensor in tensors.values()}
+    notes = [*_respelling_notes(tensors), *unread_notes(symbol.path, checkpoint, placed), *notes_on(stored)]
     return Model(checkpoint or Checkpoint(symbol.path, "mxnet", {}), network, notes)
 
 

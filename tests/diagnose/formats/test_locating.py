@@ -1,5 +1,6 @@
 """From what users type to a model's files."""
 
+import json
 import shutil
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from layerlag.diagnose import LayerlagError
 from layerlag.diagnose.formats import open_model, write_cleaned
 
-from support.checkpoints import decayed, save_caffe, save_mxnet, save_onnx
+from support.checkpoints import decayed, save_caffe, save_mxnet, save_onnx, save_safetensors, save_shards
 from support.mxnet_files import CONV, write_symbol, write_weights
 
 
@@ -52,6 +53,35 @@ def test_different_models_are_never_chosen_between(tmp_path):
     with pytest.raises(LayerlagError, match=r"several models: v1-0000\.params, v2-0000\.params"):
         open_model(tmp_path)
     assert names(open_model(tmp_path / "v1")) == ("v1-0000.params", "v1-symbol.json")
+
+
+def test_epochs_are_told_from_sizes_of_a_model(tmp_path):
+    for depth in (18, 50):
+        save_safetensors(tmp_path / f"resnet{depth}.safetensors", {"w": decayed((depth,))})
+    with pytest.raises(LayerlagError, match="several models"):
+        open_model(tmp_path)
+    for epoch, loss in ((9, 0.5), (10, 0.4)):
+        save_onnx(tmp_path / f"loss{loss}_epoch{epoch}.onnx")
+    assert open_model(tmp_path).checkpoint.path.name == "loss0.4_epoch10.onnx"
+
+
+def test_an_index_with_long_metadata(tmp_path):
+    index = save_shards(tmp_path)
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"metadata": {"card": "x" * 9000}}))
+    assert open_model(tmp_path).checkpoint.path == index
+
+
+def test_weights_that_the_graph_leaves_out_are_named(tmp_path):
+    graph = tmp_path / "graph.json"
+    write_symbol(graph, [CONV])
+    write_weights(tmp_path / "a.params", fc_weight=(2, 2))
+    assert "Passed over a.params" in open_model(graph).notes[0]
+    write_weights(tmp_path / "a.params", conv_weight=(4, 3, 3, 3), fc_weight=(2, 2))
+    assert "no layer for 1 of the 2 stored tensors, starting with fc_weight" in open_model(graph).notes[0]
+    weights = save_caffe(tmp_path)
+    assert not open_model(weights).notes
+    weights.with_suffix(".prototxt").write_text('input: "x" layer { type: "ReLU" bottom: "x" top: "y" }')
+    assert "has no layer for" in open_model(weights).notes[0]
 
 
 def test_half_a_pair(tmp_path):

@@ -111,6 +111,14 @@ def test_a_cut_is_refused(zipped, tmp_path):
             open_checkpoint(path)
 
 
+def test_only_an_optimisers_state_is_excused(tmp_path):
+    names = ["opt_proj.weight", "opt.decoder.weight", "rnn.state.0.weight"]
+    content = {name: torch.from_numpy(decayed((4,))) for name in names}
+    content["adagrad"] = {"state": {0: {"sum": torch.from_numpy(decayed((4,)))}}, "param_groups": []}
+    (file,) = scan(save(content, tmp_path / "net.pt", True)).files
+    assert {tensor.name for tensor in file.suspects} == set(names)
+
+
 def test_sparse_tensors_cycles_and_deep_nesting(tmp_path):
     cycle = [torch.from_numpy(decayed((5,))).to_sparse()]
     cycle.append(cycle)
