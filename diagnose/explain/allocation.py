@@ -18,6 +18,8 @@ _CODE = "allocation"
 _MOST_BYTES = 64 << 20
 # Outputs are worth a trial where writing them takes this share of the model.
 _COSTLY_OUTPUTS = 0.1
+# An allocator recycles smaller blocks, so binding them would time only the call from Python.
+_LEAST_OUTPUT_BYTES = 128 << 10
 
 
 def buffer_cost(lab: Lab) -> BufferCost | None:
@@ -76,7 +78,9 @@ def fresh_outputs(lab: Lab) -> Iterator[Outcome]:
     model = lab.model
     outputs = model.plan.graph.outputs
     size = sum(map(model.size_in_bytes, outputs))
-    costly = size / model.machine.gb_per_second / 1e9 >= _COSTLY_OUTPUTS * model.seconds
+    costly = size >= max(
+        _LEAST_OUTPUT_BYTES, _COSTLY_OUTPUTS * model.seconds * model.machine.gb_per_second * 1e9
+    )
     if not (
         costly and all(model.dtype(name).kind in "fiub" for name in outputs) and lab.affords_whole_model()
     ):

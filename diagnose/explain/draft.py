@@ -20,6 +20,7 @@ class Draft:
     def __init__(self, model: Profiled) -> None:
         self.model = model
         self.blocked_layout = True  # whether the engine may keep channels in vector-sized blocks
+        self.overridable = set(model.plan.graph.overridable)  # the weights that are listed as inputs
         self._nodes: dict[Step, onnx.NodeProto] = {}
         self._before: defaultdict[Step, list[onnx.NodeProto]] = defaultdict(list)
         self._after: defaultdict[Step, list[onnx.NodeProto]] = defaultdict(list)
@@ -54,6 +55,8 @@ class Draft:
             return np.ascontiguousarray(change(old), old.dtype)
 
         self._constants[name := self.new_name()] = changed
+        if node.input[index] in self.overridable:
+            self.overridable.add(name)
         node.input[index] = name
 
     def set_attribute(self, step: Step, name: str, value: Any) -> None:
@@ -98,7 +101,9 @@ class Draft:
             for name in sorted(read)
             if name in self._constants or name in source.constants
         }
-        return Graph(nodes, constants, inputs, outputs, source.graph.opsets, source.graph.functions)
+        opsets, functions = source.graph.opsets, source.graph.functions
+        listed = frozenset(self.overridable)
+        return Graph(nodes, constants, inputs, outputs, opsets, functions, overridable=listed)
 
 
 @dataclass(frozen=True)

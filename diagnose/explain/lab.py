@@ -102,7 +102,8 @@ class Lab:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         with tempfile.TemporaryDirectory() as folder:  # the session maps the weights from it
             graph = draft.graph(window.steps, window.inputs, window.outputs)
-            yield ort_session.open_session(ort_session.write_model(graph, Path(folder)), options)
+            path = ort_session.write_model(graph, Path(folder), overridable=True)
+            yield ort_session.open_session(path, options)
 
     def compare(self, window: Window, sites: Sequence[Site], brief: bool) -> tuple[Timings, float]:
         """The arms `before` and `after`, and the error. Raises CannotRun unless the change is sound."""

@@ -11,6 +11,7 @@ from layerlag.diagnose.explain.draft import Draft, Proposal, Site
 from layerlag.diagnose.explain.outcome import named
 from layerlag.diagnose.explain.profiled import Profiled
 from layerlag.diagnose.explain.projection import BIAS, WEIGHT, is_padded
+from layerlag.diagnose.explain.proposals.listed_weights import is_listed_norm
 from layerlag.diagnose.render.text import duration
 
 # Dividing a shift by a smaller scale would round the signal away.
@@ -56,7 +57,8 @@ def propose(model: Profiled) -> Iterator[Proposal]:
         change="folding the scales into the neighbouring weights",
         fix="Fold each scale into the weights of the layer next to it, and each shift into its bias.",
         sites=list(sites.values()),
-        quiet=not normalises,
+        # BatchNorm whose weights are inputs has a plainer cure, in listed_weights.
+        quiet=not any(chain.normalises and not any(map(is_listed_norm, chain.steps)) for chain in chains),
     )
 
 

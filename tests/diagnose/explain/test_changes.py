@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -11,7 +12,9 @@ from onnx import numpy_helper
 from layerlag.diagnose.analysis.attribution import EngineNode, Profile
 from layerlag.diagnose.engines.ort_session import open_session, session_options
 from layerlag.diagnose.explain.draft import Draft
+from layerlag.diagnose.explain.lab import Lab
 from layerlag.diagnose.explain.proposals import propose, reorders
+from layerlag.diagnose.explain.window import whole_model
 from layerlag.diagnose.graph import to_onnx
 
 from support.explained import Net, profiled
@@ -272,3 +275,22 @@ def test_a_flaw_is_told_with_its_cost_even_where_no_change_can_be_built(tmp_path
     net.add("Softmax", net.relu(net.conv(net.relu(flaw(net)), 32, 32)))
     told = [each for each in propose(profiled(net.save(tmp_path / "net.onnx"))) if not each.quiet]
     assert any(each.code == code and "measured" in each.observation for each in told)
+
+
+def test_weights_that_are_inputs_stay_so_in_every_trial_but_the_one_that_cures_it(tmp_path):
+    net = Net(1, 8, 28, 28)
+    net.batchnorm(net.conv("x", 8, 8), 8)
+    file = onnx.load(path := net.save(tmp_path / "net.onnx"))
+    file.graph.input.extend(
+        onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims)
+        for each in file.graph.initializer
+    )
+    onnx.save(file, path)
+    model = profiled(path)
+
+    def listed(sites):
+        with Lab(model, thorough=False).session(whole_model(model), sites) as session:
+            return len(session.get_overridable_initializers())
+
+    proposals = [each for each in propose(model) if each.code == "unfused-batchnorm"]
+    assert (listed([]), [listed(each.sites) for each in proposals]) == (6, [2, 0])
