@@ -24,7 +24,9 @@ from layerlag.diagnose.graph import to_onnx
 from layerlag.diagnose.inputs import ImageOptions, load_samples
 
 BASELINE = """
-import sys, numpy, onnxruntime
+import os, sys
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # as in layerlag's workers
+import numpy, onnxruntime
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads, options.enable_profiling = 1, True
 session = onnxruntime.InferenceSession(sys.argv[1], options)

@@ -49,7 +49,9 @@ class FileSource:
 def file_source(model: object, graph: str | PathLike[str] | None) -> FileSource:
     if not isinstance(model, str | PathLike):
         raise LayerlagError(
-            f"A model is a path or a torch.nn.Module, not a {type(model).__name__}. Save it first."
+            f"Expected a model's path, and got {type(model).__name__}. Save it to a file first: "
+            "only diagnose, "
+            "clean and assert_fast also take a torch.nn.Module."
         )
     return FileSource(Path(model), Path(graph) if graph else None)
 

@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+# Tests also load onnxruntime themselves, as a reference.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):

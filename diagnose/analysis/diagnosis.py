@@ -85,7 +85,9 @@ def summarise(
         leading = None
     return Summary(
         engine="onnxruntime",
-        verdict=verdict.verdict(survey, causes, target, leading),
+        verdict=verdict.NO_WEIGHTS
+        if study.subject.network.seeded_weights
+        else verdict.verdict(survey, causes, target, leading),
         subnormal_ops=survey.subnormal_ops,
         projected_slowdown=survey.slowdown(target),
         projected_clean_seconds=survey.clean_seconds(target),

@@ -28,10 +28,11 @@ class Subject:
         self.source = source
         self.model = model or source.open()
         if self.model.network is None:
+            paired = self.model.checkpoint.format in ("caffe", "mxnet")
+            step = "Name its graph with --graph FILE" if paired else "Name its PyTorch model with --module"
             raise LayerlagError(
                 f"{source.name} holds weights and no graph, so there are no layers to run. "
-                "Name the graph with "
-                "--graph FILE, or a PyTorch model with --module; `layerlag scan` needs neither."
+                f"{step}, or use `layerlag scan`."
             )
         self.network: Network = self.model.network
         self._latest: tuple[dict[str, Shape], Plan] | None = None

@@ -18,6 +18,9 @@ from layerlag.diagnose.torch_module.source import ModuleSource
 
 # Between a hardware count at 8 lanes and a good simulation at 16.
 _MOST_HONEST_GAP = 2.5
+NO_WEIGHTS = (
+    "This graph has no weights, so it ran on seeded ones: layout and times hold, subnormals are unknown."
+)
 
 
 def verdict(survey: Survey, causes: Sequence[Cause], target: Target, measured: float | None) -> str:

@@ -17,14 +17,21 @@ from layerlag.kernels.errors import LayerlagError
 VERBS = ("demo", "scan", "diagnose", "compare", "clean", "replay", "machine", "bench", "report")
 
 
+class _Interrupted(BaseException):
+    """Unwinding removes temporary files and stops the workers."""
+
+
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    # Unwinding removes temporary files and stops the workers.
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, _interrupt)
     try:
         _build_app(sys.argv[1:2])(prog_name="layerlag")
+    except _Interrupted as interruption:
+        print("Interrupted before the work was finished.", file=sys.stderr)
+        sys.exit(128 + interruption.args[0])
     except LayerlagError as error:
         _fail(str(error))
     except OSError as error:
@@ -34,6 +41,10 @@ def main() -> None:
     except Exception as error:
         # Exit 1 means a finding, so a fault of ours must not end that way.
         _fail(f"Unexpected {type(error).__name__}: {error}\nSet LAYERLAG_DEBUG=1 to see where it came from.")
+
+
+def _interrupt(number: int, _frame: object) -> NoReturn:
+    raise _Interrupted(number)
 
 
 def _build_app(first_argument: list[str]) -> typer.Typer:

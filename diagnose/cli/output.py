@@ -1,5 +1,6 @@
 """How a command's report leaves the program: progress, stdout, files and the exit code."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,10 +64,13 @@ class Output:
             self._print(report)
 
     def _print(self, report: Report) -> None:
-        if self.as_json:
-            sys.stdout.write(report.to_json() + "\n")
-        else:
-            print_report(stdout_console(), report, self.everything)
+        with (console := stdout_console()).capture() as captured:
+            if not self.as_json:
+                print_report(console, report, self.everything)
+        try:
+            print(report.to_json() + "\n" if self.as_json else captured.get(), end="", flush=True)
+        except BrokenPipeError:  # as with `| head`; the exit code must still be the report's
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def _write_files(self, report: Report) -> None:
         if self.html:

@@ -27,9 +27,14 @@ def scan(
     A file that can't be read goes into the report's `errors`. If none can, LayerlagError is raised.
     `jobs` is the number of threads, and `scheduler` the address of a Dask cluster to use in their place.
     """
-    given = [
-        os.fspath(p) for item in paths for p in ([item] if isinstance(item, str | os.PathLike) else item)
-    ]
+    try:
+        given = [
+            os.fspath(p) for item in paths for p in ([item] if isinstance(item, str | os.PathLike) else item)
+        ]
+    except TypeError:
+        raise LayerlagError(
+            "scan takes paths. For arrays and tensors in memory, use layerlag.probes.census."
+        ) from None
     if not given:
         raise LayerlagError("There is nothing to scan. Give a file, a folder or a glob.")
     if jobs is not None and jobs < 1:

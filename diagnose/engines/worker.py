@@ -27,8 +27,10 @@ from layerlag.kernels.fpmode import Flush, set_flush
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# The FP mode and flags belong to a thread, so every library must compute on the calling one.
-_ONE_THREAD = {
+_SETTINGS = {
+    # Its official builds otherwise report each session to their maker, and leave files behind.
+    "ORT_DISABLE_TELEMETRY": "1",
+    # The FP mode and flags belong to a thread, so every library must compute on the calling one.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -82,7 +84,7 @@ class _Worker:
                 stdout=self._log,
                 stderr=None if os.environ.get("LAYERLAG_DEBUG") else self._log,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **_ONE_THREAD},
+                env={**os.environ, **_SETTINGS},
             )
         self._channel = Connection(ours.detach())
 
@@ -143,7 +145,7 @@ def serve(engine: str, descriptor: int) -> None:
             try:
                 os.chdir(folder)
                 os.environ.clear()
-                os.environ.update({**environment, **_ONE_THREAD})
+                os.environ.update({**environment, **_SETTINGS})
                 set_flush(Flush.OFF)
                 channel.send(("result", function(*args, **kwargs)))
             except Exception as error:

@@ -137,7 +137,7 @@ def print_causes(console: Console, report: Diagnosis, everything: bool) -> None:
         fitted_table(console, ("cause", "share", "channels", "path"), rows, (1, 2), spare=("channels",))
     )
     if rest := report.causes[len(causes) :]:
-        console.print(plain(f"and {len(rest)} more, with at most {percent(rest[0].share)} each", "dim"))
+        console.print(plain(f"and {len(rest)} more, the largest with {percent(rest[0].share)}", "dim"))
 
 
 def _path(cause: Cause, ops: dict[str, str]) -> str:

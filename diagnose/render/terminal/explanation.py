@@ -5,7 +5,7 @@ from rich.console import Console
 from layerlag.diagnose.render.terminal.parts import print_findings, table
 from layerlag.diagnose.render.text import duration, percent, plain, times
 from layerlag.diagnose.report.diagnosis import Diagnosis
-from layerlag.diagnose.report.explanation import Explanation, TimeAccount
+from layerlag.diagnose.report.explanation import Explanation
 
 _MOST_FINDINGS = 3
 
@@ -23,20 +23,21 @@ def render_explanation(console: Console, report: Diagnosis, everything: bool) ->
     if rest := [finding.code for finding in findings if finding not in shown]:
         console.print(plain(f"--all also shows: {', '.join(rest)}.", "dim"))
     if report.explanation and report.explanation.account.layer_seconds:
-        _print_account(console, report.explanation.account)
+        _print_account(console, report.explanation)
         if everything:
             _print_roofline(console, report.explanation)
             _print_experiments(console, report.explanation)
 
 
-def _print_account(console: Console, account: TimeAccount) -> None:
+def _print_account(console: Console, explanation: Explanation) -> None:
+    account = explanation.account
     shares = ", ".join(
         f"{percent(seconds / account.layer_seconds)} by {bound}"
         for bound, seconds in account.seconds_by_bound.items()
         if seconds
     )
     sums = f"{duration(account.layer_seconds)} (the model: {duration(account.model_seconds)})"
-    console.print(plain(f"The layers add up to {sums}, bound {shares}.", "dim"))
+    console.print(plain(f"In {explanation.engine}, the layers add up to {sums}, bound {shares}.", "dim"))
 
 
 def _print_roofline(console: Console, explanation: Explanation) -> None:

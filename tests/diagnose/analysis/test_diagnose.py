@@ -8,7 +8,7 @@ import onnx
 import pytest
 from rich.console import Console
 
-from layerlag.diagnose import LayerlagError, assert_fast, diagnose
+from layerlag.diagnose import LayerlagError, assert_fast, compare, diagnose, scan
 from layerlag.diagnose.render.terminal import print_report
 
 from support.cli import layerlag, layerlag_json, refusal
@@ -139,6 +139,12 @@ def test_assert_fast_names_the_layer_the_tensor_and_the_fix(tmp_path):
 def test_bad_options(tmp_path, options, message):
     with pytest.raises(LayerlagError, match=message):
         diagnose(slope_net().save(tmp_path), **options)
+
+
+def test_an_object_in_place_of_a_path_is_one_error():
+    for command in (diagnose, scan, lambda model: compare(model, model)):
+        with pytest.raises(LayerlagError, match="path"):
+            command(object())
 
 
 def test_a_layer_that_refuses_its_input_is_named(tmp_path):
