@@ -12,7 +12,7 @@ from layerlag.diagnose.inputs import Sample
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.cleaning import Change
 from layerlag.kernels import floatbits
-from layerlag.kernels.census import census
+from layerlag.kernels.census import count_small
 
 
 @dataclass(frozen=True)
@@ -51,5 +51,4 @@ def changes_made(checkpoint: Checkpoint, thresholds: Mapping[str, float]) -> lis
 def _below(values: np.ndarray, threshold: float) -> int:
     if threshold < floatbits.smallest_normal(values.dtype):
         return int(np.count_nonzero(floatbits.nonzero_below(values, threshold)))
-    counts = census(values, threshold)
-    return counts.subnormal + counts.tiny
+    return count_small(values, threshold)

@@ -87,6 +87,19 @@ def values_read(node: onnx.NodeProto) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def rename_values(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
+    """In place, and inside its subgraphs too."""
+    node.input[:] = [names.get(name, name) for name in node.input]
+    node.output[:] = [names.get(name, name) for name in node.output]
+    for body in subgraphs(node):
+        for value in (*body.input, *body.output):
+            value.name = names.get(value.name, value.name)
+        for tensor in body.initializer:
+            tensor.name = names.get(tensor.name, tensor.name)
+        for inner in body.node:
+            rename_values(inner, names)
+
+
 def to_onnx(graph: Graph) -> onnx.ModelProto:
     """A self-contained model. It holds a copy of every constant, so it suits graphs under 2 GB."""
     read = {name for node in graph.nodes for name in values_read(node.proto)} | set(graph.outputs)

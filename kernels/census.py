@@ -44,6 +44,12 @@ def census(array: np.ndarray, tiny_below: float = floatbits.TINY) -> Census:
     return total
 
 
+def count_small(array: np.ndarray, threshold: float) -> int:
+    """How many values are subnormal, or nonzero and below `threshold`."""
+    counts = census(array, threshold)
+    return counts.subnormal + counts.tiny
+
+
 def exponent_histogram(array: np.ndarray) -> dict[int, int]:
     """How many finite, nonzero values have each floor(log2(|value|)), subnormals at their true exponent."""
     mantissa, bias = floatbits.mantissa_bits(array.dtype), floatbits.exponent_bias(array.dtype)

@@ -6,7 +6,7 @@ import numpy as np
 
 import layerlag.kernels._native as native
 from layerlag.kernels import floatbits
-from layerlag.kernels.census import census
+from layerlag.kernels.census import count_small
 
 _ROUNDS_TO_ZERO = 2.0**-150
 # Sums of larger products reach the subnormal range only by a rare cancellation.
@@ -71,8 +71,7 @@ def holds_below(value: object, threshold: float) -> bool:
     """
     if not isinstance(value, np.ndarray) or value.dtype == np.float16 or not floatbits.is_float(value.dtype):
         return False
-    counts = census(value, threshold)
-    return counts.subnormal + counts.tiny > 0
+    return count_small(value, threshold) > 0
 
 
 def least_magnitudes(array: np.ndarray, axis: int | None = None) -> np.ndarray:

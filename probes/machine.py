@@ -4,13 +4,12 @@ import contextlib
 import hashlib
 import json
 import math
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import psutil
 
-from layerlag.kernels.cache import cache_folder
+from layerlag.kernels.cache import cache_folder, write_cached
 from layerlag.kernels.fpmode import Flush, get_flush
 from layerlag.kernels.isa import active_isa, host_lanes
 from layerlag.probes.cpu import allowed_cpus, cpu_identity, cpu_name, cpu_quota
@@ -94,15 +93,9 @@ def cache_path(subject: str) -> Path:
 
 
 def store(path: Path, facts: dict) -> None:
-    """Write a cache file whole or not at all. A cache that can't be written is no error."""
-    partial = path.with_suffix(f".{os.getpid()}.partial")
+    """A cache that can't be written is no error."""
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_text(json.dumps(facts, indent=1))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_cached(path, json.dumps(facts, indent=1))
 
 
 def _measure_and_store(path: Path) -> _Measurements:

@@ -70,12 +70,12 @@ class Attribution:
         """The original node that an optimised one stands for."""
         if _is_conversion(node):
             return None
-        if (stem := node.name.partition("/")[0]) in self._by_name and (
-            stem == node.name or node.op_type in _HEAVY
-        ):
-            named = self._by_name[stem]  # a product may be named after a node that it absorbed
-            if stem == node.name or standard_op(named.proto) in _HEAVY:
-                return named
+        if node.name in self._by_name:
+            return self._by_name[node.name]
+        named = self._by_name.get(node.name.partition("/")[0])
+        # A fused product's name may begin with that of the product, or of a node that it absorbed.
+        if named and node.op_type in _HEAVY and standard_op(named.proto) in _HEAVY:
+            return named
         blocked = _BLOCKED_NAME.fullmatch(node.name)
         names = [blocked[1], blocked[1] + (blocked[2] or "")] if blocked else []
         last = next(
@@ -95,8 +95,8 @@ class Attribution:
 
     def _claim_upstream(self, anchor: Node, boundary: set[str]) -> None:
         """A fused pattern such as Gelu takes all that lies between its inputs and it."""
-        waiting = [anchor]
-        while waiting and boundary.intersection(self._producers):
+        waiting = [anchor] if any(name in self._producers for name in boundary) else []
+        while waiting:
             for name in set(waiting.pop().proto.input) - boundary:
                 producer = self._producers.get(name)
                 if producer and producer.proto.name not in self._owners:

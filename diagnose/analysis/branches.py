@@ -1,7 +1,6 @@
 """Replaces each If by the branch that an input takes, so that the layers inside are diagnosed one by one."""
 
 from collections import deque
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +12,7 @@ from layerlag.diagnose.analysis.plan import make_plan
 from layerlag.diagnose.analysis.steps import attribute, standard_op
 from layerlag.diagnose.analysis.walk import Walk
 from layerlag.diagnose.engines.protocol import CannotRun
-from layerlag.diagnose.graph import Constant, Feeds, Graph, Node, subgraphs
+from layerlag.diagnose.graph import Constant, Feeds, Graph, Node, rename_values
 
 
 def inline_branches(graph: Graph, feeds: Feeds, executor: Executor) -> Graph:
@@ -63,21 +62,9 @@ def _splice(owner: Node, body: onnx.GraphProto, constants: dict[str, Constant]) 
     for index, original in enumerate(body.node):
         proto = onnx.NodeProto()
         proto.CopyFrom(original)
-        _rename(proto, names)
+        rename_values(proto, names)
         nodes.append(Node(proto.name or f"{owner.layer}/{proto.op_type}_{index}", proto.op_type, proto))
     for inner, outer in zip(body.output, owner.proto.output, strict=False):
         copy = helper.make_node("Identity", [names.get(inner.name, inner.name)], [outer])
         nodes.append(replace(owner, proto=copy))
     return nodes
-
-
-def _rename(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
-    node.input[:] = [names.get(name, name) for name in node.input]
-    node.output[:] = [names.get(name, name) for name in node.output]
-    for body in subgraphs(node):
-        for value in (*body.input, *body.output):
-            value.name = names.get(value.name, value.name)
-        for tensor in body.initializer:
-            tensor.name = names.get(tensor.name, tensor.name)
-        for inner in body.node:
-            _rename(inner, names)

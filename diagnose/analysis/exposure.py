@@ -15,7 +15,7 @@ from layerlag.diagnose.analysis.folding import batchnorm_scale, fold
 from layerlag.diagnose.analysis.plan import Plan, make_plan
 from layerlag.diagnose.analysis.steps import Call, Step
 from layerlag.kernels import floatbits
-from layerlag.kernels.census import census
+from layerlag.kernels.census import count_small
 from layerlag.kernels.counting import holds_below, least_magnitudes
 
 # Another input may bring an activation this much nearer to zero than any that was seen.
@@ -70,8 +70,9 @@ def _near_values(array: np.ndarray, bound: float) -> int:
     if array.dtype == np.float16 or not floatbits.is_float(array.dtype):
         return 0
     # float64 has a range of its own, far below.
-    counts = census(array, floatbits.smallest_normal(array.dtype) * MARGIN if array.itemsize == 8 else bound)
-    return counts.subnormal + counts.tiny
+    return count_small(
+        array, floatbits.smallest_normal(array.dtype) * MARGIN if array.itemsize == 8 else bound
+    )
 
 
 def _near_products(a: np.ndarray, b: np.ndarray) -> int:

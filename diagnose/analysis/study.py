@@ -10,7 +10,7 @@ from layerlag.diagnose.analysis.survey import Survey, survey
 from layerlag.diagnose.analysis.suspects import suspects
 from layerlag.diagnose.graph import Feeds, Shape
 from layerlag.diagnose.inputs import Sample, Samples, load_samples
-from layerlag.diagnose.model import Model, Network
+from layerlag.diagnose.model import Network
 from layerlag.diagnose.options import Options
 from layerlag.diagnose.progress import announce
 from layerlag.diagnose.render.text import counted
@@ -23,10 +23,10 @@ from layerlag.kernels.floatbits import TINY
 class Subject:
     """Plans a model for any input, lowering it once for each set of shapes."""
 
-    def __init__(self, source: Source, model: Model | None = None) -> None:
+    def __init__(self, source: Source) -> None:
         announce(f"Reading {source.name}")
         self.source = source
-        self.model = model or source.open()
+        self.model = source.open()
         if self.model.network is None:
             paired = self.model.checkpoint.format in ("caffe", "mxnet")
             step = "Name its graph with --graph FILE" if paired else "Name its PyTorch model with --module"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -39,7 +40,7 @@ class Survey:
     readings: Sequence[Reading]
     values: Mapping[str, InputSpec]  # the type and shape of each activation
 
-    @property
+    @cached_property
     def subnormal_ops(self) -> int:
         return sum(reading.count.ops for reading in self.readings)
 

@@ -9,7 +9,7 @@ from layerlag.diagnose.analysis.suspects import suspects
 from layerlag.diagnose.analysis.walk import SMALL, Variation, Walk, calls
 from layerlag.diagnose.graph import Feeds
 from layerlag.kernels import floatbits
-from layerlag.kernels.census import census
+from layerlag.kernels.census import count_small
 
 _LADDER = (floatbits.SMALLEST_NORMAL, *(float(f"1e{exponent}") for exponent in range(-36, -8, 2)), SMALL)
 _MOST_JOINT_ROUNDS = 4
@@ -115,8 +115,7 @@ def _levels(plan: Plan, constant: str) -> list[float]:
     small = values[floatbits.nonzero_below(values, SMALL)]
     levels, zeroed = [0.0], 0
     for rung in sorted({floatbits.smallest_normal(values.dtype), *_LADDER}):
-        counts = census(small, rung)
-        if counts.subnormal + counts.tiny > zeroed:
+        if (below := count_small(small, rung)) > zeroed:
             levels.append(rung)
-            zeroed = counts.subnormal + counts.tiny
+            zeroed = below
     return levels

@@ -24,7 +24,7 @@ NO_WEIGHTS = (
 
 
 def verdict(survey: Survey, causes: Sequence[Cause], target: Target, measured: float | None) -> str:
-    """One sentence. `measured` leads it, so pass it only from a host that has a penalty."""
+    """One sentence. `measured` leads it, so pass it only where this host is really slowed."""
     slowdown = survey.slowdown(target)
     projection = f"a projected {times(slowdown)} on {target.name}"
     if not survey.subnormal_ops:

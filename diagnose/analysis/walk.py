@@ -154,9 +154,9 @@ class Walk:
         return Call(step, values, result.outputs, result.flags, self._plan.executor)
 
 
-def calls(plan: Plan, feeds: Feeds, stage: str, thresholds: Thresholds | None = None) -> Iterator[Call]:
+def calls(plan: Plan, feeds: Feeds, stage: str) -> Iterator[Call]:
     """One run, with no variations."""
-    return (call for call, _ in Walk(plan, feeds, stage, thresholds))
+    return (call for call, _ in Walk(plan, feeds, stage))
 
 
 def _small_differences(a: Value, b: Value) -> int:

@@ -13,7 +13,6 @@ WEIGHT, BIAS = 1, 2
 @dataclass(frozen=True)
 class Projection:
     filter_axis: int  # of the weight
-    input_axis: int  # of the weight
     channel_axis: int  # of the activations
     groups: int = 1
 
@@ -33,14 +32,14 @@ def projection(step: Step, weight: Shape) -> Projection | None:
         return None
     groups = step.attribute("group", 1)
     if step.op_type == "Conv":
-        return Projection(0, 1, 1, groups)
+        return Projection(0, 1, groups)
     if step.op_type == "ConvTranspose" and groups == 1:
-        return Projection(1, 0, 1)
+        return Projection(1, 1)
     if step.op_type == "MatMul" and len(weight) == 2:
-        return Projection(1, 0, -1)
+        return Projection(1, -1)
     unscaled = step.attribute("alpha", 1) == step.attribute("beta", 1) == 1
     if step.op_type == "Gemm" and unscaled and not step.attribute("transA"):
-        return Projection(0, 1, 1) if step.attribute("transB") else Projection(1, 0, 1)
+        return Projection(0, 1) if step.attribute("transB") else Projection(1, 1)
     return None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from layerlag.diagnose.graph import Skipped, subgraphs
+from layerlag.diagnose.graph import Skipped, rename_values
 from layerlag.diagnose.torch_module.layers import Label
 
 _SCOPE = re.compile(r"/layerlag(\d+)x")
@@ -43,10 +43,7 @@ def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
     for value in graph.output:
         value.name = names.get(value.name, value.name)
     for node in graph.node:
-        for values in (node.input, node.output):
-            values[:] = [names.get(name, name) for name in values]
-        for body in subgraphs(node):
-            _rename(body, names)
+        rename_values(node, names)
 
 
 def lost_layers(module: Any, ran: Sequence[Label], traced: Collection[Label]) -> list[Skipped]:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from layerlag.kernels.cache import cache_folder
+from layerlag.kernels.cache import cache_folder, write_cached
 from layerlag.kernels.conv.shape import ConvShape
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.gpu.launch import TILE_FILTERS, TILE_PIXELS, WORK_GROUPS, Launch
@@ -49,9 +49,7 @@ def remember(tunings: Iterable[Tuning], *, keep_faster: bool = False) -> None:
             rival = known.get((tuning.device, tuning.shape))
             if not (keep_faster and rival and rival.seconds <= tuning.seconds):
                 known[tuning.device, tuning.shape] = tuning
-        partial = path.with_suffix(".partial")
-        partial.write_text(serialise(known.values()))
-        partial.replace(path)
+        write_cached(path, serialise(known.values()))
 
 
 def nearest(tunings: Iterable[Tuning], device: str, shape: ConvShape) -> Tuning | None:

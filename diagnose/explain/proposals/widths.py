@@ -12,6 +12,7 @@ from layerlag.diagnose.explain.channels.resizing import narrow, stand_in, widen
 from layerlag.diagnose.explain.draft import Proposal, Site
 from layerlag.diagnose.explain.outcome import named
 from layerlag.diagnose.explain.profiled import Profiled
+from layerlag.kernels.conv.packing import round_up
 
 # Trained models often have a few dead channels.
 _REMARKABLE = 0.125
@@ -106,7 +107,7 @@ def _narrowing(model: Profiled, group: ChannelGroup) -> tuple[int, Site | None]:
         if (channel := stand_in(levels[user.proto.input[0]])) is not None:
             kept[channel] = True
     # A ragged width can cost more than the channels that it saves.
-    width = _round_up(max(int(np.count_nonzero(kept)), 1), model.machine.lanes)
+    width = round_up(max(int(np.count_nonzero(kept)), 1), model.machine.lanes)
     kept[np.flatnonzero(~kept)[: width - np.count_nonzero(kept)]] = True
     if kept.all():
         return idle, None
@@ -131,7 +132,7 @@ def _unaligned_channels(model: Profiled, ragged: Sequence[ChannelGroup]) -> Iter
         change=f"padding the channels to a multiple of {lanes}",
         fix=f"Round those widths up to a multiple of {lanes}, with zero weights on the new channels.",
         sites=[
-            Site(group.steps, partial(widen, group=group, width=_round_up(group.width, lanes)))
+            Site(group.steps, partial(widen, group=group, width=round_up(group.width, lanes)))
             for group in ragged
         ],
         quiet=all(width % 8 == 0 for width in widths) or model.share(model.seconds_in(steps)) < _COSTLY,
@@ -141,7 +142,3 @@ def _unaligned_channels(model: Profiled, ragged: Sequence[ChannelGroup]) -> Iter
 def _convolvers(group: ChannelGroup) -> list[Step]:
     """The convolutions that read the group. An engine pads a convolution's outputs by itself."""
     return [step for step in (*group.carriers, *group.users) if step.op_type == "Conv"]
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
