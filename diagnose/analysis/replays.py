@@ -69,12 +69,16 @@ def _modes_take_effect(name: str) -> tuple[bool, bool]:
     """Whether the engine keeps a subnormal product as it is, and whether it drops it when told to flush."""
     factor = np.full((1, 1, 1, 1), 1e-20, np.float32)
     canary = LayerCase("canary", helper.make_node("Conv", ["x", "w"], ["y"]), {"w": factor}, {"x": factor})
-    kept = []
-    for flush in (False, True):
-        runner = load_engine(name).prepare(canary, flush)
+
+    def keeps(flush: bool) -> bool:
+        try:
+            runner = load_engine(name).prepare(canary, flush)
+        except CannotRun:  # how a GPU engine says that its driver won't flush
+            return True
         runner.run()
-        kept.append(holds_below(runner.outputs()[0], 0.0))
-    return kept[0], not kept[1]
+        return holds_below(runner.outputs()[0], 0.0)
+
+    return keeps(flush=False), not keeps(flush=True)
 
 
 def _subnormal_seen(runner: Runner, flushed: bool) -> bool | None:

@@ -108,7 +108,7 @@ def judge(cleaned: Cleaned, proof: Proof, tolerance: float, model: str, output: 
         raise LayerlagError(_failure(cleaned.changes, proof, tolerance, model))
     outputs = "are bit-identical" if proof.bit_identical else f"move by at most {proof.max_output_change:.2g}"
     gain = (
-        f"subnormal operations went from {cleaned.ops_before:,} to {cleaned.ops_after:,}"
+        f"counted subnormal operations went from {cleaned.ops_before:,} to {cleaned.ops_after:,}"
         if cleaned.ops_before
         else "none of them is met by a default run, which folds BatchNorm"
     )

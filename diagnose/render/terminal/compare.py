@@ -28,7 +28,7 @@ def print_experiment(console: Console, report: Comparison, everything: bool) -> 
 def _print_pairs(console: Console, report: Comparison, everything: bool) -> None:
     slow, fast = report.summary, report.fast_summary
     slow_seconds, fast_seconds = report.paired_seconds or (None, None)
-    grid = table("subnormal ops, measured time", "slow", "", "fast", "", numeric=range(1, 5))
+    grid = table("counted ops, measured time", "slow", "", "fast", "", numeric=range(1, 5))
     grid.add_row(
         "whole model", *_cells(slow.subnormal_ops, slow_seconds), *_cells(fast.subnormal_ops, fast_seconds)
     )
@@ -70,6 +70,7 @@ def _print_swaps(console: Console, report: Comparison, layer: str) -> None:
                 *(c for swap in row for c in _cells(swap.subnormal_ops, swap.seconds)),
             )
     console.print()
+    console.print(plain("Swapped: counted subnormal ops, and measured time", "dim"))
     console.print(grid)
 
 

@@ -11,7 +11,7 @@ _SEEN = {True: "yes", False: "no", None: "no flags"}
 
 def render(console: Console, report: ReplayReport, everything: bool) -> None:
     target = report.target
-    count = f"{counted(report.subnormal_ops, 'subnormal operation')} at {target.lanes} lanes"
+    count = f"{counted(report.subnormal_ops, 'subnormal operation')} counted at {target.lanes} lanes"
     projection = (
         f", a projected {times(report.projected_slowdown)} on {target.name}" if report.subnormal_ops else ""
     )

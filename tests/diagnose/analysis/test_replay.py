@@ -1,5 +1,10 @@
 import numpy as np
 import pytest
+from onnx import helper
+
+from layerlag.diagnose.analysis import replays
+from layerlag.diagnose.engines.onnxruntime import OnnxRuntime
+from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
 
 from support.cli import layerlag, layerlag_json, refusal
 from support.networks import decayed, normal
@@ -35,3 +40,23 @@ def test_the_table(saved):
 
 def test_channels_that_do_not_match_suggest_the_flag(saved):
     assert "--groups 2" in refusal("replay", *saved)
+
+
+def test_an_engine_that_refuses_to_flush_still_replays_the_other_modes(monkeypatch):
+    class Stubborn(OnnxRuntime):
+        def prepare(self, case, flush):
+            if flush:
+                raise CannotRun("the driver ignores the request")
+            return super().prepare(case, flush)
+
+    monkeypatch.setattr(replays, "load_engine", lambda name: Stubborn())
+    monkeypatch.setattr(replays, "call_in_engine", lambda name, function, *arguments: function(*arguments))
+    case = LayerCase(
+        "conv",
+        helper.make_node("Conv", ["x", "w"], ["y"]),
+        {"w": normal(2, 2, 1, 1)},
+        {"x": normal(1, 2, 3, 3)},
+    )
+    done, notes = replays.replay(case, ["stubborn"], 1e-19, 0)
+    assert [replay.mode for replay in done] == ["as-is", "clamp"]
+    assert notes == ["stubborn ignored the request to flush, so it has no ftz replays."]
