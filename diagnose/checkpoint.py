@@ -38,6 +38,8 @@ class Tensor:
     extents: tuple[Extent, ...] = ()
     # Implements `chunks`, for a tensor that can be read in pieces.
     stream: Callable[[], Iterator[np.ndarray]] | None = None
+    # Takes a shape to see the values in, an axis and a span of it, and reads only that part.
+    part: Callable[[tuple[int, ...], int, range], np.ndarray] | None = None
     # Clamps the values at a threshold in an open copy of their file, where `extents` can't describe them.
     patch: Callable[[BufferedRandom, float], None] | None = None
     # None where the file doesn't say.

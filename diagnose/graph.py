@@ -1,11 +1,15 @@
 """The one graph form: ONNX nodes that keep the user's layer names, over constants that know their source."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+
+from layerlag.diagnose.checkpoint import Tensor
 
 Shape = tuple[int, ...]
 Feeds = Mapping[str, np.ndarray]
@@ -32,17 +36,36 @@ class Node:
     layer: str
     op: str
     proto: onnx.NodeProto
+    # Where a large layer is split into tiles, the part of its work that this one does.
+    share: float = 1.0
 
 
 @dataclass(frozen=True)
 class Constant:
-    """A constant value. With `tensor`, it holds exactly that stored tensor's values, at most reshaped.
+    """A constant value. With `tensor`, it holds that stored tensor's values, at most reshaped or cut.
 
     Arithmetic on stored tensors must be nodes, so that cleaning the tensor and the constant are the same.
     """
 
     load: Callable[[], np.ndarray]
     tensor: str | None = None
+    # Where the values lie in a file. Their type and `shape` are then known without reading them.
+    stored: Tensor | None = None
+    shape: Shape = ()
+
+    @classmethod
+    def of(cls, stored: Tensor, shape: Shape | None = None, listed: bool = True) -> "Constant":
+        """The whole of `stored`. One that is not `listed` in its checkpoint is never blamed or cleaned."""
+        view = stored.shape if shape is None else shape
+        return cls(partial(reshaped, stored.load, view), stored.name if listed else None, stored, view)
+
+    @property
+    def is_part(self) -> bool:
+        return self.stored is not None and math.prod(self.shape) < self.stored.size
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """Flat pieces of all the values of its tensor, also where it is only a part."""
+        return self.stored.chunks() if self.stored else iter([self.load().ravel()])
 
 
 @dataclass(frozen=True)
@@ -67,6 +90,33 @@ class Graph:
     skipped: Sequence[Skipped] = field(default_factory=tuple)
     # The constants that the file also lists as inputs. An engine can neither fold nor rearrange those.
     overridable: frozenset[str] = frozenset()
+
+
+class Lineage:
+    """Which nodes a value comes from."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._nodes = nodes
+        self._makers = {name: at for at, node in enumerate(nodes) for name in node.proto.output if name}
+
+    def maker(self, name: str) -> Node | None:
+        return self._nodes[self._makers[name]] if name in self._makers else None
+
+    def making(self, names: Iterable[str], given: Container[str] = ()) -> list[Node]:
+        """The nodes that it takes to make these values out of those `given`, in their order."""
+        needed: set[int] = set()
+        waiting = list(names)
+        while waiting:
+            name = waiting.pop()
+            if name not in given and (at := self._makers.get(name)) is not None and at not in needed:
+                needed.add(at)
+                waiting += values_read(self._nodes[at].proto)
+        return [self._nodes[at] for at in sorted(needed)]
+
+
+def reshaped(load: Callable[[], np.ndarray], shape: Shape) -> np.ndarray:
+    """For a `Constant.load`, which must be fit to send to a worker."""
+    return load().reshape(shape)
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from layerlag.diagnose.analysis.executor import Executor, NodeFailed
 from layerlag.diagnose.analysis.plan import make_plan
 from layerlag.diagnose.analysis.steps import attribute, standard_op
+from layerlag.diagnose.analysis.tiling import tiled
 from layerlag.diagnose.analysis.walk import Walk
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.graph import Constant, Feeds, Graph, Node, rename_values
@@ -38,7 +39,7 @@ def inline_branches(graph: Graph, feeds: Feeds, executor: Executor) -> Graph:
 
 def _condition(graph: Graph, name: str, feeds: Feeds, executor: Executor) -> bool | None:
     """None where it depends on something that can't run."""
-    plan = make_plan(graph, folds=False, executor=executor)
+    plan = make_plan(tiled(graph), folds=False, executor=executor)
     values = dict(feeds)
     if name in plan.producers:
         for call, _ in Walk(plan.leading_to([plan.producers[name]]), feeds, "", on_skip=lambda *_: None):

@@ -180,6 +180,8 @@ class _Trace:
     def _values(self, culprit: _Culprit) -> np.ndarray | None:
         if culprit.kind != "weight":
             return self._feeds[culprit.name] if culprit.kind == "input" else None
+        if self._plan.graph.constants[self._tensors[culprit.name]].is_part:  # too large to hold
+            return None
         values = self._plan.constants.value(self._tensors[culprit.name])
         stored = self._checkpoint.tensors.get(culprit.name)
         return values.reshape(stored.shape) if stored and stored.size == values.size else values

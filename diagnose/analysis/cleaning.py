@@ -8,9 +8,9 @@ from pathlib import Path
 from layerlag.diagnose.analysis import verdict
 from layerlag.diagnose.analysis.causes import trace_causes
 from layerlag.diagnose.analysis.guards import guard_tensors, padded_variances
-from layerlag.diagnose.analysis.outputs import compare_outputs
+from layerlag.diagnose.analysis.heap import tight_heap
 from layerlag.diagnose.analysis.plan import Plan, make_plan
-from layerlag.diagnose.analysis.proof import generated_inputs, model_outputs
+from layerlag.diagnose.analysis.proof import compare_models, generated_inputs
 from layerlag.diagnose.analysis.study import Study, Subject, study
 from layerlag.diagnose.analysis.survey import survey
 from layerlag.diagnose.analysis.suspects import suspects
@@ -30,11 +30,12 @@ from layerlag.kernels.floatbits import smallest_normal
 _UNOPTIMISED_LANES = 4
 
 
+@tight_heap()
 def clean_into(
     source: Source, options: Options, threshold: float | None, out: Path, prove: bool = True
 ) -> Cleaned:
     """Write the cleaned copy at `out`. Without `prove`, the caller compares the outputs in its own engine."""
-    subject, lanes = Subject(source), options.target.lanes
+    subject, lanes = Subject(source, tiles=True), options.target.lanes
     before = study(subject, subject.samples(options), lanes)
     _check_provable(before, options)
     if threshold is None:
@@ -50,12 +51,7 @@ def clean_into(
         else "Turn on flush-to-zero, or try --threshold."
     )
     samples = [*before.samples.samples, *generated_inputs(before.sample)]
-    proof = None
-    if prove:
-        outputs = model_outputs(subject, samples)
-        proof = compare_outputs(
-            samples, outputs, model_outputs(after.subject, samples) if changes else outputs
-        )
+    proof = compare_models(subject, after.subject if changes else subject, samples) if prove else None
     return Cleaned(
         files=files,
         changes=changes,
@@ -151,7 +147,7 @@ def _write_and_recount(
     shutil.rmtree(out.parent)  # what an earlier search wrote
     out.parent.mkdir()
     files = write_cleaned(before.subject.model, thresholds, out)
-    reloaded = Subject(before.subject.source.with_weights(out))
+    reloaded = Subject(before.subject.source.with_weights(out), tiles=True)
     return files, study(reloaded, before.samples, lanes) if thresholds else replace(before, subject=reloaded)
 
 

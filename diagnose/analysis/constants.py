@@ -2,25 +2,48 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from layerlag.diagnose.analysis.executor import NodeFailed, Value
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.graph import Constant, InputSpec, Shape
+from layerlag.kernels.counting import holds_below
 from layerlag.kernels.floatbits import clamp
 
 # For each stored tensor to clean, the magnitude below which its values become zero.
 Thresholds = Mapping[str, float]
 
-_CACHE_BYTES = 64 << 20
+_CACHE_BYTES = 24 << 20
 
 
 @dataclass(frozen=True)
 class _Derived:
     inputs: Sequence[str]
     compute: Callable[..., Value]
+    like: str | None
+
+
+class _Cache:
+    """The values last used."""
+
+    def __init__(self) -> None:
+        self._values: OrderedDict[tuple, Value] = OrderedDict()
+        self._bytes = 0
+
+    def get(self, key: tuple, make: Callable[[], Value]) -> Value:
+        if key not in self._values:
+            self._values[key] = value = make()
+            self._bytes += getattr(value, "nbytes", 0)
+            while self._bytes > _CACHE_BYTES and len(self._values) > 1:
+                self._bytes -= getattr(self._values.popitem(last=False)[1], "nbytes", 0)
+        self._values.move_to_end(key)
+        return self._values[key]
+
+
+# One for the process, since an analysis holds several plans at once.
+_cache = _Cache()
 
 
 class Constants:
@@ -31,16 +54,21 @@ class Constants:
         self._sources: dict[str, tuple[str, ...]] = {
             name: () if constant.tensor is None else (constant.tensor,) for name, constant in stored.items()
         }
-        self._cache: OrderedDict[tuple, Value] = OrderedDict()
-        self._cached_bytes = 0
-        self._specs: dict[str, InputSpec] = {}
+        self._identity = object()
+        self._specs = {
+            name: InputSpec(name, constant.stored.dtype, constant.shape)
+            for name, constant in stored.items()
+            if constant.stored
+        }
 
     def __contains__(self, name: str) -> bool:
         return name in self._definitions
 
-    def derive(self, name: str, inputs: Sequence[str], compute: Callable[..., Value]) -> None:
-        """Define `name` as `compute` of other constants."""
-        self._definitions[name] = _Derived(inputs, compute)
+    def derive(
+        self, name: str, inputs: Sequence[str], compute: Callable[..., Value], like: str | None = None
+    ) -> None:
+        """Define `name` as `compute` of other constants. `like` names one of the same type and shape."""
+        self._definitions[name] = _Derived(inputs, compute, like)
         self._sources[name] = tuple(
             dict.fromkeys(tensor for item in inputs for tensor in self._sources[item])
         )
@@ -49,8 +77,15 @@ class Constants:
         """The stored tensors that the value comes from; none for an activation."""
         return self._sources.get(name, ())
 
+    def declare(self, spec: InputSpec) -> None:
+        """Take a value's type and shape on trust, so that asking for them doesn't compute it."""
+        self._specs[spec.name] = spec
+
     def spec(self, name: str) -> InputSpec:
         """The value's type and shape; the shape is None where an operator that makes it can't run."""
+        definition = self._definitions[name]
+        if isinstance(definition, _Derived) and definition.like:
+            return replace(self.spec(definition.like), name=name)
         if name not in self._specs:
             try:
                 value = self.value(name)
@@ -64,24 +99,15 @@ class Constants:
 
     def value(self, name: str, thresholds: Thresholds | None = None) -> Value:
         applied = tuple(thresholds.get(tensor, 0.0) if thresholds else 0.0 for tensor in self._sources[name])
-        key = name, applied
-        if key in self._cache:
-            self._cache.move_to_end(key)
-            return self._cache[key]
+        return _cache.get((self._identity, name, applied), lambda: self._make(name, thresholds, applied))
+
+    def _make(self, name: str, thresholds: Thresholds | None, applied: tuple[float, ...]) -> Value:
         definition = self._definitions[name]
         if isinstance(definition, _Derived):
-            value = definition.compute(*(self.value(item, thresholds) for item in definition.inputs))
-        elif any(applied):
-            value = clamp(self.value(name), applied[0])
-        else:
-            value = np.require(
+            return definition.compute(*(self.value(item, thresholds) for item in definition.inputs))
+        if not any(applied):
+            return np.require(
                 definition.load(), requirements=["C", "A", "E"]
             )  # files don't align their tensors
-        self._remember(key, value)
-        return value
-
-    def _remember(self, key: tuple, value: Value) -> None:
-        self._cache[key] = value
-        self._cached_bytes += getattr(value, "nbytes", 0)
-        while self._cached_bytes > _CACHE_BYTES and len(self._cache) > 1:
-            self._cached_bytes -= getattr(self._cache.popitem(last=False)[1], "nbytes", 0)
+        value = self.value(name)
+        return clamp(value, applied[0]) if holds_below(value, applied[0]) else value

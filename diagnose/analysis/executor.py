@@ -60,8 +60,7 @@ class Executor:
         key = node.SerializeToString(), *(_type_of(value) for value in feeds.values()), *shapes
         if key not in self._sessions:
             inputs = [ort_session.describe_value(name, value, bool(shapes)) for name, value in feeds.items()]
-            options = ort_session.session_options(optimise=False)
-            options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # they would hoard memory
+            options = ort_session.session_options(optimise=False, hoard=False)
             try:
                 model = ort_session.make_model([node], inputs, [], self.opsets, self._functions)
             except ValueError as error:

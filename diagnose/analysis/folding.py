@@ -13,10 +13,8 @@ import onnx
 from onnx import helper
 
 from layerlag.diagnose.analysis.constants import Constants
-from layerlag.diagnose.analysis.executor import NodeFailed
 from layerlag.diagnose.analysis.shapes import infer_values
 from layerlag.diagnose.analysis.steps import Step
-from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.graph import Graph
 
 
@@ -61,13 +59,13 @@ def _can_absorb(product: Step, follower: Step, constants: Constants) -> bool:
         return False
     if not all(name in follower.constants for name in follower.proto.input[1:] if name):
         return False
-    try:
-        weights = constants.value(product.proto.input[1])
-        parameters = [constants.value(name) for name in follower.proto.input[1:] if name]
-    except (CannotRun, NodeFailed):
+    weights = constants.spec(product.proto.input[1])
+    parameters = [constants.spec(name) for name in follower.proto.input[1:] if name]
+    if weights.shape is None or any(parameter.shape is None for parameter in parameters):
         return False
+    rank = len(weights.shape)
     if product.op_type == "MatMul":
-        fits = weights.ndim == 2 and [parameter.shape for parameter in parameters] == [weights.shape[1:]] * 4
+        fits = rank == 2 and [parameter.shape for parameter in parameters] == [weights.shape[1:]] * 4
         return (
             fits
             and follower.op_type == "BatchNormalization"
@@ -75,11 +73,11 @@ def _can_absorb(product: Step, follower: Step, constants: Constants) -> bool:
         )
     if follower.op_type in ("Dropout", "Identity"):
         return True
-    if weights.ndim < 3 or any(parameter.dtype != weights.dtype for parameter in parameters):
+    if rank < 3 or any(parameter.dtype != weights.dtype for parameter in parameters):
         return False
     if follower.op_type == "BatchNormalization":
         return [parameter.shape for parameter in parameters] == [weights.shape[:1]] * 4
-    per_channel = (len(weights), *[1] * (weights.ndim - 2))
+    per_channel = (weights.shape[0], *[1] * (rank - 2))
     scalar = [()] if follower.op_type == "Mul" else []
     return len(parameters) == 1 and parameters[0].shape in (per_channel, (1, *per_channel), *scalar)
 
@@ -101,11 +99,11 @@ def _absorb(product: Step, follower: Step, constants: Constants) -> Step:
         gamma, beta, mean, variance = parameters
         scale, epsilon = f"{follower.writes[0]}::scale", follower.attribute("epsilon", 1e-5)
         constants.derive(scale, [gamma, variance], lambda g, v: batchnorm_scale(g, v, epsilon))
-        constants.derive(new_weights, [weights, scale], _scale_filters)
+        constants.derive(new_weights, [weights, scale], _scale_filters, like=weights)
         constants.derive(new_bias, [scale, beta, mean, *bias], lambda s, b, m, old=0: (old - m) * s + b)
         weights, bias = new_weights, [new_bias]
     elif follower.op_type == "Mul":
-        constants.derive(new_weights, [weights, parameters[0]], _scale_filters)
+        constants.derive(new_weights, [weights, parameters[0]], _scale_filters, like=weights)
         weights = new_weights
         if bias:
             constants.derive(new_bias, [*bias, parameters[0]], _scale_filters)

@@ -6,19 +6,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from layerlag.diagnose.analysis.outputs import GENERATED
+from layerlag.diagnose.analysis import segments
+from layerlag.diagnose.analysis.outputs import GENERATED, Proof, compare_outputs
+from layerlag.diagnose.analysis.plan import Plan
+from layerlag.diagnose.analysis.segments import Outputs
 from layerlag.diagnose.analysis.study import Subject
 from layerlag.diagnose.analysis.survey import survey
-from layerlag.diagnose.engines.onnxruntime import SessionRunner
-from layerlag.diagnose.engines.ort_session import Session, open_session, write_model
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.graph import Feeds
 from layerlag.diagnose.inputs import Sample, generate_like
-from layerlag.diagnose.progress import tracked
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.isa import host_lanes
+
+_STAGE = "Comparing outputs"
 
 
 def generated_inputs(like: Sample) -> list[Sample]:
@@ -29,33 +30,52 @@ def generated_inputs(like: Sample) -> list[Sample]:
     ]
 
 
-def model_outputs(subject: Subject, samples: Sequence[Sample]) -> list[list[Any] | None]:
-    """Each sample's outputs from the whole optimised model; None where the model refuses the sample."""
+def compare_models(original: Subject, cleaned: Subject, samples: Sequence[Sample]) -> Proof:
+    with tempfile.TemporaryDirectory() as folder:
+        before = _model_outputs(original, samples, Path(folder))
+        after = before if cleaned is original else _model_outputs(cleaned, samples, Path(folder))
+        return compare_outputs(samples, (a and a.load() for a in before), (b and b.load() for b in after))
+
+
+def _model_outputs(subject: Subject, samples: Sequence[Sample], folder: Path) -> list[Outputs | None]:
+    """None where the model refuses the sample."""
     by_shape: defaultdict[tuple, list[int]] = defaultdict(list)
     for index, sample in enumerate(samples):
         by_shape[tuple(value.shape for value in sample.feeds.values())].append(index)
-    outputs: list[list[Any] | None] = [None] * len(samples)
+    outputs: dict[int, Outputs | None] = {}
     for indices in by_shape.values():
-        session = _session(subject, samples[indices[0]].feeds)
-        for index in tracked(indices, "Comparing outputs"):
-            runner = SessionRunner(session, samples[index].feeds, flush=False)
-            with contextlib.suppress(CannotRun):
-                runner.run()
-                outputs[index] = runner.outputs()
-    return outputs
+        outputs.update(zip(indices, _run(subject, [samples[i].feeds for i in indices], folder), strict=True))
+    return [outputs[index] for index in range(len(samples))]
 
 
-def _session(subject: Subject, feeds: Feeds) -> Session:
+def _run(subject: Subject, samples: Sequence[Feeds], folder: Path) -> list[Outputs | None]:
     """With every branch, since another input may take another; failing that, with the layers that run."""
-    with tempfile.TemporaryDirectory() as folder:
-        with contextlib.suppress(CannotRun):
-            return open_session(write_model(subject.lowered(feeds).graph, Path(folder)))
-        try:
-            return open_session(
-                write_model(survey(subject.plan(feeds), feeds, host_lanes()).plan.graph, Path(folder))
-            )
-        except CannotRun as error:
-            raise LayerlagError(
-                f"{subject.source.name}: onnxruntime can't load the whole model ({error}), "
-                "so outputs can't be compared."
-            ) from None
+    with contextlib.suppress(CannotRun):
+        whole = subject.lowered(samples[0])
+        if _has_large_branches(whole):
+            outputs = [_run_its_branches(subject, feeds, folder) for feeds in samples]
+        else:
+            outputs = segments.run_in_segments(whole, samples, folder, _STAGE)
+        if any(outputs):
+            return outputs
+    try:
+        runnable = survey(subject.plan(samples[0]), samples[0], host_lanes()).plan
+        return segments.run_in_segments(runnable, samples, folder, _STAGE)
+    except CannotRun as error:
+        raise LayerlagError(
+            f"{subject.source.name}: onnxruntime can't load the whole model ({error}), "
+            "so outputs can't be compared."
+        ) from None
+
+
+def _has_large_branches(plan: Plan) -> bool:
+    sizes = segments.step_bytes(plan)
+    return any(step.op_type == "If" and sizes[step] > segments.SEGMENT_BYTES for step in plan.steps)
+
+
+def _run_its_branches(subject: Subject, feeds: Feeds, folder: Path) -> Outputs | None:
+    try:
+        plan = subject.plan(feeds)
+    except LayerlagError:  # a layer before a condition refused this input
+        return None
+    return segments.run_in_segments(plan, [feeds], folder, _STAGE)[0]

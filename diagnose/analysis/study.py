@@ -4,28 +4,32 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from layerlag.diagnose.analysis.branches import inline_branches
+from layerlag.diagnose.analysis.executor import Executor
 from layerlag.diagnose.analysis.memory import check_activation_sizes
 from layerlag.diagnose.analysis.plan import Plan, make_plan
 from layerlag.diagnose.analysis.survey import Survey, survey
-from layerlag.diagnose.analysis.suspects import suspects
-from layerlag.diagnose.graph import Feeds, Shape
+from layerlag.diagnose.analysis.suspects import stores_below, suspects
+from layerlag.diagnose.analysis.tiling import tiled
+from layerlag.diagnose.graph import Feeds, Graph, Shape
 from layerlag.diagnose.inputs import Sample, Samples, load_samples
 from layerlag.diagnose.model import Network
 from layerlag.diagnose.options import Options
 from layerlag.diagnose.progress import announce
 from layerlag.diagnose.render.text import counted
 from layerlag.diagnose.source import Source
-from layerlag.kernels.counting import holds_below
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.floatbits import TINY
 
 
 class Subject:
-    """Plans a model for any input, lowering it once for each set of shapes."""
+    """Plans a model for any input, lowering it once for each set of shapes.
 
-    def __init__(self, source: Source) -> None:
+    With `tiles`, a large layer becomes several, which bounds memory but can't be timed as the layer.
+    """
+
+    def __init__(self, source: Source, tiles: bool = False) -> None:
         announce(f"Reading {source.name}")
-        self.source = source
+        self.source, self._tiles = source, tiles
         self.model = source.open()
         if self.model.network is None:
             paired = self.model.checkpoint.format in ("caffe", "mxnet")
@@ -51,14 +55,17 @@ class Subject:
         """The plan for these shapes, with every branch still in it."""
         shapes = {name: value.shape for name, value in feeds.items()}
         if self._latest is None or self._latest[0] != shapes:
-            self._latest = shapes, make_plan(self.network.lower(shapes), self.source.folds)
+            self._latest = shapes, self._planned(self.network.lower(shapes))
             check_activation_sizes(self._latest[1], feeds)
         return self._latest[1]
 
     def plan(self, feeds: Feeds) -> Plan:
         plan = self.lowered(feeds)
         graph = inline_branches(plan.graph, feeds, plan.executor)
-        return plan if graph is plan.graph else make_plan(graph, plan.folds, plan.executor)
+        return plan if graph is plan.graph else self._planned(graph, plan.executor)
+
+    def _planned(self, graph: Graph, executor: Executor | None = None) -> Plan:
+        return make_plan(tiled(graph) if self._tiles else graph, self.source.folds, executor)
 
     def surveys(self, samples: Sequence[Sample], lanes: int) -> Iterator[Survey]:
         for index, sample in enumerate(samples):
@@ -82,7 +89,8 @@ class Study:
     def notes(self) -> list[str]:
         """What was assumed about the model and its inputs, and what those inputs could not show."""
         notes = [*self.subject.model.notes, *self.samples.notes]
-        if listed := len(self.survey.plan.graph.overridable):
+        graph = self.survey.plan.graph
+        if listed := sum(not graph.constants[name].is_part for name in graph.overridable):
             notes.append(
                 f"The file lists {counted(listed, 'weight')} as inputs too, "
                 "so onnxruntime can't fold or pack them."
@@ -99,11 +107,7 @@ class Study:
         whole = self.subject.lowered(self.sample.feeds)
         if not any(step.op_type == "If" for step in whole.steps):
             return []
-        tiny = {
-            tensor
-            for tensor, name in suspects(whole, whole).items()
-            if holds_below(whole.constants.value(name), TINY)
-        }
+        tiny = {tensor for tensor, name in suspects(whole, whole).items() if stores_below(whole, name, TINY)}
         for sample in self.samples.samples:
             if tiny:
                 plan = self.subject.plan(sample.feeds)

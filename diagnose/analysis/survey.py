@@ -13,7 +13,7 @@ from layerlag.diagnose.analysis.plan import Plan
 from layerlag.diagnose.analysis.steps import Call, Step
 from layerlag.diagnose.analysis.walk import Walk
 from layerlag.diagnose.analysis.work import Work, work
-from layerlag.diagnose.graph import Feeds, Graph, InputSpec, Skipped, values_read
+from layerlag.diagnose.graph import Feeds, InputSpec, Lineage, Skipped
 from layerlag.diagnose.targets import Target
 from layerlag.kernels import floatbits
 from layerlag.kernels.census import Census, census
@@ -93,6 +93,8 @@ def survey(
 
 
 def _work_as_fused(call: Call, plan: Plan) -> Work:
+    if not call.step.node.share:  # it only joins tiles
+        return Work(0, 0)
     producer = plan.producers.get(call.step.activations[0]) if call.step.activations else None
     if plan.folds and call.step.op_type in operators.ACTIVATIONS and producer and producer.op_type == "Conv":
         return work(call)._replace(bytes=0)
@@ -109,14 +111,17 @@ def _zero_channels(output: object, counts: Census) -> np.ndarray | None:
 
 def _without(plan: Plan, failures: Mapping[Step, str]) -> Plan:
     ran = [step for step in plan.steps if step not in failures]
-    skipped = {
-        node.layer: Skipped(node.layer, reason, _has_weights(plan, step))
-        for step, reason in failures.items()
-        for node in (step.node, *step.folded)
-    }
+    skipped: dict[str, Skipped] = {}
+    for step, reason in failures.items():
+        for layer in (node.layer for node in (step.node, *step.folded)):
+            first = skipped.get(layer, Skipped(layer, reason, has_weights=False))  # a layer may be many steps
+            skipped[layer] = replace(first, has_weights=first.has_weights or _has_weights(plan, step))
     made, read = [name for step in ran for name in step.writes], {name for step in ran for name in step.reads}
     outputs = [name for name in made if name in plan.graph.outputs or name not in read]
-    graph = replace(_only_making(plan.graph, outputs), skipped=[*plan.graph.skipped, *skipped.values()])
+    nodes = Lineage(plan.graph.nodes).making(outputs)
+    graph = replace(
+        plan.graph, nodes=nodes, outputs=outputs, skipped=[*plan.graph.skipped, *skipped.values()]
+    )
     unseen = frozenset(tensor for step in failures for tensor in plan.tensors(step))
     return replace(plan, graph=graph, steps=ran, unseen=unseen)
 
@@ -124,12 +129,3 @@ def _without(plan: Plan, failures: Mapping[Step, str]) -> Plan:
 def _has_weights(plan: Plan, step: Step) -> bool:
     specs = [plan.constants.spec(name) for name in step.constants if plan.constants.sources(name)]
     return any(spec.shape != () and spec.dtype not in (np.int64, np.bool_) for spec in specs)
-
-
-def _only_making(graph: Graph, outputs: Sequence[str]) -> Graph:
-    needed, nodes = set(outputs), []
-    for node in reversed(graph.nodes):
-        if needed.intersection(node.proto.output):
-            needed.update(values_read(node.proto))
-            nodes.append(node)
-    return replace(graph, nodes=nodes[::-1], outputs=outputs)

@@ -18,9 +18,12 @@ def suspects(plan: Plan, whole: Plan) -> dict[str, str]:
         for name, item in plan.graph.constants.items()
         if item.tensor and item.tensor in read
     }
-    return {
-        tensor: name for tensor, name in holders.items() if holds_below(plan.constants.value(name), SMALL)
-    }
+    return {tensor: name for tensor, name in holders.items() if stores_below(plan, name, SMALL)}
+
+
+def stores_below(plan: Plan, constant: str, threshold: float) -> bool:
+    """`holds_below` for the tensor behind a constant, which is read in pieces."""
+    return any(holds_below(chunk, threshold) for chunk in plan.graph.constants[constant].chunks())
 
 
 def decayed_channels(values: np.ndarray, axes: tuple[int, ...]) -> tuple[int | None, list[int]]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
+import numpy as np
+
 from layerlag.diagnose.analysis.exposure import exposure, folded_and_not
 from layerlag.diagnose.analysis.plan import Plan
 from layerlag.diagnose.analysis.steps import Step
@@ -10,6 +12,7 @@ from layerlag.diagnose.analysis.walk import SMALL, Variation, Walk, calls
 from layerlag.diagnose.graph import Feeds
 from layerlag.kernels import floatbits
 from layerlag.kernels.census import count_small
+from layerlag.kernels.counting import holds_below
 
 _LADDER = (floatbits.SMALLEST_NORMAL, *(float(f"1e{exponent}") for exponent in range(-36, -8, 2)), SMALL)
 _MOST_JOINT_ROUNDS = 4
@@ -111,11 +114,10 @@ class _Search:
 
 def _levels(plan: Plan, constant: str) -> list[float]:
     """0, then each threshold that zeroes more of the tensor than the one before."""
-    values = plan.constants.value(constant)
-    small = values[floatbits.nonzero_below(values, SMALL)]
-    levels, zeroed = [0.0], 0
-    for rung in sorted({floatbits.smallest_normal(values.dtype), *_LADDER}):
-        if (below := count_small(small, rung)) > zeroed:
-            levels.append(rung)
-            zeroed = below
-    return levels
+    rungs = sorted({floatbits.smallest_normal(plan.constants.spec(constant).dtype), *_LADDER})
+    below = np.zeros(len(rungs), np.int64)
+    for chunk in plan.graph.constants[constant].chunks():
+        if holds_below(chunk, SMALL):
+            small = chunk[floatbits.nonzero_below(chunk, SMALL)]
+            below += [count_small(small, rung) for rung in rungs]
+    return [0.0, *(rung for rung, more in zip(rungs, np.diff(below, prepend=0), strict=True) if more)]

@@ -19,10 +19,12 @@ Session = Any
 _LARGEST_INLINE = 4096
 
 
-def session_options(optimise: bool = True, threads: int = 1) -> Any:
+def session_options(optimise: bool = True, threads: int = 1, hoard: bool = True) -> Any:
+    """A session that may `hoard` keeps its activations' memory from one run to the next."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = hoard
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return options
@@ -97,12 +99,16 @@ def as_feed(value: Any) -> Any:
     return value
 
 
-def write_model(graph: Graph, folder: Path, overridable: bool = False) -> Path:
+def write_model(
+    graph: Graph, folder: Path, overridable: bool = False, inputs: Sequence[onnx.ValueInfoProto] = ()
+) -> Path:
     """Save the graph with its weights in a side file, one at a time, so that any size fits.
 
-    With `overridable`, the weights that the user's file lists as inputs are listed here too.
+    With `overridable`, the weights that the user's file lists as inputs are listed here too. `inputs` are
+    added to the graph's own.
     """
     model = to_onnx(Graph(graph.nodes, {}, graph.inputs, graph.outputs, graph.opsets, graph.functions))
+    model.graph.input.extend(inputs)
     read = {name for node in graph.nodes for name in values_read(node.proto)} | set(graph.outputs)
     with (folder / "weights").open("wb") as weights:
         for name in (name for name in graph.constants if name in read):

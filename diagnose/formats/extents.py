@@ -44,6 +44,7 @@ def stored_tensor(
         load=partial(load_extents, places, dtype, shape, fortran),
         extents=places,
         stream=partial(stream_extents, places, dtype),
+        part=partial(load_part, places[0], dtype) if len(places) == 1 and not fortran else None,
         role=role,
         strided=fortran and sum(length > 1 for length in shape) > 1,
     )
@@ -96,6 +97,21 @@ def load_extents(
     with FileIO(extents[0].path) as file:
         _fill(file, extents[0], extents[0].offset, flat.view(np.uint8))
     return flat.reshape(shape, order="F" if fortran else "C")
+
+
+def load_part(extent: Extent, dtype: np.dtype, shape: tuple[int, ...], axis: int, span: range) -> np.ndarray:
+    """`span` along `axis`, with one read for each index of the axes before it."""
+    stride, inner = dtype.itemsize + extent.gap, math.prod(shape[axis + 1 :])
+    run, pitch = len(span) * inner * stride, shape[axis] * inner * stride
+    raw = np.empty(math.prod(shape[:axis]) * run, np.uint8)
+    offset, memory, length = extent.offset + span.start * inner * stride, raw.data, run - extent.gap
+    with FileIO(extent.path) as file:
+        for start in range(0, raw.size, run):
+            if os.preadv(file.fileno(), [memory[start : start + length]], offset) < length:
+                _fill(file, extent, offset, raw[start : start + length])
+            offset += pitch
+    values: np.ndarray = np.ndarray(raw.size // stride, dtype, raw, strides=(stride,))
+    return values.reshape(*shape[:axis], len(span), *shape[axis + 1 :])
 
 
 def gather(

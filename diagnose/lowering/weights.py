@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from layerlag.diagnose.checkpoint import Tensor
-from layerlag.diagnose.graph import Constant, Shape
+from layerlag.diagnose.graph import Constant, Shape, reshaped
 
 FLOAT32 = np.dtype(np.float32)
 _NAMES_SHOWN = 6
@@ -60,8 +60,8 @@ class Weights:
             elif not _same_but_for_padding(tensor.shape, shape):
                 self._misshapen[name] = f"{name} is {show(tensor.shape)} and not {show(shape)}"
             else:
-                return Constant(partial(_reshaped, tensor.load, view), tensor.name), tensor.dtype
-        return Constant(partial(_reshaped, partial(seeded_values, name, shape, role), view)), FLOAT32
+                return Constant.of(tensor, view), tensor.dtype
+        return Constant(partial(reshaped, partial(seeded_values, name, shape, role), view)), FLOAT32
 
     def has(self, name: str) -> bool:
         return name in (self._tensors or ())
@@ -95,10 +95,6 @@ def seeded_values(name: str, shape: Shape, role: Role) -> np.ndarray:
         Role.RECURRENT: (-0.03, 0.03),
     }[role]
     return np.asarray(random.random(shape, np.float32) * np.float32(high - low) + np.float32(low))
-
-
-def _reshaped(load: Callable[[], np.ndarray], shape: Shape) -> np.ndarray:
-    return load().reshape(shape)
 
 
 def _same_but_for_padding(stored: Shape, wanted: Shape) -> bool:

@@ -61,9 +61,7 @@ class ModuleSource:
 
 def _graph(trace: Trace, checkpoint: Checkpoint) -> Graph:
     model = onnx.load(trace.path)
-    constants = {
-        value: Constant(checkpoint.tensors[name].load, name) for value, name in trace.weights.items()
-    }
+    constants = {value: Constant.of(checkpoint.tensors[name]) for value, name in trace.weights.items()}
     nodes = []
     for proto, (layer, op) in zip(model.graph.node, trace.labels, strict=True):
         if proto.op_type == "Constant":

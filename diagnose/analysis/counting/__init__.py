@@ -1,5 +1,6 @@
 """`subnormal_ops` of one call, following the loop order and vector width of ONNX Runtime's CPU kernels."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,7 +48,8 @@ class Counter:
             if call.step in self._integer:  # only the rescaling of each result is in floats
                 return Count(estimates.activation_ops("Mul", call.output, self._lanes), "estimated")
             if op in _PRODUCTS and call.operand(0).dtype == np.float32:
-                return Count(round(_PRODUCTS[op](call, self._lanes, self._budget)), "simulated")
+                budget = math.ceil(self._budget * call.step.node.share)
+                return Count(round(_PRODUCTS[op](call, self._lanes, budget)), "simulated")
             if op in elementwise.OPERATORS:
                 blocked = call.step.writes[0] in self._blocked
                 return Count(elementwise.count(call, self._lanes, blocked), "simulated")

@@ -98,7 +98,7 @@ class Hoister:
         if (index := stands_for(stub)) is None:
             return Constant(lambda: numpy_helper.to_array(stub))
         entry = self._entries[index]
-        return Constant(entry.tensor.load, entry.tensor.name if entry.listed else None)
+        return Constant.of(entry.tensor, listed=entry.listed)
 
     def _fill_attributes(self, node: onnx.NodeProto) -> None:
         for attribute in node.attribute:

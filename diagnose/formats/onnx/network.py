@@ -47,7 +47,7 @@ def _with_channels(spec: InputSpec, graph: Graph) -> InputSpec:
         if node.op_type != "Conv" or node.domain or len(node.input) < 2 or node.input[0] != spec.name:
             continue
         weight = graph.constants.get(node.input[1])
-        if weight and len(filters := weight.load().shape) == len(spec.shape):
+        if weight and len(filters := weight.shape) == len(spec.shape):
             groups = next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
             return dataclasses.replace(spec, shape=(spec.shape[0], filters[1] * groups, *spec.shape[2:]))
     return spec

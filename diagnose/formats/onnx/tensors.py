@@ -87,7 +87,7 @@ def sparse(message: Message, name: str) -> Tensor:
             raise damaged(path, f"the indices of the sparse tensor {name} don't fit it") from None
         return array
 
-    return dataclasses.replace(values, shape=shape, load=load, stream=values.chunks, sparse=True)
+    return dataclasses.replace(values, shape=shape, load=load, stream=values.chunks, part=None, sparse=True)
 
 
 def bare_floats(reader: Reader, name: str, fields: Sequence[Field], scalar: bool) -> Tensor:

@@ -1,0 +1,268 @@
+"""Layers split into tiles, and models run in segments, against onnxruntime on the whole model."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+from layerlag.diagnose import LayerlagError
+from layerlag.diagnose.analysis import segments, tiling
+from layerlag.diagnose.analysis.cleaning import clean_into
+from layerlag.diagnose.analysis.study import Subject
+from layerlag.diagnose.analysis.survey import survey
+from layerlag.diagnose.checkpoint import Extent
+from layerlag.diagnose.formats.extents import load_part
+from layerlag.diagnose.graph import to_onnx, values_read
+from layerlag.diagnose.options import Options
+from layerlag.diagnose.source import FileSource
+from layerlag.kernels.isa import host_lanes
+
+from support.networks import Net, decayed, hardware_count, normal, session, stored
+from support.real_models import real_model
+
+TILE = 2048
+IMAGE, ROWS = normal(1, 8, 6, 6), normal(3, 24)
+FILTERS, MATRIX, BIAS = normal(72, 8, 3, 3, seed=1), normal(24, 72, seed=2), normal(72, seed=3)
+BYTES = np.random.default_rng(0).integers(-64, 64, (24, 72), np.int8)
+TABLE, WORDS = normal(100, 24), np.array([[0, 99, -1, -100, 21], [20, 42, 43, 63, -37]])
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(tiling, "TILE_BYTES", TILE)
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 2 * TILE)
+
+
+def prepared(net, weights, *steps):
+    """Adds the operators that prepare `weights`, as the value `w`."""
+    net.weights["stored"] = weights
+    for index, (op, *operands, attributes) in enumerate(steps, 1 - len(steps)):
+        net.add(f"w{index or ''}", op, *operands, of="stored" if net.last == "x" else None, **attributes)
+    return net
+
+
+def product(weights, *steps, opset=17):
+    return prepared(Net(ROWS, opset), weights, *steps).add("y", "MatMul", "w", of="x")
+
+
+def lookup(table, words=WORDS, opset=17):
+    net = Net(words, opset)
+    net.weights["table"] = table
+    return net.add("y", "Gather", "x", of="table")
+
+
+def tied():
+    net = lookup(TABLE).add("back", "Transpose", of="table")
+    return net.add("logits", "MatMul", "back", of="y")
+
+
+def positions():
+    net = Net(normal(5, 24))
+    net.weights["table"] = TABLE
+    return net.add("rows", "Gather", WORDS[1], of="table").add("y", "Add", "x")
+
+
+CASES = {
+    "conv": lambda: Net(IMAGE).add("y", "Conv", FILTERS, BIAS),
+    "conv, opset 9": lambda: Net(IMAGE, 9).add("y", "Conv", FILTERS).batchnorm("bn", BIAS, -BIAS),
+    "conv in one dimension": lambda: Net(IMAGE[:, :, 0]).add("y", "Conv", FILTERS[:, :, 0]),
+    "conv and what folds into it": lambda: (
+        Net(IMAGE)
+        .add("y", "Conv", FILTERS)
+        .batchnorm("bn", BIAS, -BIAS)
+        .add("scale", "Mul", 0.5)
+        .add("drop", "Dropout")
+        .add("shift", "Add", BIAS.reshape(1, 72, 1, 1))
+        .add("relu", "Relu")
+    ),
+    "transposed conv": lambda: Net(IMAGE).add("y", "ConvTranspose", FILTERS.swapaxes(0, 1), BIAS),
+    "gemm": lambda: Net(ROWS, 11).add("y", "Gemm", MATRIX, normal(3, 72), alpha=2.0),
+    "gemm, transposed": lambda: Net(ROWS.T).add("y", "Gemm", MATRIX.T, normal(3, 1), transA=1, transB=1),
+    "matmul and batchnorm": lambda: Net(ROWS).add("y", "MatMul", MATRIX).batchnorm("bn", BIAS, -BIAS),
+    "matmul of a vector": lambda: Net(ROWS[0]).add("y", "MatMul", MATRIX),
+    "matmul of batches": lambda: Net(ROWS).add("y", "MatMul", normal(2, 24, 72)),
+    "matmul of integers": lambda: Net(BYTES[:3, :24].view(np.uint8)).add(
+        "y", "MatMulInteger", BYTES, np.uint8(3), BYTES[0]
+    ),
+    "widened": lambda: product(MATRIX.T.astype(np.float16), ("Transpose", {}), ("Cast", {"to": 1})),
+    "reshaped": lambda: product(MATRIX.reshape(1, 6, 4, 72), ("Reshape", np.array([24, -1]), {})),
+    "scaled": lambda: product(MATRIX, ("Mul", BIAS, {}), ("Add", ROWS[0, :, None], {})),
+    "dequantised by column": lambda: product(BYTES, ("DequantizeLinear", abs(BIAS), BYTES[0], {})),
+    "dequantised by row": lambda: product(BYTES, ("DequantizeLinear", abs(ROWS[0]), {"axis": 0})),
+    "dequantised in blocks": lambda: product(
+        BYTES, ("DequantizeLinear", abs(MATRIX[:3]), {"axis": 0, "block_size": 8}), opset=21
+    ),
+    "table": lambda: lookup(TABLE),
+    "table, opset 9": lambda: lookup(TABLE, WORDS.astype(np.int32) % 100, 9),
+    "table of matrices": lambda: lookup(TABLE.reshape(100, 4, 6), WORDS[0]),
+    "table and one index": lambda: lookup(TABLE, np.array(57)),
+    **{
+        f"table of {np.dtype(kind)}": lambda kind=kind: lookup((abs(TABLE) * 20).astype(kind))
+        for kind in (np.float16, np.float64, np.int8, np.uint8, np.int16, np.int64, np.bool_)
+    },
+    "bfloat16": lambda: product(MATRIX.astype(ml_dtypes.bfloat16), ("Cast", {"to": 1})),
+    "tied table": tied,
+    "table and fixed indices": positions,
+}
+
+
+def plan_of(path, feeds):
+    return Subject(FileSource(path), tiles=True).plan(feeds)
+
+
+def largest_read(plan):
+    read = {name for node in plan.graph.nodes for name in values_read(node.proto)}
+    return max(item.load().size for name, item in plan.graph.constants.items() if name in read)
+
+
+def outputs_of(plan, feeds, folder):
+    [outputs] = segments.run_in_segments(plan, [feeds], folder, "")
+    return outputs and outputs.load()
+
+
+def cleaned(path, folder, inputs=None, threshold=None):
+    folder.mkdir()
+    return clean_into(FileSource(path), Options(inputs=inputs), threshold, folder / path.name)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_tiles_give_the_outputs_of_the_whole_layer(tmp_path, case):
+    net = CASES[case]()
+    plan = plan_of(path := net.save(tmp_path), net.feeds)
+    assert largest_read(plan) < max(weights.size for weights in net.weights.values()) * 0.6
+    [expected], [actual] = (
+        session(m, optimise=False).run(None, net.feeds) for m in (path, to_onnx(plan.graph))
+    )
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * float(abs(expected).max()))
+    assert cleaned(path, tmp_path / "out", net.feeds, threshold=1e-30).proof.bit_identical
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        Net(IMAGE).add("y", "Conv", FILTERS[:, :4], group=2),
+        Net(IMAGE).add("b", "Reshape", np.array([-1])).add("y", "Conv", normal(288, 8, 1, 1), "b", of="x"),
+        product(BYTES, ("DequantizeLinear", abs(MATRIX[:, :9]), {"block_size": 8}), opset=21),
+        product(MATRIX, ("Softmax", {})),
+    ],
+    ids=["groups", "a bias that is an activation", "blocks across the columns", "another operator"],
+)
+def test_what_does_not_divide_by_outputs_stays_right(tmp_path, net):
+    plan = plan_of(path := net.save(tmp_path), net.feeds)
+    [expected] = session(path, optimise=False).run(None, net.feeds)
+    np.testing.assert_allclose(outputs_of(plan, net.feeds, tmp_path)[0], expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("word", [100, -101, 104])
+def test_a_bad_index_is_refused_with_the_bounds_of_the_whole_table(tmp_path, word):
+    with pytest.raises(LayerlagError, match=rf"Layer y .*idx={word} .*\[-100,99\]"):
+        cleaned(lookup(TABLE).save(tmp_path), tmp_path / "out", {"x": np.full(WORDS.shape, word)})
+
+
+def test_tiles_do_not_hide_a_bias_of_the_wrong_length(tmp_path):
+    with pytest.raises(LayerlagError, match="Layer y"):
+        cleaned(Net(ROWS).add("y", "Gemm", MATRIX, normal(80)).save(tmp_path), tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        Net(IMAGE).add("y", "Conv", decayed(FILTERS, [3, 40, 71])),
+        Net(IMAGE)
+        .add("y", "Conv", decayed(FILTERS, [50], 1e-21))
+        .batchnorm("bn", decayed(BIAS, [50], 1e-21), BIAS),
+        Net(ROWS).add("y", "MatMul", decayed(MATRIX, np.s_[:, [15, 16, 70]])),
+        Net(ROWS).add("y", "Gemm", decayed(MATRIX.T, np.s_[:, 5]), transB=1),
+        lookup(decayed(TABLE, [42, 99])).add("fc", "MatMul", MATRIX),
+    ],
+    ids=["conv", "folded", "matmul", "gemm", "table"],
+)
+def test_the_counts_of_tiles_add_up_and_their_tensor_is_cleaned(tmp_path, net):
+    path = net.save(tmp_path)
+    whole = survey(Subject(FileSource(path)).plan(net.feeds), net.feeds, host_lanes())
+    in_tiles = survey(plan_of(path, net.feeds), net.feeds, host_lanes())
+    assert len(in_tiles.readings) > len(whole.readings) + 2
+    assert in_tiles.subnormal_ops == whole.subnormal_ops > 0
+    assert sum(r.work.flops for r in in_tiles.readings) == sum(r.work.flops for r in whole.readings)
+    result = cleaned(path, tmp_path / "out", net.feeds)
+    assert (result.ops_after, result.proof.inputs) == (0, 5)
+    assert hardware_count(path, net.feeds) > hardware_count(result.files[0], net.feeds) == 0
+
+
+@pytest.mark.parametrize("folder", ["mx-mobileface-v3", "onnx-silero-vad", "caffe-mtcnn-det2"])
+def test_a_real_model_is_cleaned_alike_in_tiles_and_whole(tmp_path, monkeypatch, folder):
+    [path] = [p for p in real_model(folder).iterdir() if p.suffix in (".params", ".onnx", ".caffemodel")]
+    monkeypatch.setattr(tiling, "TILE_BYTES", 64 << 10)
+    inputs = next(path.parent.glob("inputs.npz"), None)
+    in_tiles = cleaned(path, tmp_path / "tiles", inputs)
+    monkeypatch.undo()
+    whole = cleaned(path, tmp_path / "whole", inputs)
+    assert in_tiles.files[0].read_bytes() == whole.files[0].read_bytes()
+    assert (in_tiles.ops_after, in_tiles.proof.inputs) == (whole.ops_after, whole.proof.inputs)
+    assert in_tiles.ops_before == pytest.approx(whole.ops_before, rel=0.01)
+
+
+@pytest.mark.parametrize("column", [0, 71])
+def test_a_change_in_any_tile_shows_in_the_proof(tmp_path, column):
+    """Two segments later, the column that was cleaned away is all that the output consists of."""
+    gain = decayed(np.full((72, 72), 0, np.float32) + np.eye(72)[column, :, None], np.s_[:], 1e12)
+    net = Net(ROWS).add("a", "MatMul", decayed(MATRIX, np.s_[:, column], 1e-12)).add("b", "MatMul", gain)
+    path = net.add("c", "MatMul", normal(72, 72)).save(tmp_path)
+    assert cleaned(path, tmp_path / "out", threshold=1e-9).proof.max_output_change == 1
+
+
+def test_values_of_every_kind_cross_segments(tmp_path):
+    """A sequence, a shape that depends on the data, a skip, and outputs that no layer computes."""
+    net = Net(ROWS).add("a", "MatMul", MATRIX).add("rows", "SplitToSequence")
+    net.add("positive", "Greater", 0.0, of="a").add("where", "NonZero").add("b", "MatMul", MATRIX.T, of="a")
+    net.add("again", "ConcatFromSequence", of="rows", axis=0).add("c", "MatMul", MATRIX.T).add(
+        "skip", "Add", "x"
+    )
+    net.add("late", "Neg", of="where").add("fixed", "Neg", of="a.w1")
+    model = net.proto()
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ("x", "b", "skip", "late", "rows"))
+    onnx.save(model, path := tmp_path / "net.onnx")
+    samples = [{"x": normal(3, 24, seed=seed)} for seed in range(3)]
+    results = segments.run_in_segments(plan_of(path, net.feeds), samples, tmp_path, "")
+    for feeds, result in zip(samples, results, strict=True):
+        for actual, expected in zip(result.load(), session(path).run(None, feeds), strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-3)
+
+
+def test_each_input_is_proven_in_its_own_large_branch(tmp_path):
+    def branch(weights):
+        node = helper.make_node("MatMul", ["x", weights], [f"by_{weights}"])
+        return helper.make_graph([node], weights, [], [onnx.ValueInfoProto(name=node.output[0])])
+
+    net = Net(abs(ROWS)).add("sum", "ReduceSum", keepdims=0).add("bright", "Greater", 1.0)
+    net.add("y", "If", then_branch=branch("day"), else_branch=branch("night"))
+    net.weights.update(day=decayed(MATRIX, np.s_[:, 20]), night=MATRIX)
+    result = cleaned(net.save(tmp_path), tmp_path / "out", net.feeds)
+    assert (result.ops_after, result.proof.inputs) == (0, 5)
+    assert result.proof.max_output_change < 1e-30
+    assert not stored(result.files[0])["day"][:, 20].any()
+
+
+def test_weights_listed_as_inputs_are_counted_once(tmp_path):
+    model = Net(ROWS).add("y", "MatMul", MATRIX).proto()
+    model.graph.input.append(helper.make_tensor_value_info("y.w1", 1, MATRIX.shape))
+    onnx.save(model, path := tmp_path / "net.onnx")
+    assert any("lists 1 weight as" in note for note in cleaned(path, tmp_path / "out").notes)
+
+
+@pytest.mark.parametrize("gap", [0, 1])
+@pytest.mark.parametrize("axis", range(3))
+def test_a_part_is_read_as_numpy_slices_it(tmp_path, axis, gap):
+    values = normal(5, 6, 7)
+    spaced = np.pad(values.reshape(-1, 1).view(np.uint8), [(0, 0), (gap, 0)])
+    (path := tmp_path / "values").write_bytes(b"head" + spaced.tobytes())
+    extent = Extent(path, 4 + gap, values.size, gap)
+    for span in (range(2), range(3, values.shape[axis])):
+        assert np.array_equal(
+            load_part(extent, values.dtype, values.shape, axis, span), values.take(span, axis)
+        )
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(LayerlagError, match="truncated"):
+        load_part(extent, values.dtype, values.shape, axis, span)
