@@ -26,11 +26,15 @@ def synthesise(spec: InputSpec, shapes: Mapping[str, Shape]) -> np.ndarray:
 
 
 def generate_like(sample: Sample, seed: int, scale: float = 1.0) -> Sample:
-    """Fresh floats with each input's own mean and spread, times `scale`. Other types are kept."""
+    """Fresh floats with each input's own mean and spread, times `scale`. Other types are kept.
+
+    So are sizes and factors beside the main input: at a 255th of its `speed`, a voice takes gigabytes.
+    """
     feeds = dict(sample.feeds)
     with flush_mode(Flush.OFF), np.errstate(all="ignore"):
         for name, array in sample.feeds.items():
-            if floatbits.is_float(array.dtype) and array.size:
+            role = role_of(InputSpec(name, array.dtype, array.shape)) if len(feeds) > 1 else "signal"
+            if floatbits.is_float(array.dtype) and array.size and role not in ("factor", "size"):
                 feeds[name] = _like(array, _generator(name, seed + 1), scale)
     return Sample(f"generated (seed {seed}, scale {scale:g})", feeds)
 

@@ -199,3 +199,14 @@ def test_generated_inputs_resemble_the_sample():
     assert_same_bits(first["x"], again["x"])
     assert (first["x"] != other["x"]).any() and not zeros["x"].any()
     assert zeros["input_ids"].tolist() == [[3, 4]]
+
+
+def test_generated_inputs_keep_the_settings_that_decide_the_size_of_the_output():
+    feeds = {"style": np.ones((1, 8), np.float32), "speed": np.ones(1, np.float32)}
+    both, alone = (
+        load_samples([spec(name, feeds[name].shape) for name in names], {name: feeds[name] for name in names})
+        for names in (["style", "speed"], ["speed"])
+    )
+    scaled = generate_like(both.samples[0], 1, 255).feeds
+    assert (scaled["style"].max(), scaled["speed"].max()) == (255, 1)
+    assert generate_like(alone.samples[0], 1, 255).feeds["speed"].max() == 255
