@@ -16,6 +16,9 @@ Cut = list[int | None]
 # For each input, its shape if it is a constant.
 Shapes = Sequence[Shape | None]
 
+# Weights of a few bits, in blocks. Its attribute N is the number of outputs.
+PACKED_PRODUCT = "com.microsoft.MatMulNBits"
+_GROUP_INDICES = 4
 _BROADCASTS = operators.names("Add Cast Div Dropout Identity Mul Neg Sub")
 
 
@@ -23,6 +26,8 @@ def product_cut(node: onnx.NodeProto, shapes: Shapes) -> tuple[int, Cut] | None:
     """The output's axis of channels, and how the inputs divide along it. The second is the weights."""
     op, rank = standard_op(node), len(shapes[1] or ())
     cut: Cut
+    if op == PACKED_PRODUCT:
+        return _packed_cut(node, shapes)
     if op in ("Conv", "ConvTranspose") and attribute(node, "group", 1) == 1:
         axis, cut = 1 - rank, [None, -rank if op == "Conv" else 1 - rank, -1]
     elif op == "Gemm":
@@ -41,6 +46,18 @@ def product_cut(node: onnx.NodeProto, shapes: Shapes) -> tuple[int, Cut] | None:
     cut = cut[: len(shapes)]
     lengths = {shape[at:][:1] for shape, at in zip(shapes, cut, strict=True) if at and shape is not None}
     return (axis, cut) if len(lengths) == 1 else None  # the engine will say what doesn't fit
+
+
+def _packed_cut(node: onnx.NodeProto, shapes: Shapes) -> tuple[int, Cut] | None:
+    """The weights, scales, zero points and bias lie output by output, and some may be flat."""
+    outputs = attribute(node, "N")
+    cut: Cut = [None] * len(shapes)
+    for index, (name, shape) in enumerate(zip(node.input, shapes, strict=True)):
+        if name and index not in (0, _GROUP_INDICES):
+            if not shape or not outputs or shape[0] % outputs or (index == 1 and shape[0] != outputs):
+                return None
+            cut[index] = -len(shape)
+    return -1, cut
 
 
 def cut_through(node: onnx.NodeProto, shapes: Shapes, axis: int) -> Cut | None:

@@ -43,7 +43,13 @@ class Executor:
             feeds = {
                 slot: values[name] for slot, name in zip(anonymous.input, node.input, strict=True) if name
             }
-        session = self._session(anonymous, feeds)
+        try:
+            # A loop sizes its outputs from what the runtime can infer of its body, and that needs shapes.
+            session = self._session(anonymous, feeds, with_shapes=_has_body(node))
+        except CannotRun as error:
+            if "ShapeInferenceError" not in str(error):
+                raise
+            session = self._session(anonymous, feeds, with_shapes=True)  # as for MatMulNBits with a bias
         runs: list[list[Value]] = []  # aarch64 needs a second, flushed run to learn its flags
         try:
             feeds = {slot: ort_session.as_feed(value) for slot, value in feeds.items()}
@@ -54,12 +60,13 @@ class Executor:
             raise NodeFailed(ort_session.runtime_message(error)) from None
         return Result(dict(zip(filter(None, node.output), runs[0], strict=True)), flags)
 
-    def _session(self, node: onnx.NodeProto, feeds: Mapping[str, Value]) -> ort_session.Session:
-        # A loop sizes its outputs from what the runtime can infer of its body, and that needs shapes.
-        shapes = [getattr(value, "shape", None) for value in feeds.values()] if _has_body(node) else []
+    def _session(
+        self, node: onnx.NodeProto, feeds: Mapping[str, Value], with_shapes: bool
+    ) -> ort_session.Session:
+        shapes = [getattr(value, "shape", None) for value in feeds.values()] if with_shapes else []
         key = node.SerializeToString(), *(_type_of(value) for value in feeds.values()), *shapes
         if key not in self._sessions:
-            inputs = [ort_session.describe_value(name, value, bool(shapes)) for name, value in feeds.items()]
+            inputs = [ort_session.describe_value(name, value, with_shapes) for name, value in feeds.items()]
             options = ort_session.session_options(optimise=False, hoard=False)
             try:
                 model = ort_session.make_model([node], inputs, [], self.opsets, self._functions)

@@ -15,7 +15,7 @@ import onnx
 from onnx import helper
 
 from layerlag.diagnose.analysis import operators
-from layerlag.diagnose.analysis.cuts import Cut, Shapes, cut_through, product_cut
+from layerlag.diagnose.analysis.cuts import PACKED_PRODUCT, Cut, Shapes, cut_through, product_cut
 from layerlag.diagnose.analysis.folding import fold
 from layerlag.diagnose.analysis.plan import make_plan
 from layerlag.diagnose.analysis.shapes import infer_values
@@ -199,12 +199,17 @@ class _Tiler:
 
     def _copy(self, node: Node, cut: Cut, span: range) -> str:
         """`node` for one span of its output."""
-        inputs = [
-            self._part(name, axis, span, node) if name and axis is not None else name
-            for name, axis in zip(node.proto.input, cut, strict=True)
-        ]
+        outputs = attribute(node.proto, "N") if standard_op(node.proto) == PACKED_PRODUCT else None
+        inputs = list(node.proto.input)
+        for index, (name, axis) in enumerate(zip(node.proto.input, cut, strict=True)):
+            if name and axis is not None:
+                each = self._known.shape(name)[axis] // outputs if outputs else 1
+                inputs[index] = self._part(name, axis, range(span.start * each, span.stop * each), node)
         proto = helper.make_node(node.proto.op_type, inputs, [next(_NAMES)], domain=node.proto.domain)
-        proto.attribute.extend(node.proto.attribute)
+        proto.attribute.extend(
+            helper.make_attribute("N", len(span)) if outputs and entry.name == "N" else entry
+            for entry in node.proto.attribute
+        )
         self._nodes.append(replace(node, proto=proto))
         return proto.output[0]
 

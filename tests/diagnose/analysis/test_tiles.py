@@ -52,6 +52,13 @@ def lookup(table, words=WORDS, opset=17):
     return net.add("y", "Gather", "x", of="table")
 
 
+def four_bits(*operands):
+    weights = np.random.default_rng(0).integers(0, 256, (72, 4, 8), np.uint8)
+    return Net(normal(3, 64)).add(
+        "y", "MatMulNBits", weights, *operands, domain="com.microsoft", K=64, N=72, bits=4, block_size=16
+    )
+
+
 def tied():
     net = lookup(TABLE).add("back", "Transpose", of="table")
     return net.add("logits", "MatMul", "back", of="y")
@@ -85,6 +92,8 @@ CASES = {
     "matmul of integers": lambda: Net(BYTES[:3, :24].view(np.uint8)).add(
         "y", "MatMulInteger", BYTES, np.uint8(3), BYTES[0]
     ),
+    "four bits": lambda: four_bits(normal(72, 4)),
+    "four bits, flat": lambda: four_bits(normal(288), BYTES[:2].view(np.uint8).ravel(), "", BIAS),
     "widened": lambda: product(MATRIX.T.astype(np.float16), ("Transpose", {}), ("Cast", {"to": 1})),
     "reshaped": lambda: product(MATRIX.reshape(1, 6, 4, 72), ("Reshape", np.array([24, -1]), {})),
     "scaled": lambda: product(MATRIX, ("Mul", BIAS, {}), ("Add", ROWS[0, :, None], {})),
