@@ -7,16 +7,13 @@ The second form generates the decayed ResNet-100, as an MXNet pair or as ONNX. T
 model in onnxruntime and profiles 100 one-thread inferences. Memory is the peak of all processes together.
 """
 
-import contextlib
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import onnx
-import psutil
+from processes import PROGRAM, run
 from resnet100 import write_resnet100
 
 from layerlag.diagnose.formats import open_model
@@ -37,19 +34,6 @@ session.end_profiling()
 """
 
 
-def run(*command: object, folder: Path) -> tuple[float, int]:
-    """The seconds and peak resident bytes of a command and its children."""
-    start, peak = time.perf_counter(), 0
-    process = psutil.Popen([str(word) for word in command], cwd=folder, stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
-        time.sleep(0.02)
-    if process.returncode > 1:
-        sys.exit(f"{command[:2]} failed")
-    return time.perf_counter() - start, peak
-
-
 def main(name: str, second: str | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder, generated = Path(scratch), name in ("slopes", "batchnorm", "filters")
@@ -66,16 +50,13 @@ def main(name: str, second: str | None = None) -> None:
             graph = model.network.lower({key: value.shape for key, value in feeds.items()})
             onnx.save(to_onnx(graph), as_onnx := folder / "lowered.onnx")
         path = as_onnx if second == "onnx" else path
-        program = Path(sys.executable).with_name("layerlag")
         baseline, _ = run(sys.executable, "-c", BASELINE, as_onnx, inputs, folder=folder)
-        diagnose, diagnose_peak = run(program, "diagnose", path, "--input", inputs, folder=folder)
-        clean, clean_peak = run(program, "clean", path, "--input", inputs, "-o", "clean-0000", folder=folder)
+        diagnose, diagnose_peak = run(PROGRAM, "diagnose", path, "--input", inputs, folder=folder)
+        clean, clean_peak = run(PROGRAM, "clean", path, "--input", inputs, "-o", "clean-0000", folder=folder)
         size = model.checkpoint.path.stat().st_size
     print(f"baseline {baseline:6.1f} s  (a file of {size / 1e6:.0f} MB)")
-    print(
-        f"diagnose {diagnose:6.1f} s  {diagnose / baseline:.2f}× the baseline  {diagnose_peak / 1e6:.0f} MB"
-    )
-    print(f"clean    {clean:6.1f} s  {clean / diagnose:.2f}× diagnose      {clean_peak / 1e6:.0f} MB")
+    print(f"diagnose {diagnose:6.1f} s  {diagnose / baseline:.2f}× the baseline  {diagnose_peak:.0f} MB")
+    print(f"clean    {clean:6.1f} s  {clean / diagnose:.2f}× diagnose      {clean_peak:.0f} MB")
 
 
 if __name__ == "__main__":

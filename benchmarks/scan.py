@@ -7,15 +7,13 @@ import json
 import os
 import statistics
 import struct
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
+from processes import PROGRAM, run
 
-PROGRAM = Path(sys.executable).with_name("layerlag")
 SHAPE = (2500, 4000)  # 40 MB
 SCRIPT = """
 import sys, numpy as np
@@ -37,21 +35,10 @@ def write_safetensors(path: Path, tensors: int) -> Path:
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        # In small pieces, since a child's peak memory starts from its parent's.
         file.writelines([row.tobytes() * (SHAPE[0] // 10)] * (10 * tensors))
         file.flush()
         os.fsync(file.fileno())
     return path
-
-
-def run(*command: object) -> tuple[float, float]:
-    """Seconds, and peak resident megabytes."""
-    start = time.perf_counter()
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode in (0, 1), command
-    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def measure(folder: Path, tensors: int) -> dict[str, float]:
