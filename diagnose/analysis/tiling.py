@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -49,6 +49,13 @@ def _is_large(constant: Constant) -> bool:
     return whole and working_bytes(constant) > TILE_BYTES
 
 
+class _Split(NamedTuple):
+    chain: Sequence[Node]  # a product, and what an engine folds into its weights
+    axis: int
+    cut: Cut
+    spans: Sequence[range]
+
+
 class _Tiler:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._lineage = graph, Lineage(graph.nodes)
@@ -58,7 +65,6 @@ class _Tiler:
         for name, spec in self._specs.items():
             if name in self._known and spec.shape is not None and None not in spec.shape:
                 self._known.declare(spec)
-        # A tile takes along what an engine folds into its weights.
         self._followers = {
             step.folded[0].proto.input[0]: step.folded
             for step in fold(plan.steps, graph, self._known)
@@ -73,16 +79,19 @@ class _Tiler:
         self._depths = dict.fromkeys(self._large, 0)
 
     def graph(self) -> Graph:
-        replaced: set[str] = set()
+        # A product is split where its last follower stands, since their constants may be made in between.
+        waiting: dict[str, _Split] = {}
         for node in self._graph.nodes:
-            if replaced.intersection(node.proto.output):
-                continue
-            if self._split_table(node) or self._split_product(node):
-                followers = self._followers.get(node.proto.output[0], ())
-                replaced.update(follower.proto.output[0] for follower in followers)
-            else:
+            reads, writes = (next(iter(names), "") for names in (node.proto.input, node.proto.output))
+            if reads in waiting:
+                waiting[writes] = waiting.pop(reads)
+            elif split := self._split_of(node):
+                waiting[writes] = split
+            elif not self._split_table(node):
                 self._nodes.append(node)
                 self._follow_weights(node.proto)
+            if writes in waiting and node is waiting[writes].chain[-1]:
+                self._split_product(waiting.pop(writes))
         overridable = frozenset(self._overridable.intersection(self._constants))
         return replace(self._graph, nodes=self._in_use(), constants=self._constants, overridable=overridable)
 
@@ -121,25 +130,27 @@ class _Tiler:
         edges = [0, *range(step, shape[axis] - multiple + 1, step), shape[axis]]
         return list(itertools.starmap(range, itertools.pairwise(edges)))
 
-    def _split_product(self, node: Node) -> bool:
+    def _split_of(self, node: Node) -> _Split | None:
         inputs, outputs = node.proto.input, node.proto.output
         if len(inputs) < 2 or len(outputs) != 1 or inputs[1] not in self._depths:
-            return False
+            return None
         if not (found := product_cut(node.proto, self._shapes(node.proto))):
-            return False
+            return None
         axis, cut = found
-        if len(spans := self._spans(inputs[1], cut[1] or 0, _VECTOR)) == 1:
-            return False
-        followers, tiles = self._followers.get(outputs[0], ()), []
+        spans = self._spans(inputs[1], cut[1] or 0, _VECTOR)
+        return _Split([node, *self._followers.get(outputs[0], ())], axis, cut, spans) if spans[1:] else None
+
+    def _split_product(self, split: _Split) -> None:
+        (product, *followers), axis, cut, spans = split
+        tiles = []
         for span in spans:
-            tile = self._copy(replace(node, share=len(span) / spans[-1].stop), cut, span)
+            tile = self._copy(replace(product, share=len(span) / spans[-1].stop), cut, span)
             for follower in followers:
                 self._parts[follower.proto.input[0], axis, span] = tile
                 through = cut_through(follower.proto, self._shapes(follower.proto), axis)
                 tile = self._copy(follower, through or [], span)
             tiles.append(tile)
-        self._join([node, *followers][-1], tiles, axis)
-        return True
+        self._join(split.chain[-1], tiles, axis)
 
     def _split_table(self, node: Node) -> bool:
         """Every tile is asked for every index, and each index keeps the answer of its own tile."""

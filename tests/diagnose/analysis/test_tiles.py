@@ -59,6 +59,12 @@ def four_bits(*operands):
     )
 
 
+def late_bias():
+    net = Net(IMAGE).add("y", "Conv", FILTERS)
+    net.weights["flat"] = BIAS
+    return net.add("bias", "Reshape", np.array([72, 1, 1]), of="flat").add("shift", "Add", "bias", of="y")
+
+
 def tied():
     net = lookup(TABLE).add("back", "Transpose", of="table")
     return net.add("logits", "MatMul", "back", of="y")
@@ -83,6 +89,7 @@ CASES = {
         .add("shift", "Add", BIAS.reshape(1, 72, 1, 1))
         .add("relu", "Relu")
     ),
+    "a follower whose constant is made late": late_bias,
     "transposed conv": lambda: Net(IMAGE).add("y", "ConvTranspose", FILTERS.swapaxes(0, 1), BIAS),
     "gemm": lambda: Net(ROWS, 11).add("y", "Gemm", MATRIX, normal(3, 72), alpha=2.0),
     "gemm, transposed": lambda: Net(ROWS.T).add("y", "Gemm", MATRIX.T, normal(3, 1), transA=1, transB=1),
