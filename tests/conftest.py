@@ -10,3 +10,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 def private_cache(tmp_path_factory):
     """Keeps machine profiles and tuning results out of the developer's own cache."""
     os.environ["LAYERLAG_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Small models are split into tiles and segments as large ones are."""
+    monkeypatch.setattr("layerlag.diagnose.analysis.tiling.TILE_BYTES", 2048)
+    monkeypatch.setattr("layerlag.diagnose.analysis.segments.SEGMENT_BYTES", 4096)

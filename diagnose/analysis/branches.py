@@ -13,7 +13,7 @@ from layerlag.diagnose.analysis.steps import attribute, standard_op
 from layerlag.diagnose.analysis.tiling import tiled
 from layerlag.diagnose.analysis.walk import Walk
 from layerlag.diagnose.engines.protocol import CannotRun
-from layerlag.diagnose.graph import Constant, Feeds, Graph, Node, rename_values
+from layerlag.diagnose.graph import Constant, Feeds, Graph, Lineage, Node, rename_values
 
 
 def inline_branches(graph: Graph, feeds: Feeds, executor: Executor) -> Graph:
@@ -39,10 +39,11 @@ def inline_branches(graph: Graph, feeds: Feeds, executor: Executor) -> Graph:
 
 def _condition(graph: Graph, name: str, feeds: Feeds, executor: Executor) -> bool | None:
     """None where it depends on something that can't run."""
+    graph = replace(graph, nodes=Lineage(graph.nodes).making([name]), outputs=[name])
     plan = make_plan(tiled(graph), folds=False, executor=executor)
     values = dict(feeds)
     if name in plan.producers:
-        for call, _ in Walk(plan.leading_to([plan.producers[name]]), feeds, "", on_skip=lambda *_: None):
+        for call, _ in Walk(plan, feeds, "", on_skip=lambda *_: None):
             values = dict(call.outputs)
     try:
         value = plan.constants.value(name) if name in plan.constants else values.get(name)

@@ -67,7 +67,7 @@ def clean_into(
 def _check_provable(before: Study, options: Options) -> None:
     ran, name = before.survey, before.subject.source.name
     reason = "".join(f" ({layer.layer}: {layer.reason})" for layer in ran.plan.graph.skipped[:1])
-    if not ran.readings:
+    if not any(reading.step.node.share for reading in ran.readings):
         raise LayerlagError(f"{name}: no layer can run{reason}, so no cleaning can be proven.")
     if ran.partial and not options.allow_partial:
         raise LayerlagError(

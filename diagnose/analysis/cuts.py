@@ -44,8 +44,14 @@ def product_cut(node: onnx.NodeProto, shapes: Shapes) -> tuple[int, Cut] | None:
     if len(shapes) == len(cut) and node.input[-1] and shapes[-1] is None:
         return None
     cut = cut[: len(shapes)]
-    lengths = {shape[at:][:1] for shape, at in zip(shapes, cut, strict=True) if at and shape is not None}
-    return (axis, cut) if len(lengths) == 1 else None  # the engine will say what doesn't fit
+    return (axis, cut) if agree(shapes, cut) else None
+
+
+def agree(shapes: Shapes, cut: Cut) -> bool:
+    """Whether the constants have one length along the cut. If not, the engine must get to say so."""
+    pairs = zip(shapes, cut, strict=False)
+    lengths = {shape[axis:][:1] for shape, axis in pairs if axis and shape is not None}
+    return len(lengths) == 1 and len(shapes) == len(cut)
 
 
 def _packed_cut(node: onnx.NodeProto, shapes: Shapes) -> tuple[int, Cut] | None:
@@ -71,7 +77,7 @@ def cut_through(node: onnx.NodeProto, shapes: Shapes, axis: int) -> Cut | None:
         return None
     if op == "Transpose":
         order = attribute(node, "perm", range(len(shape))[::-1])
-        return [order[axis] - len(shape)]
+        return [order[axis] - len(shape)] if sorted(order) == [*range(len(shape))] else None
     if op == "DequantizeLinear":
         along = attribute(node, "axis", 1) % len(shape) - len(shape)
         if attribute(node, "block_size"):

@@ -4,8 +4,9 @@ import contextlib
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from layerlag.diagnose.analysis import segments
 from layerlag.diagnose.analysis.outputs import GENERATED, Proof, compare_outputs
@@ -16,6 +17,7 @@ from layerlag.diagnose.analysis.survey import survey
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.graph import Feeds
 from layerlag.diagnose.inputs import Sample, generate_like
+from layerlag.diagnose.inputs.synthetic import shuffle_integers
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.isa import host_lanes
 
@@ -23,11 +25,14 @@ _STAGE = "Comparing outputs"
 
 
 def generated_inputs(like: Sample) -> list[Sample]:
-    """Inputs that no search uses. The first has the scale of `like`."""
-    return [
-        replace(generate_like(like, seed, scale), source=name)
-        for seed, (name, scale) in enumerate(GENERATED.items(), 1000)
-    ]
+    """Inputs that no search uses, less any that only repeats another. The first has the scale of `like`."""
+    samples = [like]
+    for seed, (name, scale) in enumerate(GENERATED.items(), 1000):
+        sample = generate_like(like, seed, scale)
+        feeds = shuffle_integers(sample.feeds, seed) if scale == 1 else sample.feeds
+        if not any(all(np.array_equal(feeds[key], known.feeds[key]) for key in feeds) for known in samples):
+            samples.append(Sample(name, feeds))
+    return samples[1:]
 
 
 def compare_models(original: Subject, cleaned: Subject, samples: Sequence[Sample]) -> Proof:
@@ -49,18 +54,16 @@ def _model_outputs(subject: Subject, samples: Sequence[Sample], folder: Path) ->
 
 
 def _run(subject: Subject, samples: Sequence[Feeds], folder: Path) -> list[Outputs | None]:
-    """With every branch, since another input may take another; failing that, with the layers that run."""
-    with contextlib.suppress(CannotRun):
-        whole = subject.lowered(samples[0])
-        if _has_large_branches(whole):
-            outputs = [_run_its_branches(subject, feeds, folder) for feeds in samples]
-        else:
-            outputs = segments.run_in_segments(whole, samples, folder, _STAGE)
-        if any(outputs):
-            return outputs
+    """The whole model, or where that is too large or doesn't load, the branches that each sample takes."""
+    whole = subject.lowered(samples[0])
+    branches = [size for step, size in segments.step_bytes(whole).items() if step.op_type == "If"]
+    if max(branches, default=0) <= segments.SEGMENT_BYTES:
+        with contextlib.suppress(CannotRun):
+            return segments.run_in_segments(whole, samples, folder, _STAGE)
     try:
-        runnable = survey(subject.plan(samples[0]), samples[0], host_lanes()).plan
-        return segments.run_in_segments(runnable, samples, folder, _STAGE)
+        if branches:
+            return [_run_its_branches(subject, feeds, folder) for feeds in samples]
+        return segments.run_in_segments(_runnable(whole, samples[0]), samples, folder, _STAGE)
     except CannotRun as error:
         raise LayerlagError(
             f"{subject.source.name}: onnxruntime can't load the whole model ({error}), "
@@ -68,14 +71,16 @@ def _run(subject: Subject, samples: Sequence[Feeds], folder: Path) -> list[Outpu
         ) from None
 
 
-def _has_large_branches(plan: Plan) -> bool:
-    sizes = segments.step_bytes(plan)
-    return any(step.op_type == "If" and sizes[step] > segments.SEGMENT_BYTES for step in plan.steps)
-
-
 def _run_its_branches(subject: Subject, feeds: Feeds, folder: Path) -> Outputs | None:
     try:
         plan = subject.plan(feeds)
-    except LayerlagError:  # a layer before a condition refused this input
+        with contextlib.suppress(CannotRun):
+            return segments.run_in_segments(plan, [feeds], folder, _STAGE)[0]
+        plan = _runnable(plan, feeds)
+    except LayerlagError:  # a layer refused this input
         return None
     return segments.run_in_segments(plan, [feeds], folder, _STAGE)[0]
+
+
+def _runnable(plan: Plan, feeds: Feeds) -> Plan:
+    return survey(plan, feeds, host_lanes()).plan

@@ -1,21 +1,27 @@
 """Runs a whole model, optimised, with only a few layers' weights in memory at a time."""
 
 import pickle
+import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from layerlag.diagnose.analysis.executor import Value
 from layerlag.diagnose.analysis.plan import Plan
+from layerlag.diagnose.analysis.shapes import infer_values
 from layerlag.diagnose.analysis.steps import Step
 from layerlag.diagnose.analysis.tiling import working_bytes
 from layerlag.diagnose.engines import ort_session
-from layerlag.diagnose.graph import Feeds, Graph, Lineage, values_read
-from layerlag.diagnose.progress import tracked
+from layerlag.diagnose.graph import Feeds, Graph, InputSpec, Lineage, values_read
+from layerlag.diagnose.progress import announce
 from layerlag.kernels.fpmode import Flush, flush_mode
 
 SEGMENT_BYTES = 12 << 20
+_PLAIN = re.compile(r"tensor\((bool|string|float|float16|double|u?int(8|16|32|64))\)")
 
 
 class Shelf:
@@ -49,9 +55,9 @@ class Outputs:
 
 @dataclass(frozen=True)
 class _Segment:
-    graph: Graph  # without inputs, whose shapes are known only as it runs
-    reads: Sequence[str]
-    frees: Sequence[str]  # the values that nothing later reads
+    graph: Graph  # its inputs have the shapes that the whole model gives them
+    passes: Sequence[str]  # the outputs that later segments read
+    frees: Sequence[str]  # the inputs that nothing later needs
 
 
 def step_bytes(plan: Plan) -> dict[Step, int]:
@@ -71,60 +77,94 @@ def run_in_segments(plan: Plan, samples: Sequence[Feeds], folder: Path, stage: s
     for index, feeds in enumerate(samples):
         for name, value in feeds.items():
             shelves[index].put(name, value)
-    for segment in tracked(_segments(plan), stage):
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            runner = _Runner(segment, Path(scratch))
-            shelves = {index: shelf for index, shelf in shelves.items() if runner.advance(shelf)}
-            del runner  # before the next one loads its weights
+    model, start, length = _Model(plan), 0, 1
+    while shelves and start < len(model.groups):
+        announce(stage, start, len(model.groups))
+        with _Runner(model.segment(start, start + length), folder) as runner:
+            if runner.can_pass_on(next(iter(shelves.values()))):
+                shelves = {index: shelf for index, shelf in shelves.items() if runner.advance(shelf)}
+                start, length = start + length, 1
+            else:
+                length *= 2
     return [Outputs(shelves[at], plan.graph.outputs) if at in shelves else None for at in range(len(samples))]
 
 
-def _segments(plan: Plan) -> list[_Segment]:
-    """Built from the last, so that each makes only what is read later."""
-    graph, lineage = plan.graph, Lineage(plan.graph.nodes)
-    given = {spec.name for spec in graph.inputs} | set(plan.producers)
-    constant_outputs = [name for name in graph.outputs if name not in given]
-    needed, segments = set(graph.outputs), []
-    for steps in reversed(list(_groups(plan))):
-        writes = [name for step in steps for name in step.writes]
-        given.difference_update(writes)
-        outputs = list(dict.fromkeys([*(name for name in writes if name in needed), *constant_outputs]))
-        constant_outputs = []
-        if outputs:
-            nodes = lineage.making(outputs, given)
-            reads = list(dict.fromkeys(n for node in nodes for n in values_read(node.proto) if n in given))
-            part = replace(graph, nodes=nodes, inputs=[], outputs=outputs)
-            segments.append(_Segment(part, reads, [name for name in reads if name not in needed]))
-            needed.update(reads)
-    return segments[::-1]
+class _Model:
+    """The steps that lead to an output, in groups. A segment is one group, or several in a row."""
+
+    def __init__(self, plan: Plan) -> None:
+        graph = self._graph = plan.graph
+        self._lineage = Lineage(graph.nodes)
+        self._activations = {spec.name for spec in graph.inputs}.union(plan.producers)
+        self._specs = infer_values(graph, plan.constants, graph.inputs)
+        self.groups = _groups(
+            plan.leading_to(plan.producers[n] for n in graph.outputs if n in plan.producers)
+        )
+        self._last_read = {
+            name: at for at, group in enumerate(self.groups) for step in group for name in step.activations
+        }
+
+    def segment(self, start: int, stop: int) -> _Segment:
+        graph, steps = self._graph, [step for group in self.groups[start:stop] for step in group]
+        writes = dict.fromkeys(name for step in steps for name in step.writes)
+        reads = dict.fromkeys(name for step in steps for name in step.activations if name not in writes)
+        passes = [name for name in writes if self._last_read.get(name, 0) >= stop]
+        # The first segment also makes the outputs that are constants.
+        results = [n for n in graph.outputs if n in writes or (n not in self._activations and not start)]
+        outputs = list(dict.fromkeys([*passes, *results]))
+        nodes = self._lineage.making(outputs, reads)
+        used = [*outputs, *(name for node in nodes for name in values_read(node.proto))]
+        part = replace(
+            graph,
+            nodes=nodes,
+            constants={name: graph.constants[name] for name in used if name in graph.constants},
+            inputs=[self._specs.get(name, InputSpec(name, np.dtype(object), None)) for name in reads],
+            outputs=outputs,
+        )
+        return _Segment(
+            part, passes, [n for n in reads if self._last_read[n] < stop and n not in graph.outputs]
+        )
 
 
-def _groups(plan: Plan) -> Iterator[list[Step]]:
+def _groups(plan: Plan) -> list[list[Step]]:
     """A group ends only before a step with weights, so that what the engine fuses stays together."""
-    group: list[Step] = []
+    groups: list[list[Step]] = [[]]
     total = 0
     for step, size in step_bytes(plan).items():
         if size and total and total + size > SEGMENT_BYTES:
-            yield group
-            group, total = [], 0
-        group.append(step)
+            groups.append([])
+            total = 0
+        groups[-1].append(step)
         total += size
-    yield group
+    return groups
 
 
-class _Runner:
+class _Runner(AbstractContextManager["_Runner"]):
     def __init__(self, segment: _Segment, folder: Path) -> None:
-        self._segment, self._folder = segment, folder
-        self._inputs: object = None
+        self._segment, self._scratch = segment, tempfile.TemporaryDirectory(dir=folder)
+        self._inputs: Sequence[InputSpec] | None = None
         self._session: ort_session.Session = None
+
+    def __exit__(self, *_: object) -> None:
+        self._session = None
+        self._scratch.cleanup()
+
+    def can_pass_on(self, shelf: Shelf) -> bool:
+        """Whether all that later segments read is a plain array. A bfloat16 or a sequence is not."""
+        if not self._segment.passes:
+            return True
+        self._open(shelf)
+        kinds = {output.name: output.type for output in self._session.get_outputs()}
+        return all(_PLAIN.fullmatch(kinds[name]) for name in self._segment.passes)
 
     def advance(self, shelf: Shelf) -> bool:
         """Replaces what the segment reads by what it makes. False where it refuses these values."""
-        values = {name: shelf.get(name) for name in self._segment.reads}
-        self._open(values)
+        if not self._segment.graph.outputs:
+            return True
+        feeds = self._open(shelf)
         try:
             with flush_mode(Flush.OFF):
-                results = self._session.run(None, {n: ort_session.as_feed(v) for n, v in values.items()})
+                results = self._session.run(None, feeds)
         except Exception:
             return False
         for name, value in zip(self._segment.graph.outputs, results, strict=True):
@@ -133,9 +173,21 @@ class _Runner:
             shelf.drop(name)
         return True
 
-    def _open(self, values: Mapping[str, Value]) -> None:
-        inputs = [ort_session.describe_value(name, value, with_shape=True) for name, value in values.items()]
+    def _open(self, shelf: Shelf) -> dict[str, Value]:
+        """Makes the session fit the values on the shelf, and returns those."""
+        graph = self._segment.graph
+        values = {spec.name: shelf.get(spec.name) for spec in graph.inputs}
+        inputs = [_fitted(spec, values[spec.name]) for spec in graph.inputs]
         if inputs != self._inputs:
             self._inputs, self._session = inputs, None  # it maps the file that is about to be rewritten
-            path = ort_session.write_model(self._segment.graph, self._folder, inputs=inputs)
+            path = ort_session.write_model(replace(graph, inputs=inputs), Path(self._scratch.name))
             self._session = ort_session.open_session(path, ort_session.session_options(hoard=False))
+        return {name: ort_session.as_feed(value) for name, value in values.items()}
+
+
+def _fitted(spec: InputSpec, value: np.ndarray) -> InputSpec:
+    """No more of the shape than the whole model knows: given more, the engine rejects branches not taken."""
+    if spec.shape is None or len(spec.shape) != value.ndim:
+        return InputSpec(spec.name, value.dtype, None)
+    lengths = zip(spec.shape, value.shape, strict=True)
+    return InputSpec(spec.name, value.dtype, tuple(a if a == b else None for a, b in lengths))

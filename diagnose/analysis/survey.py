@@ -93,7 +93,7 @@ def survey(
 
 
 def _work_as_fused(call: Call, plan: Plan) -> Work:
-    if not call.step.node.share:  # it only joins tiles
+    if not call.step.node.share:  # it only serves tiles
         return Work(0, 0)
     producer = plan.producers.get(call.step.activations[0]) if call.step.activations else None
     if plan.folds and call.step.op_type in operators.ACTIVATIONS and producer and producer.op_type == "Conv":

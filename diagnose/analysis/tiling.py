@@ -1,4 +1,4 @@
-"""Splits each layer with large weights into tiles, so that no more than a tile is ever in memory.
+"""Splits each layer with large weights into tiles, so that its tensor is never in memory whole.
 
 A product is split by its outputs, so every sum keeps its terms and their order. A table is split by rows.
 """
@@ -15,7 +15,7 @@ import onnx
 from onnx import helper
 
 from layerlag.diagnose.analysis import operators
-from layerlag.diagnose.analysis.cuts import PACKED_PRODUCT, Cut, Shapes, cut_through, product_cut
+from layerlag.diagnose.analysis.cuts import PACKED_PRODUCT, Cut, Shapes, agree, cut_through, product_cut
 from layerlag.diagnose.analysis.folding import fold
 from layerlag.diagnose.analysis.plan import make_plan
 from layerlag.diagnose.analysis.shapes import infer_values
@@ -41,7 +41,8 @@ def working_bytes(constant: Constant) -> int:
 
 def tiled(graph: Graph) -> Graph:
     """A graph with the same values, less those that only a split layer's folded followers read."""
-    return _Tiler(graph).graph() if any(map(_is_large, graph.constants.values())) else graph
+    read = {name for node in graph.nodes for name in node.proto.input}.intersection(graph.constants)
+    return _Tiler(graph).graph() if any(_is_large(graph.constants[name]) for name in read) else graph
 
 
 def _is_large(constant: Constant) -> bool:
@@ -110,6 +111,8 @@ class _Tiler:
             return
         source, made, op = node.input[0], node.output[0], standard_op(node)
         if op in _RESHAPES and source in self._large:
+            if math.prod(self._known.shape(made)) != math.prod(self._large[source].shape):
+                return  # the engine will say what doesn't fit
             self._large[made] = replace(self._large[source], shape=self._known.shape(made))
             self._depths[made] = 0
             if source in self._overridable:
@@ -150,7 +153,7 @@ class _Tiler:
                 through = cut_through(follower.proto, self._shapes(follower.proto), axis)
                 tile = self._copy(follower, through or [], span)
             tiles.append(tile)
-        self._join(split.chain[-1], tiles, axis)
+        self._join(replace(split.chain[-1], share=0.0), tiles, axis)
 
     def _split_table(self, node: Node) -> bool:
         """Every tile is asked for every index, and each index keeps the answer of its own tile."""
@@ -184,7 +187,7 @@ class _Tiler:
         rows = look_up(0, len(spans))
         if dtype.itemsize < 4:  # the engine has no Where for most narrow types, and float32 holds them all
             rows = add("Cast", rows, to=helper.np_dtype_to_tensor_dtype(dtype))
-        self._join(node, [rows, checked], -1)
+        self._join(node, [rows, checked], -1)  # it moves as many bytes as the Gather did
         return True
 
     def _part(self, name: str, axis: int, span: range, reader: Node) -> str:
@@ -204,7 +207,11 @@ class _Tiler:
                 self._overridable.add(part)
             return part
         maker = self._lineage.maker(name) if name in self._depths else None
-        if maker and (cut := cut_through(maker.proto, self._shapes(maker.proto), axis)):
+        if (
+            maker
+            and (cut := cut_through(maker.proto, shapes := self._shapes(maker.proto), axis))
+            and agree(shapes, cut)
+        ):
             return self._copy(maker, cut, span)
         return self._add(reader, "Gather", name, self._literal(np.arange(span.start, span.stop)), axis=at)
 
@@ -228,9 +235,7 @@ class _Tiler:
         name = last.proto.output[0]
         # Old opsets infer no shape through a negative axis.
         axis += len(self._specs[name].shape or ()) if name in self._specs else 0
-        self._nodes.append(
-            replace(last, proto=helper.make_node("Concat", tiles, [name], axis=axis), share=0.0)
-        )
+        self._nodes.append(replace(last, proto=helper.make_node("Concat", tiles, [name], axis=axis)))
 
     def _add(self, owner: Node, op: str, *inputs: str, **attributes: Any) -> str:
         proto = helper.make_node(op, inputs, [next(_NAMES)], **attributes)

@@ -99,16 +99,12 @@ def as_feed(value: Any) -> Any:
     return value
 
 
-def write_model(
-    graph: Graph, folder: Path, overridable: bool = False, inputs: Sequence[onnx.ValueInfoProto] = ()
-) -> Path:
+def write_model(graph: Graph, folder: Path, overridable: bool = False) -> Path:
     """Save the graph with its weights in a side file, one at a time, so that any size fits.
 
-    With `overridable`, the weights that the user's file lists as inputs are listed here too. `inputs` are
-    added to the graph's own.
+    With `overridable`, the weights that the user's file lists as inputs are listed here too.
     """
     model = to_onnx(Graph(graph.nodes, {}, graph.inputs, graph.outputs, graph.opsets, graph.functions))
-    model.graph.input.extend(inputs)
     read = {name for node in graph.nodes for name in values_read(node.proto)} | set(graph.outputs)
     with (folder / "weights").open("wb") as weights:
         for name in (name for name in graph.constants if name in read):

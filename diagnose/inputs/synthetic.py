@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from layerlag.diagnose.graph import InputSpec, Shape
-from layerlag.diagnose.inputs.roles import role_of
+from layerlag.diagnose.graph import Feeds, InputSpec, Shape
+from layerlag.diagnose.inputs.roles import Role, role_of
 from layerlag.diagnose.inputs.samples import Sample
 from layerlag.kernels import floatbits
 from layerlag.kernels.fpmode import Flush, flush_mode
@@ -31,12 +31,26 @@ def generate_like(sample: Sample, seed: int, scale: float = 1.0) -> Sample:
     So are sizes and factors beside the main input: at a 255th of its `speed`, a voice takes gigabytes.
     """
     feeds = dict(sample.feeds)
+    signals = [name for name, array in feeds.items() if _role(name, array) not in ("factor", "size")]
     with flush_mode(Flush.OFF), np.errstate(all="ignore"):
-        for name, array in sample.feeds.items():
-            role = role_of(InputSpec(name, array.dtype, array.shape)) if len(feeds) > 1 else "signal"
-            if floatbits.is_float(array.dtype) and array.size and role not in ("factor", "size"):
+        for name in signals or sample.feeds:
+            if floatbits.is_float((array := feeds[name]).dtype) and array.size:
                 feeds[name] = _like(array, _generator(name, seed + 1), scale)
     return Sample(f"generated (seed {seed}, scale {scale:g})", feeds)
+
+
+def shuffle_integers(feeds: Feeds, seed: int) -> dict[str, np.ndarray]:
+    """The same tokens or pixels in another order. Masks, positions and lengths keep theirs."""
+    return {
+        name: _generator(name, seed).permutation(array.ravel()).reshape(array.shape)
+        if array.dtype.kind in "iu" and _role(name, array) in ("index", "signal")
+        else array
+        for name, array in feeds.items()
+    }
+
+
+def _role(name: str, array: np.ndarray) -> Role:
+    return role_of(InputSpec(name, array.dtype, array.shape))
 
 
 def _like(array: np.ndarray, generator: np.random.Generator, scale: float) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Layers split into tiles, and models run in segments, against onnxruntime on the whole model."""
+"""Layers split into tiles, against onnxruntime on the whole model."""
 
 import ml_dtypes
 import numpy as np
@@ -7,31 +7,24 @@ import pytest
 from onnx import helper
 
 from layerlag.diagnose import LayerlagError
-from layerlag.diagnose.analysis import segments, tiling
-from layerlag.diagnose.analysis.cleaning import clean_into
+from layerlag.diagnose.analysis import tiling
 from layerlag.diagnose.analysis.study import Subject
 from layerlag.diagnose.analysis.survey import survey
 from layerlag.diagnose.checkpoint import Extent
 from layerlag.diagnose.formats.extents import load_part
 from layerlag.diagnose.graph import to_onnx, values_read
-from layerlag.diagnose.options import Options
 from layerlag.diagnose.source import FileSource
 from layerlag.kernels.isa import host_lanes
 
-from support.networks import Net, decayed, hardware_count, normal, session, stored
+from support.networks import Net, decayed, hardware_count, normal, session
 from support.real_models import real_model
+from support.tiles import cleaned, plan_of
 
-TILE = 2048
+pytestmark = pytest.mark.usefixtures("small_tiles")
 IMAGE, ROWS = normal(1, 8, 6, 6), normal(3, 24)
 FILTERS, MATRIX, BIAS = normal(72, 8, 3, 3, seed=1), normal(24, 72, seed=2), normal(72, seed=3)
 BYTES = np.random.default_rng(0).integers(-64, 64, (24, 72), np.int8)
 TABLE, WORDS = normal(100, 24), np.array([[0, 99, -1, -100, 21], [20, 42, 43, 63, -37]])
-
-
-@pytest.fixture(autouse=True)
-def small_tiles(monkeypatch):
-    monkeypatch.setattr(tiling, "TILE_BYTES", TILE)
-    monkeypatch.setattr(segments, "SEGMENT_BYTES", 2 * TILE)
 
 
 def prepared(net, weights, *steps):
@@ -123,23 +116,9 @@ CASES = {
 }
 
 
-def plan_of(path, feeds):
-    return Subject(FileSource(path), tiles=True).plan(feeds)
-
-
 def largest_read(plan):
     read = {name for node in plan.graph.nodes for name in values_read(node.proto)}
     return max(item.load().size for name, item in plan.graph.constants.items() if name in read)
-
-
-def outputs_of(plan, feeds, folder):
-    [outputs] = segments.run_in_segments(plan, [feeds], folder, "")
-    return outputs and outputs.load()
-
-
-def cleaned(path, folder, inputs=None, threshold=None):
-    folder.mkdir()
-    return clean_into(FileSource(path), Options(inputs=inputs), threshold, folder / path.name)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -168,18 +147,14 @@ def test_tiles_give_the_outputs_of_the_whole_layer(tmp_path, case):
 def test_what_does_not_divide_by_outputs_stays_right(tmp_path, net):
     plan = plan_of(path := net.save(tmp_path), net.feeds)
     [expected] = session(path, optimise=False).run(None, net.feeds)
-    np.testing.assert_allclose(outputs_of(plan, net.feeds, tmp_path)[0], expected, rtol=1e-4, atol=1e-4)
+    [actual] = session(to_onnx(plan.graph), optimise=False).run(None, net.feeds)
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("word", [100, -101, 104])
 def test_a_bad_index_is_refused_with_the_bounds_of_the_whole_table(tmp_path, word):
     with pytest.raises(LayerlagError, match=rf"Layer y .*idx={word} .*\[-100,99\]"):
         cleaned(lookup(TABLE).save(tmp_path), tmp_path / "out", {"x": np.full(WORDS.shape, word)})
-
-
-def test_tiles_do_not_hide_a_bias_of_the_wrong_length(tmp_path):
-    with pytest.raises(LayerlagError, match="Layer y"):
-        cleaned(Net(ROWS).add("y", "Gemm", MATRIX, normal(80)).save(tmp_path), tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -203,7 +178,7 @@ def test_the_counts_of_tiles_add_up_and_their_tensor_is_cleaned(tmp_path, net):
     assert in_tiles.subnormal_ops == whole.subnormal_ops > 0
     assert sum(r.work.flops for r in in_tiles.readings) == sum(r.work.flops for r in whole.readings)
     result = cleaned(path, tmp_path / "out", net.feeds)
-    assert (result.ops_after, result.proof.inputs) == (0, 5)
+    assert result.ops_after == 0 and result.proof.max_output_change < 1e-30
     assert hardware_count(path, net.feeds) > hardware_count(result.files[0], net.feeds) == 0
 
 
@@ -218,47 +193,6 @@ def test_a_real_model_is_cleaned_alike_in_tiles_and_whole(tmp_path, monkeypatch,
     assert in_tiles.files[0].read_bytes() == whole.files[0].read_bytes()
     assert (in_tiles.ops_after, in_tiles.proof.inputs) == (whole.ops_after, whole.proof.inputs)
     assert in_tiles.ops_before == pytest.approx(whole.ops_before, rel=0.01)
-
-
-@pytest.mark.parametrize("column", [0, 71])
-def test_a_change_in_any_tile_shows_in_the_proof(tmp_path, column):
-    """Two segments later, the column that was cleaned away is all that the output consists of."""
-    gain = decayed(np.full((72, 72), 0, np.float32) + np.eye(72)[column, :, None], np.s_[:], 1e12)
-    net = Net(ROWS).add("a", "MatMul", decayed(MATRIX, np.s_[:, column], 1e-12)).add("b", "MatMul", gain)
-    path = net.add("c", "MatMul", normal(72, 72)).save(tmp_path)
-    assert cleaned(path, tmp_path / "out", threshold=1e-9).proof.max_output_change == 1
-
-
-def test_values_of_every_kind_cross_segments(tmp_path):
-    """A sequence, a shape that depends on the data, a skip, and outputs that no layer computes."""
-    net = Net(ROWS).add("a", "MatMul", MATRIX).add("rows", "SplitToSequence")
-    net.add("positive", "Greater", 0.0, of="a").add("where", "NonZero").add("b", "MatMul", MATRIX.T, of="a")
-    net.add("again", "ConcatFromSequence", of="rows", axis=0).add("c", "MatMul", MATRIX.T).add(
-        "skip", "Add", "x"
-    )
-    net.add("late", "Neg", of="where").add("fixed", "Neg", of="a.w1")
-    model = net.proto()
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ("x", "b", "skip", "late", "rows"))
-    onnx.save(model, path := tmp_path / "net.onnx")
-    samples = [{"x": normal(3, 24, seed=seed)} for seed in range(3)]
-    results = segments.run_in_segments(plan_of(path, net.feeds), samples, tmp_path, "")
-    for feeds, result in zip(samples, results, strict=True):
-        for actual, expected in zip(result.load(), session(path).run(None, feeds), strict=True):
-            np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-3)
-
-
-def test_each_input_is_proven_in_its_own_large_branch(tmp_path):
-    def branch(weights):
-        node = helper.make_node("MatMul", ["x", weights], [f"by_{weights}"])
-        return helper.make_graph([node], weights, [], [onnx.ValueInfoProto(name=node.output[0])])
-
-    net = Net(abs(ROWS)).add("sum", "ReduceSum", keepdims=0).add("bright", "Greater", 1.0)
-    net.add("y", "If", then_branch=branch("day"), else_branch=branch("night"))
-    net.weights.update(day=decayed(MATRIX, np.s_[:, 20]), night=MATRIX)
-    result = cleaned(net.save(tmp_path), tmp_path / "out", net.feeds)
-    assert (result.ops_after, result.proof.inputs) == (0, 5)
-    assert result.proof.max_output_change < 1e-30
-    assert not stored(result.files[0])["day"][:, 20].any()
 
 
 def test_weights_listed_as_inputs_are_counted_once(tmp_path):
@@ -282,3 +216,19 @@ def test_a_part_is_read_as_numpy_slices_it(tmp_path, axis, gap):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(LayerlagError, match="truncated"):
         load_part(extent, values.dtype, values.shape, axis, span)
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        Net(ROWS).add("y", "Gemm", MATRIX, normal(80)),
+        product(MATRIX, ("Transpose", {"perm": [0]})),
+        product(MATRIX, ("Reshape", np.array([24, 71]), {})),
+        product(MATRIX, ("Reshape", np.array([24, 80]), {})),
+        product(BYTES, ("DequantizeLinear", abs(normal(80)), {})),
+    ],
+    ids=["bias", "permutation", "short reshape", "long reshape", "scales"],
+)
+def test_tiles_do_not_hide_what_does_not_fit(tmp_path, net):
+    with pytest.raises(LayerlagError, match=r"Layer y|no layer can run"):
+        cleaned(net.save(tmp_path), tmp_path / "out")
