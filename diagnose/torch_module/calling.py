@@ -54,7 +54,7 @@ def split(module: Any, example: Any, float_dtype: np.dtype) -> tuple[Call, dict[
 
     if isinstance(example, Mapping) and _takes_keywords(module, example):
         return Call((), _rebuilt(example, "", lift)), feeds
-    values = example if isinstance(example, tuple) else (example,)
+    values = example if _is_arguments(module, example) else (example,)
     names = argument_names(module, len(values))
     return Call(tuple(_rebuilt(*pair, lift) for pair in zip(values, names, strict=True)), {}), feeds
 
@@ -74,6 +74,15 @@ def argument_names(module: Any, count: int | None = None) -> list[str]:
 def keyword_names(module: Any) -> list[str]:
     kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
     return [parameter.name for parameter in _parameters(module) if parameter.kind in kinds]
+
+
+def _is_arguments(module: Any, example: Any) -> bool:
+    """A named tuple is one argument where `forward` has no room for its fields."""
+    if isinstance(example, torch.nn.utils.rnn.PackedSequence) or not isinstance(example, tuple):
+        return False
+    kinds = [parameter.kind for parameter in _parameters(module)]
+    fits = inspect.Parameter.VAR_POSITIONAL in kinds or len(example) <= sum(k in _POSITIONAL for k in kinds)
+    return fits or not hasattr(example, "_fields")
 
 
 def _takes_keywords(module: Any, example: Mapping[Any, Any]) -> bool:
@@ -100,5 +109,6 @@ def _rebuilt(value: Any, name: str, convert: Callable[[str, Any], Any]) -> Any:
         return {key: child(key, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         items = [child(index, item) for index, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        # `_make` skips a constructor that looks into its tensors, as PackedSequence's does.
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
     return convert(name, value)

@@ -1,6 +1,7 @@
 """`diagnose` and `clean` on live modules."""
 
 import sys
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -297,3 +298,33 @@ def test_work_that_is_repeated_is_counted_each_time():
     layers = counts(Apply(lambda x: x @ x + x @ x), torch.full((16, 16), 1e-21)).layers
     first, second = (layer.subnormal_ops for layer in layers if layer.op == "matmul")
     assert first == second >= 16 * 16
+
+
+def test_a_named_tuple_is_one_argument_unless_forward_takes_its_fields(report):
+    Batch, Arguments = namedtuple("Batch", "pixels label"), namedtuple("Arguments", "x")
+
+    class OnBatch(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = decayed()
+
+        def forward(self, batch):
+            return self.net(batch.pixels)
+
+    for module, example in ((OnBatch(), Batch(image(), 3)), (decayed(), Arguments(image()))):
+        assert counts(module, example).summary.subnormal_ops == report.summary.subnormal_ops > 0
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+def test_a_packed_sequence_runs_and_its_recurrent_layer_is_named_as_not_counted(wrap):
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = nn.LSTM(8, 16)
+
+        def forward(self, packed):
+            return self.rnn(packed)[1][0]
+
+    packed = nn.utils.rnn.pack_sequence([torch.ones(5, 8), torch.ones(3, 8)])
+    with pytest.raises(LayerlagError, match=r"some layers with weights can't run \(rnn"):
+        clean(Encoder(), (packed,) if wrap else packed)
