@@ -6,12 +6,12 @@ The edit shares no code with layerlag's own trial. It folds runs of Mul, Div and
 convolution that they follow or feed, which is what the advice comes to for the PP-OCRv4 recogniser.
 """
 
+import os
 import sys
 from collections import Counter
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 
 from layerlag.diagnose import diagnose
@@ -93,6 +93,9 @@ def main(path: str, inputs: str) -> None:
     print(f"top advice: {advice[0].code}: {advice[0].message}" if advice else "no advice")
     folded, feeds = onnx.load(path), dict(np.load(inputs))
     Folder(folded.graph).fold()
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # as in layerlag's workers
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     options.add_session_config_entry("session.set_denormal_as_zero", "1")

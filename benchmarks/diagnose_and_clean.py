@@ -9,6 +9,7 @@ model in onnxruntime and profiles 100 one-thread inferences. Memory is the peak 
 
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -50,9 +51,10 @@ def main(name: str, second: str | None = None) -> None:
             graph = model.network.lower({key: value.shape for key, value in feeds.items()})
             onnx.save(to_onnx(graph), as_onnx := folder / "lowered.onnx")
         path = as_onnx if second == "onnx" else path
-        baseline, _ = run(sys.executable, "-c", BASELINE, as_onnx, inputs, folder=folder)
-        diagnose, diagnose_peak = run(PROGRAM, "diagnose", path, "--input", inputs, folder=folder)
-        clean, clean_peak = run(PROGRAM, "clean", path, "--input", inputs, "-o", "clean-0000", folder=folder)
+        measure = partial(run, folder=folder, memory="VmRSS")
+        baseline, _ = measure(sys.executable, "-c", BASELINE, as_onnx, inputs)
+        diagnose, diagnose_peak = measure(PROGRAM, "diagnose", path, "--input", inputs)
+        clean, clean_peak = measure(PROGRAM, "clean", path, "--input", inputs, "-o", "clean-0000")
         size = model.checkpoint.path.stat().st_size
     print(f"baseline {baseline:6.1f} s  (a file of {size / 1e6:.0f} MB)")
     print(f"diagnose {diagnose:6.1f} s  {diagnose / baseline:.2f}× the baseline  {diagnose_peak:.0f} MB")

@@ -40,10 +40,10 @@ def generate_like(sample: Sample, seed: int, scale: float = 1.0) -> Sample:
 
 
 def shuffle_integers(feeds: Feeds, seed: int) -> dict[str, np.ndarray]:
-    """The same tokens or pixels in another order. Masks, positions and lengths keep theirs."""
+    """The same tokens or pixels in another order. Masks, positions and plain lists keep theirs."""
     return {
         name: _generator(name, seed).permutation(array.ravel()).reshape(array.shape)
-        if array.dtype.kind in "iu" and _role(name, array) in ("index", "signal")
+        if array.dtype.kind in "iu" and array.ndim > 1 and _role(name, array) in ("index", "signal")
         else array
         for name, array in feeds.items()
     }
