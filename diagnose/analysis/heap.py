@@ -1,22 +1,28 @@
-"""Makes glibc return a freed array to the system at once. Otherwise the holes in its heap add 70 MB."""
+"""Hands the holes in glibc's heap back to the system. Left alone, they add up to 80 MB to a long run."""
 
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_TIGHT = 256 << 10
-_LOOSE = 32 << 20  # as far as glibc raises the threshold by itself, which it stops doing once it is set
+import psutil
+
+# Below this, the page faults that follow a trim are not worth it.
+_ROOM = 140 << 20
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_watched: ContextVar[psutil.Process | None] = ContextVar("layerlag_heap", default=None)
 
 
 @contextmanager
 def tight_heap() -> Iterator[None]:
-    """Costs page faults, so nothing is timed under it. Does nothing with another C library."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
-    mallopt(_M_MMAP_THRESHOLD, _TIGHT)
-    mallopt(_M_TRIM_THRESHOLD, 32 * _TIGHT)
+    """Makes `trim_heap` act. With another C library it never does."""
+    token = _watched.set(psutil.Process())
     try:
         yield
     finally:
-        mallopt(_M_MMAP_THRESHOLD, _LOOSE)
-        mallopt(_M_TRIM_THRESHOLD, 2 * _LOOSE)
+        _watched.reset(token)
+
+
+def trim_heap() -> None:
+    if _trim and (process := _watched.get()) and process.memory_info().rss > _ROOM:
+        _trim(0)

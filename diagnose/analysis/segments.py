@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from layerlag.diagnose.analysis.executor import Value
+from layerlag.diagnose.analysis.heap import trim_heap
 from layerlag.diagnose.analysis.plan import Plan
 from layerlag.diagnose.analysis.shapes import infer_values
 from layerlag.diagnose.analysis.steps import Step
@@ -175,6 +176,7 @@ class _Runner(AbstractContextManager["_Runner"]):
 
     def _open(self, shelf: Shelf) -> dict[str, Value]:
         """Makes the session fit the values on the shelf, and returns those."""
+        trim_heap()
         graph = self._segment.graph
         values = {spec.name: shelf.get(spec.name) for spec in graph.inputs}
         inputs = [_fitted(spec, values[spec.name]) for spec in graph.inputs]

@@ -12,6 +12,7 @@ import numpy as np
 
 from layerlag.diagnose.analysis.constants import Thresholds
 from layerlag.diagnose.analysis.executor import NodeFailed, Result, Value
+from layerlag.diagnose.analysis.heap import trim_heap
 from layerlag.diagnose.analysis.plan import Plan
 from layerlag.diagnose.analysis.steps import Call, Step
 from layerlag.diagnose.engines.protocol import CannotRun
@@ -87,6 +88,7 @@ class Walk:
     def __iter__(self) -> Iterator[tuple[Call, Iterator[Variant]]]:
         last_use = {name: step for step in self._plan.steps for name in step.activations}
         for step in tracked(self._plan.steps, self._stage):
+            trim_heap()
             if call := self._base_call(step):
                 self._live.update({name: value for name, value in call.outputs.items() if name in last_use})
                 variants = self._variants(call, [name for name in step.writes if name in last_use])
