@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from layerlag.diagnose.analysis.executor import NodeFailed, Value
+from layerlag.diagnose.analysis.heap import is_tight
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.graph import Constant, InputSpec, Shape
 from layerlag.kernels.counting import holds_below
@@ -15,7 +16,7 @@ from layerlag.kernels.floatbits import clamp
 # For each stored tensor to clean, the magnitude below which its values become zero.
 Thresholds = Mapping[str, float]
 
-_CACHE_BYTES = 24 << 20
+_CACHE_BYTES, _TIGHT_CACHE_BYTES = 64 << 20, 24 << 20
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class _Cache:
         if key not in self._values:
             self._values[key] = value = make()
             self._bytes += getattr(value, "nbytes", 0)
-            while self._bytes > _CACHE_BYTES and len(self._values) > 1:
+            room = _TIGHT_CACHE_BYTES if is_tight() else _CACHE_BYTES
+            while self._bytes > room and len(self._values) > 1:
                 self._bytes -= getattr(self._values.popitem(last=False)[1], "nbytes", 0)
         self._values.move_to_end(key)
         return self._values[key]

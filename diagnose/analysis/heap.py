@@ -1,4 +1,4 @@
-"""Hands the holes in glibc's heap back to the system. Left alone, they add up to 80 MB to a long run."""
+"""A mode that trades a little time for memory."""
 
 import ctypes
 from collections.abc import Iterator
@@ -15,7 +15,6 @@ _watched: ContextVar[psutil.Process | None] = ContextVar("layerlag_heap", defaul
 
 @contextmanager
 def tight_heap() -> Iterator[None]:
-    """Makes `trim_heap` act. With another C library it never does."""
     token = _watched.set(psutil.Process())
     try:
         yield
@@ -23,6 +22,11 @@ def tight_heap() -> Iterator[None]:
         _watched.reset(token)
 
 
+def is_tight() -> bool:
+    return _watched.get() is not None
+
+
 def trim_heap() -> None:
+    """In the tight mode, hands back the holes in glibc's heap, which add up to 80 MB to a long run."""
     if _trim and (process := _watched.get()) and process.memory_info().rss > _ROOM:
         _trim(0)
