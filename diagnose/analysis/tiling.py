@@ -128,7 +128,7 @@ class _Tiler:
     def _spans(self, weights: str, axis: int, multiple: int) -> list[range]:
         shape = self._known.shape(weights)
         size = math.prod(shape) * max(self._known.spec(weights).dtype.itemsize, 4)
-        step = max(shape[axis] * TILE_BYTES // size // multiple, 1) * multiple
+        step = max(shape[axis] * TILE_BYTES // max(size, 1) // multiple, 1) * multiple
         # A rest of less than `multiple` goes with the tile before it.
         edges = [0, *range(step, shape[axis] - multiple + 1, step), shape[axis]]
         return list(itertools.starmap(range, itertools.pairwise(edges)))
