@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,7 +23,6 @@ _CACHE_BYTES, _TIGHT_CACHE_BYTES = 64 << 20, 24 << 20
 class _Derived:
     inputs: Sequence[str]
     compute: Callable[..., Value]
-    like: str | None
 
 
 class _Cache:
@@ -66,11 +65,9 @@ class Constants:
     def __contains__(self, name: str) -> bool:
         return name in self._definitions
 
-    def derive(
-        self, name: str, inputs: Sequence[str], compute: Callable[..., Value], like: str | None = None
-    ) -> None:
-        """Define `name` as `compute` of other constants. `like` names one of the same type and shape."""
-        self._definitions[name] = _Derived(inputs, compute, like)
+    def derive(self, name: str, inputs: Sequence[str], compute: Callable[..., Value]) -> None:
+        """Define `name` as `compute` of other constants."""
+        self._definitions[name] = _Derived(inputs, compute)
         self._sources[name] = tuple(
             dict.fromkeys(tensor for item in inputs for tensor in self._sources[item])
         )
@@ -85,9 +82,6 @@ class Constants:
 
     def spec(self, name: str) -> InputSpec:
         """The value's type and shape; the shape is None where an operator that makes it can't run."""
-        definition = self._definitions[name]
-        if isinstance(definition, _Derived) and definition.like:
-            return replace(self.spec(definition.like), name=name)
         if name not in self._specs:
             try:
                 value = self.value(name)
@@ -108,8 +102,7 @@ class Constants:
         if isinstance(definition, _Derived):
             return definition.compute(*(self.value(item, thresholds) for item in definition.inputs))
         if not any(applied):
-            return np.require(
-                definition.load(), requirements=["C", "A", "E"]
-            )  # files don't align their tensors
+            # Files don't align their tensors.
+            return np.require(definition.load(), requirements=["C", "A", "E"])
         value = self.value(name)
         return clamp(value, applied[0]) if holds_below(value, applied[0]) else value

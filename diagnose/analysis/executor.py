@@ -33,6 +33,7 @@ class Executor:
         self.opsets = opsets
         self._functions = functions
         self._sessions: dict[tuple, ort_session.Session] = {}
+        self._need_shapes: set[bytes] = set()  # they didn't load without, as MatMulNBits with a bias doesn't
 
     def run(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> Result:
         """Raises CannotRun for an operator that the runtime lacks, and NodeFailed for unfit values."""
@@ -43,13 +44,7 @@ class Executor:
             feeds = {
                 slot: values[name] for slot, name in zip(anonymous.input, node.input, strict=True) if name
             }
-        try:
-            # A loop sizes its outputs from what the runtime can infer of its body, and that needs shapes.
-            session = self._session(anonymous, feeds, with_shapes=_has_body(node))
-        except CannotRun as error:
-            if "ShapeInferenceError" not in str(error):
-                raise
-            session = self._session(anonymous, feeds, with_shapes=True)  # as for MatMulNBits with a bias
+        session = self._session(anonymous, feeds)
         runs: list[list[Value]] = []  # aarch64 needs a second, flushed run to learn its flags
         try:
             feeds = {slot: ort_session.as_feed(value) for slot, value in feeds.items()}
@@ -60,11 +55,12 @@ class Executor:
             raise NodeFailed(ort_session.runtime_message(error)) from None
         return Result(dict(zip(filter(None, node.output), runs[0], strict=True)), flags)
 
-    def _session(
-        self, node: onnx.NodeProto, feeds: Mapping[str, Value], with_shapes: bool
-    ) -> ort_session.Session:
+    def _session(self, node: onnx.NodeProto, feeds: Mapping[str, Value]) -> ort_session.Session:
+        operator = node.SerializeToString()
+        # A loop sizes its outputs from what the runtime can infer of its body, and that needs shapes.
+        with_shapes = _has_body(node) or operator in self._need_shapes
         shapes = [getattr(value, "shape", None) for value in feeds.values()] if with_shapes else []
-        key = node.SerializeToString(), *(_type_of(value) for value in feeds.values()), *shapes
+        key = operator, *(_type_of(value) for value in feeds.values()), *shapes
         if key not in self._sessions:
             inputs = [ort_session.describe_value(name, value, with_shapes) for name, value in feeds.items()]
             options = ort_session.session_options(optimise=False, hoard=False)
@@ -72,7 +68,13 @@ class Executor:
                 model = ort_session.make_model([node], inputs, [], self.opsets, self._functions)
             except ValueError as error:
                 raise CannotRun(str(error)) from None
-            self._sessions[key] = ort_session.open_session(model, options)
+            try:
+                self._sessions[key] = ort_session.open_session(model, options)
+            except CannotRun as error:
+                if with_shapes or "ShapeInferenceError" not in str(error):
+                    raise
+                self._need_shapes.add(operator)
+                return self._session(node, feeds)
         return self._sessions[key]
 
 

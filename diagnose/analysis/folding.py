@@ -87,6 +87,7 @@ def _as_gemm(matmul: Step, constants: Constants) -> Step:
     data, weights = matmul.proto.input
     filters = f"{matmul.writes[0]}::filters"
     constants.derive(filters, [weights], lambda matrix: np.ascontiguousarray(matrix.T))
+    constants.declare(replace(constants.spec(weights), name=filters, shape=constants.shape(weights)[::-1]))
     proto = helper.make_node("Gemm", [data, filters], matmul.writes, transB=1)
     return Step(replace(matmul.node, proto=proto), frozenset([filters]))
 
@@ -99,11 +100,11 @@ def _absorb(product: Step, follower: Step, constants: Constants) -> Step:
         gamma, beta, mean, variance = parameters
         scale, epsilon = f"{follower.writes[0]}::scale", follower.attribute("epsilon", 1e-5)
         constants.derive(scale, [gamma, variance], lambda g, v: batchnorm_scale(g, v, epsilon))
-        constants.derive(new_weights, [weights, scale], _scale_filters, like=weights)
+        constants.derive(new_weights, [weights, scale], _scale_filters)
         constants.derive(new_bias, [scale, beta, mean, *bias], lambda s, b, m, old=0: (old - m) * s + b)
         weights, bias = new_weights, [new_bias]
     elif follower.op_type == "Mul":
-        constants.derive(new_weights, [weights, parameters[0]], _scale_filters, like=weights)
+        constants.derive(new_weights, [weights, parameters[0]], _scale_filters)
         weights = new_weights
         if bias:
             constants.derive(new_bias, [*bias, parameters[0]], _scale_filters)
@@ -111,6 +112,7 @@ def _absorb(product: Step, follower: Step, constants: Constants) -> Step:
     elif follower.op_type == "Add":
         constants.derive(new_bias, [parameters[0], *bias], lambda shift, old=0: shift.reshape(-1) + old)
         bias = [new_bias]
+    constants.declare(replace(constants.spec(product.proto.input[1]), name=weights))
     proto = onnx.NodeProto()
     proto.CopyFrom(product.proto)
     proto.input[:], proto.output[:] = [data, weights, *bias], follower.writes

@@ -16,8 +16,7 @@ from layerlag.diagnose.analysis.study import Subject
 from layerlag.diagnose.analysis.survey import survey
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.graph import Feeds
-from layerlag.diagnose.inputs import Sample, generate_like
-from layerlag.diagnose.inputs.synthetic import shuffle_integers
+from layerlag.diagnose.inputs import Sample, generate_like, shuffle_integers
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.isa import host_lanes
 
@@ -56,8 +55,8 @@ def _model_outputs(subject: Subject, samples: Sequence[Sample], folder: Path) ->
 def _run(subject: Subject, samples: Sequence[Feeds], folder: Path) -> list[Outputs | None]:
     """The whole model, or where that is too large or doesn't load, the branches that each sample takes."""
     whole = subject.lowered(samples[0])
-    branches = [size for step, size in segments.step_bytes(whole).items() if step.op_type == "If"]
-    if max(branches, default=0) <= segments.SEGMENT_BYTES:
+    branches = segments.step_bytes(whole.graph, (step for step in whole.steps if step.op_type == "If"))
+    if max(branches.values(), default=0) <= segments.SEGMENT_BYTES:
         with contextlib.suppress(CannotRun):
             return segments.run_in_segments(whole, samples, folder, _STAGE)
     try:

@@ -3,7 +3,7 @@
 import pickle
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,9 +17,10 @@ from layerlag.diagnose.analysis.shapes import infer_values
 from layerlag.diagnose.analysis.steps import Step
 from layerlag.diagnose.analysis.tiling import working_bytes
 from layerlag.diagnose.engines import ort_session
+from layerlag.diagnose.engines.onnxruntime import SessionRunner
+from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.graph import Feeds, Graph, InputSpec, Lineage, values_read
 from layerlag.diagnose.progress import announce
-from layerlag.kernels.fpmode import Flush, flush_mode
 
 SEGMENT_BYTES = 12 << 20
 _PLAIN = re.compile(r"tensor\((bool|string|float|float16|double|u?int(8|16|32|64))\)")
@@ -61,11 +62,11 @@ class _Segment:
     frees: Sequence[str]  # the inputs that nothing later needs
 
 
-def step_bytes(plan: Plan) -> dict[Step, int]:
+def step_bytes(graph: Graph, steps: Iterable[Step]) -> dict[Step, int]:
     """The size of the stored weights behind each step."""
-    lineage, constants = Lineage(plan.graph.nodes), plan.graph.constants
+    lineage, constants = Lineage(graph.nodes), graph.constants
     sizes = {}
-    for step in plan.steps:
+    for step in steps:
         nodes = lineage.making(step.writes, given=step.activations)
         read = {name for node in nodes for name in values_read(node.proto)}
         sizes[step] = sum(working_bytes(constants[name]) for name in read if name in constants)
@@ -131,7 +132,7 @@ def _groups(plan: Plan) -> list[list[Step]]:
     """A group ends only before a step with weights, so that what the engine fuses stays together."""
     groups: list[list[Step]] = [[]]
     total = 0
-    for step, size in step_bytes(plan).items():
+    for step, size in step_bytes(plan.graph, plan.steps).items():
         if size and total and total + size > SEGMENT_BYTES:
             groups.append([])
             total = 0
@@ -163,12 +164,12 @@ class _Runner(AbstractContextManager["_Runner"]):
         if not self._segment.graph.outputs:
             return True
         feeds = self._open(shelf)
+        runner = SessionRunner(self._session, feeds, flush=False)
         try:
-            with flush_mode(Flush.OFF):
-                results = self._session.run(None, feeds)
-        except Exception:
+            runner.run()
+        except CannotRun:
             return False
-        for name, value in zip(self._segment.graph.outputs, results, strict=True):
+        for name, value in zip(self._segment.graph.outputs, runner.outputs(), strict=True):
             shelf.put(name, value)
         for name in self._segment.frees:
             shelf.drop(name)

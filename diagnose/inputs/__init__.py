@@ -3,6 +3,15 @@
 from layerlag.diagnose.inputs.loading import load_samples
 from layerlag.diagnose.inputs.options import ImageOptions, Inputs, Shapes
 from layerlag.diagnose.inputs.samples import Sample, Samples
-from layerlag.diagnose.inputs.synthetic import generate_like
+from layerlag.diagnose.inputs.synthetic import generate_like, shuffle_integers
 
-__all__ = ["ImageOptions", "Inputs", "Sample", "Samples", "Shapes", "generate_like", "load_samples"]
+__all__ = [
+    "ImageOptions",
+    "Inputs",
+    "Sample",
+    "Samples",
+    "Shapes",
+    "generate_like",
+    "load_samples",
+    "shuffle_integers",
+]
