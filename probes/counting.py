@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from layerlag.kernels.errors import LayerlagError
-from layerlag.probes.trap.tally import Kinds, Tally, obstacle
+from layerlag.probes.trap.tally import Tally, obstacle
 
 DEFAULT_CAP = 1_000_000
 _LARGEST_CAP = 2**63
@@ -31,12 +31,12 @@ class SubnormalCount:
 
 @contextmanager
 def count_subnormal_ops(cap: int | None = DEFAULT_CAP) -> Iterator[SubnormalCount]:
-    """Count the multiplies, FMAs, divides and square roots that read or write a subnormal (x86-64 Linux).
+    """Count the instructions that stall an Intel core on a subnormal or an underflow (x86-64 Linux).
 
     Every thread of the process counts, except one that has a block of its own. Results keep their bits.
     An event takes microseconds, so counting stops at `cap`, and the rest of the block runs at full speed.
-    Adds, compares and underflows to zero trap without counting: it stops after `cap` of those too, or a
-    million if that is more. Imports and child processes are not counted.
+    Instructions that touch a subnormal for free trap without counting: it stops after `cap` of those too, or
+    a million if that is more. Imports and child processes are not counted.
     """
     if cap is not None and cap < 1:
         raise ValueError(f"cap must be at least 1, or None for no cap, not {cap}")
@@ -46,6 +46,6 @@ def count_subnormal_ops(cap: int | None = DEFAULT_CAP) -> Iterator[SubnormalCoun
             "no_subnormals() and diagnose's estimate work everywhere."
         )
     limit = _LARGEST_CAP if cap is None else min(int(cap), _LARGEST_CAP)
-    tally = Tally(Kinds.MULTIPLY, limit, max(limit, DEFAULT_CAP))
+    tally = Tally(limit, max(limit, DEFAULT_CAP))
     with tally.running():
         yield SubnormalCount(tally)

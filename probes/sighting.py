@@ -13,7 +13,7 @@ from pathlib import Path
 
 from layerlag.kernels.fpmode import Flags, get_flags, set_flags
 from layerlag.probes.trap.handlers import handlers
-from layerlag.probes.trap.tally import Kinds, Tally, obstacle
+from layerlag.probes.trap.tally import Tally, obstacle
 
 # Compares, conversions and underflows to zero trap as well. This many take a few seconds.
 _HARMLESS_TRAPS = 250_000
@@ -89,13 +89,13 @@ def unobserved() -> Iterator[None]:
 def _by_traps(sighting: Sighting) -> Iterator[None]:
     # Python runs the callback on the main thread, whose stack says nothing about another thread's block.
     on_first = sighting.note_line if threading.current_thread() is threading.main_thread() else None
-    tally = Tally(Kinds.MULTIPLY | Kinds.ADD, 1, _HARMLESS_TRAPS, on_first)
+    tally = Tally(1, _HARMLESS_TRAPS, on_first)
     try:
         with tally.running():
             yield
     finally:
         reading = tally.read()
-        sighting.trapped = reading.total > 0
+        sighting.trapped = reading.total + reading.met > 0
         sighting.library = reading.first_library and Path(reading.first_library).name
         if reading.capped and not sighting.trapped:
             sighting.flags = get_flags() & Flags.OPERAND

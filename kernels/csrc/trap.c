@@ -1,8 +1,8 @@
-/* Counts the instructions that meet a subnormal, by trapping them (x86-64 Linux).
+/* Counts the instructions that would stall an Intel core, by trapping them (x86-64 Linux).
  *
- * An armed thread has the denormal and underflow exceptions unmasked. On each trap the handler masks them and
- * single-steps the instruction, so its result is exactly what it would have been. Only a thread itself can
- * change its masks, so others are asked to with a signal. probes/trap/ drives all this.
+ * An armed thread has the denormal and underflow exceptions unmasked. On each trap the handler judges the operands,
+ * masks the exceptions and single-steps the instruction, so its result is exactly what it would have been. Only a
+ * thread itself can change its masks, so others are asked to with a signal. probes/trap/ drives all this.
  */
 #include "native.h"
 
@@ -17,67 +17,77 @@
 #include <unistd.h>
 #include <xmmintrin.h>
 
-#include "trap_decode.h"
+#include "trap_judge.h"
 
-enum { DENORMAL_FLAG = 0x2, EXCEPTION_MASKS = 0x900, SINGLE_STEP = 0x100, SIMD_EXCEPTION = 19, MOST_TALLIES = 64 };
+enum { EXCEPTION_MASKS = 0x900, SINGLE_STEP = 0x100, SIMD_EXCEPTION = 19 };
 
-typedef struct {
-    atomic_int owner; /* the thread that opened it, or 0 */
-    int kinds;
+/* Handlers walk the list at any moment, so a closed tally is kept for reuse and never freed. */
+typedef struct Tally {
+    struct Tally *next;
+    _Atomic pthread_t owner; /* the thread that opened it, or 0 */
+    bool alone;              /* whether other threads stay out of it */
     uint64_t cap, others_cap;
-    _Atomic uint64_t total, others;
-    void *first_address;
+    _Atomic uint64_t stalls, free, met, wide, wide_halves;
+    const void *first_address; /* of the first stall, or until then of the first subnormal met for free */
     PyObject *on_first;
 } Tally;
 
-static Tally tallies[MOST_TALLIES];
+static Tally *_Atomic tallies;
 static struct sigaction previous_fpe, previous_trap;
 static atomic_bool prepared, paused;
 static atomic_int last_request, last_obeyed;
+static int widest_vector;
 
 /* Used only by the synchronous handlers: a thread's first access may allocate. */
-static _Thread_local struct {
-    const uint8_t *address;
-    unsigned earlier_flag;
-} stepping;
+static _Thread_local bool stepping;
 
-static int thread_id(void) { return syscall(SYS_gettid); }
+static bool is_full(const Tally *tally) { return tally->stalls >= tally->cap || tally->free >= tally->others_cap; }
 
-static bool is_full(const Tally *tally) { return tally->total >= tally->cap || tally->others >= tally->others_cap; }
-
-/* The tallies that a thread adds to, as bits: its own if it has any, and otherwise everyone's. */
-static uint64_t tallies_of(int thread) {
-    uint64_t own = 0, with_room = 0;
-    for (int i = 0; i < MOST_TALLIES; i++) {
-        int owner = tallies[i].owner;
-        if (owner == thread) own |= 1ull << i;
-        if (owner && !is_full(&tallies[i])) with_room |= 1ull << i;
-    }
-    return paused ? 0 : own ? own & with_room : with_room;
+static bool owns_a_tally(void) {
+    for (Tally *tally = tallies; tally; tally = tally->next)
+        if (tally->owner == pthread_self()) return true;
+    return false;
 }
 
-static unsigned synced(unsigned mxcsr, int thread) {
-    return tallies_of(thread) ? mxcsr & ~EXCEPTION_MASKS : mxcsr | EXCEPTION_MASKS;
+/* A thread adds to its own tallies if it has any, and otherwise to everyone's. */
+static bool adds_to(const Tally *tally, bool has_its_own) {
+    pthread_t owner = tally->owner;
+    return !paused && (has_its_own ? owner == pthread_self() : owner && !tally->alone) && !is_full(tally);
+}
+
+static unsigned synced(unsigned mxcsr) {
+    bool has_its_own = owns_a_tally();
+    for (Tally *tally = tallies; tally; tally = tally->next)
+        if (adds_to(tally, has_its_own)) return mxcsr & ~EXCEPTION_MASKS;
+    return mxcsr | EXCEPTION_MASKS;
 }
 
 static int call_on_first(void *argument) {
     Tally *tally = argument;
-    if (!tally->on_first || !tally->total) return 0;
+    if (!tally->on_first || !tally->first_address) return 0;
     PyObject *result = PyObject_CallNoArgs(tally->on_first);
     Py_XDECREF(result);
     return result ? 0 : -1;
 }
 
-static void record(int kind, const void *address, int thread) {
-    for (uint64_t bits = tallies_of(thread); bits; bits &= bits - 1) {
-        Tally *tally = &tallies[__builtin_ctzll(bits)];
-        if (!(kind & tally->kinds)) {
-            tally->others++;
-        } else if (tally->total++ == 0) {
-            tally->first_address = (void *)address;
-            /* It takes a lock, which a thread stopped at a floating-point instruction does not hold. */
-            if (tally->on_first) Py_AddPendingCall(call_on_first, tally);
+static void record(Event event, const void *address) {
+    bool has_its_own = owns_a_tally();
+    for (Tally *tally = tallies; tally; tally = tally->next) {
+        if (!adds_to(tally, has_its_own)) continue;
+        bool first;
+        if (event.outcome == STALLS) {
+            first = tally->stalls++ == 0;
+            if (event.bytes == widest_vector) {
+                tally->wide++;
+                tally->wide_halves += event.halves;
+            }
+        } else {
+            tally->free++;
+            first = event.outcome == MEETS && tally->met++ == 0 && !tally->stalls;
         }
+        if (first) tally->first_address = address;
+        /* It takes a lock, which a thread stopped at a floating-point instruction does not hold. */
+        if (first && tally->on_first) Py_AddPendingCall(call_on_first, tally);
     }
 }
 
@@ -98,16 +108,18 @@ static void on_fpe(int number, siginfo_t *info, void *context) {
     mcontext_t *registers = &((ucontext_t *)context)->uc_mcontext;
     unsigned *mxcsr = &registers->fpregs->mxcsr;
     int saved_errno = errno;
-    if (info->si_code == SI_QUEUE && info->si_value.sival_ptr == tallies) {
+    if (info->si_code == SI_QUEUE && info->si_value.sival_ptr == &tallies) {
         /* In the middle of a step the masks must stay. The sender asks again. */
         if (!(registers->gregs[REG_EFL] & SINGLE_STEP)) {
-            *mxcsr = synced(*mxcsr, thread_id());
+            *mxcsr = synced(*mxcsr);
             last_obeyed = info->si_errno;
         }
     } else if (info->si_code == FPE_FLTUND && registers->gregs[REG_TRAPNO] == SIMD_EXCEPTION) {
-        stepping.address = (const uint8_t *)registers->gregs[REG_RIP];
-        stepping.earlier_flag = *mxcsr & DENORMAL_FLAG;
-        *mxcsr = (*mxcsr | EXCEPTION_MASKS) & ~DENORMAL_FLAG;
+        const uint8_t *address = (const uint8_t *)registers->gregs[REG_RIP];
+        Instruction instruction = decode(address);
+        record(judge(&instruction, registers), address);
+        *mxcsr |= EXCEPTION_MASKS;
+        stepping = true;
         registers->gregs[REG_EFL] |= SINGLE_STEP;
     } else {
         forward(&previous_fpe, number, info, context);
@@ -116,22 +128,14 @@ static void on_fpe(int number, siginfo_t *info, void *context) {
 }
 
 static void on_step(int number, siginfo_t *info, void *context) {
-    if (info->si_code != TRAP_TRACE || !stepping.address) {
+    if (info->si_code != TRAP_TRACE || !stepping) {
         forward(&previous_trap, number, info, context);
         return;
     }
     mcontext_t *registers = &((ucontext_t *)context)->uc_mcontext;
-    unsigned *mxcsr = &registers->fpregs->mxcsr;
-    int saved_errno = errno, thread = thread_id();
-    Instruction trapped = decode(stepping.address);
-    /* An add that absorbs a subnormal, as a dead channel's variance plus epsilon does, is free and leaves none. */
-    bool read_one = trapped.kind == MULTIPLY && *mxcsr & DENORMAL_FLAG;
-    bool met = read_one || (trapped.kind && wrote_a_subnormal((uint8_t *)registers->fpregs, trapped));
-    record(met ? trapped.kind : 0, stepping.address, thread);
-    *mxcsr = synced(*mxcsr | stepping.earlier_flag, thread);
+    registers->fpregs->mxcsr = synced(registers->fpregs->mxcsr);
     registers->gregs[REG_EFL] &= ~SINGLE_STEP;
-    stepping.address = NULL;
-    errno = saved_errno;
+    stepping = false;
 }
 
 typedef void Handler(int, siginfo_t *, void *);
@@ -154,7 +158,7 @@ static void give_back_signals(void) {
 
 /* A child's counts reach no one, and children such as a DataLoader's take SIGFPE for themselves. */
 static void disarm_child(void) {
-    for (int i = 0; i < MOST_TALLIES; i++) tallies[i].cap = 0;
+    for (Tally *tally = tallies; tally; tally = tally->next) tally->cap = 0;
     if (handles(SIGFPE, on_fpe)) _mm_setcsr(_mm_getcsr() | EXCEPTION_MASKS);
     give_back_signals();
 }
@@ -162,6 +166,7 @@ static void disarm_child(void) {
 static PyObject *trap_take_signals(PyObject *self, PyObject *unused) {
     if (!atomic_exchange(&prepared, true)) {
         read_xsave_layout();
+        widest_vector = __builtin_cpu_supports("avx512f") ? 64 : __builtin_cpu_supports("avx") ? 32 : 16;
         pthread_atfork(NULL, NULL, disarm_child);
     }
     take(SIGTRAP, on_step, &previous_trap);
@@ -181,7 +186,7 @@ static PyObject *trap_set_paused(PyObject *self, PyObject *value) {
 
 /* Arms or disarms the calling thread, as the open tallies need. */
 static PyObject *trap_sync(PyObject *self, PyObject *unused) {
-    _mm_setcsr(synced(_mm_getcsr(), thread_id()));
+    _mm_setcsr(synced(_mm_getcsr()));
     Py_RETURN_NONE;
 }
 
@@ -190,7 +195,7 @@ static PyObject *trap_request_sync(PyObject *self, PyObject *args) {
     int thread;
     if (!PyArg_ParseTuple(args, "i", &thread)) return NULL;
     siginfo_t info = {.si_signo = SIGFPE, .si_code = SI_QUEUE, .si_errno = ++last_request};
-    info.si_pid = getpid(), info.si_uid = getuid(), info.si_value.sival_ptr = tallies;
+    info.si_pid = getpid(), info.si_uid = getuid(), info.si_value.sival_ptr = &tallies;
     syscall(SYS_rt_tgsigqueueinfo, getpid(), thread, SIGFPE, &info);
     Py_RETURN_NONE;
 }
@@ -198,43 +203,41 @@ static PyObject *trap_request_sync(PyObject *self, PyObject *args) {
 static PyObject *trap_obeyed(PyObject *self, PyObject *unused) { return PyBool_FromLong(last_obeyed == last_request); }
 
 static PyObject *trap_open(PyObject *self, PyObject *args) {
-    int kinds;
+    int alone;
     unsigned long long cap, others_cap;
     PyObject *on_first;
-    if (!PyArg_ParseTuple(args, "iKKO", &kinds, &cap, &others_cap, &on_first)) return NULL;
-    for (int i = 0; i < MOST_TALLIES; i++) {
-        Tally *tally = &tallies[i];
-        if (tally->owner) continue;
-        tally->kinds = kinds, tally->cap = cap, tally->others_cap = others_cap;
-        tally->total = 0;
-        tally->others = 0;
-        tally->first_address = NULL;
-        tally->on_first = on_first == Py_None ? NULL : Py_NewRef(on_first);
-        tally->owner = thread_id();
-        return PyLong_FromLong(i);
+    if (!PyArg_ParseTuple(args, "KKOp", &cap, &others_cap, &on_first, &alone)) return NULL;
+    Tally *tally = tallies;
+    while (tally && tally->owner) tally = tally->next;
+    if (!tally) {
+        if (!(tally = calloc(1, sizeof *tally))) return PyErr_NoMemory();
+        tally->next = tallies;
+        tallies = tally;
     }
-    return PyErr_Format(PyExc_RecursionError, "more than %d counts are open", MOST_TALLIES);
+    PyObject *handle = PyCapsule_New(tally, "tally", NULL);
+    if (!handle) return NULL;
+    tally->alone = alone, tally->cap = cap, tally->others_cap = others_cap;
+    tally->stalls = tally->free = tally->met = tally->wide = tally->wide_halves = 0;
+    tally->first_address = NULL;
+    tally->on_first = on_first == Py_None ? NULL : Py_NewRef(on_first);
+    tally->owner = pthread_self();
+    return handle;
 }
 
-static Tally *tally_at(PyObject *index) {
-    size_t i = PyLong_AsSize_t(index);
-    if (i < MOST_TALLIES) return &tallies[i];
-    PyErr_SetString(PyExc_IndexError, "no such tally");
-    return NULL;
-}
-
-/* Returns the total, whether a cap was reached, and the file name of the library with the first event. */
-static PyObject *trap_read(PyObject *self, PyObject *index) {
-    Tally *tally = tally_at(index);
+/* Returns the fields of a Reading (probes/trap/tally.py). */
+static PyObject *trap_read(PyObject *self, PyObject *handle) {
+    Tally *tally = PyCapsule_GetPointer(handle, "tally");
     if (!tally) return NULL;
     Dl_info library;
     const char *name = tally->first_address && dladdr(tally->first_address, &library) ? library.dli_fname : NULL;
-    unsigned long long total = tally->total;
-    return Py_BuildValue("KNy", total < tally->cap ? total : tally->cap, PyBool_FromLong(is_full(tally)), name);
+    unsigned long long stalls = tally->stalls, free = tally->free, met = tally->met;
+    unsigned long long wide = tally->wide, wide_halves = tally->wide_halves;
+    return Py_BuildValue("KNyKKKK", stalls < tally->cap ? stalls : tally->cap, PyBool_FromLong(is_full(tally)), name,
+                         free, met, wide, wide_halves);
 }
 
-static PyObject *trap_close(PyObject *self, PyObject *index) {
-    Tally *tally = tally_at(index);
+static PyObject *trap_close(PyObject *self, PyObject *handle) {
+    Tally *tally = PyCapsule_GetPointer(handle, "tally");
     if (!tally) return NULL;
     tally->owner = 0;
     Py_CLEAR(tally->on_first);

@@ -1,115 +1,132 @@
-/* What an SSE, AVX or AVX-512 instruction does, and whether it left a subnormal in its destination. */
+/* Reads an SSE, AVX or AVX-512 instruction that is about to run, and finds its operands in a signal's context. */
 #pragma once
 
 #include <cpuid.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
-
-/* MULTIPLY is also FMA, divide and square root. ADD is the other arithmetic. Compares and conversions are 0. */
-enum { MULTIPLY = 1, ADD = 2 };
-
-typedef struct {
-    int kind, destination, bytes;
-    bool is_double;
-} Instruction;
-
-/* The fields that the four encodings share. */
-typedef struct {
-    int map, opcode, prefix, destination, bytes;
-    bool wide;
-} Encoding;
+#include <ucontext.h>
 
 enum { PREFIX_NONE, PREFIX_66, PREFIX_F3, PREFIX_F2 };
-enum { MAP_0F = 1, MAP_0F38 = 2 };
+enum { MAP_0F = 1, MAP_0F38 = 2, MAP_0F3A = 3 };
+enum { SEGMENT_FS = 0x64, SEGMENT_GS = 0x65, SHORT_ADDRESS = 0x67 };
 
-static int register_field(uint8_t modrm) { return modrm >> 3 & 7; }
+typedef struct {
+    int map, opcode, prefix, segment;
+    int first, second, third;  /* register numbers: ModRM.reg, vvvv, and ModRM.rm unless that is memory */
+    int base_high, index_high; /* 0 or 8 */
+    int bytes, mask;
+    bool evex, w, broadcast, short_address;
+    const uint8_t *modrm;
+} Instruction;
 
-static Encoding read_evex(const uint8_t *b) {
-    int high = (b[1] & 0x80 ? 0 : 8) | (b[1] & 0x10 ? 0 : 16);
-    bool rounds = b[3] & 0x10 && b[5] >> 6 == 3; /* the length bits then hold a rounding mode */
-    int bytes = rounds ? 64 : 16 << (b[3] >> 5 & 3);
-    return (Encoding){b[1] & 7, b[4], b[2] & 3, register_field(b[5]) | high, bytes, b[2] & 0x80};
+static bool reads_memory(const Instruction *i) { return *i->modrm >> 6 != 3; }
+static bool is_rip_relative(const Instruction *i) { return (*i->modrm & 0xc7) == 5; }
+
+/* The second and third bytes of VEX and of EVEX are alike. Register bits are stored inverted. */
+static void read_vex_bytes(Instruction *i, uint8_t registers, uint8_t rest) {
+    i->first = ~registers >> 4 & 8, i->index_high = ~registers >> 3 & 8;
+    i->third = i->base_high = ~registers >> 2 & 8;
+    i->map = registers & 7;
+    i->w = rest & 0x80, i->second = ~rest >> 3 & 15, i->bytes = rest & 4 ? 32 : 16, i->prefix = rest & 3;
 }
 
-static Encoding read_vex3(const uint8_t *b) {
-    int destination = register_field(b[4]) | (b[1] & 0x80 ? 0 : 8);
-    return (Encoding){b[1] & 31, b[3], b[2] & 3, destination, b[2] & 4 ? 32 : 16, b[2] & 0x80};
-}
-
-static Encoding read_vex2(const uint8_t *b) {
-    int destination = register_field(b[3]) | (b[1] & 0x80 ? 0 : 8);
-    return (Encoding){MAP_0F, b[2], b[1] & 3, destination, b[1] & 4 ? 32 : 16, false};
-}
-
-static Encoding read_encoding(const uint8_t *b) {
-    int prefix = PREFIX_NONE, high = 0;
-    for (; *b != 0x0f; b++) {
-        if (*b == 0x62) return read_evex(b);
-        if (*b == 0xc4) return read_vex3(b);
-        if (*b == 0xc5) return read_vex2(b);
-        if (*b == 0x66 && !prefix) prefix = PREFIX_66;
-        if (*b == 0xf3) prefix = PREFIX_F3;
-        if (*b == 0xf2) prefix = PREFIX_F2;
-        if ((*b & 0xf4) == 0x44) high = 8; /* REX.R */
+static Instruction decode(const uint8_t *b) {
+    Instruction i = {.bytes = 16};
+    int rex = 0;
+    for (; *b != 0x0f && *b != 0x62 && *b != 0xc4 && *b != 0xc5; b++) {
+        if (*b == 0x66 && !i.prefix) i.prefix = PREFIX_66;
+        if (*b == 0xf3) i.prefix = PREFIX_F3;
+        if (*b == 0xf2) i.prefix = PREFIX_F2;
+        if (*b == SEGMENT_FS || *b == SEGMENT_GS) i.segment = *b;
+        if (*b == SHORT_ADDRESS) i.short_address = true;
+        rex = *b >> 4 == 4 ? *b : 0;
     }
-    return (Encoding){MAP_0F, b[1], prefix, register_field(b[2]) | high, 16, false};
-}
-
-static int kind_in_map_0f(int opcode) {
-    switch (opcode) {
-    case 0x51: case 0x59: case 0x5e: /* sqrt, mul, div */
-        return MULTIPLY;
-    case 0x58: case 0x5c: case 0x7c: case 0x7d: case 0xd0: /* add, sub, hadd, hsub, addsub */
-        return ADD;
-    default:
-        return 0;
-    }
-}
-
-static Instruction decode(const uint8_t *code) {
-    Encoding e = read_encoding(code);
-    int kind = 0;
-    bool scalar = false, is_double = e.wide;
-    if (e.map == MAP_0F) {
-        bool horizontal = e.opcode >= 0x7c; /* F2 marks their packed float32 form */
-        kind = kind_in_map_0f(e.opcode);
-        scalar = !horizontal && e.prefix >= PREFIX_F3;
-        is_double = e.prefix == PREFIX_66 || (scalar && e.prefix == PREFIX_F2);
-    } else if (e.map == MAP_0F38 && e.opcode >= 0x96 && e.opcode <= 0xbf) {
-        kind = MULTIPLY;
-        scalar = e.opcode & 1 && (e.opcode & 15) >= 9;
-    } else if (e.map == MAP_0F38 && (e.opcode == 0x2c || e.opcode == 0x2d)) { /* scalef */
-        kind = ADD;
-        scalar = e.opcode & 1;
-    }
-    return (Instruction){kind, e.destination, scalar ? (is_double ? 8 : 4) : e.bytes, is_double};
-}
-
-/* Where the XSAVE area keeps each part of the vector registers. */
-static unsigned xmm_at = 160, ymm_high_at, zmm_high_at, zmm16_at;
-
-static unsigned xsave_offset(int component) {
-    unsigned size, offset, c, d;
-    return __get_cpuid_count(13, component, &size, &offset, &c, &d) ? offset : 0;
-}
-
-static void read_xsave_layout(void) {
-    ymm_high_at = xsave_offset(2), zmm_high_at = xsave_offset(6), zmm16_at = xsave_offset(7);
-}
-
-static bool wrote_a_subnormal(const uint8_t *xsave, Instruction i) {
-    union { uint8_t bytes[64]; uint32_t singles[16]; uint64_t doubles[8]; } value;
-    if (i.destination >= 16) {
-        memcpy(value.bytes, xsave + zmm16_at + 64 * (i.destination - 16), 64);
+    if (*b == 0x62) {
+        read_vex_bytes(&i, b[1], b[2]);
+        i.evex = true, i.modrm = b + 5, i.mask = b[3] & 7;
+        i.first |= ~b[1] & 16, i.second |= ~b[3] << 1 & 16, i.third |= i.index_high << 1;
+        i.broadcast = b[3] & 0x10 && reads_memory(&i);
+        /* On registers that bit asks for a rounding mode, which takes the place of the length. */
+        i.bytes = b[3] & 0x10 && !i.broadcast ? 64 : 16 << (b[3] >> 5 & 3);
+    } else if (*b == 0xc4) {
+        read_vex_bytes(&i, b[1], b[2]);
+        i.modrm = b + 4;
+    } else if (*b == 0xc5) {
+        read_vex_bytes(&i, (b[1] & 0x80) | 0x60 | MAP_0F, b[1] & 0x7f);
+        i.modrm = b + 3;
     } else {
-        memcpy(value.bytes, xsave + xmm_at + 16 * i.destination, 16);
-        if (i.bytes > 16) memcpy(value.bytes + 16, xsave + ymm_high_at + 16 * i.destination, 16);
-        if (i.bytes > 32) memcpy(value.bytes + 32, xsave + zmm_high_at + 32 * i.destination, 32);
+        i.map = b[1] == 0x38 ? MAP_0F38 : b[1] == 0x3a ? MAP_0F3A : MAP_0F;
+        i.modrm = b + (i.map == MAP_0F ? 2 : 3);
+        i.first = rex << 1 & 8, i.index_high = rex << 2 & 8, i.third = i.base_high = rex << 3 & 8;
+        i.second = i.first | (*i.modrm >> 3 & 7);
     }
-    for (int lane = 0; lane < i.bytes / (i.is_double ? 8 : 4); lane++) {
-        uint64_t magnitude = i.is_double ? value.doubles[lane] & INT64_MAX : value.singles[lane] & INT32_MAX;
-        if (magnitude && magnitude >> (i.is_double ? 52 : 23) == 0) return true;
+    i.opcode = i.modrm[-1];
+    i.first |= *i.modrm >> 3 & 7, i.third |= *i.modrm & 7;
+    return i;
+}
+
+/* Where the memory operand is, for an instruction with no immediate. EVEX scales a short displacement by `size`. */
+static const uint8_t *memory_operand(const Instruction *i, const greg_t *registers, int size) {
+    static const int order[] = {REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI,
+                                REG_R8,  REG_R9,  REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15};
+    const uint8_t *next = i->modrm + 1;
+    int mod = *i->modrm >> 6, base = *i->modrm & 7;
+    uintptr_t at = 0;
+    if (base == 4) {
+        int index = (*next >> 3 & 7) | i->index_high;
+        if (index != 4) at = (uintptr_t)registers[order[index]] << (*next >> 6);
+        base = *next++ & 7;
     }
-    return false;
+    bool has_base = mod || base != 5;
+    if (has_base) at += registers[order[base | i->base_high]];
+    if (mod == 1) at += (int8_t)*next * (i->evex ? size : 1);
+    if (mod == 2 || !has_base) {
+        int32_t displacement;
+        memcpy(&displacement, next, 4);
+        at += displacement + (is_rip_relative(i) ? (uintptr_t)next + 4 : 0);
+    }
+    if (i->short_address) at = (uint32_t)at;
+    if (i->segment == SEGMENT_FS) { /* a thread-local variable; the segment's first word is its own address */
+        uintptr_t start;
+        __asm__("mov %%fs:0, %0" : "=r"(start));
+        at += start;
+    }
+    return (const uint8_t *)at;
+}
+
+/* The parts of the XSAVE area, by their component numbers. */
+enum { XMM = 1, YMM_HIGH = 2, MASKS = 5, ZMM_HIGH = 6, ZMM_16_UP = 7, COMPONENTS };
+enum { XSAVE_MAGIC_AT = 464, XSAVE_MAGIC = 0x46505853, IN_USE_AT = 512 };
+static unsigned component_at[COMPONENTS] = {[XMM] = 160};
+
+static inline void read_xsave_layout(void) {
+    unsigned size, offset, c, d;
+    for (int component = YMM_HIGH; component < COMPONENTS; component++)
+        if (__get_cpuid_count(13, component, &size, &offset, &c, &d)) component_at[component] = offset;
+}
+
+/* A component that is all zeros may be marked so and left unwritten, with stale bytes in its place. */
+static void read_component(void *to, const uint8_t *xsave, int component, int index, int size) {
+    uint32_t magic;
+    memcpy(&magic, xsave + XSAVE_MAGIC_AT, 4);
+    bool written = magic == XSAVE_MAGIC ? xsave[IN_USE_AT] >> component & 1 : component == XMM;
+    if (written) memcpy(to, xsave + component_at[component] + index * size, size);
+    else memset(to, 0, size);
+}
+
+static void read_vector(uint8_t to[64], const uint8_t *xsave, int number, int bytes) {
+    if (number >= 16) {
+        read_component(to, xsave, ZMM_16_UP, number - 16, 64);
+        return;
+    }
+    read_component(to, xsave, XMM, number, 16);
+    if (bytes > 16) read_component(to + 16, xsave, YMM_HIGH, number, 16);
+    if (bytes > 32) read_component(to + 32, xsave, ZMM_HIGH, number, 32);
+}
+
+static uint64_t active_lanes(const Instruction *i, const uint8_t *xsave) {
+    uint64_t active = -1;
+    if (i->mask) read_component(&active, xsave, MASKS, i->mask, 8);
+    return active;
 }

@@ -2,9 +2,9 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import IntFlag
 from functools import cache
 from typing import NamedTuple
 
@@ -14,41 +14,43 @@ from layerlag.probes.trap.handlers import handlers
 from layerlag.probes.trap.threads import TASKS
 
 
-class Kinds(IntFlag):
-    MULTIPLY = 1  # with FMA, divide and square root
-    ADD = 2  # with subtract and scale, and only where the result is subnormal
-
-
 class Reading(NamedTuple):
-    total: int
-    capped: bool
-    first_library: str | None
+    total: int = 0  # the instructions that stall (kernels/csrc/stall_rule.h)
+    capped: bool = False
+    first_library: str | None = None  # of the first stall, or failing that of the first in `met`
+    free: int = 0  # the traps that did not stall
+    met: int = 0  # those of `free` in which arithmetic wrote a subnormal, or other than an add read one
+    wide: int = 0  # those of `total` in the host's widest vectors
+    wide_halves: int = 0  # the halves of those vectors that hold a stalling lane
 
 
 class Tally:
-    """Counts instructions of `kinds` until there are `cap`, or `others_cap` other traps have passed.
+    """Counts stalls until there are `cap`, or `others_cap` free traps have passed.
 
-    `on_first` runs on the main thread, as soon as the native call with the first event returns.
+    `on_first` runs on the main thread as soon as the native call with the first stall returns, and likewise
+    for an earlier first in `met`. With `alone`, only the calling thread counts. Opening and closing then take
+    microseconds, since no other thread has to be signalled.
     """
 
     def __init__(
-        self, kinds: Kinds, cap: int, others_cap: int, on_first: Callable[[], object] | None = None
+        self, cap: int, others_cap: int, on_first: Callable[[], object] | None = None, *, alone: bool = False
     ) -> None:
-        self._request = kinds, cap, others_cap, on_first
-        self._slot: int | None = None
-        self._last = Reading(0, False, None)
+        self._request = cap, others_cap, on_first
+        self._alone = alone
+        self._handle: object = None
+        self._last = Reading()
 
     def read(self) -> Reading:
-        if self._slot is None:
+        if self._handle is None:
             return self._last
-        total, capped, library = native.trap_read(self._slot)
-        return Reading(total, capped, library and os.fsdecode(library))
+        total, capped, library, *rest = native.trap_read(self._handle)
+        return Reading(total, capped, library and os.fsdecode(library), *rest)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._slot = native.trap_open(*self._request)
+        self._handle = native.trap_open(*self._request, self._alone)
         try:
-            with handlers.scope(trapping=True):
+            with handlers.scope(trapping=True, alone=self._alone):
                 try:
                     yield
                 finally:
@@ -58,10 +60,10 @@ class Tally:
             self._close()
 
     def _close(self) -> None:
-        if self._slot is not None:
+        if self._handle is not None:
             self._last = self.read()
-            native.trap_close(self._slot)
-            self._slot = None
+            native.trap_close(self._handle)
+            self._handle = None
 
 
 def obstacle() -> str | None:
@@ -80,8 +82,9 @@ def obstacle() -> str | None:
 @cache
 def _traps_arrive() -> bool:
     flags = get_flags()
-    tally, subnormal = Tally(Kinds.MULTIPLY, 1, 1 << 16), 1e-310
+    tally = Tally(1, 1 << 16, alone=True)
     with flush_mode(Flush.OFF), tally.running():
-        subnormal *= 2.0
+        # Made here from a normal number: a subnormal literal is 0 in a .pyc compiled under flush-to-zero.
+        _ = sys.float_info.min / 3
     set_flags(flags)
     return tally.read().total == 1

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,13 +21,17 @@ class _Status(NamedTuple):
     has_a_request: bool
 
 
-def sync_threads() -> bool:
+def thread_ids() -> set[int]:
+    return set(map(int, os.listdir(TASKS)))  # noqa: PTH208 - only the names are needed
+
+
+def sync_threads(skip: Collection[int] = ()) -> bool:
     """Bring each thread in line with the open tallies. Returns whether every one of them obeyed."""
     native.trap_sync()
-    seen = {threading.get_native_id()}
+    seen = {threading.get_native_id(), *skip}
     obeyed = True
     # A thread that has not been reached yet may start another, which inherits its state.
-    while unseen := set(map(int, os.listdir(TASKS))) - seen:  # noqa: PTH208 - only the names are needed
+    while unseen := thread_ids() - seen:
         for thread in unseen:
             obeyed &= _sync(thread)
         seen |= unseen

@@ -63,7 +63,11 @@ def test_a_cap_must_be_positive():
     [
         ("__mul__", 1e-310, 1e300, 1),
         ("__mul__", 1e-155, 1e-155, 1),
+        ("__mul__", 1e-163, 1e-163, 1),
         ("__mul__", 1e-200, 1e-200, 0),
+        ("__mul__", 1e-310, 0.0, 0),
+        ("__mul__", 1e-310, 1e-310, 0),
+        ("__sub__", 3e-308, 2.9e-308, 1),
         ("__mul__", 3.0, 1e-300, 0),
         ("__truediv__", 1e-300, 1e10, 1),
         ("__add__", 1e-310, 1e-310, 0),
@@ -301,4 +305,4 @@ def test_it_agrees_with_the_reference_counter_on_the_ocr_model():
         print(counted.total, runpy.run_path({str(tool)!r})["count"](lambda: session.run(None, feeds)))
     """
     ours, reference = map(int, run_script(PRELUDE, script).stdout.split())
-    assert ours == reference > 10_000
+    assert ours == reference > 1_000

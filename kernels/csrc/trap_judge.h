@@ -1,0 +1,136 @@
+/* What a trapped instruction is about to do with its operands: stall, meet a subnormal for free, or neither. */
+#pragma once
+
+#include "stall_rule.h"
+#include "trap_decode.h"
+
+/* MEETS: a multiply, FMA, divide or square root reads a subnormal, or any arithmetic writes one, and yet is free.
+ * HARMLESS is the rest of what traps: compares, conversions, deep underflows, and adds that absorb a subnormal. */
+typedef enum { HARMLESS, MEETS, STALLS } Outcome;
+
+typedef struct {
+    Outcome outcome;
+    int bytes;  /* the width of its vectors, or of its one number */
+    int halves; /* how many halves of a vector hold a lane that stalls */
+} Event;
+
+/* The rule is timed for none of PAIRWISE (hadd, hsub) and ALTERNATING (addsub), so they never count as stalls. */
+typedef enum { OTHER, FMA, MULTIPLY, DIVIDE, ROOT, ADD, SCALE, PAIRWISE, ALTERNATING } Operation;
+
+enum { MXCSR_DAZ = 0x40, MXCSR_FTZ = 0x8000 };
+
+#define JUDGE_LANE(name, Number, Real, magnitude, LEAST_NORMAL, DIGITS)                                       \
+    static Outcome name##_outcome(Operation operation, const uint64_t bits[3], int keeps) {                   \
+        Number a = name##_from_bits(bits[0]), b = name##_from_bits(bits[1]), c = name##_from_bits(bits[2]);   \
+        int stalls, reads = name##_tiny(a.value) | name##_tiny(b.value) | name##_tiny(c.value);               \
+        Real result = 0;                                                                                      \
+        if (operation == FMA || operation == MULTIPLY) {                                                      \
+            stalls = name##_fma_stalls(a, b, c, keeps), result = a.value * b.value + c.value;                 \
+        } else if (operation == DIVIDE) {                                                                     \
+            stalls = name##_divide_stalls(a, b, keeps), result = a.value / b.value;                           \
+        } else if (operation == ROOT) {                                                                       \
+            stalls = name##_sqrt_stalls(a);                                                                   \
+        } else if (operation == SCALE) {                                                                      \
+            stalls = name##_scalef_stalls(a, b, keeps), reads = 0;                                            \
+        } else {                                                                                              \
+            stalls = operation == ADD && name##_add_stalls(a, b, keeps), reads = 0;                           \
+            result = a.value + b.value;                                                                       \
+        }                                                                                                     \
+        int writes = keeps && name##_tiny(result) && magnitude(result) > LEAST_NORMAL / (1ull << DIGITS);     \
+        return stalls ? STALLS : reads || writes ? MEETS : HARMLESS;                                          \
+    }
+
+JUDGE_LANE(single, Single, double, fabs, SINGLE_LEAST_NORMAL, 24)
+JUDGE_LANE(double, Double, long double, fabsl, DOUBLE_LEAST_NORMAL, 53)
+
+static Operation operation_of(const Instruction *i) {
+    if (i->segment == SEGMENT_GS) return OTHER; /* Linux programs leave it unused, and its start is hard to read */
+    if (i->map == MAP_0F38) {
+        if (i->opcode >= 0x96 && i->opcode <= 0xbf && (i->opcode & 15) >= 6) return FMA;
+        return i->evex && (i->opcode | 1) == 0x2d ? SCALE : OTHER;
+    }
+    switch (i->map == MAP_0F ? i->opcode : 0) {
+    case 0x51: return ROOT;
+    case 0x58: case 0x5c: return ADD;
+    case 0x59: return MULTIPLY;
+    case 0x5e: return DIVIDE;
+    case 0x7c: case 0x7d: return PAIRWISE;
+    case 0xd0: return ALTERNATING;
+    default: return OTHER;
+    }
+}
+
+typedef struct {
+    int size, lanes;
+    uint64_t active;
+    uint8_t vectors[3][64]; /* first, second and third */
+} Operands;
+
+static void read_operands(Operands *o, const Instruction *i, Operation operation, const mcontext_t *context) {
+    const uint8_t *xsave = (const uint8_t *)context->fpregs;
+    bool scalar, is_double;
+    if (i->map == MAP_0F38) scalar = i->opcode & 1 && (i->opcode & 15) >= 9, is_double = i->w;
+    else if (operation >= PAIRWISE) scalar = false, is_double = i->prefix == PREFIX_66;
+    else scalar = i->prefix >= PREFIX_F3, is_double = i->prefix & 1;
+    o->size = is_double ? 8 : 4, o->lanes = scalar ? 1 : i->bytes / o->size, o->active = active_lanes(i, xsave);
+    int bytes = o->size * o->lanes;
+    read_vector(o->vectors[0], xsave, i->first, bytes);
+    read_vector(o->vectors[1], xsave, i->second, bytes);
+    if (!reads_memory(i)) {
+        read_vector(o->vectors[2], xsave, i->third, bytes);
+        return;
+    }
+    const uint8_t *memory = memory_operand(i, context->gregs, i->broadcast ? o->size : bytes);
+    /* A lane that is masked off may lie in a page that isn't mapped. */
+    for (int lane = 0; lane < o->lanes; lane++)
+        if (o->active >> lane & 1)
+            memcpy(o->vectors[2] + lane * o->size, memory + (i->broadcast ? 0 : lane * o->size), o->size);
+}
+
+static uint64_t element(const Operands *o, int vector, int lane) {
+    const uint8_t *at = o->vectors[vector] + lane * o->size;
+    uint64_t wide;
+    uint32_t narrow;
+    return o->size == 8 ? (memcpy(&wide, at, 8), wide) : (memcpy(&narrow, at, 4), narrow);
+}
+
+/* One lane's operands in the rule's order and with its signs: a × b + c, a ÷ b, a + b, the root of a. */
+static void arrange(uint64_t abc[3], const Operands *o, int opcode, Operation operation, int lane) {
+    uint64_t sign = 1ull << (8 * o->size - 1);
+    uint64_t x = element(o, 0, lane), y = element(o, 1, lane), z = element(o, 2, lane);
+    abc[0] = y, abc[1] = z, abc[2] = 0;
+    if (operation == FMA) {
+        int form = opcode >> 4, variant = opcode & 15; /* forms 9, 10 and 11 are 132, 213 and 231 */
+        abc[0] = form == 11 ? y : x, abc[1] = form == 10 ? y : z, abc[2] = form == 9 ? y : form == 10 ? z : x;
+        if (variant >= 12) abc[0] ^= sign;
+        if (variant < 8 ? (variant + lane) % 2 == 0 : variant & 2) abc[2] ^= sign;
+    } else if (operation == ROOT) {
+        abc[0] = z, abc[1] = 0;
+    } else if (operation == PAIRWISE) {
+        /* In each 16 bytes, the low half comes from pairs of the second vector, and the high half from the third. */
+        int pairs = 8 / o->size, within = lane % (2 * pairs), from = lane - within + within % pairs * 2;
+        abc[0] = element(o, 1 + within / pairs, from), abc[1] = element(o, 1 + within / pairs, from + 1);
+    }
+    if (opcode == 0x5c || opcode == 0x7d || (operation == ALTERNATING && lane % 2 == 0)) abc[1] ^= sign;
+}
+
+static Event judge(const Instruction *i, const mcontext_t *context) {
+    Operation operation = operation_of(i);
+    if (operation == OTHER) return (Event){HARMLESS};
+    Operands o;
+    read_operands(&o, i, operation, context);
+    unsigned mode = context->fpregs->mxcsr;
+    uint64_t exponent = o.size == 8 ? 0x7ffull << 52 : 0xffu << 23;
+    Event event = {HARMLESS, o.size * o.lanes};
+    for (int lane = 0; lane < o.lanes; lane++) {
+        if (!(o.active >> lane & 1)) continue;
+        uint64_t abc[3];
+        arrange(abc, &o, i->opcode, operation, lane);
+        for (int k = 0; k < 3; k++)
+            if (mode & MXCSR_DAZ && !(abc[k] & exponent)) abc[k] = 0;
+        Outcome outcome = (o.size == 8 ? double_outcome : single_outcome)(operation, abc, !(mode & MXCSR_FTZ));
+        if (outcome > event.outcome) event.outcome = outcome;
+        if (outcome == STALLS) event.halves++, lane |= (o.lanes - 1) / 2; /* on to the next half */
+    }
+    return event;
+}
