@@ -12,8 +12,11 @@ from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.machine import host_machine
 
 DEFAULT_TARGET = "intel-avx512"
-# The share of the peak FMA rate that a good engine sustains over a whole model.
+# The share of the peak FMA rate that a good engine sustains in a convolution or a matrix product.
 SUSTAINED = 0.6
+FMA_UNITS = 2
+# Published for Intel cores from Haswell to Emerald Rapids: 120 to 129.
+_STALL_CYCLES = 128
 _LANES = (4, 8, 16)
 _LARGEST_PROFILE = 1 << 20
 
@@ -29,28 +32,53 @@ class Target:
     gb_per_second: float
     assumed: bool  # False where the figures come from a measured machine
 
+    @property
+    def gigahertz(self) -> float:
+        """The clock at which two FMA units reach its peak. A profile records no other."""
+        return self.gflops / SUSTAINED / _peak_flops_per_cycle(self.lanes)
+
     def clean_seconds(self, flops: float, bytes: float) -> float:
-        """One layer's time without subnormals: whichever of arithmetic and memory takes longer."""
+        """The roofline of one layer: whichever of its arithmetic and its memory traffic takes longer."""
         return max(flops / self.gflops, bytes / self.gb_per_second) / 1e9
 
     def penalty_seconds(self, subnormal_ops: float) -> float:
         return subnormal_ops * self.ns_per_op / 1e9
 
 
+def _peak_flops_per_cycle(lanes: int) -> int:
+    return 2 * lanes * FMA_UNITS
+
+
 def _assumed(name: str, lanes: int, gigahertz: float) -> Target:
-    peak = gigahertz * lanes * 2 * 2  # two FMA units, and two operations an FMA
     return Target(
         name=name,
         lanes=lanes,
-        ns_per_op=30.0,
-        gflops=round(peak * SUSTAINED, 1),
+        ns_per_op=round(_STALL_CYCLES / gigahertz, 1),
+        gflops=round(gigahertz * _peak_flops_per_cycle(lanes) * SUSTAINED, 1),
         gb_per_second=20.0,
         assumed=True,
     )
 
 
+def _measured(name: str, machine: dict[str, Any]) -> Target:
+    return Target(
+        name=name,
+        lanes=int(machine["lanes"]),
+        ns_per_op=float(machine["ns_per_op"]),
+        gflops=round(machine["gflops"] * SUSTAINED, 3),
+        gb_per_second=float(machine["gb_per_second"]),
+        assumed=False,
+    )
+
+
 BUILT_IN = {
-    target.name: target for target in (_assumed("intel-avx512", 16, 2.5), _assumed("intel-avx2", 8, 3.0))
+    target.name: target
+    for target in (
+        _assumed("intel-avx512", 16, 2.5),
+        _assumed("intel-avx2", 8, 3.0),
+        # From `layerlag machine` on a 2.0 GHz Xeon, in a shared virtual machine.
+        _measured("intel-skylake", {"lanes": 16, "ns_per_op": 99.208, "gflops": 110.5, "gb_per_second": 8.1}),
+    )
 }
 
 
@@ -97,15 +125,3 @@ def _read_profile(path: Path) -> dict[str, Any]:
         if type(machine.get(key)) not in (int, float) or not least <= machine[key] < math.inf:
             raise ValueError(f"`{key}` must be a number of at least {least}")
     return machine
-
-
-def _measured(name: str, machine: dict[str, Any]) -> Target:
-    return Target(
-        name=name,
-        lanes=int(machine["lanes"]),
-        ns_per_op=float(machine["ns_per_op"]),
-        gflops=round(machine["gflops"] * SUSTAINED, 3),
-        # Not scaled down: most activations are read from cache, which makes up for the writes.
-        gb_per_second=float(machine["gb_per_second"]),
-        assumed=False,
-    )

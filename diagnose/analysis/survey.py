@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from layerlag.diagnose.analysis import operators
 from layerlag.diagnose.analysis.constants import Thresholds
+from layerlag.diagnose.analysis.cost import Effort, Meter, clean_seconds
 from layerlag.diagnose.analysis.counting import Count, Counter
 from layerlag.diagnose.analysis.plan import Plan
-from layerlag.diagnose.analysis.steps import Call, Step
+from layerlag.diagnose.analysis.steps import Step
 from layerlag.diagnose.analysis.walk import Walk
-from layerlag.diagnose.analysis.work import Work, work
+from layerlag.diagnose.analysis.work import Work
 from layerlag.diagnose.graph import Feeds, InputSpec, Lineage, Skipped
 from layerlag.diagnose.targets import Target
 from layerlag.kernels import floatbits
@@ -26,6 +26,7 @@ class Reading:
     count: Count
     flags: Flags
     work: Work
+    effort: Effort
     shape: tuple[int, ...]  # of the first output
     census: Census  # of all the outputs
     zero_channels: np.ndarray | None  # the channels of the first output that are zero throughout
@@ -54,7 +55,7 @@ class Survey:
         return [reading for reading in self.readings if reading.count.ops]
 
     def clean_seconds(self, target: Target) -> float:
-        return sum(target.clean_seconds(*reading.work) for reading in self.readings)
+        return clean_seconds([reading.effort for reading in self.readings], target)
 
     def slowdown(self, target: Target) -> float:
         return projected_slowdown(target, self.subnormal_ops, self.clean_seconds(target))
@@ -67,7 +68,7 @@ def projected_slowdown(target: Target, subnormal_ops: int, clean_seconds: float)
 def survey(
     plan: Plan, feeds: Feeds, lanes: int, stage: str = "Counting", thresholds: Thresholds | None = None
 ) -> Survey:
-    counter = Counter(plan, lanes)
+    counter, meter = Counter(plan, lanes), Meter(plan, lanes)
     readings = []
     values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
     failures: dict[Step, str] = {}
@@ -83,22 +84,13 @@ def survey(
                 call.step,
                 counter.count(call),
                 call.flags,
-                _work_as_fused(call, plan),
+                *meter.read(call),
                 getattr(call.output, "shape", ()),
                 counts,
                 _zero_channels(call.output, counts),
             )
         )
     return Survey(_without(plan, failures) if failures else plan, feeds, readings, values)
-
-
-def _work_as_fused(call: Call, plan: Plan) -> Work:
-    if not call.step.node.share:  # it only serves tiles
-        return Work(0, 0)
-    producer = plan.producers.get(call.step.activations[0]) if call.step.activations else None
-    if plan.folds and call.step.op_type in operators.ACTIVATIONS and producer and producer.op_type == "Conv":
-        return work(call)._replace(bytes=0)
-    return work(call)
 
 
 def _zero_channels(output: object, counts: Census) -> np.ndarray | None:

@@ -15,7 +15,8 @@ MODEL_HELP = "A model file, either file of a pair, an MXNet prefix or a folder."
 TargetOption = Annotated[
     str,
     typer.Option(
-        metavar="T", help="The CPU to project for: intel-avx512, intel-avx2, host, or a saved profile."
+        metavar="T",
+        help="The CPU to project for: intel-avx512, intel-avx2, intel-skylake, host, or a saved profile.",
     ),
 ]
 EngineOption = Annotated[

@@ -20,7 +20,7 @@ def test_the_built_in_targets_are_fixed_assumptions():
         "intel-avx512",
         16,
         8,
-        30,
+        128 / 2.5,
         True,
     )
     assert wide.clean_seconds(flops=96e9, bytes=1e9) == 1

@@ -20,11 +20,11 @@ from support.real_models import real_model
 def test_the_report_of_a_slow_model(tmp_path):
     report = layerlag_json("diagnose", slope_net().save(tmp_path), code=1)
     assert (report["schema"], report["command"], report["inputs"]["synthetic"]) == (1, "diagnose", True)
-    assert (report["target"]["lanes"], report["target"]["ns_per_op"]) == (16, 30)
+    assert (report["target"]["lanes"], report["target"]["ns_per_op"]) == (16, 51.2)
     summary, layers = report["summary"], {layer["name"]: layer for layer in report["layers"]}
     assert summary["subnormal_ops"] == sum(layer["subnormal_ops"] for layer in layers.values())
     assert summary["projected_slowdown"] == pytest.approx(
-        1 + summary["subnormal_ops"] * 30e-9 / summary["projected_clean_seconds"]
+        1 + summary["subnormal_ops"] * 51.2e-9 / summary["projected_clean_seconds"]
     )
     assert (layers["conv1"]["replays"], layers["conv1"]["flags"]) == ([], [])
     assert "operand" in layers["conv2"]["flags"]
