@@ -10,7 +10,7 @@ from typing import Any
 
 from layerlag.diagnose.engines.registry import check_names
 from layerlag.diagnose.explain.caller import Caller, observe_caller
-from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
+from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes, input_files
 from layerlag.diagnose.targets import BUILT_IN, DEFAULT_TARGET, Target
 from layerlag.kernels.errors import LayerlagError
 
@@ -42,6 +42,10 @@ class Options:
 
     def input_paths(self) -> list[Path]:
         return [Path(item) for item in _listed(self.inputs) if isinstance(item, str | os.PathLike)]
+
+    def files_read(self) -> list[Path]:
+        """Every file behind the inputs and the target, however it was named."""
+        return [*input_files(self.inputs), *map(Path, filter(None, [self.target.file]))]
 
     def input_flags(self) -> str:
         """The flags that give another command the same inputs."""

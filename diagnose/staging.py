@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from layerlag.diagnose.destinations import objection
 from layerlag.kernels.errors import LayerlagError
 
 # Waits for its input to close, which happens however the parent ends, even by SIGKILL. It tries again
@@ -26,18 +27,8 @@ for _ in range(20):
 
 def check_destination(path: Path, originals: Sequence[Path], force: bool) -> None:
     """Refuse a path that is one of `originals`, under any name, or that can't be written."""
-    if path.is_dir():
-        raise LayerlagError(f"{path} is a folder. Name the new weights file with -o.")
-    if not path.parent.is_dir():
-        raise LayerlagError(
-            f"{path}: the folder {path.parent} does not exist. Create it, or choose another -o."
-        )
-    if path.exists() and any(original.is_file() and path.samefile(original) for original in originals):
-        raise LayerlagError(
-            f"{path} is one of the files being read, which are never overwritten. Choose another -o."
-        )
-    if path.exists() and not path.is_file():
-        raise LayerlagError(f"{path} is not an ordinary file. Choose another -o.")
+    if reason := objection(path, originals):
+        raise LayerlagError(f"{path}: {reason}. Name the new weights file with another -o.")
     if os.path.lexists(path) and not force:
         raise LayerlagError(f"{path} exists. Add --force to replace it, or choose another -o.")
 

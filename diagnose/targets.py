@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ class Target:
     gflops: float
     gb_per_second: float
     assumed: bool  # False where the figures come from a measured machine
+    file: str | None = None  # the saved profile that it was read from
 
     @property
     def gigahertz(self) -> float:
@@ -90,7 +91,7 @@ def resolve_target(target: "str | PathLike[str] | Target" = DEFAULT_TARGET) -> T
         return _measured("host", vars(host_machine()))
     if isinstance(target, str) and target in BUILT_IN:
         return BUILT_IN[target]
-    return _from_file(Path(target))
+    return replace(_from_file(Path(target)), file=str(target))
 
 
 def _from_file(path: Path) -> Target:

@@ -56,7 +56,7 @@ def command(
     )
     check_one_graph(module, graph)
     output = out.Output(as_json, everything, html, trace)
-    output.check(model, destination, graph, target, *options.input_paths())
+    output.check(model, destination, graph, target, *options.files_read())
     with out.showing_progress():
         request = destination, options, threshold, tolerance, force
         if module is None:

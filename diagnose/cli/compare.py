@@ -53,7 +53,7 @@ def command(
         export_layer=export_layer,
     )
     output = out.Output(as_json, everything, html, trace)
-    output.check(slow, fast, graph, target, *options.input_paths())
+    output.check(slow, fast, graph, target, *options.files_read())
     with out.showing_progress():
         report = compare_sources(FileSource(slow, graph), FileSource(fast, graph), options)
     output.emit(report)

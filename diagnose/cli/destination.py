@@ -1,15 +1,23 @@
 """Files that a command writes for the user: checked before the work, and written whole or not at all."""
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from layerlag.diagnose.destinations import objection
 from layerlag.kernels.errors import LayerlagError
 
-# How the files that layerlag writes begin, whichever command wrote them.
-_OPENINGS = (b"<!doctype html", b'{"traceEvents"', b'{\n "schema"')
+# What each flag writes, and how that begins. A command reads files that its command line never names, such
+# as a graph or external data, so a flag replaces nothing but an earlier file of its own.
+_KINDS = {
+    "--html": ("page", rb"<!doctype html>.*<title>layerlag "),
+    "--trace": ("trace", rb'\{"traceEvents": \[.*"layerlag'),
+    "--save": ("profile", rb'\{\s*"schema": \d+,\s*"command": "machine"'),
+    "--export-tuning": ("tuning file", rb'\{\s*"version": \d+,\s*"tunings"'),
+}
 
 
 def check_destinations(destinations: Mapping[str, Path], others: Iterable[Path]) -> None:
@@ -19,8 +27,8 @@ def check_destinations(destinations: Mapping[str, Path], others: Iterable[Path])
     """
     taken = list(others)
     for flag, path in destinations.items():
-        if objection := _objection(path, taken):
-            raise LayerlagError(f"{flag} {path}: {objection}. Choose another file.")
+        if reason := _objection(path, taken, *_KINDS[flag]):
+            raise LayerlagError(f"{flag} {path}: {reason}. Choose another file.")
         taken.append(path)
 
 
@@ -46,38 +54,20 @@ def _replace(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _objection(path: Path, taken: list[Path]) -> str | None:
+def _objection(path: Path, taken: list[Path], kind: str, opening: bytes) -> str | None:
     if _is_stream(path):
         return None
-    folder = Path(os.path.realpath(path)).parent
-    if path.is_dir():
-        return "it is a folder"
-    if not folder.is_dir():
-        return f"the folder {folder} does not exist"
-    if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+    path = Path(os.path.realpath(path))  # a link is written through
+    if reason := objection(path, taken):
+        return reason
+    if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
         return "there is no permission to write it"
-    if any(_same_file(path, other) for other in taken):
-        return "this command already reads or writes that file"
-    if path.exists() and not _is_replaceable(path):
-        return "it exists and is not a page, trace or profile, so it may be part of a model or an input"
+    if path.exists():
+        with path.open("rb") as file:
+            if (start := file.read(1024)) and not re.match(opening, start, re.DOTALL):
+                return f"it is not a {kind} that layerlag wrote, so it may be part of a model or an input"
     return None
 
 
 def _is_stream(path: Path) -> bool:
     return path.is_char_device() or path.is_fifo()
-
-
-def _same_file(path: Path, other: Path) -> bool:
-    if path.exists() and other.exists():
-        return path.samefile(other)
-    return os.path.realpath(path) == os.path.realpath(other)
-
-
-def _is_replaceable(path: Path) -> bool:
-    """A model reads files that the command line never names: its graph, its shards, its external data."""
-    with path.open("rb") as file:
-        start = file.read(1024)
-    if not start or start.startswith(_OPENINGS) or path.suffix.lower() in (".html", ".htm"):
-        return True
-    is_model_json = any(key in start for key in (b'"nodes"', b'"weight_map"', b'"total_size"'))
-    return path.suffix.lower() == ".json" and not is_model_json

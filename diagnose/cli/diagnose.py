@@ -56,7 +56,7 @@ def command(
     )
     check_one_graph(module, graph)
     output = out.Output(as_json, everything, html, trace)
-    output.check(model, graph, target, *options.input_paths())
+    output.check(model, graph, target, *options.files_read())
     with out.showing_progress():
         if module is None:
             report = diagnose_source(FileSource(model, graph), options)

@@ -73,6 +73,7 @@ class Output:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def _write_files(self, report: Report) -> None:
+        self.check()  # the work may have put a file there, as --export and --keep do
         if self.html:
             from layerlag.diagnose.render.html import render_page
 

@@ -71,7 +71,7 @@ def clean_file(
     model = source.open()
     if model.network and model.network.seeded_weights:
         raise LayerlagError(f"{source.name} is a graph with no weights to clean. Give the weights file.")
-    originals = [model.checkpoint.path, *model.checkpoint.companions, *options.input_paths()]
+    originals = [model.checkpoint.path, *model.checkpoint.companions, *options.files_read()]
     check_destination(output, originals, force)
     with staging(output) as staged:
         if model.network is None:

@@ -65,4 +65,5 @@ def _copy_new(files: list[Path], folder: Path) -> None:
             )
     folder.mkdir(parents=True, exist_ok=True)
     for file in files:
-        shutil.copyfile(file, folder / file.name)
+        if not (folder / file.name).exists():
+            shutil.copyfile(file, folder / file.name)

@@ -3,6 +3,7 @@
 from layerlag.diagnose.inputs.loading import load_samples
 from layerlag.diagnose.inputs.options import ImageOptions, Inputs, Shapes
 from layerlag.diagnose.inputs.samples import Sample, Samples
+from layerlag.diagnose.inputs.sources import input_files
 from layerlag.diagnose.inputs.synthetic import generate_like, shuffle_integers
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Samples",
     "Shapes",
     "generate_like",
+    "input_files",
     "load_samples",
     "shuffle_integers",
 ]

@@ -39,6 +39,18 @@ def sources(given: Any, names: Collection[str], name: str = "") -> Iterator[Sour
         yield Source("array", {name: _as_array(given)})
 
 
+def input_files(given: Any) -> Iterator[Path]:
+    """The files that `sources` may read, whatever the model's inputs are called."""
+    if isinstance(given, str | os.PathLike):
+        text = os.fspath(given)
+        for start in (0, *(index + 1 for index, char in enumerate(text) if char == "=")):
+            path = split_key(text[start:])[0]
+            yield from filter(_is_input, files_in(path)) if is_folder(path) else [path]
+    elif isinstance(given, Mapping | list | tuple) and not _is_numbers(given):
+        for item in given.values() if isinstance(given, Mapping) else given:
+            yield from input_files(item)
+
+
 def _is_numbers(given: Any) -> bool:
     """Whether this is one array written as nested lists, and not a list of inputs."""
     while isinstance(given, list | tuple) and given:

@@ -33,7 +33,7 @@ def clean_module(
 ) -> Cleaning:
     """In place once the proof has passed. With `output` it writes a state dict, and the module stays."""
     if output:
-        check_destination(output, options.input_paths(), force)
+        check_destination(output, options.files_read(), force)
     with capturing(module, options) as capture:
         report = _prove(capture, options, threshold, tolerance, output)
     values = _cleaned_values(capture.module, report.changes)
@@ -48,7 +48,7 @@ def clean_module(
     )
     with staging(output) as staged, _holding(values):
         _save_state(module, staged)
-        publish([staged], output, options.input_paths(), force)
+        publish([staged], output, options.files_read(), force)
     return report
 
 
@@ -64,9 +64,10 @@ def clean_stored_module(
     """Write the weights file again, with only the changed values patched."""
     check_limits(threshold, tolerance)
     model = open_model(weights)
-    originals = [model.checkpoint.path, *model.checkpoint.companions, *options.input_paths()]
+    originals = [model.checkpoint.path, *model.checkpoint.companions, *options.files_read()]
     check_destination(output, originals, force)
     with stored_module(factory, model) as stored, capturing(stored.module, options, str(weights)) as capture:
+        check_destination(output, originals, force)  # the module's own files are known only now
         report = _prove(capture, options, threshold, tolerance, output)
     _check_stored(report, stored.keys, output)
     thresholds = {key: change.threshold for change in report.changes for key in stored.keys[change.tensor]}
