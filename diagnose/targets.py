@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ class Target:
     gflops: float
     gb_per_second: float
     assumed: bool  # False where the figures come from a measured machine
-    file: str | None = None  # the saved profile that it was read from
+    file: str | None = field(default=None, compare=False)  # the saved profile that it was read from
 
     @property
     def gigahertz(self) -> float:
