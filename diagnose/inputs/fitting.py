@@ -7,7 +7,6 @@ import numpy as np
 
 from layerlag.diagnose.graph import InputSpec
 from layerlag.diagnose.inputs.options import ImageOptions
-from layerlag.diagnose.inputs.roles import role_of
 from layerlag.diagnose.inputs.shapes import checked_size, fits, spelt
 from layerlag.kernels import floatbits
 from layerlag.kernels.errors import LayerlagError
@@ -27,8 +26,7 @@ def could_fit(array: np.ndarray, spec: InputSpec) -> bool:
 
 def fit(array: np.ndarray, spec: InputSpec, source: str, options: ImageOptions) -> list[Fitted]:
     """One feed, or several where the array holds more items than the model's batch."""
-    # A decoder's cache is rightly empty at its first step.
-    if not array.size and not (role_of(spec) == "state" and fits(array.shape, spec.shape)):
+    if not array.size and not fits(array.shape, spec.shape):
         raise LayerlagError(f"{source} is an empty array. Give one with values.")
     if not (arranged := _arranged(array, spec, options)):
         raise LayerlagError(

@@ -47,7 +47,20 @@ def load_samples(
     notes = list(_notes(given, narrowed, image))
     if parts and (made_up := [name for name in narrowed if any(name not in part.feeds for part in parts)]):
         notes.append(f"No value was given for {listed(made_up)}, so a synthetic one is used.")
+    if empty := list(dict.fromkeys(name for sample in samples for name in _empty_inputs(sample, specs))):
+        notes.append(f"{listed(empty)} has no values, so the layers that read only that did no work.")
     return Samples(samples, not parts, notes)
+
+
+def _empty_inputs(sample: Sample, specs: Sequence[InputSpec]) -> list[str]:
+    """Leaves out a decoder's cache, which is rightly empty at its first step."""
+    empty = [spec.name for spec in specs if not sample.feeds[spec.name].size and role_of(spec) != "state"]
+    if empty and not any(value.size for value in sample.feeds.values()):
+        raise LayerlagError(
+            f"The input {listed(empty)} is empty ({sample.source}), so nothing would be computed. "
+            "Give an --input with values, or a --shape with no 0."
+        )
+    return empty
 
 
 def _with_name(source: Source, specs: Mapping[str, InputSpec]) -> Source:

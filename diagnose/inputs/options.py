@@ -38,7 +38,7 @@ class ImageOptions:
 def parse_lengths(text: str, flag: str = "--shape", example: str = "1,3,112,112") -> tuple[int, ...]:
     """Reads `1,3,112,112`, `1x3x112x112` and `(1, 3, 112, 112)`. `()` is a scalar's shape."""
     words = [word for word in re.split(r"[\s,;x×*，]+", text.strip().strip("()[]").lower()) if word]
-    if not text.strip() or not all(word.isdecimal() and len(word) < 19 and int(word) for word in words):
+    if not text.strip() or not all(word.isdecimal() and len(word) < 19 for word in words):
         raise LayerlagError(f"{flag} {text} is not a list of positive whole numbers, such as {example}.")
     return tuple(map(int, words))
 

@@ -50,13 +50,15 @@ def stated_shapes(specs: Sequence[InputSpec], shapes: Shapes) -> dict[str, Shape
 def inferred_shape(spec: InputSpec, specs: Sequence[InputSpec], known: Mapping[str, Shape]) -> Shape:
     """The shape of an input that the user said nothing of. `known` has the other inputs' shapes."""
     if spec.shape is not None and None not in spec.shape:
-        return checked_size(spec, tuple(filter(None, spec.shape)))
+        return checked_size(spec, tuple(length or 0 for length in spec.shape))
     twins = [known[other.name] for other in specs if other.name in known and other.shape == spec.shape]
+    # An empty cache tells the length of the other caches, and not that of the tokens.
+    twins = [twin for twin in twins if all(twin) or role_of(spec) == "state"]
     if spec.usual_shape or (twins and spec.shape):
         return checked_size(spec, spec.usual_shape or twins[0])
     lengths = list(spec.shape or [None, None])
     open_batches = [known[s.name] for s in specs if s.name in known and s.shape and s.shape[0] is None]
-    batch = open_batches[0][0] if open_batches else 1
+    batch = (open_batches[0][0] if open_batches else 0) or 1
     if role_of(spec) == "state" and spec.shape:
         lengths = [length or batch for length in lengths]
     elif len(lengths) > 1 or not _is_waveform(spec, specs):
@@ -82,7 +84,10 @@ def unknown_shape(spec: InputSpec, needs_name: bool) -> LayerlagError:
 
 
 def checked_size(spec: InputSpec, shape: Shape) -> Shape:
-    if len(shape) > MAX_RANK or math.prod(shape) * spec.dtype.itemsize > MAX_ACTIVATION_BYTES:
+    if (
+        len(shape) > MAX_RANK
+        or math.prod(length or 1 for length in shape) * spec.dtype.itemsize > MAX_ACTIVATION_BYTES
+    ):
         raise LayerlagError(
             f"An input {spec.name} of shape {spelt(shape)} exceeds the limit of "
             f"{MAX_ACTIVATION_BYTES >> 30} GiB and {MAX_RANK} axes for an activation. Give a smaller --shape."

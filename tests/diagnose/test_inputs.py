@@ -210,3 +210,19 @@ def test_generated_inputs_keep_the_settings_that_decide_the_size_of_the_output()
     scaled = generate_like(both.samples[0], 1, 255).feeds
     assert (scaled["style"].max(), scaled["speed"].max()) == (255, 1)
     assert generate_like(alone.samples[0], 1, 255).feeds["speed"].max() == 255
+
+
+@pytest.mark.parametrize("shape", ["past=1,0,8", {"past": (1, 0, 8)}])
+def test_a_cache_may_be_empty(shape):
+    specs = [spec(name, (1, None, 8)) for name in ("past", "past_values", "x")]
+    loaded = load_samples(specs, {"x": np.ones((1, 2, 8), np.float32)}, shape)
+    assert [value.shape for value in loaded.samples[0].feeds.values()] == [(1, 0, 8), (1, 0, 8), (1, 2, 8)]
+    with pytest.raises(LayerlagError, match="doesn't fix the shape of its input x"):
+        load_samples(specs, None, shape)
+
+
+def test_any_other_empty_input_is_named_or_refused():
+    specs = [spec("x", (None,)), spec("axes", (None,), np.int64)]
+    assert "axes has no values" in load_samples(specs, {"x": [1.0], "axes": np.int64([])}).notes[0]
+    with pytest.raises(LayerlagError, match="nothing would be computed"):
+        load_samples([spec()], None, "1,3,0,0")
