@@ -1,6 +1,7 @@
 """Files that a model names: they must stay inside its folder, and a copy's are named after the copy."""
 
 import os
+import re
 from pathlib import Path, PureWindowsPath
 
 from layerlag.kernels.errors import LayerlagError
@@ -21,7 +22,17 @@ def companion(model: Path, name: str, what: str) -> Path:
 
 
 def _stays_inside(model: Path, path: Path) -> bool:
-    # In a Hugging Face cache, a model and its companions are all links into one folder of blobs.
-    homes = Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent
-    target = Path(os.path.realpath(path))
-    return target.is_relative_to(homes[0]) or target.parent == homes[1]
+    """In a Hugging Face cache a model and its companions are links into the repository's folder of blobs.
+
+    A blob there may be a link in its turn, into the store that all of the cache's repositories share.
+    """
+    folder, target = Path(os.path.realpath(model.parent)), Path(os.path.realpath(path))
+    if target.is_relative_to(folder) or target.parent == Path(os.path.realpath(model)).parent:
+        return True
+    if not model.is_symlink():
+        return False
+    blobs = Path(os.path.realpath((folder / model.readlink()).parent))
+    shared = re.fullmatch(r"(.*)/blobs/([0-9a-f]{2})/\2[0-9a-f]{62}", str(target))
+    return blobs.name == "blobs" and (
+        target.parent == blobs or bool(shared and Path(shared[1]) == blobs.parent.parent)
+    )

@@ -38,6 +38,13 @@ def damaged(path: Path, cause: str) -> LayerlagError:
     return LayerlagError(f"{path} is damaged: {cause}. Download or export it again.")
 
 
+def unknown_type(path: Path, name: str, what: str) -> LayerlagError:
+    return LayerlagError(
+        f"{path}: {name} has the unknown {what}. Unless the file is damaged, the type is newer than this "
+        "layerlag: upgrade it, or export the model with another type."
+    )
+
+
 def truncated(path: Path, what: str, end: int, size: int) -> LayerlagError:
     return LayerlagError(
         f"{path} is truncated, or declares a size that exceeds the file: {what} would end at byte {end:,} "

@@ -22,6 +22,7 @@ from layerlag.diagnose.formats.limits import (
     checked_shape,
     damaged,
     truncated,
+    unknown_type,
 )
 from layerlag.diagnose.formats.reader import Reader, parse_json
 
@@ -67,7 +68,7 @@ def _tensor(reader: Reader, name: str, entry: Any) -> Tensor:
         case _:
             raise damaged(reader.path, f"the header's entry for {name} is malformed")
     if code not in _DTYPES and code not in _PACKED:
-        raise damaged(reader.path, f"{name} has the unknown dtype {code}")
+        raise unknown_type(reader.path, name, f"dtype {code}")
     dtype = np.dtype(_DTYPES.get(code, "u1"))
     if reader.position + stop > reader.size:
         raise truncated(reader.path, name, reader.position + stop, reader.size)

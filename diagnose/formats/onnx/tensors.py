@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from io import BufferedRandom
+from itertools import chain
 from pathlib import Path
 
 import ml_dtypes
@@ -21,6 +22,7 @@ from layerlag.diagnose.formats.limits import (
     checked_shape,
     damaged,
     truncated,
+    unknown_type,
 )
 from layerlag.diagnose.formats.placeholders import check_not_placeholder
 from layerlag.diagnose.formats.reader import Reader
@@ -38,9 +40,9 @@ _DTYPES = {
     1: "<f4", 2: "u1", 3: "i1", 4: "<u2", 5: "<i2", 6: "<i4", 7: "<i8", 8: "O", 9: "?", 10: "<f2", 11: "<f8",
     12: "<u4", 13: "<u8", 14: "<c8", 15: "<c16", 16: "bfloat16", 17: "float8_e4m3fn", 18: "float8_e4m3fnuz",
     19: "float8_e5m2", 20: "float8_e5m2fnuz", 21: "uint4", 22: "int4", 23: "float4_e2m1fn",
-    24: "float8_e8m0fnu", 25: "uint2", 26: "int2",
+    24: "float8_e8m0fnu", 25: "uint2", 26: "int2", 27: "float6_e2m3fn", 28: "float6_e3m2fn",
 }  # fmt: skip
-_PACKED_BITS = {21: 4, 22: 4, 23: 4, 25: 2, 26: 2}
+_PACKED_BITS = {21: 4, 22: 4, 23: 4, 25: 2, 26: 2, 27: 6, 28: 6}
 _BYTE = np.dtype("u1")
 
 _Stream = Callable[[], Iterator[np.ndarray]]
@@ -56,12 +58,15 @@ class External:
 def dense(message: Message, name: str) -> tuple[Tensor, External | None]:
     path, code = message.reader.path, message.integer(_TYPE)
     if code not in _DTYPES:
-        raise damaged(path, f"{name} has the unknown data type {code}")
+        raise unknown_type(path, name, f"data type {code}")
     dtype = np.dtype(getattr(ml_dtypes, _DTYPES[code], _DTYPES[code]))
     shape = checked_shape(path, name, message.integers(_DIMS))
     if dtype.hasobject:
         return _strings(message, name, shape), None
-    if bits := _PACKED_BITS.get(code):
+    # As varints, values are packed only if a byte holds a whole number of them.
+    if (bits := _PACKED_BITS.get(code)) and not (
+        8 % bits and any(field in message for field in _VARINT_DATA)
+    ):
         packed, external = _values(message, name, _BYTE, (-(-math.prod(shape) * bits // 8),))
         return _streamed(
             name, dtype, shape, partial(_unpack, packed, bits, dtype, math.prod(shape))
@@ -147,11 +152,16 @@ def _streamed(name: str, dtype: np.dtype, shape: tuple[int, ...], stream: _Strea
 
 
 def _unpack(packed: Tensor, bits: int, dtype: np.dtype, remaining: int) -> Iterator[np.ndarray]:
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    for chunk in packed.chunks():
-        codes = ((chunk[:, None] >> shifts) & np.uint8((1 << bits) - 1)).ravel()[:remaining]
+    """The values are a stream of bits, lowest first, and a chunk may end inside one."""
+    width = math.lcm(bits, 8) // 8
+    shifts, rest = np.arange(0, 8 * width, bits, dtype=np.uint32), np.empty(0, np.uint8)
+    for chunk in chain(packed.chunks(), [np.zeros(width - 1, np.uint8)]):
+        raw = np.concatenate([rest, chunk])
+        groups, rest = np.split(raw, [raw.size - raw.size % width])
+        words = groups.reshape(-1, width) @ (1 << np.arange(0, 8 * width, 8, dtype=np.uint32))
+        codes = np.stack([(words >> shift).astype(np.uint8) for shift in shifts], axis=1).ravel()[:remaining]
         remaining -= codes.size
-        yield codes.view(dtype)
+        yield (codes & np.uint8((1 << bits) - 1)).view(dtype)
 
 
 def _from_varints(

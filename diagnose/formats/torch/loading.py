@@ -56,6 +56,11 @@ def _explained(path: Path, message: str) -> LayerlagError:
             f"{path} needs {name[1]} to load, and layerlag never runs a file's code (weights_only). "
             "If you trust the file, load it yourself and save its state_dict() alone."
         )
+    if "UntypedStorage' has no attribute 'dtype'" in message:
+        return LayerlagError(
+            f"{path} holds a newer type, such as float8, in PyTorch's legacy format, and torch.load can't "
+            "read that back. Save it again without _use_new_zipfile_serialization=False."
+        )
     if "EOF" in message or not message:
         return damaged(path, "it is truncated")
     if "Weights only load failed" in message:

@@ -84,6 +84,12 @@ def _tensor(path: Path, name: str, value: Any, offset_of: Mapping[int, int], rol
     if not math.prod(shape):
         return Tensor(name, dtype, shape, partial(np.empty, shape, dtype), role=role)
     storage, strides = value.untyped_storage(), tuple(value.stride())
+    if value.dtype in (
+        torch.quint4x2,
+        torch.quint2x4,
+    ):  # several to a byte: listed as the bytes that they are
+        value = torch.empty(0, dtype=torch.uint8).set_(storage)
+        shape, strides = (storage.nbytes(),), (1,)
     span = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
     start = value.storage_offset() * dtype.itemsize
     if storage.data_ptr() not in offset_of or start + span * dtype.itemsize > storage.nbytes():

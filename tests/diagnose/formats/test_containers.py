@@ -1,6 +1,8 @@
 """safetensors, shards and NumPy files against their own libraries."""
 
 import json
+import os
+import re
 import struct
 import tracemalloc
 import zipfile
@@ -107,6 +109,39 @@ def test_shards_in_a_hugging_face_cache(tmp_path):
     for number, path in enumerate(sorted(blobs.iterdir())):
         (snapshot / path.name).symlink_to(path.rename(blobs / f"{number:064x}"))
     assert list(open_model(snapshot).checkpoint.tensors) == ["conv_weight", "bias"]
+
+
+def hub_snapshot(cache, shared):
+    """The layout of huggingface_hub 2.8, where the files that `shared` picks are in the cache's own store."""
+    blobs, snapshot = cache / "models--org--net/blobs", cache / "models--org--net/snapshots/abc"
+    blobs.mkdir(parents=True)
+    snapshot.mkdir(parents=True)
+    save_shards(snapshot)
+    for number, path in enumerate(sorted(snapshot.iterdir())):
+        blob = path.rename(blobs / f"etag{number}")
+        path.symlink_to(f"../../blobs/{blob.name}")
+        if shared(path.name):
+            (store := cache / f"blobs/{number:02}").mkdir(parents=True)
+            blob.symlink_to(os.path.relpath(blob.rename(store / (store.name * 32)), blobs))
+    return snapshot
+
+
+@pytest.mark.parametrize("shared", ["safetensors$", "json$", "."])
+def test_shards_in_a_cache_whose_blobs_are_shared(shared, tmp_path):
+    snapshot = hub_snapshot(tmp_path, re.compile(shared).search)
+    assert list(open_model(snapshot).checkpoint.tensors) == ["conv_weight", "bias"]
+
+
+@pytest.mark.parametrize("place", ["private", "hub/token", "hub/blobs/00/notes", f"other/blobs/00/{0:064}"])
+def test_a_blob_that_leads_anywhere_else_is_refused(place, tmp_path):
+    snapshot = hub_snapshot(tmp_path / "hub", re.compile("safetensors$").search)
+    blob = snapshot / next(snapshot.glob("*.safetensors")).readlink()
+    (tmp_path / place).parent.mkdir(parents=True, exist_ok=True)
+    blob.resolve().rename(tmp_path / place)
+    blob.unlink()
+    blob.symlink_to(tmp_path / place)
+    with pytest.raises(LayerlagError, match="outside the model's folder"):
+        open_model(next(snapshot.glob("*.json")))
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

@@ -250,3 +250,21 @@ def test_external_data_must_be_whole_and_inside_the_folder(tmp_path):
     ).items():
         with pytest.raises(LayerlagError, match=cause):
             open_checkpoint(relocated(path, location=location))
+
+
+@pytest.mark.parametrize("raw", [True, False])
+@pytest.mark.parametrize("count", [1, 6, 7, 64])
+def test_every_narrow_type_that_onnx_knows_is_read(count, raw, tmp_path, monkeypatch):
+    monkeypatch.setattr("layerlag.diagnose.formats.extents.CHUNK_BYTES", 4)
+    for code in helper.get_all_tensor_dtypes():
+        dtype = helper.tensor_dtype_to_np_dtype(code)
+        if code > TensorProto.BFLOAT16:
+            bits = (ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype).bits
+            array = (np.arange(count, dtype=np.uint8) * 7 % (1 << min(bits, 6))).astype(np.uint8).view(dtype)
+            tensor = (
+                numpy_helper.from_array(array, "w") if raw else helper.make_tensor("w", code, [count], array)
+            )
+            path = save_onnx(tmp_path / "net.onnx", holding(tensor))
+            loaded = open_checkpoint(path).tensors["w"].load()
+            assert (loaded.dtype, loaded.tobytes()) == (dtype, numpy_helper.to_array(tensor).tobytes())
+            assert scan(path).files[0].tensors[0].dtype == dtype.name

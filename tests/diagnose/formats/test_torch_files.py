@@ -127,3 +127,14 @@ def test_sparse_tensors_cycles_and_deep_nesting(tmp_path):
         cycle = [cycle]
     with pytest.raises(LayerlagError, match="nesting"):
         scan(save(cycle, tmp_path / "deep.pt", True))
+
+
+@each_container
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("dtype", "size"), [(torch.quint4x2, 8), (torch.quint2x4, 4)])
+def test_values_narrower_than_a_byte_are_listed_as_bytes(dtype, size, zipped, tmp_path):
+    packed = torch.quantize_per_tensor(torch.ones(2, 8), 1.0, 0, dtype)
+    path = save({"packed": packed, "w": torch.from_numpy(decayed())}, tmp_path / "net.pt", zipped)
+    stored = open_checkpoint(path).tensors["packed"].load()
+    assert stored.tolist() == [0x11 if size == 8 else 0x55] * size
+    assert [tensor.name for tensor in scan(path).files[0].suspects] == ["w"]
