@@ -32,16 +32,21 @@ def command(
         str | None,
         typer.Option(metavar="ADDRESS", help="Scan on this Dask cluster, which shares the storage."),
     ] = None,
+    allow_partial: Annotated[
+        bool, typer.Option("--allow-partial", help="Don't exit 2 for a model in a format that isn't read.")
+    ] = False,
     as_json: JsonOption = False,
     everything: AllOption = False,
     fail_on: FailOnOption = FailOn.suspect,
 ) -> None:
     """Count the subnormal and tiny values that checkpoints store, without running them."""
-    from layerlag.diagnose.commands.scan import scan
+    from layerlag.diagnose.commands.scan import require_complete, scan
 
     with showing_progress():
         report = scan(paths, graph=graph, jobs=jobs, scheduler=scheduler)
     Output(as_json, everything).emit(report)
     if report.errors:
         raise LayerlagError("\n".join(error.message for error in report.errors))
+    if not allow_partial and not (report.reaches("suspect") and report.reaches(fail_on.value)):
+        require_complete(report, "--allow-partial")
     exit_on(report, fail_on)

@@ -1,12 +1,13 @@
 """`scan`: the census of every stored tensor, without running anything."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from layerlag.diagnose import progress
+from layerlag.diagnose.formats.names import listed
 from layerlag.diagnose.report.base import SEVERITIES
-from layerlag.diagnose.report.scan import FileScan, Scan, Unreadable
+from layerlag.diagnose.report.scan import FileScan, Scan, Skipped, Unreadable
 from layerlag.diagnose.scanning.discovery import Job, discover
 from layerlag.diagnose.scanning.findings import file_findings, trend_findings
 from layerlag.diagnose.scanning.parallel import scan_here, scan_on_dask
@@ -24,7 +25,8 @@ def scan(
 ) -> Scan:
     """Count the subnormal, tiny, zero and non-finite values in files, prefixes, folders and globs.
 
-    A file that can't be read goes into the report's `errors`. If none can, LayerlagError is raised.
+    A file that can't be read goes into the report's `errors`, and a model in a format that layerlag doesn't
+    read into `skipped`: with either, it is no all-clear. If no file can be read, LayerlagError is raised.
     `jobs` is the number of threads, and `scheduler` the address of a Dask cluster to use in their place.
     """
     try:
@@ -45,10 +47,28 @@ def scan(
     results = scan_on_dask(work, scheduler) if scheduler and work else scan_here(work, jobs)
     files = [result for result in results if isinstance(result, FileScan)]
     errors = [item for item in (*found, *results) if isinstance(item, Unreadable)]
+    read = {os.path.realpath(Path(file.path).parent / name) for file in files for name in file.companions}
+    skipped = [
+        item for item in found if isinstance(item, Skipped) and os.path.realpath(item.path) not in read
+    ]
     if not files:
-        raise LayerlagError("\n".join(error.message for error in errors))
+        unread = [f"{_not_read(skipped)}. Export to ONNX or safetensors."] if skipped else []
+        raise LayerlagError("\n".join([*(error.message for error in errors), *unread]))
     trends = find_trends(files)
     findings = [finding for trend in trends for finding in trend_findings(trend)]
     findings += [finding for file in files for finding in file_findings(file)]
     findings.sort(key=lambda finding: -SEVERITIES.index(finding.severity))
-    return Scan(files=files, errors=errors, trends=trends, findings=findings)
+    return Scan(files=files, errors=errors, skipped=skipped, trends=trends, findings=findings)
+
+
+def require_complete(report: Scan, override: str) -> None:
+    """A scan that passed over a model is no all-clear."""
+    if report.skipped:
+        raise LayerlagError(
+            f"This is no all-clear. {_not_read(report.skipped)}. "
+            f"To accept the part that was read, add {override}."
+        )
+
+
+def _not_read(skipped: Sequence[Skipped]) -> str:
+    return f"layerlag can't read {listed(f'{item.path} ({item.reason})' for item in skipped)}"

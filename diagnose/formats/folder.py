@@ -23,6 +23,7 @@ class Folder:
         self.weights: list[Identified] = []
         self.graphs: list[Identified] = []
         self.errors: dict[Path, LayerlagError] = {}
+        self.unidentified: list[Path] = []
         for path in sorted((path for path in paths if path.name not in _NOT_MODELS), key=natural_key):
             try:
                 found = identify(path)
@@ -30,6 +31,8 @@ class Folder:
             except LayerlagError as error:
                 if is_named_like_a_model(path, loosely=isinstance(error, PlaceholderError)):
                     self.errors[path] = error
+                else:
+                    self.unidentified.append(path)
 
 
 def is_folder(path: str | os.PathLike[str]) -> bool:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from layerlag.diagnose.formats.foreign import foreign_format
 from layerlag.diagnose.formats.placeholders import check_not_placeholder
 from layerlag.diagnose.formats.registry import FORMATS, Format
 from layerlag.kernels.errors import LayerlagError
@@ -16,9 +17,6 @@ _FOREIGN = (
     (rb".{257}ustar", "a tar archive", _UNPACK),
     (rb"PK\x03\x04", "a zip archive that holds neither PyTorch nor NumPy data", _UNPACK),
     (rb"\x89HDF", "an HDF5 file, which layerlag does not read", _EXPORT),
-    (rb"GGUF", "a GGUF file, which layerlag does not read", _EXPORT),
-    (rb".{4}TFL3", "a TensorFlow Lite file, which layerlag does not read", _EXPORT),
-    (rb".{4}ORTM", "in ONNX Runtime's own format", "Give the ONNX file that it was made from."),
     (rb"\x80[\x02-\x05]", "a plain Python pickle, which can't be read without running its code", _EXPORT),
     (rb"\x00{64}", "blank at its start, as an interrupted download can be", "Download it again."),
 )
@@ -39,6 +37,8 @@ class Identified:
 def identify(path: Path) -> Identified:
     """Raises LayerlagError, with what the file is instead, where it is of no known format."""
     head = _head(path)
+    if what := foreign_format(head):
+        raise LayerlagError(f"{path} is {what}, which layerlag does not read. {_EXPORT}")
     check_not_placeholder(path, head)
     for entry in FORMATS:
         if entry.weights.recognises(path, head):

@@ -14,7 +14,7 @@ from layerlag.diagnose.formats.names import (
     series_key,
     training_order,
 )
-from layerlag.diagnose.formats.pairing import find_graph, find_weights
+from layerlag.diagnose.formats.pairing import Pairing, find_graph
 from layerlag.kernels.errors import LayerlagError
 
 
@@ -71,7 +71,7 @@ def _from_weights(weights: Identified, graph: Identified | None, notes: tuple[st
 
 def _from_graph(graph: Identified) -> Located:
     folder = Folder(files_in(graph.path.parent))
-    if not (candidates := find_weights(graph, folder)):
+    if not (candidates := Pairing(folder).weights_for(graph)):
         others = [found.path.name for found in folder.weights if found.format.name == graph.format.name]
         note = (
             f"Passed over {listed(others)}: most of the tensors that {graph.path.name} reads are not there."
@@ -86,10 +86,11 @@ def _among(path: Path, folder: Folder, graph: Identified | None) -> Located:
     # Shards are left over where their index is damaged, and one of them is not the model.
     whole = [found for found in candidates if not is_named_like_a_shard(found.path)]
     candidates = whole if whole or folder.errors else candidates
+    pairing = Pairing(folder)
     if graph:
-        candidates = find_weights(graph, folder) or candidates
+        candidates = pairing.weights_for(graph) or candidates
     # Saved inputs and activations often lie beside a model.
-    runnable = [found for found in candidates if _is_runnable(found, folder)] if len(candidates) > 1 else []
+    runnable = [found for found in candidates if _is_runnable(found, pairing)] if len(candidates) > 1 else []
     candidates = runnable or [found for found in candidates if _is_model(found)] or candidates
     if folder.errors and not any(map(_is_model, candidates)):
         raise next(iter(folder.errors.values()))
@@ -109,11 +110,11 @@ def _is_model(found: Identified) -> bool:
     return found.format.is_model or found.path.suffix.lower() not in found.format.suffixes
 
 
-def _is_runnable(found: Identified, folder: Folder) -> bool:
+def _is_runnable(found: Identified, pairing: Pairing) -> bool:
     if not found.format.graph_naming:
         return found.format.holds_graph
     try:
-        return find_graph(found, folder) is not None
+        return find_graph(found, pairing) is not None
     except LayerlagError:
         return True  # damaged or ambiguous, which is reported if it is chosen
 

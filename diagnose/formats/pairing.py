@@ -1,8 +1,12 @@
 """Finds the graph that belongs to some weights, and the weights that belong to a graph."""
 
+import hashlib
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from itertools import chain
 
 from layerlag.diagnose.checkpoint import Role
 from layerlag.diagnose.formats.folder import Folder, files_in
@@ -13,45 +17,93 @@ from layerlag.kernels.errors import LayerlagError
 # Files whose names differ are a pair if the weights hold at least this share of what the graph reads.
 _PAIRED_SHARE = 0.5
 
+_Names = frozenset[str]
 
-def find_graph(weights: Identified, folder: Folder | None = None) -> Identified | None:
+
+def find_graph(weights: Identified, pairing: "Pairing | None" = None) -> Identified | None:
     """The graph of the usual name, or else the one beside the weights that reads their tensors."""
     if not weights.format.graph_naming:
         return None
-    return _usual_graph(weights) or graph_among(
-        weights, (folder or Folder(files_in(weights.path.parent))).graphs
+    return _usual_graph(weights) or (pairing or Pairing(Folder(files_in(weights.path.parent)))).graph_for(
+        weights
     )
 
 
-def graph_among(weights: Identified, candidates: Iterable[Identified]) -> Identified | None:
-    graphs = [graph for graph in candidates if graph.format.name == weights.format.graph_format]
-    if named := [graph for graph in graphs if _are_named_alike(weights, graph)]:
-        return named[0]
-    stored = weights.format.weights.read(weights.path).tensors if graphs else {}
-    shares = _fitting(graphs, lambda graph: _share(graph, stored))
-    ranks = {graph: (share, *_merit(weights, graph)) for graph, share in shares.items()}
-    best = [graph for graph, rank in ranks.items() if rank == max(ranks.values())]
-    if len({graph.path.read_bytes() for graph in best}) > 1:
-        raise LayerlagError(
-            f"Several graphs fit {weights.path}: {listed(graph.path.name for graph in best)}. "
-            "Name one with --graph FILE."
+class Pairing:
+    """The pairs in one folder. However many are asked for, each file is read once or twice."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._named_graphs = {graph.path.name.casefold(): graph for graph in reversed(folder.graphs)}
+        self._named_weights = defaultdict(list)
+        for found in folder.weights:
+            self._named_weights[found.format.graph_format, _usual_name(found)].append(found)
+        self._graphs = cache(lambda name: _Index(g for g in folder.graphs if g.format.name == name))
+        self._weights = cache(lambda name: _Index(w for w in folder.weights if w.format.graph_format == name))
+        self._words: Callable[[Identified], _Names] = cache(_words)
+        self._digest = cache(lambda graph: hashlib.sha256(graph.path.read_bytes()).digest())
+
+    def graph_for(self, weights: Identified) -> Identified | None:
+        named = self._named_graphs.get(_usual_name(weights))
+        if named and named.format.name == weights.format.graph_format:
+            return named
+        graphs = self._graphs(weights.format.graph_format)
+        overlaps = graphs.overlaps(_tensor_names(weights)) if graphs.files else Counter()
+        fitting = graphs.best({wanted: count / len(wanted) for wanted, count in overlaps.items()})
+        merits = [_merit(self._words(weights), self._words(graph)) for graph in fitting]
+        highest = max(merits, default=None)
+        best = [graph for graph, merit in zip(fitting, merits, strict=True) if merit == highest]
+        if any(self._digest(graph) != self._digest(best[0]) for graph in best[1:]):
+            raise LayerlagError(
+                f"Several graphs fit {weights.path}: {listed(graph.path.name for graph in best)}. "
+                "Name one with --graph FILE."
+            )
+        return best[0] if best else None
+
+    def weights_for(self, graph: Identified) -> list[Identified]:
+        """The weights that are named after the graph, or else those that fit it best."""
+        if named := self._named_weights.get((graph.format.name, graph.path.name.casefold())):
+            return named
+        weights = self._weights(graph.format.name)
+        wanted = _tensor_names(graph) if weights.files else frozenset()
+        fitting = weights.best(
+            {held: count / len(wanted) for held, count in weights.overlaps(wanted).items()}
         )
-    return best[0] if best else None
+        # Falling back to seeded weights would hide that the real ones are damaged.
+        for path, error in self._folder.errors.items() if not fitting else ():
+            if path.name.lower().endswith(graph.format.suffixes):
+                raise error
+        return fitting
 
 
-def find_weights(graph: Identified, folder: Folder | None = None) -> list[Identified]:
-    """The weights beside the graph that are named after it, or else those that fit it best."""
-    folder = folder or Folder(files_in(graph.path.parent))
-    candidates = [found for found in folder.weights if found.format.graph_format == graph.format.name]
-    if named := [found for found in candidates if _are_named_alike(found, graph)]:
-        return named
-    shares = _fitting(candidates, lambda found: _share(graph, found.format.weights.read(found.path).tensors))
-    fitting = [found for found, share in shares.items() if share == max(shares.values())]
-    # Falling back to seeded weights would hide that the real ones are damaged.
-    for path, error in folder.errors.items() if not fitting else ():
-        if path.name.lower().endswith(graph.format.suffixes):
-            raise error
-    return fitting
+class _Index:
+    """Files by the names of their tensors. The epochs of one model share an entry."""
+
+    def __init__(self, files: Iterator[Identified]) -> None:
+        self.files = list(files)
+        self._errors: list[LayerlagError] = []
+        self._positions: dict[_Names, list[int]] = defaultdict(list)
+        for position, found in enumerate(self.files):
+            try:
+                self._positions[_tensor_names(found)].append(position)
+            except LayerlagError as error:
+                self._errors.append(error)
+        self._entries: dict[str, list[_Names]] = defaultdict(list)
+        for names in self._positions:
+            for name in names:
+                self._entries[name].append(names)
+
+    def overlaps(self, names: _Names) -> Counter[_Names]:
+        """How many of `names` each entry has."""
+        return Counter(chain.from_iterable(self._entries.get(name, ()) for name in names))
+
+    def best(self, shares: Mapping[_Names, float]) -> list[Identified]:
+        """The files that fit best. A damaged one is an error only where no other fits."""
+        highest = max([_PAIRED_SHARE, *shares.values()])
+        chosen = [self._positions[names] for names, share in shares.items() if share == highest]
+        if self._errors and not chosen:
+            raise self._errors[0]
+        return [self.files[position] for position in sorted(chain.from_iterable(chosen))]
 
 
 def graph_roles(graph: Identified) -> Mapping[str, Role]:
@@ -65,37 +117,19 @@ def _usual_graph(weights: Identified) -> Identified | None:
     return found if found and found.is_graph else None
 
 
-def _are_named_alike(weights: Identified, graph: Identified) -> bool:
+def _usual_name(weights: Identified) -> str:
     usual = weights.format.graph_beside(weights.path)
-    return usual is not None and usual.name.casefold() == graph.path.name.casefold()
+    return usual.name.casefold() if usual else ""
 
 
-def _fitting(
-    candidates: Iterable[Identified], share: Callable[[Identified], float]
-) -> dict[Identified, float]:
-    """The candidates that fit, with their shares. A damaged one is an error only where no other fits."""
-    shares, errors = {}, []
-    for candidate in candidates:
-        try:
-            shares[candidate] = share(candidate)
-        except LayerlagError as error:
-            errors.append(error)
-    fitting = {candidate: value for candidate, value in shares.items() if value >= _PAIRED_SHARE}
-    if errors and not fitting:
-        raise errors[0]
-    return fitting
+def _tensor_names(found: Identified) -> _Names:
+    return frozenset(graph_roles(found) if found.is_graph else found.format.weights.read(found.path).tensors)
 
 
-def _share(graph: Identified, stored: Collection[str]) -> float:
-    wanted = graph_roles(graph)
-    return sum(name in stored for name in wanted) / max(len(wanted), 1)
+def _merit(weights: _Names, graph: _Names) -> tuple[bool, bool, int]:
+    """By their names' words, among graphs that fit equally well: one for deployment, and one named alike."""
+    return "deploy" in graph, graph.isdisjoint(("train", "trainval", "val")), len(graph & weights)
 
 
-def _merit(weights: Identified, graph: Identified) -> tuple[bool, bool, int]:
-    """Among graphs that fit equally well: one for deployment, and one that shares the weights' name."""
-    words = _words(graph)
-    return "deploy" in words, not {"train", "trainval", "val"} & words, len(words & _words(weights))
-
-
-def _words(found: Identified) -> set[str]:
-    return set(re.split(r"[\W_]+", found.path.stem.casefold()))
+def _words(found: Identified) -> _Names:
+    return frozenset(re.split(r"[\W_]+", found.path.stem.casefold()))

@@ -31,6 +31,7 @@ class FileScan:
     format: str
     tensors: list[TensorScan]
     graph: str | None = None  # the file that says how to run them, which for ONNX is this one
+    companions: list[str] = field(default_factory=list)  # shards and external data, from this file's folder
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -44,6 +45,14 @@ class FileScan:
 class Unreadable:
     path: str
     message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skipped:
+    """A model in a format that layerlag doesn't read. `reason` says what the file is."""
+
+    path: str
+    reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,3 +80,4 @@ class Scan(Report):
     files: list[FileScan]
     errors: list[Unreadable] = field(default_factory=list)
     trends: list[Trend] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """The census of one file, in bounded memory."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
@@ -9,7 +10,7 @@ import numpy as np
 from layerlag.diagnose.checkpoint import Checkpoint, Role, Tensor
 from layerlag.diagnose.formats.extents import stream_extents
 from layerlag.diagnose.formats.identify import Identified
-from layerlag.diagnose.formats.pairing import graph_among, graph_roles
+from layerlag.diagnose.formats.pairing import graph_roles
 from layerlag.diagnose.report.scan import FileScan, TensorScan, Unreadable
 from layerlag.diagnose.scanning.discovery import Job
 from layerlag.diagnose.scanning.roles import is_suspect, tensor_role
@@ -63,6 +64,7 @@ def _scan(job: Job, mapper: Mapper) -> FileScan:
             _described(t, count, tensor_role(t, roles)) for t, count in zip(tensors, counts, strict=True)
         ],
         graph=str(graph.path) if graph else None,
+        companions=[os.path.relpath(path, file.path.parent) for path in checkpoint.companions],
         notes=[*checkpoint.notes, *notes],
     )
 
@@ -70,13 +72,15 @@ def _scan(job: Job, mapper: Mapper) -> FileScan:
 def _graph_facts(job: Job, checkpoint: Checkpoint) -> tuple[Identified | None, Mapping[str, Role], list[str]]:
     if job.file.format.holds_graph:
         return job.file, {}, []
+    obstacle = job.obstacle
     try:
-        graph = job.graphs[0] if job.paired else graph_among(job.file, job.graphs)
-        return graph, graph_roles(graph) if graph else {}, []
+        if job.graph:
+            return job.graph, graph_roles(job.graph), []
     except LayerlagError as error:
         if job.paired:
             raise
-        return None, {}, [f"{checkpoint.path.name} was scanned without its graph: {error}"]
+        obstacle = str(error)
+    return None, {}, [f"{checkpoint.path.name} was scanned without its graph: {obstacle}"] if obstacle else []
 
 
 def _pieces(tensor: Tensor) -> list[Piece]:

@@ -2,61 +2,73 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from layerlag.diagnose.formats.folder import Folder, files_in, is_folder, without_parts
+from layerlag.diagnose.formats.foreign import foreign_model
 from layerlag.diagnose.formats.identify import Identified, identify
 from layerlag.diagnose.formats.locating import named_graph, with_prefix
 from layerlag.diagnose.formats.names import natural_key
-from layerlag.diagnose.formats.pairing import find_weights, graph_roles
-from layerlag.diagnose.report.scan import Unreadable
+from layerlag.diagnose.formats.pairing import Pairing, graph_roles
+from layerlag.diagnose.report.scan import Skipped, Unreadable
 from layerlag.kernels.errors import LayerlagError
-
-_Folders = Callable[[Path], Folder]
 
 
 @dataclass(frozen=True)
 class Job:
-    """One file to scan, and the graphs that may belong to it."""
+    """One file to scan, and its graph."""
 
     file: Identified
-    graphs: tuple[Identified, ...] = ()
-    # True where the user said that the one graph belongs to it.
+    graph: Identified | None = None
+    # True where the user said that the graph belongs to it.
     paired: bool = False
+    # Why no graph could be chosen.
+    obstacle: str | None = None
 
 
-def discover(paths: Iterable[str], graph: Path | None = None) -> list[Job | Unreadable]:
+Item = Job | Unreadable | Skipped
+
+
+class _Folders:
+    """Each folder is listed, and its files are paired, once."""
+
+    def __init__(self) -> None:
+        self.listing = cache(lambda path: Folder(files_in(path)))
+        self.pairing = cache(lambda path: Pairing(self.listing(path)))
+
+
+def discover(paths: Iterable[str], graph: Path | None = None) -> list[Item]:
     """In the order given, and in natural order within a folder or a glob. Each file comes once."""
     named = named_graph(graph) if graph else None
-    folder_of = cache(lambda path: Folder(files_in(path)))
-    found: dict[str, Job | Unreadable] = {}
+    folders = _Folders()
+    found: dict[str, Item] = {}
     for text in paths:
         try:
-            items = _expand(text, folder_of)
+            items = _expand(text, folders)
         except LayerlagError as error:
             items = [Unreadable(path=text, message=str(error))]
         for item in items:
             if named and isinstance(item, Job) and item.file.format.graph_format == named.format.name:
-                item = Job(item.file, (named,), paired=True)
+                item = Job(item.file, named, paired=True)
             found.setdefault(
                 os.path.normpath(Path(item.file.path if isinstance(item, Job) else item.path).absolute()),
                 item,
             )
-    return _without_shards(list(found.values()))
+    return [_with_graph(item, folders) for item in _without_shards(list(found.values()))]
 
 
-def _expand(text: str, folder_of: _Folders) -> list[Job | Unreadable]:
+def _expand(text: str, folders: _Folders) -> list[Item]:
     path = Path(text)
     if is_folder(text):
-        items = list(_tree(path, folder_of))
+        items = list(_tree(path, folders))
     elif os.path.lexists(text):
-        items = _file(identify(path), folder_of)
+        items = _file(identify(path), folders)
     elif matches := with_prefix(path) or _matching(text):
-        items = _jobs(Folder(match for match in matches if not match.is_dir()), folder_of)
-        items += [item for match in matches if match.is_dir() for item in _tree(match, folder_of)]
+        items = _jobs(Folder(match for match in matches if not match.is_dir()), folders)
+        items += [item for match in matches if match.is_dir() for item in _tree(match, folders)]
     else:
         cause = "matches no file" if glob.has_magic(text) else "does not exist"
         raise LayerlagError(f"{text} {cause}. Check the path.")
@@ -71,31 +83,35 @@ def _matching(pattern: str) -> list[Path]:
     return sorted(map(Path, names), key=natural_key)
 
 
-def _file(found: Identified, folder_of: _Folders) -> list[Job | Unreadable]:
-    if not found.is_graph:
-        return [_job(found, folder_of)]
-    weights = find_weights(found, folder_of(found.path.parent))
-    return [Job(file, (found,), paired=True) for file in weights] or [Job(found)]
+def _file(found: Identified, folders: _Folders) -> list[Item]:
+    weights = folders.pairing(found.path.parent).weights_for(found) if found.is_graph else []
+    return [Job(file, found, paired=True) for file in weights] or [Job(found)]
 
 
-def _job(found: Identified, folder_of: _Folders) -> Job:
-    return Job(found, tuple(folder_of(found.path.parent).graphs) if found.format.graph_naming else ())
+def _with_graph(item: Item, folders: _Folders) -> Item:
+    if not isinstance(item, Job) or item.graph or item.file.is_graph or not item.file.format.graph_naming:
+        return item
+    try:
+        return Job(item.file, folders.pairing(item.file.path.parent).graph_for(item.file))
+    except (LayerlagError, OSError) as error:
+        return Job(item.file, obstacle=str(error))
 
 
-def _jobs(folder: Folder, folder_of: _Folders) -> list[Job | Unreadable]:
-    items: list[Job | Unreadable] = [_job(found, folder_of) for found in folder.weights]
+def _jobs(folder: Folder, folders: _Folders) -> list[Item]:
+    items: list[Item] = [Job(found) for found in folder.weights]
     items += [Unreadable(path=str(path), message=str(error)) for path, error in folder.errors.items()]
-    graphs: list[Job | Unreadable] = []
+    graphs: list[Item] = []
     for graph in folder.graphs:
         try:
             graph_roles(graph)
-            graphs += [] if items else _file(graph, folder_of)
+            graphs += [] if items else _file(graph, folders)
         except LayerlagError as error:
             graphs.append(Unreadable(path=str(graph.path), message=str(error)))
-    return items + graphs
+    skipped = [Skipped(path=str(p), reason=what) for p in folder.unidentified if (what := foreign_model(p))]
+    return [*items, *graphs, *skipped]
 
 
-def _tree(root: Path, folder_of: _Folders) -> Iterator[Job | Unreadable]:
+def _tree(root: Path, folders: _Folders) -> Iterator[Item]:
     """Follows links, once each, and leaves out hidden folders."""
     pending, visited = [root], set()
     while pending:
@@ -109,12 +125,12 @@ def _tree(root: Path, folder_of: _Folders) -> Iterator[Job | Unreadable]:
         except OSError as error:
             yield Unreadable(path=str(path), message=f"{path} can't be listed: {error.strerror}.")
             continue
-        yield from _jobs(folder_of(path), folder_of)
+        yield from _jobs(folders.listing(path), folders)
         pending += sorted(
             (child for child in children if child.name[0] != "."), key=natural_key, reverse=True
         )
 
 
-def _without_shards(items: list[Job | Unreadable]) -> list[Job | Unreadable]:
+def _without_shards(items: list[Item]) -> list[Item]:
     kept = set(without_parts([item.file for item in items if isinstance(item, Job)]))
-    return [item for item in items if isinstance(item, Unreadable) or item.file in kept]
+    return [item for item in items if not isinstance(item, Job) or item.file in kept]

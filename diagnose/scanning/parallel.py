@@ -78,7 +78,7 @@ def _absolute(job: Job) -> Job:
     def absolute(found: Identified) -> Identified:
         return dataclasses.replace(found, path=found.path.absolute())
 
-    return Job(absolute(job.file), tuple(map(absolute, job.graphs)), job.paired)
+    return dataclasses.replace(job, file=absolute(job.file), graph=job.graph and absolute(job.graph))
 
 
 def _fetched(future: Any, job: Job) -> Result:
@@ -90,7 +90,7 @@ def _fetched(future: Any, job: Job) -> Result:
         message = f"{path} failed on the cluster ({type(error).__name__}: {error}). Check the workers' logs."
         return Unreadable(path=path, message=message)
     if isinstance(result, FileScan):
-        typed = {str(found.path.absolute()): str(found.path) for found in (job.file, *job.graphs)}
+        typed = {str(found.path.absolute()): str(found.path) for found in (job.file, job.graph) if found}
         result = dataclasses.replace(result, graph=typed.get(result.graph or "", result.graph))
     return dataclasses.replace(result, path=path)
 

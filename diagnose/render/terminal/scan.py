@@ -19,6 +19,10 @@ _BAR = 20
 
 def render(console: Console, report: Scan, everything: bool) -> None:
     console.print(plain(_verdict(report), "bold"))
+    for item in report.skipped if everything else report.skipped[:_ROWS]:
+        console.print(plain(f"Not read: {item.path} ({item.reason})", "yellow"))
+    if not everything and (rest := report.skipped[_ROWS:]):
+        console.print(plain(f"and {len(rest):,} more, which --all lists", "dim"))
     # A healthy run is worth its rows only where it is all that was scanned.
     trends = [t for t in report.trends if everything or t.began_at or len(t.checkpoints) == len(report.files)]
     in_runs = {point.path for trend in trends[:2] for point in trend.checkpoints}
@@ -45,6 +49,7 @@ def _verdict(report: Scan) -> str:
     tensors = [tensor for file in report.files for tensor in file.tensors]
     extent = f"{counted(len(tensors), 'tensor')} ({counted(sum(t.size for t in tensors), 'value')})"
     unread = f" {counted(len(report.errors), 'file')} could not be read." if report.errors else ""
+    unread += f" Passed over {counted(len(report.skipped), 'model file')}." if report.skipped else ""
     if len(report.files) == 1:
         (file,) = report.files
         found = counted(len(file.suspects), "suspect") if file.suspects else "no suspects"
