@@ -1,8 +1,8 @@
 /* Counts the instructions that would stall an Intel core, by trapping them (x86-64 Linux).
  *
  * An armed thread has the denormal and underflow exceptions unmasked. On each trap the handler judges the operands,
- * masks the exceptions and single-steps the instruction, so its result is exactly what it would have been. Only a
- * thread itself can change its masks, so others are asked to with a signal. probes/trap/ drives all this.
+ * and lets that one instruction run with the exceptions masked, so its result is exactly what it would have been.
+ * Only a thread itself can change its masks, so others are asked to with a signal. probes/trap/ drives all this.
  */
 #include "native.h"
 
@@ -12,14 +12,16 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <sys/syscall.h>
 #include <ucontext.h>
 #include <unistd.h>
 #include <xmmintrin.h>
 
+#include "trap_detour.h"
 #include "trap_judge.h"
 
-enum { EXCEPTION_MASKS = 0x900, SINGLE_STEP = 0x100, SIMD_EXCEPTION = 19 };
+enum { SINGLE_STEP = 0x100, SIMD_EXCEPTION = 19 };
 
 /* Handlers walk the list at any moment, so a closed tally is kept for reuse and never freed. */
 typedef struct Tally {
@@ -55,12 +57,14 @@ static bool adds_to(const Tally *tally, bool has_its_own) {
     return !paused && (has_its_own ? owner == pthread_self() : owner && !tally->alone) && !is_full(tally);
 }
 
-static unsigned synced(unsigned mxcsr) {
+static bool is_wanted(void) {
     bool has_its_own = owns_a_tally();
     for (Tally *tally = tallies; tally; tally = tally->next)
-        if (adds_to(tally, has_its_own)) return mxcsr & ~EXCEPTION_MASKS;
-    return mxcsr | EXCEPTION_MASKS;
+        if (adds_to(tally, has_its_own)) return true;
+    return false;
 }
+
+static unsigned synced(unsigned mxcsr) { return is_wanted() ? mxcsr & ~EXCEPTION_MASKS : mxcsr | EXCEPTION_MASKS; }
 
 static int call_on_first(void *argument) {
     Tally *tally = argument;
@@ -104,23 +108,32 @@ static void forward(const struct sigaction *previous, int number, siginfo_t *inf
     }
 }
 
+static void on_trap(mcontext_t *registers) {
+    const uint8_t *address = (const uint8_t *)registers->gregs[REG_RIP], *detour;
+    Instruction instruction = decode(address);
+    record(judge(&instruction, registers), address);
+    registers->fpregs->mxcsr |= EXCEPTION_MASKS;
+    if (!is_wanted()) return;
+    if ((detour = detour_for(address, &instruction))) {
+        registers->gregs[REG_RIP] = (greg_t)detour;
+    } else {
+        stepping = true;
+        registers->gregs[REG_EFL] |= SINGLE_STEP;
+    }
+}
+
 static void on_fpe(int number, siginfo_t *info, void *context) {
     mcontext_t *registers = &((ucontext_t *)context)->uc_mcontext;
     unsigned *mxcsr = &registers->fpregs->mxcsr;
     int saved_errno = errno;
     if (info->si_code == SI_QUEUE && info->si_value.sival_ptr == &tallies) {
-        /* In the middle of a step the masks must stay. The sender asks again. */
-        if (!(registers->gregs[REG_EFL] & SINGLE_STEP)) {
+        /* In the middle of a step or a detour the masks must stay. The sender asks again. */
+        if (!(registers->gregs[REG_EFL] & SINGLE_STEP) && !in_a_detour(registers->gregs[REG_RIP])) {
             *mxcsr = synced(*mxcsr);
             last_obeyed = info->si_errno;
         }
     } else if (info->si_code == FPE_FLTUND && registers->gregs[REG_TRAPNO] == SIMD_EXCEPTION) {
-        const uint8_t *address = (const uint8_t *)registers->gregs[REG_RIP];
-        Instruction instruction = decode(address);
-        record(judge(&instruction, registers), address);
-        *mxcsr |= EXCEPTION_MASKS;
-        stepping = true;
-        registers->gregs[REG_EFL] |= SINGLE_STEP;
+        on_trap(registers);
     } else {
         forward(&previous_fpe, number, info, context);
     }
@@ -166,6 +179,7 @@ static void disarm_child(void) {
 static PyObject *trap_take_signals(PyObject *self, PyObject *unused) {
     if (!atomic_exchange(&prepared, true)) {
         read_xsave_layout();
+        map_detours();
         widest_vector = __builtin_cpu_supports("avx512f") ? 64 : __builtin_cpu_supports("avx") ? 32 : 16;
         pthread_atfork(NULL, NULL, disarm_child);
     }

@@ -12,7 +12,7 @@ enum { MAP_0F = 1, MAP_0F38 = 2, MAP_0F3A = 3 };
 enum { SEGMENT_FS = 0x64, SEGMENT_GS = 0x65, SHORT_ADDRESS = 0x67 };
 
 typedef struct {
-    int map, opcode, prefix, segment;
+    int map, opcode, prefix, segment; /* the map is 0 for an encoding that isn't known here, such as XOP or APX */
     int first, second, third;  /* register numbers: ModRM.reg, vvvv, and ModRM.rm unless that is memory */
     int base_high, index_high; /* 0 or 8 */
     int bytes, mask;
@@ -41,6 +41,7 @@ static Instruction decode(const uint8_t *b) {
         if (*b == SEGMENT_FS || *b == SEGMENT_GS) i.segment = *b;
         if (*b == SHORT_ADDRESS) i.short_address = true;
         rex = *b >> 4 == 4 ? *b : 0;
+        if (!rex && !memchr("\x26\x2e\x36\x3e\x64\x65\x66\x67\xf2\xf3", *b, 10)) return i;
     }
     if (*b == 0x62) {
         read_vex_bytes(&i, b[1], b[2]);
@@ -49,6 +50,7 @@ static Instruction decode(const uint8_t *b) {
         i.broadcast = b[3] & 0x10 && reads_memory(&i);
         /* On registers that bit asks for a rounding mode, which takes the place of the length. */
         i.bytes = b[3] & 0x10 && !i.broadcast ? 64 : 16 << (b[3] >> 5 & 3);
+        if (b[1] & 8 || !(b[2] & 4)) i.map = 0;
     } else if (*b == 0xc4) {
         read_vex_bytes(&i, b[1], b[2]);
         i.modrm = b + 4;
@@ -64,6 +66,15 @@ static Instruction decode(const uint8_t *b) {
     i.opcode = i.modrm[-1];
     i.first |= *i.modrm >> 3 & 7, i.third |= *i.modrm & 7;
     return i;
+}
+
+/* Of the instructions that can trap, only compares and those of map 0F3A end in an immediate. */
+static inline const uint8_t *end_of(const Instruction *i) {
+    int mod = *i->modrm >> 6;
+    bool indexed = reads_memory(i) && (*i->modrm & 7) == 4;
+    bool has_base = mod || (i->modrm[indexed] & 7) != 5;
+    bool immediate = i->map == MAP_0F3A || (i->map == MAP_0F && i->opcode == 0xc2);
+    return i->modrm + 1 + indexed + (mod == 1 ? 1 : mod == 2 || !has_base ? 4 : 0) + immediate;
 }
 
 /* Where the memory operand is, for an instruction with no immediate. EVEX scales a short displacement by `size`. */
