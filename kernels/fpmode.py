@@ -1,6 +1,7 @@
 """The calling thread's flush-to-zero mode and sticky subnormal flags. Imports no NumPy."""
 
 import platform
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntFlag
@@ -40,14 +41,28 @@ def set_flags(flags: Flags) -> None:
     native.set_fp_flags(flags)
 
 
+class _Scopes(threading.local):
+    def __init__(self) -> None:
+        self.previous: dict[object, Flush] = {}  # for each open scope, oldest first, the mode to go back to
+
+
+_scopes = _Scopes()
+
+
 @contextmanager
 def flush_mode(mode: Flush) -> Iterator[None]:
-    previous = get_flush()
+    """Scopes in tasks or generators may end in any order. The newest that is still open decides the mode."""
+    scope, previous = object(), _scopes.previous
+    previous[scope] = get_flush()
     set_flush(mode)
     try:
         yield
     finally:
-        set_flush(previous)
+        order = list(previous)
+        if scope is order[-1]:
+            set_flush(previous.pop(scope))
+        else:
+            previous[order[order.index(scope) + 1]] = previous.pop(scope)
 
 
 def flags_raised_by(work: Callable[[], object]) -> Flags:

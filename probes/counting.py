@@ -1,5 +1,6 @@
 """The exact hardware count of subnormal operations, for any code."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,8 +23,9 @@ class SubnormalCount:
 
     @property
     def capped(self) -> bool:
-        """Whether counting stopped early, which makes `total` a lower bound."""
-        return self._tally.read().capped
+        """Whether counting stopped early or missed a part, which makes `total` a lower bound."""
+        reading = self._tally.read()
+        return reading.capped or reading.missed is not None
 
     def __repr__(self) -> str:
         return f"SubnormalCount(total={self.total}, capped={self.capped})"
@@ -49,3 +51,5 @@ def count_subnormal_ops(cap: int | None = DEFAULT_CAP) -> Iterator[SubnormalCoun
     tally = Tally(limit, max(limit, DEFAULT_CAP))
     with tally.running():
         yield SubnormalCount(tally)
+    if missed := tally.read().missed:
+        warnings.warn(f"count_subnormal_ops saw only part: {missed}.", RuntimeWarning, stacklevel=3)

@@ -15,7 +15,7 @@ from layerlag.kernels.fpmode import Flags, get_flags, set_flags
 from layerlag.probes.trap.handlers import handlers
 from layerlag.probes.trap.tally import Tally, obstacle
 
-# Compares, conversions and underflows to zero trap as well. This many take a few seconds.
+# Compares, conversions and deep underflows trap as well. This many take a second or two.
 _HARMLESS_TRAPS = 250_000
 # Entering or leaving a kernel for Arm's matrix unit (SME) raises every flag, whatever the values are.
 _MAY_HAVE_SME = platform.machine().lower() in ("aarch64", "arm64")
@@ -33,36 +33,48 @@ _NOT_THE_USERS = (
 class Sighting:
     """Filled in as the block runs."""
 
-    trapped: bool = False
-    # Where the flags had to decide. They also fire on a compare with a subnormal, and on underflow to zero.
+    stalled: bool = False
+    met: bool = False  # arithmetic read or wrote a subnormal, and that is free
+    # Where the flags had to decide. They fire on all that is free too, so they prove no stall.
     flags: Flags = Flags.NONE
     blind: str | None = None  # why it may have missed one
     line: str | None = None
     library: str | None = None
 
     def __bool__(self) -> bool:
-        return self.trapped or bool(self.flags)
+        return self.stalled or self.met or bool(self.flags)
 
     def describe(self) -> str:
-        if self.trapped:
-            event = "arithmetic met a subnormal"
+        if self.stalled:
+            event = "a stall: arithmetic met a subnormal or underflowed"
+        elif self.met:
+            event = "arithmetic met a subnormal for free"
         elif Flags.OPERAND in self.flags:
-            event = "an instruction read a subnormal"
+            event = "flags only: an instruction read a subnormal"
         else:
-            event = "a result underflowed to a subnormal or to zero"
+            event = "flags only: a result underflowed to a subnormal or to zero"
         library = f" in {self.library}" if self.library else ""
         # Python notices at its next call, which may be a line or two on.
         return event + library + (f", at or just before {self.line}" if self.line else "")
 
+    def explain(self) -> str:
+        if self.stalled:
+            return "That is slow on many Intel CPUs."
+        if not self.met:
+            return "The flags fire on what is free too, so they can't tell whether it is slow on Intel CPUs."
+        if self.blind:
+            return f"That one costs nothing, but it can't tell about the rest: {self.blind}."
+        return "That costs nothing with these values, as in a multiply by zero, but others may make it slow."
+
     def note_line(self) -> None:
         frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
         ours = (f"{Path(name).name}:{line}" for name, line in frames if not name.startswith(_NOT_THE_USERS))
-        self.line = self.line or next(ours, None)
+        self.line = next(ours, None)
 
 
 @contextmanager
 def looking_for_subnormals() -> Iterator[Sighting]:
-    """Changes neither the FP mode nor any result. The first sighting ends the cost."""
+    """Changes neither the FP mode nor any result. The first stall ends the cost."""
     sighting = Sighting()
     watch = _by_flags if obstacle() else _by_traps
     earlier = get_flags()
@@ -95,14 +107,16 @@ def _by_traps(sighting: Sighting) -> Iterator[None]:
             yield
     finally:
         reading = tally.read()
-        sighting.trapped = reading.total + reading.met > 0
+        sighting.stalled, sighting.met, sighting.blind = reading.total > 0, reading.met > 0, reading.missed
         sighting.library = reading.first_library and Path(reading.first_library).name
-        if reading.capped and not sighting.trapped:
+        if reading.capped and not sighting.stalled:
             sighting.flags = get_flags() & Flags.OPERAND
             sighting.blind = (
-                f"after {_HARMLESS_TRAPS:,} compares, conversions or underflows to zero, it watched only "
-                "what the calling thread read. Check a smaller input, or a smaller block"
+                f"after {_HARMLESS_TRAPS:,} free instructions, such as compares and deep underflows, it "
+                "watched only what the calling thread read. Check a smaller input, or a smaller block"
             )
+        elif reading.missed and not reading.free:  # no trap accounts for a flag
+            sighting.flags = get_flags()
 
 
 @contextmanager
@@ -115,7 +129,8 @@ def _by_flags(sighting: Sighting) -> Iterator[None]:
             set_flags(Flags.NONE)
         elif error == "underflow":
             sighting.flags |= Flags.UNDERFLOW
-            sighting.note_line()
+            if not sighting.line:
+                sighting.note_line()
         elif callable(previous):
             previous(error, status)
 

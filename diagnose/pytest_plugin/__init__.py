@@ -1,5 +1,7 @@
 """The pytest plugin. Every pytest run loads it, so it imports nothing heavy until a test needs it."""
 
+from __future__ import annotations
+
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
@@ -7,6 +9,7 @@ import pytest
 
 from layerlag.diagnose.pytest_plugin import settings
 from layerlag.diagnose.pytest_plugin.mode_check import ModeCheck
+from layerlag.diagnose.pytest_plugin.wrappers import hook_wrapper
 
 if TYPE_CHECKING:
     from layerlag.diagnose.pytest_plugin.fixture import Layerlag
@@ -25,7 +28,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "no_subnormals(enabled=True): fail if the test's arithmetic reads or writes a subnormal."
+        "markers", "no_subnormals(enabled=True): fail if the test's arithmetic meets a subnormal or stalls."
     )
     _mode_check(config).set_policy(settings.mode_policy(config))
     if settings.wants_summary(config):
@@ -34,7 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(SubnormalSummary(), "layerlag-summary")
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
+@hook_wrapper(trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     if not settings.forbids_subnormals(item):
@@ -54,7 +57,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 
 @pytest.fixture(scope="session")
-def layerlag(pytestconfig: pytest.Config) -> "Layerlag":
+def layerlag(pytestconfig: pytest.Config) -> Layerlag:
     """layerlag's checks and commands, with this project's settings as their defaults."""
     from layerlag.diagnose.pytest_plugin.fixture import Layerlag
 

@@ -1,5 +1,7 @@
 """What the `layerlag` fixture gives a test."""
 
+from __future__ import annotations
+
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -23,18 +25,18 @@ class Layerlag:
         self._target: dict[str, Any] = {"target": target} if target else {}
         self._limit = {"max_slowdown": limit} if limit else {}
 
-    def assert_fast(self, model: Any, inputs: Any = None, *limit: float, **options: Any) -> "Diagnosis":
+    def assert_fast(self, model: Any, inputs: Any = None, *limit: float, **options: Any) -> Diagnosis:
         __tracebackhide__ = True
         defaults: dict[str, Any] = self._target if limit else {**self._target, **self._limit}
         return diagnose.assert_fast(model, inputs, *limit, **(defaults | options))
 
-    def diagnose(self, *arguments: Any, **options: Any) -> "Diagnosis":
+    def diagnose(self, *arguments: Any, **options: Any) -> Diagnosis:
         return diagnose.diagnose(*arguments, **(self._target | options))
 
-    def clean(self, *arguments: Any, **options: Any) -> "Cleaning":
+    def clean(self, *arguments: Any, **options: Any) -> Cleaning:
         return diagnose.clean(*arguments, **(self._target | options))
 
-    def census(self, array: Any) -> "Census":
+    def census(self, array: Any) -> Census:
         return probes.census(array)
 
     def flush_to_zero(self, enabled: bool = True) -> AbstractContextManager[None]:
@@ -43,7 +45,7 @@ class Layerlag:
     def no_subnormals(self) -> AbstractContextManager[None]:
         return probes.no_subnormals()
 
-    def count_subnormal_ops(self, *cap: Any, **options: Any) -> AbstractContextManager["SubnormalCount"]:
+    def count_subnormal_ops(self, *cap: Any, **options: Any) -> AbstractContextManager[SubnormalCount]:
         """Skips the test where the hardware can't count."""
         from layerlag.probes.trap.tally import obstacle
 

@@ -1,5 +1,7 @@
 """Names the test, fixture or import that left flush-to-zero changed, and so changed every later result."""
 
+from __future__ import annotations
+
 from collections.abc import Generator
 from typing import Any
 
@@ -7,6 +9,7 @@ import pytest
 
 from layerlag.diagnose.pytest_plugin.import_trail import ImportTrail
 from layerlag.diagnose.pytest_plugin.section import Section
+from layerlag.diagnose.pytest_plugin.wrappers import hook_wrapper
 from layerlag.kernels.fpmode import Flush, get_flush, set_flush
 
 _STATES = {
@@ -42,14 +45,14 @@ class ModeCheck(Section):
         if get_flush() != self._expected:
             self._check(f"importing {getattr(plugin, '__file__', 'a plugin')}")
 
-    @pytest.hookimpl(wrapper=True)
+    @hook_wrapper()
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, object, object]:
         self._check("a conftest.py or a plugin")
         report = yield
         self._check(f"importing {collector.nodeid}")
         return report
 
-    @pytest.hookimpl(wrapper=True)
+    @hook_wrapper()
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
         before = get_flush()
         value = yield
@@ -62,7 +65,7 @@ class ModeCheck(Section):
             self._expected = self._borrowed.pop(fixturedef)
             self._check(f"the fixture {fixturedef.argname}")
 
-    @pytest.hookimpl(wrapper=True)
+    @hook_wrapper()
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
         try:
             yield

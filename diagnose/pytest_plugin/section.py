@@ -1,5 +1,7 @@
 """A section of the terminal summary, whose lines xdist's workers send to the controller."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import pytest

@@ -1,5 +1,7 @@
 """The plugin's flags and ini settings. A flag that is not given leaves the ini setting in force."""
 
+from __future__ import annotations
+
 import math
 from pathlib import Path
 

@@ -1,17 +1,22 @@
 """`--layerlag`: which tests met a subnormal. It fails none, and leaves the FP mode and thread pools alone."""
 
+from __future__ import annotations
+
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from layerlag.diagnose.pytest_plugin.section import Section
+from layerlag.diagnose.pytest_plugin.wrappers import hook_wrapper
+
+_UNSURE = ": seen only in part: "
 
 
 class SubnormalSummary(Section):
     title = "layerlag: subnormals"
 
-    @pytest.hookimpl(wrapper=True)
+    @hook_wrapper()
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         from layerlag.probes.sighting import looking_for_subnormals
 
@@ -19,9 +24,14 @@ class SubnormalSummary(Section):
             result = yield
         if sighting:
             self.lines.append(f"{item.nodeid}: {sighting.describe()}")
+        elif sighting.blind:
+            self.lines.append(f"{item.nodeid}{_UNSURE}{sighting.blind}")
         return result
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         self.lines.sort()
-        tests = {0: "No test", 1: "1 test"}.get(len(self.lines), f"{len(self.lines)} tests")
-        self.write(terminalreporter, f"{tests} met subnormals.")
+        unsure = sum(_UNSURE in line for line in self.lines)
+        met = len(self.lines) - unsure
+        tests = {0: "No test", 1: "1 test"}.get(met, f"{met} tests")
+        rest = f" {unsure} more may have." if unsure else ""
+        self.write(terminalreporter, f"{tests} met subnormals.{rest}")

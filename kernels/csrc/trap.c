@@ -28,7 +28,8 @@ typedef struct Tally {
     struct Tally *next;
     _Atomic pthread_t owner; /* the thread that opened it, or 0 */
     bool alone;              /* whether other threads stay out of it */
-    uint64_t cap, others_cap;
+    bool hides;              /* it counts nothing, and keeps its thread out of every earlier tally */
+    uint64_t serial, cap, others_cap;
     _Atomic uint64_t stalls, free, met, wide, wide_halves;
     const void *first_address; /* of the first stall, or until then of the first subnormal met for free */
     PyObject *on_first;
@@ -45,22 +46,32 @@ static _Thread_local bool stepping;
 
 static bool is_full(const Tally *tally) { return tally->stalls >= tally->cap || tally->free >= tally->others_cap; }
 
-static bool owns_a_tally(void) {
-    for (Tally *tally = tallies; tally; tally = tally->next)
-        if (tally->owner == pthread_self()) return true;
-    return false;
+/* Which tallies the calling thread adds to: its own if it has any, and otherwise everyone's. */
+typedef struct {
+    bool has_its_own;
+    uint64_t hidden_up_to;
+} View;
+
+static View view_of_thread(void) {
+    View view = {0};
+    for (Tally *tally = tallies; tally; tally = tally->next) {
+        if (tally->owner != pthread_self()) continue;
+        view.has_its_own = true;
+        if (tally->hides && tally->serial > view.hidden_up_to) view.hidden_up_to = tally->serial;
+    }
+    return view;
 }
 
-/* A thread adds to its own tallies if it has any, and otherwise to everyone's. */
-static bool adds_to(const Tally *tally, bool has_its_own) {
+static bool adds_to(const Tally *tally, View view) {
     pthread_t owner = tally->owner;
-    return !paused && (has_its_own ? owner == pthread_self() : owner && !tally->alone) && !is_full(tally);
+    bool in_view = view.has_its_own ? owner == pthread_self() : owner && !tally->alone;
+    return !paused && in_view && tally->serial > view.hidden_up_to && !is_full(tally);
 }
 
 static bool is_wanted(void) {
-    bool has_its_own = owns_a_tally();
+    View view = view_of_thread();
     for (Tally *tally = tallies; tally; tally = tally->next)
-        if (adds_to(tally, has_its_own)) return true;
+        if (adds_to(tally, view)) return true;
     return false;
 }
 
@@ -75,9 +86,9 @@ static int call_on_first(void *argument) {
 }
 
 static void record(Event event, const void *address) {
-    bool has_its_own = owns_a_tally();
+    View view = view_of_thread();
     for (Tally *tally = tallies; tally; tally = tally->next) {
-        if (!adds_to(tally, has_its_own)) continue;
+        if (!adds_to(tally, view)) continue;
         bool first;
         if (event.outcome == STALLS) {
             first = tally->stalls++ == 0;
@@ -204,6 +215,11 @@ static PyObject *trap_sync(PyObject *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+/* Whether something masked the exceptions while a tally needed the calling thread's traps. */
+static PyObject *trap_was_masked(PyObject *self, PyObject *unused) {
+    return PyBool_FromLong(_mm_getcsr() & EXCEPTION_MASKS && is_wanted());
+}
+
 /* Asks another thread to do the same. */
 static PyObject *trap_request_sync(PyObject *self, PyObject *args) {
     int thread;
@@ -216,11 +232,8 @@ static PyObject *trap_request_sync(PyObject *self, PyObject *args) {
 
 static PyObject *trap_obeyed(PyObject *self, PyObject *unused) { return PyBool_FromLong(last_obeyed == last_request); }
 
-static PyObject *trap_open(PyObject *self, PyObject *args) {
-    int alone;
-    unsigned long long cap, others_cap;
-    PyObject *on_first;
-    if (!PyArg_ParseTuple(args, "KKOp", &cap, &others_cap, &on_first, &alone)) return NULL;
+static PyObject *open_tally(uint64_t cap, uint64_t others_cap, PyObject *on_first, bool alone, bool hides) {
+    static uint64_t last_serial;
     Tally *tally = tallies;
     while (tally && tally->owner) tally = tally->next;
     if (!tally) {
@@ -230,13 +243,25 @@ static PyObject *trap_open(PyObject *self, PyObject *args) {
     }
     PyObject *handle = PyCapsule_New(tally, "tally", NULL);
     if (!handle) return NULL;
-    tally->alone = alone, tally->cap = cap, tally->others_cap = others_cap;
+    tally->alone = alone, tally->hides = hides;
+    tally->serial = ++last_serial, tally->cap = cap, tally->others_cap = others_cap;
     tally->stalls = tally->free = tally->met = tally->wide = tally->wide_halves = 0;
     tally->first_address = NULL;
     tally->on_first = on_first == Py_None ? NULL : Py_NewRef(on_first);
     tally->owner = pthread_self();
     return handle;
 }
+
+static PyObject *trap_open(PyObject *self, PyObject *args) {
+    int alone;
+    unsigned long long cap, others_cap;
+    PyObject *on_first;
+    if (!PyArg_ParseTuple(args, "KKOp", &cap, &others_cap, &on_first, &alone)) return NULL;
+    return open_tally(cap, others_cap, on_first, alone, false);
+}
+
+/* Takes the calling thread out of the tallies that are open, until trap_close. */
+static PyObject *trap_look_away(PyObject *self, PyObject *unused) { return open_tally(0, 0, Py_None, true, true); }
 
 /* Returns the fields of a Reading (probes/trap/tally.py). */
 static PyObject *trap_read(PyObject *self, PyObject *handle) {
@@ -263,9 +288,11 @@ PyMethodDef trap_methods[] = {
     {"trap_give_back_signals", trap_give_back_signals, METH_NOARGS, NULL},
     {"trap_set_paused", trap_set_paused, METH_O, NULL},
     {"trap_sync", trap_sync, METH_NOARGS, NULL},
+    {"trap_was_masked", trap_was_masked, METH_NOARGS, NULL},
     {"trap_request_sync", trap_request_sync, METH_VARARGS, NULL},
     {"trap_obeyed", trap_obeyed, METH_NOARGS, NULL},
     {"trap_open", trap_open, METH_VARARGS, NULL},
+    {"trap_look_away", trap_look_away, METH_NOARGS, NULL},
     {"trap_read", trap_read, METH_O, NULL},
     {"trap_close", trap_close, METH_O, NULL},
     {NULL},

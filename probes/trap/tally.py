@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,8 +11,8 @@ from typing import NamedTuple
 
 import layerlag.kernels._native as native
 from layerlag.kernels.fpmode import Flush, flush_mode, get_flags, set_flags
-from layerlag.probes.trap.handlers import handlers
-from layerlag.probes.trap.threads import TASKS
+from layerlag.probes.trap.handlers import Scope, handlers
+from layerlag.probes.trap.threads import TASKS, work_check
 
 
 class Reading(NamedTuple):
@@ -22,6 +23,7 @@ class Reading(NamedTuple):
     met: int = 0  # those of `free` in which arithmetic wrote a subnormal, or other than an add read one
     wide: int = 0  # those of `total` in the host's widest vectors
     wide_halves: int = 0  # the halves of those vectors that hold a stalling lane
+    missed: str | None = None  # why it may have missed some, caps aside; known once the tally is closed
 
 
 class Tally:
@@ -50,20 +52,35 @@ class Tally:
     def running(self) -> Iterator[None]:
         self._handle = native.trap_open(*self._request, self._alone)
         try:
-            with handlers.scope(trapping=True, alone=self._alone):
+            with handlers.scope(trapping=True, alone=self._alone) as scope:
+                unreached_worked = work_check(() if self._alone else handlers.unreached)
                 try:
                     yield
                 finally:
+                    missed = _why_missed(scope, unreached_worked)
                     # Before the scope ends, since that disarms each thread that no tally needs.
-                    self._close()
+                    self._close(missed)
         finally:
             self._close()
 
-    def _close(self) -> None:
+    def _close(self, missed: str | None = None) -> None:
         if self._handle is not None:
-            self._last = self.read()
+            self._last = self.read()._replace(missed=missed)
             native.trap_close(self._handle)
             self._handle = None
+
+
+def _why_missed(scope: Scope, unreached_worked: Callable[[], bool]) -> str | None:
+    if scope.interrupted:
+        return (
+            "the trap had to step aside while another thread imported a native library, switched "
+            "faulthandler or ran layerlag. Do that before the block"
+        )
+    if scope.thread == threading.get_ident() and native.trap_was_masked():
+        return "code in the block reset the FPU's exception masks, which turns the trap off"
+    if unreached_worked():
+        return "a thread that blocks SIGFPE ran, and such a thread can't be trapped"
+    return None
 
 
 def obstacle() -> str | None:

@@ -1,10 +1,11 @@
 """Arms or disarms every thread of the process, so that none is left to trap after the handlers are gone."""
 
+import math
 import os
 import signal
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ import layerlag.kernels._native as native
 TASKS = Path("/proc/self/task")
 _PATIENCE = 2.0
 _POLL = 2e-5
+# Watchdogs and allocators keep native threads that block every signal, and wake for less time than this.
+_HOUSEKEEPING = 1e-3
 
 
 class _Status(NamedTuple):
@@ -25,17 +28,36 @@ def thread_ids() -> set[int]:
     return set(map(int, os.listdir(TASKS)))  # noqa: PTH208 - only the names are needed
 
 
-def sync_threads(skip: Collection[int] = ()) -> bool:
-    """Bring each thread in line with the open tallies. Returns whether every one of them obeyed."""
+def sync_threads(skip: Collection[int] = ()) -> set[int]:
+    """Bring each thread in line with the open tallies. Returns those that did not obey."""
     native.trap_sync()
     seen = {threading.get_native_id(), *skip}
-    obeyed = True
+    unreached = set()
     # A thread that has not been reached yet may start another, which inherits its state.
     while unseen := thread_ids() - seen:
-        for thread in unseen:
-            obeyed &= _sync(thread)
+        unreached |= {thread for thread in unseen if not _sync(thread)}
         seen |= unseen
-    return obeyed
+    return unreached
+
+
+def work_check(threads: Collection[int]) -> Callable[[], bool]:
+    """Returns a function that tells whether any of these threads has worked since now."""
+    if not threads:
+        return lambda: False
+    pythons = {thread.native_id for thread in threading.enumerate()}
+    before = {thread: _cpu_seconds(thread) for thread in threads}
+    return lambda: any(
+        _cpu_seconds(thread) > seconds + (0 if thread in pythons else _HOUSEKEEPING)
+        for thread, seconds in before.items()
+    )
+
+
+def _cpu_seconds(thread: int) -> float:
+    """Infinite where the thread has ended, since what it did first is unknown."""
+    try:
+        return time.clock_gettime(~thread << 3 | 6)  # how Linux names a thread's CPU clock
+    except OSError:
+        return math.inf
 
 
 def _sync(thread: int) -> bool:

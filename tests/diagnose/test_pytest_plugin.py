@@ -2,6 +2,8 @@
 
 import pytest
 
+from support.penalty import skip_without_traps
+
 NUMPY_TESTS = """
     import numpy as np
     import pytest
@@ -206,3 +208,35 @@ def test_a_leak_can_fail_its_test_and_spare_the_next(project):
     result = run(project, "--layerlag-fp-mode=fail")
     result.assert_outcomes(passed=2, errors=1)
     result.stdout.fnmatch_lines(["ERROR test_a.py::test_leak*"])
+
+
+def test_the_summary_tells_stalls_from_what_is_free_or_unseen(project):
+    skip_without_traps()
+    project.makepyfile(
+        test_a="""
+        import ctypes
+        small, libm = 1e-310, ctypes.CDLL("libm.so.6")
+        def test_free(): small * 0
+        def test_stall(): small * 2
+        def test_unseen(): libm.fesetenv(ctypes.c_void_p(-1))
+        """
+    )
+    lines = ["*test_free: *for free*", "*test_stall: a stall*", "*test_unseen: seen only in part*"]
+    run(project, "--layerlag").stdout.fnmatch_lines([*lines, "2 tests met subnormals. 1 more may have."])
+
+
+def test_it_works_where_pluggy_has_only_old_style_wrappers(project):
+    project.makepyfile(
+        old_pluggy="""
+        import pytest
+        marker = pytest.hookimpl
+        def hookimpl(function=None, hookwrapper=False, optionalhook=False, tryfirst=False, trylast=False):
+            return marker(function, hookwrapper, optionalhook, tryfirst, trylast)
+        pytest.hookimpl = hookimpl
+        """,
+        test_a=NUMPY_TESTS,
+        test_b="import library\ndef test_leak(): library.switch(True)\ndef test_own_failure(): assert 0",
+    )
+    result = run(project, "-p", "old_pluggy", "--layerlag", "--layerlag-fp-mode=fail", "-p", "no:xdist")
+    result.assert_outcomes(passed=4, failed=2, errors=1)
+    assert failed(result) == {"test_marked_slow", "test_own_failure"}

@@ -116,6 +116,43 @@ def test_what_is_free_passes_where_it_can_trap():
         np.exp(np.float32([-1e9, -np.inf, 0] * 20))  # a masked softmax
 
 
+@pytest.mark.parametrize(
+    ("work", "words"),
+    [
+        (lambda: SUBNORMAL * ONES, "a stall: .* slow on many Intel"),
+        (lambda: np.float32([1e-23]) * np.float32(1e-23), "a stall"),
+        (lambda: np.float32([2e-38]) - np.float32(1.9e-38) > 0, "a stall"),
+        (lambda: SUBNORMAL * np.float32(0), "met a subnormal for free .* costs nothing"),
+        (lambda: SUBNORMAL + SUBNORMAL, "for free"),
+        (lambda: SUBNORMAL * SUBNORMAL, "for free"),
+        (lambda: (SUBNORMAL * np.float32(0), TINY * TINY), "a stall"),
+    ],
+    ids=["operand", "just to zero", "cancelling", "times zero", "sum", "deep", "free and then a stall"],
+)
+def test_the_message_says_whether_it_stalls(work, words, monkeypatch):
+    skip_without_traps()
+    with pytest.raises(AssertionError, match=words), no_subnormals():
+        work()
+    monkeypatch.setattr(sighting, "obstacle", lambda: "a test says so")
+    with pytest.raises(AssertionError, match=r"flags only: .* can't tell"), no_subnormals():
+        work()
+
+
+def test_it_names_the_line_of_the_stall_and_not_of_what_was_free():
+    skip_without_traps()
+    code = compile("np.multiply(SUBNORMAL, 0)\nnp.multiply(TINY, TINY)", "two_lines.py", "exec")
+    with pytest.raises(AssertionError, match=r"two_lines\.py:2"), no_subnormals():
+        exec(code)
+
+
+def test_it_does_not_call_the_rest_free_once_it_has_stopped_trapping(monkeypatch):
+    skip_without_traps()
+    monkeypatch.setattr(sighting, "_HARMLESS_TRAPS", 4)
+    with pytest.raises(AssertionError, match="can't tell about the rest"), no_subnormals():
+        SUBNORMAL * np.float32(0)
+        SUBNORMAL * ONES
+
+
 def test_other_threads_are_seen_where_it_can_trap():
     skip_without_traps()
     with ThreadPoolExecutor(1) as pool:
