@@ -14,11 +14,11 @@ from layerlag.kernels.fpmode import Flush, get_flush
 from layerlag.kernels.isa import active_isa, host_lanes
 from layerlag.probes.cpu import allowed_cpus, cpu_identity, cpu_name, cpu_quota
 from layerlag.probes.peaks import peak_gb_per_second, peak_gflops
-from layerlag.probes.penalty import Penalty, measure_penalties, typical_penalty
+from layerlag.probes.penalty import Penalty, host_cases, measure_penalties, typical_penalty
 from layerlag.probes.sighting import unobserved
 
 # Raise it when the way of measuring changes.
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 # A microcode assist takes tens of nanoseconds; CPUs that handle subnormals in hardware add under one.
 PENALTY_NS = 2.0
 _FP_MODES = {Flush.OFF: "ieee", Flush.RESULTS: "ftz", Flush.OPERANDS: "daz", Flush.ON: "ftz+daz"}
@@ -36,7 +36,7 @@ class Machine:
 
     cpu: str
     lanes: int
-    ns_per_op: float  # extra, for a multiply or FMA that meets a subnormal
+    ns_per_op: float  # extra, for a multiply or FMA that stalls
     gflops: float
     gb_per_second: float
     devices: list[Device] = field(default_factory=list)  # only `layerlag machine` looks for them
@@ -51,6 +51,10 @@ class Machine:
     @property
     def has_penalty(self) -> bool:
         return self.ns_per_op >= PENALTY_NS
+
+    def stalls_on(self, case: Penalty) -> bool:
+        """A stall is of the order of the others here. A divide may take a few times as long without one."""
+        return case.extra_ns >= max(PENALTY_NS, self.ns_per_op / 4, 3 * case.normal_ns)
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,9 @@ def _load(path: Path) -> _Measurements | None:
     try:
         stored = json.loads(path.read_text())
         penalties = [Penalty(**penalty) for penalty in stored["penalties"]]
+        rows = [(penalty.operation, penalty.operand, penalty.counted) for penalty in penalties]
+        if rows != [(case.operation, case.operand, case.counted) for case in host_cases()]:
+            return None
         measured = _Measurements(stored["gflops"], stored["gb_per_second"], penalties)
         rates = measured.gflops, measured.gb_per_second, 1 + typical_penalty(penalties)
         return measured if all(0 < rate < math.inf for rate in rates) else None

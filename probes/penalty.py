@@ -1,4 +1,4 @@
-"""What this CPU charges for each kind of instruction and subnormal operand."""
+"""What this CPU charges for each line of the stall rule (kernels/csrc/stall_rule.h), on both its sides."""
 
 import math
 import statistics
@@ -22,24 +22,51 @@ class Case:
     counted: bool
 
 
+# The two underflows of each operation lie on either side of the rule's edge, one exponent apart.
 CASES = (
     Case("multiply", "subnormal operand", (_SUBNORMAL, 1e10, 0), True),
     Case("multiply", "subnormal result", (1e-20, 1e-20, 0), True),
-    Case("multiply", "subnormal times zero", (_SUBNORMAL, 0, 0), True),
-    Case("multiply", "underflow to zero", (1e-30, 1e-30, 0), False),
+    Case("multiply", "underflow to zero", (2.0**-80, 2.0**-79, 0), True),
+    Case("multiply", "deep underflow", (2.0**-80, 2.0**-80, 0), False),
+    Case("multiply", "subnormal times zero", (_SUBNORMAL, 0, 0), False),
+    Case("multiply", "subnormal times infinity", (_SUBNORMAL, math.inf, 0), False),
+    Case("multiply float64", "underflow to zero", (2.0**-544, 2.0**-543, 0), True),
+    Case("multiply float64", "deep underflow", (2.0**-544, 2.0**-544, 0), False),
     Case("fma", "subnormal operand", (_SUBNORMAL, 1.25, 1.75), True),
     Case("fma", "subnormal accumulator", (1.5, 1.25, _SUBNORMAL), True),
     Case("fma", "subnormal result", (1e-20, 1e-20, 0), True),
-    Case("fma", "subnormal times zero", (_SUBNORMAL, 0, 1.75), True),
-    Case("fma", "underflow to zero", (1e-30, 1e-30, 0), False),
+    Case("fma", "underflow to zero", (2.0**-80, 2.0**-79, 0), True),
+    Case("fma", "deep underflow", (2.0**-80, 2.0**-80, 0), False),
+    Case("fma", "deep underflow onto a subnormal", (2.0**-80, 2.0**-80, _SUBNORMAL), True),
+    Case("fma", "subnormal times zero", (_SUBNORMAL, 0, 1.75), False),
+    Case("fma", "zero onto a subnormal", (1.5, 0, _SUBNORMAL), False),
     Case("divide", "subnormal operand", (_SUBNORMAL, 1e-10, 0), True),
     Case("divide", "subnormal result", (1e-30, 1e10, 0), True),
-    Case("sqrt", "subnormal operand", (_SUBNORMAL, 0, 0), True),
+    Case("divide", "underflow to zero", (2.0**-80, 1.5 * 2.0**78, 0), True),
+    Case("divide", "deep underflow", (2.0**-80, 1.5 * 2.0**79, 0), False),
+    Case("divide", "zero over a subnormal", (0, _SUBNORMAL, 0), False),
+    Case("divide", "subnormal over zero", (_SUBNORMAL, 0, 0), False),
+    Case("divide float64", "underflow to zero", (2.0**-544, 1.5 * 2.0**542, 0), True),
+    Case("divide float64", "deep underflow", (2.0**-544, 1.5 * 2.0**543, 0), False),
+    Case("add", "subnormal result", (2e-38, -1.9e-38, 0), True),
     Case("add", "subnormal operand", (_SUBNORMAL, 1.25, 0), False),
-    Case("add", "subnormal result", (_SUBNORMAL, _SUBNORMAL, 0), False),
+    Case("add", "subnormal operand and result", (_SUBNORMAL, _SUBNORMAL, 0), False),
+    Case("subtract", "subnormal result", (2e-38, 1.9e-38, 0), True),
+    Case("sqrt", "subnormal operand", (_SUBNORMAL, 0, 0), True),
+    Case("scalef", "subnormal operand", (_SUBNORMAL, 40, 0), True),
+    Case("scalef", "subnormal result", (1.1, -135, 0), True),
+    Case("scalef", "deep underflow", (1.1, -200, 0), True),
     Case("max", "subnormal operand", (_SUBNORMAL, 0, 0), False),
     Case("compare", "subnormal operand", (_SUBNORMAL, 0, 0), False),
+    Case("round", "subnormal operand", (_SUBNORMAL, 0, 0), False),
+    Case("convert", "subnormal operand", (_SUBNORMAL, 0, 0), False),
+    Case("rcp14", "subnormal operand", (_SUBNORMAL, 0, 0), False),
 )
+
+
+def host_cases() -> list[Case]:
+    """Those whose instruction the active instruction set has."""
+    return [case for case in CASES if repeat_instruction(case.operation, (1, 1, 1), 1)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +114,7 @@ def measure_penalties() -> list[Penalty]:
             _Stream(case.operation, values, mode)
             for values, mode in ((case.values, Flush.OFF), (_ORDINARY, Flush.OFF), (case.values, Flush.ON))
         ]
-        for case in CASES
+        for case in host_cases()
     }
     flags = get_flags()
     try:
@@ -111,7 +138,7 @@ def measure_penalties() -> list[Penalty]:
 
 def typical_penalty(penalties: list[Penalty]) -> float:
     """The extra nanoseconds of a counted multiply or FMA, which are nearly all that a model runs."""
-    return statistics.median(
+    return statistics.median_high(
         penalty.extra_ns
         for penalty in penalties
         if penalty.counted and penalty.operation in ("multiply", "fma")

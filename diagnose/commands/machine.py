@@ -11,7 +11,8 @@ from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.machine import MachineReport
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.gpu import devices_by_engine
-from layerlag.probes.machine import PENALTY_NS, Device, Machine, cache_path, host_machine, store
+from layerlag.probes.machine import Device, Machine, cache_path, host_machine, store
+from layerlag.probes.penalty import Penalty
 
 _DETAILS = {
     "Brand": "brand_raw",
@@ -57,7 +58,7 @@ def _details(refresh: bool) -> dict[str, str]:
 def _verdict(host: Machine) -> str:
     if host.has_penalty:
         return (
-            f"Subnormals are slow on this CPU: a multiply that meets one takes {host.ns_per_op:.0f} ns more "
+            f"Subnormals are slow on this CPU: a multiply that stalls takes {host.ns_per_op:.0f} ns more "
             "(measured)."
         )
     return (
@@ -66,15 +67,28 @@ def _verdict(host: Machine) -> str:
     )
 
 
-def _findings(host: Machine) -> list[Finding]:
+def _disagreements(host: Machine) -> list[Finding]:
+    """Where this CPU departs from the rule. One that never stalls has no rule to follow."""
+    uncounted = [cost for cost in host.penalties if host.stalls_on(cost) and not cost.counted]
+    overcounted = [cost for cost in host.penalties if cost.counted and not host.stalls_on(cost)]
     findings = []
-    uncounted = [cost for cost in host.penalties if not cost.counted and cost.extra_ns >= PENALTY_NS]
     if uncounted:
-        cases = ", ".join(
-            f"{cost.operation} with {cost.operand} ({cost.extra_ns:.0f} ns)" for cost in uncounted
-        )
-        message = f"Projections for this CPU are too low, as they take these to be free: {cases}."
-        findings.append(Finding(kind="subnormal", code="uncounted-penalty", severity="note", message=message))
+        effect = "Projections for it are too low, as they take these to be free"
+        findings.append(_disagreement("uncounted-penalty", effect, uncounted))
+    if overcounted and host.has_penalty:
+        effect = "Projections for it are too high, as they take these to stall"
+        findings.append(_disagreement("overcounted-penalty", effect, overcounted))
+    return findings
+
+
+def _disagreement(code: str, effect: str, costs: list[Penalty]) -> Finding:
+    cases = ", ".join(f"{cost.operation} with {cost.operand} ({cost.extra_ns:.0f} ns)" for cost in costs)
+    message = f"This CPU disagrees with the rule by which stalls are counted. {effect}: {cases}."
+    return Finding(kind="subnormal", code=code, severity="suspect", message=message)
+
+
+def _findings(host: Machine) -> list[Finding]:
+    findings = _disagreements(host)
     if host.fp_mode != "ieee":
         message = (
             f"This process started its work with {host.fp_mode} on: a library that it loaded turned it on. "

@@ -1,7 +1,11 @@
 /* Microbenchmark loops: one kind of instruction on chosen operands, peak FMA rate, and reading memory. */
 #include "native.h"
 
-enum { ADD, MULTIPLY, FMA, DIVIDE, SQUARE_ROOT, MAXIMUM, COMPARE };
+/* In the order of Operation in kernels/microbench.py. */
+enum {
+    ADD, SUBTRACT, MULTIPLY, FMA, DIVIDE, SQUARE_ROOT, SCALE, MAXIMUM, COMPARE, ROUND, CONVERT, RECIPROCAL,
+    MULTIPLY_64, DIVIDE_64,
+};
 enum { UNROLL = 8 };
 
 #if defined(__x86_64__)
@@ -26,22 +30,26 @@ enum { UNROLL = 8 };
     }                                                           \
     break
 
-/* `chains` independent sums hide the FMA's latency, and must fit in the registers. */
-#define DEFINE_LOOPS(isa, target, Vector, chains, splat, fma, root, maximum, less, use_mask)       \
-    target static void repeat_##isa(int operation, const float *operands, size_t rounds) {         \
-        Vector a = splat(operands[0]), b = splat(operands[1]), c = splat(operands[2]);             \
+/* `chains` independent sums hide the FMA's latency, and must fit in the registers.
+ * `splat` fills a vector of doubles, and each operand is 64 bits: one double, or one float twice. */
+#define DEFINE_LOOPS(isa, target, Vector, Doubles, chains, splat, fma, own_cases)                  \
+    target static bool repeat_##isa(int operation, const double *operands, size_t rounds) {        \
+        Vector a = (Vector)splat(operands[0]), b = (Vector)splat(operands[1]);                     \
+        Vector c __attribute__((unused)) = (Vector)splat(operands[2]);                             \
         switch (operation) {                                                                       \
         case ADD: REPEAT(USE, a + b);                                                              \
+        case SUBTRACT: REPEAT(USE, a - b);                                                         \
         case MULTIPLY: REPEAT(USE, a * b);                                                         \
-        case FMA: REPEAT(USE, fma(a, b, c));                                                       \
         case DIVIDE: REPEAT(USE, a / b);                                                           \
-        case SQUARE_ROOT: REPEAT(USE, root(a));                                                    \
-        case MAXIMUM: REPEAT(USE, maximum(a, b));                                                  \
-        case COMPARE: REPEAT(use_mask, less(a, b));                                                \
+        case MULTIPLY_64: REPEAT(USE, (Doubles)a * (Doubles)b);                                    \
+        case DIVIDE_64: REPEAT(USE, (Doubles)a / (Doubles)b);                                      \
+        own_cases                                                                                  \
+        default: return false;                                                                     \
         }                                                                                          \
+        return true;                                                                               \
     }                                                                                              \
     target static uint64_t peak_##isa(size_t rounds) {                                             \
-        Vector half = splat(0.5f), one = splat(1.0f), sums[chains];                                \
+        Vector half = (Vector){0} + 0.5f, one = (Vector){0} + 1.0f, sums[chains];                  \
         _Pragma("GCC unroll 24") for (int i = 0; i < chains; i++) sums[i] = one;                   \
         for (size_t round = 0; round < rounds; round++) {                                          \
             _Pragma("GCC unroll 24") for (int i = 0; i < chains; i++) {                            \
@@ -55,16 +63,40 @@ enum { UNROLL = 8 };
 
 #if defined(__x86_64__)
 #define MULTIPLY_THEN_ADD(a, b, c) ((a) * (b) + (c))
-#define LESS_256(a, b) _mm256_cmp_ps(a, b, _CMP_LT_OS)
-#define LESS_512(a, b) _mm512_cmp_ps_mask(a, b, _CMP_LT_OS)
-DEFINE_LOOPS(base, , __m128, 12, _mm_set1_ps, MULTIPLY_THEN_ADD, _mm_sqrt_ps, _mm_max_ps, _mm_cmplt_ps, USE)
-DEFINE_LOOPS(avx2, TARGET_AVX2, __m256, 12, _mm256_set1_ps, _mm256_fmadd_ps, _mm256_sqrt_ps, _mm256_max_ps,
-             LESS_256, USE)
-DEFINE_LOOPS(avx512, TARGET_AVX512, __m512, 24, _mm512_set1_ps, _mm512_fmadd_ps, _mm512_sqrt_ps,
-             _mm512_max_ps, LESS_512, USE_MASK)
+#define SSE2_CASES                                 \
+    case SQUARE_ROOT: REPEAT(USE, _mm_sqrt_ps(a)); \
+    case MAXIMUM: REPEAT(USE, _mm_max_ps(a, b));   \
+    case COMPARE: REPEAT(USE, _mm_cmplt_ps(a, b)); \
+    case CONVERT: REPEAT(USE, _mm_cvtps_pd(a));
+#define AVX2_CASES                                              \
+    case FMA: REPEAT(USE, _mm256_fmadd_ps(a, b, c));            \
+    case SQUARE_ROOT: REPEAT(USE, _mm256_sqrt_ps(a));           \
+    case MAXIMUM: REPEAT(USE, _mm256_max_ps(a, b));             \
+    case COMPARE: REPEAT(USE, _mm256_cmp_ps(a, b, _CMP_LT_OS)); \
+    case ROUND: REPEAT(USE, _mm256_floor_ps(a));                \
+    case CONVERT: REPEAT(USE, _mm256_cvtps_pd(_mm256_castps256_ps128(a)));
+#define AVX512_CASES                                                       \
+    case FMA: REPEAT(USE, _mm512_fmadd_ps(a, b, c));                       \
+    case SQUARE_ROOT: REPEAT(USE, _mm512_sqrt_ps(a));                      \
+    case SCALE: REPEAT(USE, _mm512_scalef_ps(a, b));                       \
+    case MAXIMUM: REPEAT(USE, _mm512_max_ps(a, b));                        \
+    case COMPARE: REPEAT(USE_MASK, _mm512_cmp_ps_mask(a, b, _CMP_LT_OS));  \
+    case ROUND: REPEAT(USE, _mm512_floor_ps(a));                           \
+    case CONVERT: REPEAT(USE, _mm512_cvtps_pd(_mm512_castps512_ps256(a))); \
+    case RECIPROCAL: REPEAT(USE, _mm512_rcp14_ps(a));
+DEFINE_LOOPS(base, , __m128, __m128d, 12, _mm_set1_pd, MULTIPLY_THEN_ADD, SSE2_CASES)
+DEFINE_LOOPS(avx2, TARGET_AVX2, __m256, __m256d, 12, _mm256_set1_pd, _mm256_fmadd_ps, AVX2_CASES)
+DEFINE_LOOPS(avx512, TARGET_AVX512, __m512, __m512d, 24, _mm512_set1_pd, _mm512_fmadd_ps, AVX512_CASES)
 #else
 #define FUSED(a, b, c) vfmaq_f32(c, a, b)
-DEFINE_LOOPS(base, , float32x4_t, 24, vdupq_n_f32, FUSED, vsqrtq_f32, vmaxq_f32, vcltq_f32, USE)
+#define NEON_CASES                                \
+    case FMA: REPEAT(USE, FUSED(a, b, c));        \
+    case SQUARE_ROOT: REPEAT(USE, vsqrtq_f32(a)); \
+    case MAXIMUM: REPEAT(USE, vmaxq_f32(a, b));   \
+    case COMPARE: REPEAT(USE, vcltq_f32(a, b));   \
+    case ROUND: REPEAT(USE, vrndmq_f32(a));       \
+    case CONVERT: REPEAT(USE, vcvt_high_f64_f32(a));
+DEFINE_LOOPS(base, , float32x4_t, float64x2_t, 24, vdupq_n_f64, FUSED, NEON_CASES)
 #endif
 
 /* Integer adds keep up with any memory, and no stored value can slow them. */
@@ -79,18 +111,18 @@ ALWAYS_INLINE void sum_words(const char *data, size_t size, uint32_t *total) {
 }
 VARIANTS(sum_words, (const char *data, size_t size, uint32_t *total), (data, size, total))
 
-/* repeat_instruction(operation, a, b, c, rounds): the instructions run. Operands are float32 bits. */
+/* repeat_instruction(operation, a, b, c, rounds): the instructions run, or 0 where the active instruction set
+ * has no such operation. */
 static PyObject *repeat_instruction(PyObject *self, PyObject *args) {
     int operation;
-    unsigned bits[3];
+    unsigned long long bits[3];
     Py_ssize_t rounds;
-    if (!PyArg_ParseTuple(args, "iIIIn", &operation, &bits[0], &bits[1], &bits[2], &rounds)) return NULL;
-    if (operation < ADD || operation > COMPARE || rounds < 0)
+    if (!PyArg_ParseTuple(args, "iKKKn", &operation, &bits[0], &bits[1], &bits[2], &rounds)) return NULL;
+    if (operation < ADD || operation > DIVIDE_64 || rounds < 0)
         return PyErr_Format(PyExc_ValueError, "can't run operation %d for %zd rounds", operation, rounds);
-    float operands[3];
+    double operands[3];
     memcpy(operands, bits, sizeof operands);
-    DISPATCH(repeat)(operation, operands, rounds);
-    return PyLong_FromSsize_t(rounds * UNROLL);
+    return PyLong_FromSsize_t(DISPATCH(repeat)(operation, operands, rounds) ? rounds * UNROLL : 0);
 }
 
 /* peak_fma(rounds): the floating-point operations done. */

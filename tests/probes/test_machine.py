@@ -2,6 +2,7 @@
 
 import json
 import platform
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -12,8 +13,9 @@ from layerlag.kernels.microbench import peak_fma, read_memory, repeat_instructio
 from layerlag.probes import count_subnormal_ops, machine
 from layerlag.probes.cpu import cpu_quota
 from layerlag.probes.machine import cache_path, host_machine
-from layerlag.probes.penalty import CASES, measure_penalties
+from layerlag.probes.penalty import CASES, host_cases, measure_penalties
 
+from support import skylake
 from support.penalty import penalty_environment, skip_without_traps
 from support.scripts import run_script
 
@@ -26,20 +28,41 @@ def isa(request):
 
 def test_each_case_is_counted_by_the_hardware_exactly_if_it_says_so(isa):
     skip_without_traps()
-    for case in CASES:
-        if isa == "sse2" and case.operand == "subnormal accumulator":
-            continue  # with no FMA, the accumulator meets only an add
+    for case in host_cases():
         with count_subnormal_ops() as count:
             instructions = repeat_instruction(case.operation, case.values, 5)
         assert count.total == instructions * case.counted, case
 
 
 def test_subnormal_operands_reach_the_fpu(isa):
-    for case in CASES:
-        if isa == "sse2" and (case.operation, case.operand) == ("fma", "subnormal result"):
-            continue  # with no FMA, the add reads the product
+    for case in host_cases():
+        if case.operation in ("round", "rcp14") or case.operand == "subnormal over zero":
+            continue  # these raise no operand flag
         flags = flags_raised_by(lambda case=case: repeat_instruction(case.operation, case.values, 1))
-        assert (Flags.OPERAND in flags) == any(0 < value < 2.0**-126 for value in case.values), case
+        normal = np.finfo(np.float64 if "float64" in case.operation else np.float32).tiny
+        assert (Flags.OPERAND in flags) == any(0 < abs(value) < float(normal) for value in case.values), case
+
+
+def test_only_avx512_has_every_case(isa):
+    lacking = {case.operation for case in CASES} - {case.operation for case in host_cases()}
+    assert lacking == {"avx512": set(), "sse2": {"fma", "round", "scalef", "rcp14"}}.get(
+        isa, {"scalef", "rcp14"}
+    )
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.operation}, {case.operand}")
+def test_each_case_has_the_operands_and_result_that_its_label_says(case):
+    name, _, dtype = case.operation.partition(" ")
+    limits = np.finfo(dtype or "float32")
+    least, normal = Fraction(float(limits.smallest_subnormal)), Fraction(float(limits.tiny))
+    reads_one = any(0 < abs(value) < normal for value in case.values)
+    only_writes = case.operand in ("subnormal result", "underflow to zero", "deep underflow")
+    assert reads_one != only_writes
+    if only_writes:
+        a, b, c = map(Fraction, case.values)
+        results = {"add": a + b, "subtract": a - b, "divide": a / b}
+        result = a * 2**b if name == "scalef" else results.get(name, a * b + c)
+        assert least < result < normal if case.operand == "subnormal result" else 0 < result < least / 2
 
 
 def test_the_peak_loops_report_their_work(isa):
@@ -100,6 +123,13 @@ def test_a_damaged_cache_is_measured_again(measurements, damage):
     measurements()
     path = cache_path("machine")
     path.write_text(json.dumps(json.loads(path.read_text()) | damage) if damage else "{")
+    assert [measurements(), measurements()] == [2, 2]
+
+
+def test_rows_cached_under_another_rule_are_measured_again(measurements):
+    measurements()
+    earlier = json.loads((skylake.FOLDER / "machine.json").read_text())["machine"]
+    cache_path("machine").write_text(json.dumps(earlier))
     assert [measurements(), measurements()] == [2, 2]
 
 

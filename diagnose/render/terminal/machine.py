@@ -6,7 +6,6 @@ from layerlag.diagnose.render.machine import machine_facts
 from layerlag.diagnose.render.terminal.parts import print_findings, table
 from layerlag.diagnose.render.text import plain
 from layerlag.diagnose.report.machine import MachineReport
-from layerlag.probes.machine import PENALTY_NS
 
 
 def render(console: Console, report: MachineReport, everything: bool) -> None:
@@ -23,7 +22,7 @@ def render(console: Console, report: MachineReport, everything: bool) -> None:
         grid.add_row(
             plain(penalty.operation),
             plain(penalty.operand),
-            plain(f"{penalty.ns:.2f}", "bold red" if penalty.extra_ns >= PENALTY_NS else ""),
+            plain(f"{penalty.ns:.2f}", "bold red" if report.machine.stalls_on(penalty) else ""),
             f"{penalty.normal_ns:.2f}",
             f"{penalty.flushed_ns:.2f}",
             "yes" if penalty.counted else "no",
