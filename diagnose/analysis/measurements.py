@@ -49,8 +49,10 @@ def measure(study: Study, options: Options, machine: Machine) -> Measurements:
     if study.subject.engine == "torch":
         engines.append("torch")
     if study.survey.affected:
-        gpus = registry.gpu_engines()
-        measured.notes += [] if gpus else ["No GPU was found, so no layer was replayed on one."]
+        gpus, failures = registry.gpu_engines()
+        measured.notes += (
+            failures if gpus or failures else ["No GPU was found, so no layer was replayed on one."]
+        )
         _replay_affected(study.survey, list(dict.fromkeys(engines + gpus)), options, measured)
     return measured
 
@@ -109,10 +111,11 @@ def _replay_affected(survey: Survey, engines: list[str], options: Options, measu
     worst = {reading.step.layer: reading for reading in sorted(survey.affected, key=lambda r: r.count.ops)}
     shares = {reading.step: reading.count.ops / survey.subnormal_ops for reading in worst.values()}
     budget = _REPLAY_SECONDS * (10 if options.thorough else 1)
+    optional = set(engines) - {registry.DEFAULT_ENGINE, *options.engines}
     for call in calls(survey.plan.leading_to(shares), survey.feeds, "Replaying the affected layers"):
         if call.step in shares:
             replays, notes = replay(
-                survey.plan.case(call), engines, options.threshold, budget * shares[call.step]
+                survey.plan.case(call), engines, options.threshold, budget * shares[call.step], optional
             )
             measured.replays[call.step.layer] = replays
             measured.notes += notes

@@ -1,6 +1,7 @@
 """Reruns a layer as it is, flushed and clamped, in paired rounds."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -8,7 +9,7 @@ from onnx import helper
 
 from layerlag.diagnose.analysis.outputs import output_change
 from layerlag.diagnose.engines.protocol import CannotRun, LayerCase, Runner
-from layerlag.diagnose.engines.registry import call_in_engine, load_engine
+from layerlag.diagnose.engines.registry import call_in_engine, load_engine, unasked
 from layerlag.diagnose.report.diagnosis import Mode, Replay
 from layerlag.kernels import fpmode
 from layerlag.kernels.counting import holds_below
@@ -16,15 +17,19 @@ from layerlag.probes.timing import time_paired
 
 
 def replay(
-    case: LayerCase, engines: Sequence[str], threshold: float, seconds: float
+    case: LayerCase, engines: Sequence[str], threshold: float, seconds: float, optional: Container[str] = ()
 ) -> tuple[list[Replay], list[str]]:
-    """The replays on every engine, and a sentence for each engine or mode that was left out."""
+    """The replays on every engine, and a sentence for each engine or mode that was left out.
+
+    An engine that fails raises, unless it is `optional`.
+    """
     replays: list[Replay] = []
     notes: list[str] = []
     for engine in engines:
-        done, note = call_in_engine(engine, _replay_on, engine, case, threshold, seconds)
-        replays += done
-        notes += [note] if note else []
+        with unasked(engine, notes) if engine in optional else nullcontext():
+            done, note = call_in_engine(engine, _replay_on, engine, case, threshold, seconds)
+            replays += done
+            notes += [note] if note else []
     return replays, notes
 
 

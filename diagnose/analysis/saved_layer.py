@@ -40,8 +40,9 @@ def replay_saved(
     check_activation_sizes(plan, case.feeds)
     counts = survey(plan, case.feeds, target.lanes)
     announce("Replaying")
-    engines = list(dict.fromkeys(options.engines)) or [registry.DEFAULT_ENGINE, *registry.gpu_engines()]
-    replays, notes = replay(case, engines, options.threshold, _SECONDS)
+    gpus, failures = ([], []) if options.engines else registry.gpu_engines()
+    engines = list(dict.fromkeys(options.engines)) or [registry.DEFAULT_ENGINE, *gpus]
+    replays, notes = replay(case, engines, options.threshold, _SECONDS, optional=gpus)
     if missing := [name for name in options.engines if all(done.engine != name for done in replays)]:
         raise LayerlagError(f"{missing[0]} can't run this convolution. Choose another --engine.")
     finding = Finding(
@@ -59,7 +60,7 @@ def replay_saved(
         subnormal_ops=counts.subnormal_ops,
         projected_slowdown=counts.slowdown(target),
         replays=replays,
-        notes=notes,
+        notes=[*failures, *notes],
         findings=[finding] if counts.subnormal_ops else [],
     )
 

@@ -12,9 +12,7 @@ from layerlag.kernels.conv import registry
 from layerlag.kernels.conv.compiled import cpu_label
 from layerlag.kernels.conv.operands import Convolution
 from layerlag.kernels.conv.protocol import Kernel, Settings, Unavailable
-from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flags
-from layerlag.kernels.gpu.device import DeviceError
 from layerlag.kernels.gpu.flushing import checked_label
 from layerlag.kernels.isa import active_isa
 
@@ -29,10 +27,10 @@ class KernelEngine:
         return cpu_label("BLAS" if self.backend == "im2col" else active_isa(), threads=1)
 
     def on_gpu(self) -> bool:
-        """False, and no error, where the library, the driver or the device is missing."""
+        """False where the library, the driver or the device is missing. A broken one raises."""
         try:
             return self.backend in gpu.DRIVERS and gpu.open_device(self.backend).is_gpu
-        except LayerlagError:
+        except Unavailable:
             return False
 
     def prepare(self, case: LayerCase, flush: bool) -> Runner:
@@ -40,7 +38,7 @@ class KernelEngine:
         conv = as_convolution(case)
         try:
             kernel = registry.prepare(self.backend, conv, Settings(flush=flush))
-        except (Unavailable, DeviceError) as error:
+        except Unavailable as error:
             raise CannotRun(str(error)) from error
         return _KernelRunner(kernel, one_dimensional=getattr(case.operand(0), "ndim", 0) == 3)
 

@@ -1,6 +1,7 @@
 """The engines by name. To add one, write its module and add its line here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -70,16 +71,24 @@ def is_installed(name: str) -> bool:
     return library is None or find_spec(library) is not None
 
 
-def gpu_engines() -> list[str]:
-    """The engines that have a real GPU."""
-    return [name for name, entry in ENGINES.items() if entry.gpu and is_installed(name) and _has_gpu(name)]
+def gpu_engines() -> tuple[list[str], list[str]]:
+    """The engines that have a real GPU, and a sentence for each one that failed when it was asked."""
+    found: list[str] = []
+    notes: list[str] = []
+    for name in (name for name, entry in ENGINES.items() if entry.gpu and is_installed(name)):
+        with unasked(name, notes):
+            found += [name] if call_in_engine(name, _on_gpu, name) else []
+    return found, notes
 
 
-def _has_gpu(name: str) -> bool:
+@contextmanager
+def unasked(name: str, notes: list[str]) -> Iterator[None]:
+    """An engine that nobody asked for must not stop the command, however it fails."""
     try:
-        return call_in_engine(name, _on_gpu, name)
-    except LayerlagError:  # a broken driver must not stop a diagnosis that didn't ask for it
-        return False
+        yield
+    except Exception as error:
+        cause = "Out of memory." if isinstance(error, MemoryError) else str(error).partition("\n")[0]
+        notes.append(f"The {name} engine was left out. {cause}")
 
 
 def _device(name: str) -> str:

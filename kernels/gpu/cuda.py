@@ -40,7 +40,10 @@ def _driver() -> Any:
 
 def _call(function: str, *arguments: Any) -> Any:
     """The function's last result, if it has any."""
-    status, *results = getattr(_driver(), function)(*arguments)
+    try:
+        status, *results = getattr(_driver(), function)(*arguments)
+    except RuntimeError as error:  # how the bindings say that the driver lacks the function
+        raise DeviceError(f"CUDA's {function} can't be called ({error}). Update the NVIDIA driver.") from None
     if status:
         raise DeviceError(f"CUDA's {function} failed with {status.name}. Check the GPU with nvidia-smi.")
     return results[-1] if results else None
@@ -48,10 +51,13 @@ def _call(function: str, *arguments: Any) -> Any:
 
 def _devices() -> list[Any]:
     try:
+        (status,) = _driver().cuInit(0)
+        absent = status.name in ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
+    except RuntimeError:  # there is no driver library to load
+        absent = True
+    if not absent:
         _call("cuInit", 0)
-        count = _call("cuDeviceGetCount")
-    except (DeviceError, RuntimeError):  # the latter where there is no driver library to load
-        count = 0
+    count = 0 if absent else _call("cuDeviceGetCount")
     if not count:
         raise Unavailable(
             "The cuda engine found no NVIDIA GPU with a working driver. Install the driver, and check it "
