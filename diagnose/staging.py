@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from layerlag.diagnose.destinations import objection
+from layerlag.diagnose.scratch import NoRoom, is_full, is_out_of_space
 from layerlag.kernels.errors import LayerlagError
 
 # Waits for its input to close, which happens however the parent ends, even by SIGKILL. It tries again
@@ -43,7 +44,12 @@ def staging(destination: Path) -> Iterator[Path]:
             with subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
             ):
-                yield Path(folder, destination.name)
+                try:
+                    yield Path(folder, destination.name)
+                except OSError as error:
+                    if is_out_of_space(error) and not is_full(Path(folder)):
+                        raise NoRoom(tempfile.gettempdir()) from None
+                    raise
     except OSError as error:
         raise LayerlagError(
             f"{destination} was not written: {error.strerror or error}. Check its disk and folder."

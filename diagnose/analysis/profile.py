@@ -12,6 +12,7 @@ from layerlag.diagnose.analysis.attribution import Attribution, Profile
 from layerlag.diagnose.engines.onnxruntime import SessionRunner
 from layerlag.diagnose.engines.ort_session import Session, open_session, session_options, write_model
 from layerlag.diagnose.graph import Feeds, Graph
+from layerlag.diagnose.scratch import scratch_folder
 
 _PROFILE_SECONDS = 0.25
 _FEWEST_RUNS, _MOST_RUNS = 3, 15
@@ -22,7 +23,7 @@ def profile(*models: tuple[Graph, Feeds]) -> list[tuple[Profile, Session]]:
 
     Several models take turns, so that a change in the machine's load reaches them all.
     """
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         profilers = [_Profiler(graph, feeds, Path(tempfile.mkdtemp(dir=folder))) for graph, feeds in models]
         first = max(profiler.runner.run() for profiler in profilers)
         for _ in range(min(max(round(_PROFILE_SECONDS / first), _FEWEST_RUNS), _MOST_RUNS)):

@@ -1,7 +1,6 @@
 """The inputs on which a cleaned model must match the original, and its outputs on them."""
 
 import contextlib
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from layerlag.diagnose.analysis.survey import survey
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.graph import Feeds
 from layerlag.diagnose.inputs import Sample, generate_like, shuffle_integers
+from layerlag.diagnose.scratch import scratch_folder
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.isa import host_lanes
 
@@ -35,9 +35,9 @@ def generated_inputs(like: Sample) -> list[Sample]:
 
 
 def compare_models(original: Subject, cleaned: Subject, samples: Sequence[Sample]) -> Proof:
-    with tempfile.TemporaryDirectory() as folder:
-        before = _model_outputs(original, samples, Path(folder))
-        after = before if cleaned is original else _model_outputs(cleaned, samples, Path(folder))
+    with scratch_folder() as folder:
+        before = _model_outputs(original, samples, folder)
+        after = before if cleaned is original else _model_outputs(cleaned, samples, folder)
         return compare_outputs(samples, (a and a.load() for a in before), (b and b.load() for b in after))
 
 

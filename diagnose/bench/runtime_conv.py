@@ -5,10 +5,8 @@ blocked layout, and the call from Python. So the runtime optimises the layer as 
 only the resulting Conv node is timed, several times over in each call.
 """
 
-import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -21,6 +19,7 @@ from layerlag.diagnose.engines.ort_session import (
     open_session,
     session_options,
 )
+from layerlag.diagnose.scratch import scratch_folder
 from layerlag.kernels.conv.operands import Convolution
 from layerlag.kernels.conv.packing import aligned_zeros
 
@@ -73,9 +72,9 @@ def _optimised(conv: Convolution) -> onnx.ModelProto:
     )
     inputs = [describe_value("input", conv.input, with_shape=True)]
     constants = [numpy_helper.from_array(conv.weight, "weight"), numpy_helper.from_array(conv.bias, "bias")]
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         options = session_options()
-        options.optimized_model_filepath = str(Path(folder) / "layer.onnx")
+        options.optimized_model_filepath = str(folder / "layer.onnx")
         open_session(make_model([node], inputs, constants, {"": 17}), options)
         return onnx.load(options.optimized_model_filepath)
 

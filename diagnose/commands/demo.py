@@ -2,7 +2,6 @@
 
 import filecmp
 import shutil
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from layerlag.diagnose.commands.diagnose import diagnose_model
 from layerlag.diagnose.demo_models import write_demo_pair
 from layerlag.diagnose.options import Options
 from layerlag.diagnose.report.diagnosis import Demo
+from layerlag.diagnose.scratch import scratch_folder
 from layerlag.diagnose.targets import resolve_target
 from layerlag.kernels.errors import LayerlagError
 
@@ -22,10 +22,10 @@ SYNTHETIC = (
 
 
 def demo(keep: Path | None, target: str) -> Demo:
-    with tempfile.TemporaryDirectory(prefix="layerlag-demo-") as folder:
-        decayed, healthy = write_demo_pair(Path(folder))
+    with scratch_folder() as folder:
+        decayed, healthy = write_demo_pair(folder)
         if keep:
-            _copy_new(sorted(Path(folder).iterdir()), keep)
+            _copy_new(sorted(folder.iterdir()), keep)
             decayed, healthy = keep / decayed.name, keep / healthy.name
         comparison = compare(decayed, healthy, target=target)
         cleaned = Path(folder, "cleaned-0000.params")

@@ -11,6 +11,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
+from layerlag.diagnose.engines.worker import means_no_memory
 from layerlag.diagnose.graph import Graph, to_onnx, values_read
 from layerlag.kernels.floatbits import BFLOAT16
 from layerlag.kernels.fpmode import flush_mode, get_flush
@@ -43,7 +44,12 @@ def open_session(model: onnx.ModelProto | Path, options: Any = None) -> Session:
 
 
 def runtime_message(error: Exception) -> str:
-    """The runtime's own words, less its status codes, source paths and C++ signatures."""
+    """The runtime's own words, less its status codes, source paths and C++ signatures.
+
+    Raises MemoryError where that is what they mean, since the model is then not to blame.
+    """
+    if isinstance(error, MemoryError) or means_no_memory(str(error)):
+        raise MemoryError from None
     text = " ".join(str(error).split()).rpartition("Status Message: ")[2]
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
     text = re.sub(

@@ -7,6 +7,7 @@ caller's process. Workers are started afresh, never forked, and end with their p
 import atexit
 import contextlib
 import os
+import re
 import shutil
 import signal
 import socket
@@ -21,6 +22,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from layerlag.diagnose import progress
+from layerlag.diagnose.scratch import scratch_folder
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flush, set_flush
 
@@ -36,6 +38,13 @@ _SETTINGS = {
     "MKL_NUM_THREADS": "1",
     "MXNET_ENGINE_TYPE": "NaiveEngine",
 }
+LESS_MEMORY = "Try a smaller input, or allow more memory."
+# How C++, the loader, OpenBLAS and the engines say it.
+_NO_MEMORY = re.compile(
+    r"bad_alloc|bad allocation|MemoryError|failed to map segment|memory allocation.* failed"
+    r"|(cannot|can't|failed to|unable to) allocate",
+    re.IGNORECASE,
+)
 _workers: dict[tuple[int, str], "_Worker"] = {}
 _lock = threading.RLock()
 _serving: str | None = None
@@ -47,10 +56,10 @@ def run_in_worker(engine: str, function: Callable[P, T], /, *args: P.args, **kwa
     The job's temporary files are removed even when it crashes or is interrupted.
     """
     key = os.getpid(), engine
-    with _lock, tempfile.TemporaryDirectory(prefix="layerlag-", ignore_cleanup_errors=True) as scratch:
+    with _lock, scratch_folder() as scratch:
         if key not in _workers or not _workers[key].alive:
             _workers[key] = _Worker(engine)
-        return _workers[key].call(function, args, kwargs, scratch)
+        return _workers[key].call(function, args, kwargs, str(scratch))
 
 
 def current_worker() -> str | None:
@@ -93,13 +102,14 @@ class _Worker:
         return self._process.poll() is None
 
     def call(self, function: Callable, args: tuple, kwargs: dict, scratch: str) -> Any:
+        said, folder = os.fstat(self._log.fileno()).st_size, Path.cwd()
         try:
             # The environment may hold secrets, so it is kept out of the locals that a traceback shows.
-            self._channel.send((function, args, kwargs, Path.cwd(), dict(os.environ), scratch))
+            self._channel.send((function, args, kwargs, folder, dict(os.environ), scratch))
             while (message := self._channel.recv())[0] == "progress":
                 progress.announce(*message[1])
-        except (EOFError, ConnectionError):
-            raise LayerlagError(self._describe_crash()) from None
+        except (EOFError, OSError):  # a plain OSError where it died in the middle of a message
+            raise LayerlagError(self._describe_crash(said)) from None
         except BaseException:
             self.stop()
             raise
@@ -115,20 +125,25 @@ class _Worker:
         self._channel.close()
         self._log.close()
 
-    def _describe_crash(self) -> str:
+    def _describe_crash(self, start: int) -> str:
+        """What the log holds before `start` is from earlier jobs."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
-        self._log.seek(0)
-        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        self._log.seek(start)
+        log = self._log.read().decode(errors="replace").strip()
         self.stop()
-        code = self._process.returncode
+        code, worker = self._process.returncode, f"The {self._engine} worker"
+        if code == -signal.SIGKILL:  # which leaves no last words, so the log is about something else
+            return f"{worker} was stopped by SIGKILL, as happens when it runs out of memory. {LESS_MEMORY}"
+        if means_no_memory(log):
+            return f"{worker} ran out of memory. {LESS_MEMORY}"
         ending = f"was stopped by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        step = (
-            "It may have run out of memory: try a smaller input."
-            if code == -signal.SIGKILL
-            else f"Check that the model runs in {self._engine} by itself."
-        )
-        return f"The {self._engine} worker {ending}{''.join(f' ({line})' for line in last_words)}. {step}"
+        last_words = "".join(f" ({line})" for line in log.splitlines()[-1:])
+        return f"{worker} {ending}{last_words}. Check that the model runs in {self._engine} by itself."
+
+
+def means_no_memory(message: str) -> bool:
+    return bool(_NO_MEMORY.search(message))
 
 
 def serve(engine: str, descriptor: int) -> None:
@@ -164,7 +179,7 @@ def _portable(error: Exception) -> Exception:
     """An error that the parent can unpickle without importing the engine."""
     if isinstance(error, LayerlagError | OSError):
         return error
-    if isinstance(error, MemoryError):
+    if isinstance(error, MemoryError) or means_no_memory(str(error)):
         return MemoryError()
     portable = RuntimeError(f"{type(error).__name__}: {error}")
     portable.add_note("".join(traceback.format_exception(error)))

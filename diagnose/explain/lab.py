@@ -1,12 +1,10 @@
 """Builds a change, checks it against the original, and times the two in paired rounds."""
 
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +19,7 @@ from layerlag.diagnose.explain.profiled import Profiled
 from layerlag.diagnose.explain.window import Window
 from layerlag.diagnose.graph import Feeds
 from layerlag.diagnose.report.explanation import Experiment
+from layerlag.diagnose.scratch import scratch_folder
 from layerlag.kernels.fpmode import Flush, flush_mode
 from layerlag.probes.timing import Arm, Timings, time_paired
 
@@ -100,9 +99,9 @@ class Lab:
         options = options or ort_session.session_options()
         if not draft.blocked_layout:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-        with tempfile.TemporaryDirectory() as folder:  # the session maps the weights from it
+        with scratch_folder() as folder:  # the session maps the weights from it
             graph = draft.graph(window.steps, window.inputs, window.outputs)
-            path = ort_session.write_model(graph, Path(folder), overridable=True)
+            path = ort_session.write_model(graph, folder, overridable=True)
             yield ort_session.open_session(path, options)
 
     def compare(self, window: Window, sites: Sequence[Site], brief: bool) -> tuple[Timings, float]:

@@ -1,7 +1,6 @@
 """A live module with its inputs, and the copy of it that the analysis worker reads."""
 
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from layerlag.diagnose.graph import Feeds
 from layerlag.diagnose.inputs import ImageOptions, Sample, Samples
 from layerlag.diagnose.options import Options
 from layerlag.diagnose.progress import announce
+from layerlag.diagnose.scratch import scratch_folder
 from layerlag.diagnose.torch_module.calling import Call, tensors_of
 from layerlag.diagnose.torch_module.samples import module_samples
 from layerlag.diagnose.torch_module.source import ModuleSource, Trace
@@ -47,9 +47,9 @@ def capturing(module: Any, options: Options, name: str | None = None) -> Iterato
     module = _unwrapped(module)
     name = name or type(module).__name__
     _check_can_run(module, name)
-    with unobserved(), flush_mode(Flush.OFF), tempfile.TemporaryDirectory(prefix="layerlag-") as scratch:
+    with unobserved(), flush_mode(Flush.OFF), scratch_folder() as scratch:
         announce(f"Tracing {name}")
-        folder = Path(scratch)
+        folder = scratch
         call, samples = module_samples(module, options)
         by_shape = {tuple(map(np.shape, sample.feeds.values())): sample for sample in samples.samples}
         traces = [
