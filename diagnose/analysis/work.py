@@ -7,6 +7,7 @@ import numpy as np
 
 from layerlag.diagnose.analysis import operators
 from layerlag.diagnose.analysis.steps import Call
+from layerlag.kernels import floatbits
 
 _TRANSCENDENTAL = operators.names(
     "BiasGelu Elu Erf Exp FastGelu Gelu Log LogSoftmax LRN Mish QuickGelu Selu Sigmoid Softmax Softplus Tanh"
@@ -74,6 +75,10 @@ def multiply_adds(call: Call) -> int:
         return _attention(call)
     if op == "Einsum":
         return _einsum(call)
+    matrices = [array for array in call.arrays if array.ndim >= 2 and floatbits.is_float(array.dtype)]
+    if len(matrices) >= 3 and any(word in op for word in ("Attention", "Conv", "Gemm", "MatMul")):
+        # For [m, k] × [k, n] = [m, n], the three sizes multiply to (m k n)².
+        return max(math.isqrt(matrices[0].size * matrices[1].size * matrices[-1].size), largest(call))
     return largest(call)
 
 

@@ -77,7 +77,7 @@ class Meter:
         overhead = _NODE_CYCLES * call.step.node.share
         if not done.bytes:
             return Effort(overhead)
-        if kind(call) in products.OPERATORS:
+        if products.is_product(call):
             cycles = products.cycles(call, self._lanes, self._is_blocked_convolution(call))
         else:
             cycles = loops.cycles(call, self._lanes, call.step.writes[0] in self._layout.blocked)

@@ -1,8 +1,7 @@
 """The cycles of the operators that are no products: so many for each value, and so many for each row."""
 
 import math
-
-import numpy as np
+from collections.abc import Sequence
 
 from layerlag.diagnose.analysis import operators
 from layerlag.diagnose.analysis.steps import Call
@@ -16,6 +15,9 @@ RUN = 20
 _ROW = 100
 # A polynomial over one vector, at the target's full width.
 _POLYNOMIAL = 16
+# For each value: a scalar loop with a branch or an index to work out, and a call of the maths library.
+BRANCHY = 10
+_LIBRARY = 30
 
 
 def _table(rates: dict[float, str]) -> dict[str, float]:
@@ -25,19 +27,24 @@ def _table(rates: dict[float, str]) -> dict[str, float]:
 # The operators that aren't listed take one PASS.
 _PER_VALUE = _table(
     {
-        0.9: "BatchNormalization Clip Div GlobalAveragePool HardSigmoid LeakyRelu Reciprocal Sqrt",
-        SCALAR: "DequantizeLinear DynamicQuantizeLinear InstanceNormalization QuantizeLinear Where",
-        5: "ArgMax ArgMin CumSum Elu GroupNormalization LayerNormalization Log LpNormalization Pow"
-        " RMSNormalization Selu SimplifiedLayerNormalization SkipLayerNormalization"
-        " SkipSimplifiedLayerNormalization EmbedLayerNormalization",
-        10: "PRelu",  # a scalar loop, with a branch on each sign
-        40: "LRN Mish Softplus TopK",
+        0.9: "BatchNormalization Clip DequantizeLinear Div GlobalAveragePool GlobalMaxPool HardSigmoid"
+        " LeakyRelu",
+        SCALAR: "DynamicQuantizeLinear HardSwish InstanceNormalization"
+        " QuantizeLinear Reciprocal ReduceL1 ReduceL2 ReduceSumSquare Sqrt",
+        4: "CumSum EmbedLayerNormalization GroupNormalization LayerNormalization LpNormalization"
+        " RMSNormalization SimplifiedLayerNormalization SkipLayerNormalization"
+        " SkipSimplifiedLayerNormalization TopK",
+        BRANCHY: "ArgMax ArgMin Cos DepthToSpace Elu Log PRelu Selu Sin SpaceToDepth Where",
+        _LIBRARY: "Pow",
+        2 * _LIBRARY: "Mish Softplus",
+        4 * _LIBRARY: "LRN",
     }
 )
 _POLYNOMIALS = _table(
     {1: "Exp QuickGelu Sigmoid Tanh", 1.5: "LogSoftmax Softmax", 2: "BiasGelu Erf FastGelu Gelu"}
 )
-_INTERPOLATION = {"nearest": SCALAR, "linear": 8, "cubic": 200}
+_INTERPOLATION = {"nearest": 3, "linear": 8, "cubic": 300}
+_SOFTMAXES = operators.names("LogSoftmax Softmax")
 _COPIES = operators.names("Concat Expand Gather Pad Slice Split Tile")
 
 
@@ -47,18 +54,16 @@ def cycles(call: Call, lanes: int, blocked: bool) -> float:
     width = lanes if blocked else 1
     if op in ("AveragePool", "LpPool", "MaxPool"):
         taps = math.prod(call.step.attribute("kernel_shape"))
-        return call.output.size * taps * SCALAR / width + x.size * PASS / 2
+        return call.output.size * taps * (SCALAR / lanes if blocked else PASS) + x.size * PASS
     if op in ("Resize", "Upsample"):
-        return written * max(_INTERPOLATION.get(call.step.attribute("mode"), SCALAR) / width, PASS)
+        return written * max(
+            _INTERPOLATION.get(call.step.attribute("mode", "nearest"), BRANCHY) / width, PASS
+        )
     if op in _COPIES:
         return written * PASS + RUN * _runs(call)
     if op == "Transpose":
-        order = call.step.attribute("perm")
-        keeps_rows = order and order[-1] == x.ndim - 1
-        return written * (PASS + RUN / x.shape[-1] if keeps_rows else SCALAR)
-    values = largest(call)
-    each = _POLYNOMIALS[op] * _POLYNOMIAL / lanes if op in _POLYNOMIALS else _PER_VALUE.get(op, PASS)
-    return values * each + _ROW * _rows(call) / width
+        return written * _transposition(x.shape, call.step.attribute("perm") or range(x.ndim)[::-1])
+    return largest(call) * _per_value(call, lanes) + _ROW * _rows(call) / width
 
 
 def fused_cycles(call: Call, lanes: int) -> float:
@@ -68,14 +73,48 @@ def fused_cycles(call: Call, lanes: int) -> float:
     return call.output.size * PASS + cycles(call, lanes, blocked=True)
 
 
+def _per_value(call: Call, lanes: int) -> float:
+    op = kind(call)
+    if op == "Pow" and call.operand(1).size == 1 and call.operand(1).item() in (2, 3):  # it multiplies
+        return SCALAR
+    if op not in _POLYNOMIALS:
+        return _PER_VALUE.get(op, PASS)
+    # A softmax transposes its axis to the end and back.
+    transposes = op in _SOFTMAXES and _row_length(call) < math.prod(call.output.shape[_axis(call) :])
+    return _POLYNOMIALS[op] * _POLYNOMIAL / lanes + 2 * BRANCHY * transposes
+
+
+def _transposition(shape: tuple[int, ...], order: Sequence[int]) -> float:
+    """For each value. There are fast paths for whole rows, and for moving one axis past the others."""
+    moved = [axis for axis in order if shape[axis] > 1]
+    if moved == sorted(moved):
+        return PASS
+    if moved[-1] == max(moved):
+        return PASS + RUN / shape[moved[-1]]
+    rests = ([axis for axis in moved if axis != one] for one in moved)
+    return SCALAR if any(rest == sorted(rest) for rest in rests) else BRANCHY
+
+
+def _is_flat_softmax(call: Call) -> bool:
+    return kind(call) in _SOFTMAXES and call.executor.opsets.get("", 13) < 13
+
+
+def _axis(call: Call) -> int:
+    return call.step.attribute("axis", 1 if _is_flat_softmax(call) else -1)
+
+
+def _row_length(call: Call) -> int:
+    """Of a softmax or a layer normalisation."""
+    covered = call.output.shape[_axis(call) :]
+    return math.prod(covered[:1] if kind(call) in _SOFTMAXES and not _is_flat_softmax(call) else covered)
+
+
 def _rows(call: Call) -> float:
     op, output = kind(call), call.output
-    if not isinstance(output, np.ndarray) or not output.size or not output.ndim:
-        return 0
-    if op in ("LogSoftmax", "Softmax") or op.endswith("LayerNormalization"):
-        return output.size / output.shape[call.step.attribute("axis", -1)]
+    if op in _SOFTMAXES or op.endswith("LayerNormalization"):
+        return output.size / _row_length(call)
     if op in ("Add", "Div", "Mul", "PRelu", "Sub"):
-        return output.size / min(_span(value.shape, output.shape) for value in call.values.values())
+        return output.size / min(_span(value.shape, output.shape) for value in call.arrays)
     return 0
 
 

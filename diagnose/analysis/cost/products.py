@@ -7,9 +7,7 @@ from layerlag.diagnose.analysis.cost import loops
 from layerlag.diagnose.analysis.steps import Call
 from layerlag.diagnose.targets import FMA_UNITS, SUSTAINED
 
-OPERATORS = (
-    work.CONVOLUTIONS | work.MATRIX_PRODUCTS | work.RECURRENT | work.ATTENTION | {"ConvTranspose", "Einsum"}
-)
+_KNOWN = work.CONVOLUTIONS | work.MATRIX_PRODUCTS | work.RECURRENT
 _FMA = 1 / (FMA_UNITS * SUSTAINED)
 # An FMA whose operand no other shares waits for its load.
 _LONE_FMA = 1.5
@@ -21,7 +19,13 @@ _ENTRY = 300
 _FILTER_BLOCKS = 4
 _POINTWISE_CHANNELS = 128
 # The transcendentals and elementwise passes of one gate of one unit.
-_GATE = 4
+_GATE = 6
+# By the size of a value, against float32. Bytes take three instructions for four times as many values.
+_WIDTHS = {1: 4 / 3, 8: 1 / 2}
+
+
+def is_product(call: Call) -> bool:
+    return work.kind(call) in _KNOWN or work.multiply_adds(call) > work.largest(call)
 
 
 def cycles(call: Call, lanes: int, blocked: bool) -> float:
@@ -39,7 +43,9 @@ def cycles(call: Call, lanes: int, blocked: bool) -> float:
         return arithmetic + loops.SCALAR * work.multiply_adds(call) * _groups(call) / max(
             len(call.operand(1)), 1
         )
-    # These transpose their operands into place.
+    if op == "Einsum":  # it transposes its later operands on every call, by the general path
+        return arithmetic + loops.BRANCHY * sum(array.size for array in call.arrays[1:-1])
+    # Attention copies each head into place, and takes a softmax.
     return arithmetic + loops.SCALAR * sum(array.size for array in call.arrays)
 
 
@@ -74,6 +80,9 @@ def _lowered_convolution(call: Call, lanes: int) -> float:
     filters, *window = work.second_factor(call).shape
     depth, area, groups = math.prod(window), math.prod(call.output.shape[2:]), _groups(call)
     stride = (call.step.attribute("strides") or [1])[-1]
+    if work.kind(call) == "QLinearConv":  # channels last, where a filter reads the input in place
+        each = _LONE_FMA if window[0] == 1 else _FMA
+        return call.output.size * (depth * each / (lanes * _WIDTHS[1]) + loops.SCALAR)
     each = _gemm(filters // groups, depth, area, lanes, packed=False)
     if stride > 1 or math.prod(window[1:]) > 1:
         gather = loops.SCALAR if stride > 1 else loops.PASS
@@ -87,8 +96,7 @@ def _matrix_product(call: Call, lanes: int) -> float:
     stacked = second.ndim > 2 and work.kind(call) != "MatMulNBits"
     matrices = math.prod(output.shape[:-2]) if stacked else 1
     rows, depth = output.size // (matrices * columns), work.multiply_adds(call) // output.size
-    # A product of bytes takes three instructions for four times as many values.
-    width = lanes * {8: 0.5, 1: 4 / 3}.get(second.itemsize, 1)
+    width = lanes * _WIDTHS.get(second.itemsize, 1)
     packed = not stacked and any(
         call.values[name] is second for name in call.step.constants - call.step.overridable
     )
