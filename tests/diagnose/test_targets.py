@@ -10,6 +10,7 @@ from layerlag.diagnose.commands import machine as command
 from layerlag.diagnose.targets import resolve_target
 from layerlag.probes.machine import host_machine
 
+from support import skylake
 from support.cli import layerlag_json
 from support.saved_reports import FOLDER, saved, write
 
@@ -25,6 +26,19 @@ def test_the_built_in_targets_are_fixed_assumptions():
     )
     assert wide.clean_seconds(flops=96e9, bytes=1e9) == 1
     assert wide.clean_seconds(flops=96e9, bytes=40e9) == 2
+
+
+@pytest.mark.parametrize(("name", "gigahertz"), [("intel-avx512", 2.5), ("intel-avx2", 3.0)])
+def test_an_assumed_stall_takes_128_cycles(name, gigahertz):
+    target = resolve_target(name)
+    assert target.gigahertz == pytest.approx(gigahertz)
+    assert target.ns_per_op * gigahertz == pytest.approx(128, abs=0.2)
+
+
+def test_intel_skylake_is_the_recorded_profile():
+    recorded = resolve_target(skylake.FOLDER / "machine.json")
+    assert replace(recorded, name="intel-skylake") == resolve_target("intel-skylake")
+    assert not recorded.assumed
 
 
 def test_a_saved_profile_is_the_same_target_as_its_host(tmp_path):

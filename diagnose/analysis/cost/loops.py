@@ -31,17 +31,17 @@ _PER_VALUE = _table(
         " LeakyRelu",
         SCALAR: "DynamicQuantizeLinear HardSwish InstanceNormalization"
         " QuantizeLinear Reciprocal ReduceL1 ReduceL2 ReduceSumSquare Sqrt",
-        4: "CumSum EmbedLayerNormalization GroupNormalization LayerNormalization LpNormalization"
-        " RMSNormalization SimplifiedLayerNormalization SkipLayerNormalization"
-        " SkipSimplifiedLayerNormalization TopK",
+        4: "CumSum GroupNormalization LayerNormalization LpNormalization RMSNormalization"
+        " SimplifiedLayerNormalization TopK",
         BRANCHY: "ArgMax ArgMin Cos DepthToSpace Elu Log PRelu Selu Sin SpaceToDepth Where",
+        2 * BRANCHY: "EmbedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization",
         _LIBRARY: "Pow",
         2 * _LIBRARY: "Mish Softplus",
         4 * _LIBRARY: "LRN",
     }
 )
 _POLYNOMIALS = _table(
-    {1: "Exp QuickGelu Sigmoid Tanh", 1.5: "LogSoftmax Softmax", 2: "BiasGelu Erf FastGelu Gelu"}
+    {1: "Exp Sigmoid Tanh", 1.5: "LogSoftmax QuickGelu Softmax", 2: "Erf", 3: "BiasGelu FastGelu Gelu"}
 )
 _INTERPOLATION = {"nearest": 3, "linear": 8, "cubic": 300}
 _SOFTMAXES = operators.names("LogSoftmax Softmax")
@@ -76,6 +76,8 @@ def fused_cycles(call: Call, lanes: int) -> float:
 def _per_value(call: Call, lanes: int) -> float:
     op = kind(call)
     if op == "Pow" and call.operand(1).size == 1 and call.operand(1).item() in (2, 3):  # it multiplies
+        return SCALAR
+    if op.startswith("Reduce") and call.output.shape[-1:] == call.operand(0).shape[-1:]:  # across rows
         return SCALAR
     if op not in _POLYNOMIALS:
         return _PER_VALUE.get(op, PASS)

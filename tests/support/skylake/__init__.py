@@ -2,6 +2,8 @@
 
 record.json has each case's stalls at 16 lanes, and its time as it is and flushed. instructions.csv has single
 instructions (float32 bits in hex), and whether each was timed as stalling. machine.json is the saved profile.
+operators.json has the real models' optimised nodes: operator, input shapes, output shapes, and microseconds,
+of which about 10 are the profiler's.
 """
 
 import csv
