@@ -9,10 +9,13 @@ import numpy as np
 from layerlag.diagnose.analysis.outputs import Proof
 from layerlag.diagnose.checkpoint import Checkpoint, Tensor
 from layerlag.diagnose.inputs import Sample
+from layerlag.diagnose.packing import is_packed
 from layerlag.diagnose.report.base import Finding
-from layerlag.diagnose.report.cleaning import Change
+from layerlag.diagnose.report.cleaning import Change, Withheld
 from layerlag.kernels import floatbits
 from layerlag.kernels.census import count_small
+
+DEFAULT_TOLERANCE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Cleaned:
     notes: list[str]
     proof_inputs: list[Sample]
     proof: Proof | None
+    withheld: list[Withheld]
 
 
 def can_clean(tensor: Tensor) -> bool:
@@ -46,6 +50,14 @@ def changes_made(checkpoint: Checkpoint, thresholds: Mapping[str, float]) -> lis
         if name in thresholds
     ]
     return [change for change in changes if change.values]
+
+
+def packed_among(checkpoint: Checkpoint, thresholds: Mapping[str, float]) -> list[Withheld]:
+    return [
+        Withheld(tensor=name, threshold=threshold, reason="its bits are packed integers, not floats")
+        for name, threshold in thresholds.items()
+        if is_packed(checkpoint.tensors[name], checkpoint.tensors)
+    ]
 
 
 def _below(values: np.ndarray, threshold: float) -> int:

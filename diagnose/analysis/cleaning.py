@@ -1,6 +1,7 @@
 """Chooses thresholds, writes the cleaned model and recounts it. Runs in the onnxruntime worker."""
 
 import shutil
+import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +16,14 @@ from layerlag.diagnose.analysis.study import Study, Subject, study
 from layerlag.diagnose.analysis.survey import survey
 from layerlag.diagnose.analysis.suspects import suspects
 from layerlag.diagnose.analysis.thresholds import find_thresholds
+from layerlag.diagnose.analysis.vetting import Vetting
 from layerlag.diagnose.analysis.walk import SMALL
-from layerlag.diagnose.changes import Cleaned, can_clean, changes_made
+from layerlag.diagnose.changes import DEFAULT_TOLERANCE, Cleaned, can_clean, changes_made
 from layerlag.diagnose.formats import write_cleaned
 from layerlag.diagnose.inputs import Sample, generate_like
 from layerlag.diagnose.options import Options
 from layerlag.diagnose.progress import announce
+from layerlag.diagnose.recipes import flush_recipe
 from layerlag.diagnose.render.text import counted
 from layerlag.diagnose.source import Source
 from layerlag.kernels.errors import LayerlagError
@@ -28,29 +31,49 @@ from layerlag.kernels.floatbits import smallest_normal
 
 # Unoptimised, the engine has no blocked layout, and that is the width at which the count has none either.
 _UNOPTIMISED_LANES = 4
+# Each search after the first looks for other tensors to do the work of those that were held back.
+_MOST_SEARCHES = 3
 
 
 @tight_heap()
 def clean_into(
-    source: Source, options: Options, threshold: float | None, out: Path, prove: bool = True
+    source: Source,
+    options: Options,
+    threshold: float | None,
+    out: Path,
+    prove: bool = True,
+    tolerance: float = DEFAULT_TOLERANCE,
 ) -> Cleaned:
     """Write the cleaned copy at `out`. Without `prove`, the caller compares the outputs in its own engine."""
     subject, lanes = Subject(source, tiles=True), options.target.lanes
     before = study(subject, subject.samples(options), lanes)
     _check_provable(before, options)
+    checkpoint, vetting = subject.model.checkpoint, Vetting(before, tolerance)
+    samples = [*before.samples.samples, *generated_inputs(before.sample)]
     if threshold is None:
-        thresholds, files, after = _search(before, lanes, out)
+        thresholds, files, after = _search(before, vetting, lanes, out)
     else:
-        thresholds = dict.fromkeys(_cleanable(before), threshold)
+        asked = changes_made(checkpoint, dict.fromkeys(_cleanable(before), threshold))
+        thresholds = vetting.lowered({change.tensor: threshold for change in asked})
         files, after = _write_and_recount(before, thresholds, lanes, out)
-    changes = changes_made(subject.model.checkpoint, thresholds)
+    # Where the user named the threshold, or nothing is left to do, harm that a run shows is a refusal.
+    if vetting.doubted and (threshold is not None or not thresholds):
+        wanted = {**thresholds, **vetting.doubted}
+        with tempfile.TemporaryDirectory(dir=out.parent) as folder:
+            write_cleaned(subject.model, wanted, trial := Path(folder, out.name))
+            harm = compare_models(subject, Subject(source.with_weights(trial), tiles=True), samples)
+        if harm.max_output_change > tolerance:
+            ops = before.survey.subnormal_ops
+            return Cleaned(files, changes_made(checkpoint, wanted), ops, ops, [], [], [], harm, [])
+    changes, withheld = changes_made(checkpoint, thresholds), vetting.withheld(thresholds)
     causes = trace_causes(after.survey, after.subject.model.checkpoint, lanes)
     cure = (
-        "Use a higher --threshold, or none."
+        f"Cleaning can't be proven harmless here. Turn on flush-to-zero:\n{flush_recipe(subject.engine)}"
+        if withheld
+        else "Use a higher --threshold, or none."
         if threshold is not None
         else "Turn on flush-to-zero, or try --threshold."
     )
-    samples = [*before.samples.samples, *generated_inputs(before.sample)]
     proof = compare_models(subject, after.subject if changes else subject, samples) if prove else None
     return Cleaned(
         files=files,
@@ -61,6 +84,7 @@ def clean_into(
         notes=_notes(before),
         proof_inputs=[] if prove else samples,
         proof=proof,
+        withheld=withheld,
     )
 
 
@@ -77,27 +101,35 @@ def _check_provable(before: Study, options: Options) -> None:
         )
 
 
-def _search(before: Study, lanes: int, out: Path) -> tuple[dict[str, float], list[Path], Study]:
+def _search(
+    before: Study, vetting: Vetting, lanes: int, out: Path
+) -> tuple[dict[str, float], list[Path], Study]:
     """Searches on the worst input, and then on any other that the result leaves with something to cure."""
     thresholds: dict[str, float] = {}
     if first := _first_affected(before):
-        thresholds = _raised(thresholds, before, first)
+        thresholds = _raised(thresholds, before, vetting, first)
     files, after = _write_and_recount(before, thresholds, lanes, out)
     written = thresholds
     for sample in _others_affected(after, first) if first else ():
         if _curable(before.subject, sample, thresholds, lanes):
-            thresholds = _raised(thresholds, before, sample)
+            thresholds = _raised(thresholds, before, vetting, sample)
     if thresholds != written:
         files, after = _write_and_recount(before, thresholds, lanes, out)
     return thresholds, files, after
 
 
-def _raised(thresholds: Mapping[str, float], before: Study, sample: Sample) -> dict[str, float]:
-    """`thresholds`, raised to what this input needs."""
+def _raised(
+    thresholds: Mapping[str, float], before: Study, vetting: Vetting, sample: Sample
+) -> dict[str, float]:
+    """`thresholds`, raised to what this input needs as far as that is harmless."""
     plan = before.survey.plan if sample is before.sample else _runnable_plan(before.subject, sample)
-    found = find_thresholds(plan, sample.feeds)
-    found = {**_idle_variances(before), **found} if found else {}
-    return {**thresholds, **{name: max(found[name], thresholds.get(name, 0.0)) for name in found}}
+    for _ in range(_MOST_SEARCHES):
+        found = find_thresholds(plan, sample.feeds, vetting.caps)
+        found = {**_idle_variances(before), **found} if found else {}
+        wanted = {**thresholds, **{name: max(found[name], thresholds.get(name, 0.0)) for name in found}}
+        if (allowed := vetting.lowered(wanted)) == wanted:
+            break
+    return allowed
 
 
 def _others_affected(after: Study, searched: Sample) -> list[Sample]:

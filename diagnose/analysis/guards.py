@@ -51,13 +51,13 @@ def _added(nodes: Sequence[onnx.NodeProto]) -> set[str]:
 
 
 def _limits(nodes: Sequence[onnx.NodeProto]) -> set[str]:
-    """Bounds, and the scales of quantised values."""
+    """Bounds, the scales of quantised values, and what is read as bits."""
     names: set[str] = set()
     for node in nodes:
         op = standard_op(node)
         if op == "Clip" or op.endswith("QuantizeLinear"):
             names.update(node.input[1:])
-        elif op in _BOUNDS or "QLinear" in op or "uantize" in op:
+        elif op in _BOUNDS or op == "BitCast" or "QLinear" in op or "uantize" in op:
             names.update(node.input)
     return names
 

@@ -2,14 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from layerlag.diagnose.inputs import Sample
 from layerlag.kernels import floatbits
+from layerlag.kernels.census import census, exponent_histogram
 from layerlag.kernels.errors import LayerlagError
 
 # The inputs that a proof adds, and their scales. 255 is the usual mistake in scaling pixels.
@@ -19,7 +22,13 @@ GENERATED = {
     "an input 255× larger": 255.0,
     "an input 255× smaller": 1 / 255,
 }
+# The estimate for other inputs takes every gate at its worst at once, so it gets more tolerance than a run.
+ESTIMATE_SLACK = 10
 _PIECE = 1 << 16
+# The exponents of ordinary outputs. Below them lies what decay leaves, and above them masks and outliers.
+_ORDINARY = range(-26, 6)
+# Times the least normal number, this is 1e-30 in float32.
+_NEGLIGIBLE = 8.5e7
 
 
 @dataclass(frozen=True)
@@ -34,15 +43,15 @@ def compare_outputs(samples: Sequence[Sample], before: Iterable[Any], after: Ite
     """`before` and `after` hold each sample's list of outputs, or None where the model refused it.
 
     On a generated input, such as zeros, an output may be nothing but the noise that was cleaned away. It is
-    then held to the magnitude that it has on the first of the user's inputs.
+    then held to the typical size that it has on the first of the user's inputs.
     """
     changes: list[tuple[float, str]] = []
     usual: list[float] = []
     identical = True
     for sample, a, b in zip(samples, before, after, strict=True):
         if a is not None:
-            usual = usual if changes else [_largest(output) for output in a]
-            change = output_change(a, b or [], usual if sample.source in GENERATED else ())
+            usual = usual if changes else [typical(output) for output in a]
+            change = element_change(a, b or [], usual if sample.source in GENERATED else ())
             changes.append((change, sample.source))
             identical = identical and same_bits(a, b or [])
     if not changes:
@@ -52,14 +61,41 @@ def compare_outputs(samples: Sequence[Sample], before: Iterable[Any], after: Ite
     return Proof(*max(changes), identical, len(changes))
 
 
-def output_change(reference: Sequence[Any], changed: Sequence[Any], usual: Sequence[float] = ()) -> float:
-    """The largest difference, relative to each output's largest magnitude, or its `usual` one if larger.
+def output_change(reference: Sequence[Any], changed: Sequence[Any]) -> float:
+    """The largest difference, relative to each output's largest magnitude: the measure for rounding.
 
     Infinite where a shape, a label or the place of a NaN or an infinity differs.
     """
+    return _change(reference, changed, _largest)
+
+
+def element_change(reference: Sequence[Any], changed: Sequence[Any], usual: Sequence[float] = ()) -> float:
+    """The same, with each element against the largest of itself, its output's typical one and `usual`."""
     if len(reference) != len(changed):
         return math.inf
-    return max(itertools.starmap(_change, itertools.zip_longest(reference, changed, usual)), default=0.0)
+    changes = (
+        _change(a, b, partial(_least_scale, size or 0.0))
+        for a, b, size in itertools.zip_longest(reference, changed, usual)
+    )
+    return max(changes, default=0.0)
+
+
+def typical(output: Any) -> float:
+    """A magnitude that is at most the median, even where most elements are masked."""
+    if not isinstance(output, np.ndarray) or not floatbits.is_float(output.dtype):
+        return 0.0
+    counts: Counter[int] = Counter()
+    for piece in _pieces(output):
+        counts.update(exponent_histogram(piece))
+    zeros = census(output).zero
+    ordinary = {exponent: count for exponent, count in counts.items() if exponent in _ORDINARY}
+    return min(_below_median(counts, zeros), _below_median(ordinary, 0) if ordinary else 1.0)
+
+
+def negligible(output: np.ndarray) -> float:
+    """The scale of an output that is mostly zeros."""
+    least = floatbits.smallest_normal(output.dtype) if output.itemsize == 8 else floatbits.SMALLEST_NORMAL
+    return min(least * _NEGLIGIBLE, _largest(output))
 
 
 def same_bits(reference: Sequence[Any], changed: Sequence[Any]) -> bool:
@@ -71,25 +107,42 @@ def same_bits(reference: Sequence[Any], changed: Sequence[Any]) -> bool:
     )
 
 
-def _change(reference: Any, changed: Any, usual: float | None = None) -> float:
+def _least_scale(usual: float, output: np.ndarray) -> float:
+    return max(usual, typical(output), negligible(output))
+
+
+def _below_median(counts: Mapping[int, int], zeros: int) -> float:
+    """Half the power of two below the middle value, since a median may average that with the one before."""
+    rest = (zeros + sum(counts.values())) // 2 - zeros
+    for exponent in sorted(counts) if rest >= 0 else ():
+        if (rest := rest - counts[exponent]) < 0:
+            return math.ldexp(0.5, exponent)
+    return 0.0
+
+
+def _change(reference: Any, changed: Any, least_scale: Callable[[np.ndarray], float]) -> float:
     if isinstance(reference, list | tuple):
-        return output_change(reference, changed)
+        if len(reference) != len(changed):
+            return math.inf
+        return max((_change(a, b, least_scale) for a, b in zip(reference, changed, strict=True)), default=0.0)
     if isinstance(reference, dict):
-        return _change(np.array([*reference.values()]), np.array([*changed.values()]))
+        return _change(np.array([*reference.values()]), np.array([*changed.values()]), least_scale)
     a, b = np.asarray(reference), np.asarray(changed)
     if a.shape != b.shape or not floatbits.is_float(a.dtype):
         return 0.0 if np.array_equal(a, b) else math.inf
-    difference = max(map(_difference, _pieces(a), _pieces(b)), default=0.0)
-    scale = max(_largest(a), usual or 0.0)
-    return difference / scale if scale else math.inf if difference else 0.0
+    pairs = [(x, y) for x, y in zip(_pieces(a), _pieces(b), strict=True) if x.tobytes() != y.tobytes()]
+    scale = least_scale(a) if pairs else 0.0
+    return max((_difference(x, y, scale) for x, y in pairs), default=0.0)
 
 
-def _difference(a: np.ndarray, b: np.ndarray) -> float:
+def _difference(a: np.ndarray, b: np.ndarray, least_scale: float) -> float:
     a, b = a.astype(np.float64), b.astype(np.float64)
     finite = np.isfinite(a)
     if not np.array_equal(a[~finite], b[~finite], equal_nan=True) or not np.isfinite(b[finite]).all():
         return math.inf
-    return float(np.abs(a[finite] - b[finite]).max(initial=0))
+    a, b = a[moved := finite & (a != b)], b[moved]
+    with np.errstate(all="ignore"):
+        return float((np.abs(a - b) / np.maximum(np.abs(a), least_scale)).max(initial=0))
 
 
 def _largest(output: Any) -> float:

@@ -14,20 +14,30 @@ from layerlag.kernels import floatbits
 from layerlag.kernels.census import count_small
 from layerlag.kernels.counting import holds_below
 
-_LADDER = (floatbits.SMALLEST_NORMAL, *(float(f"1e{exponent}") for exponent in range(-36, -8, 2)), SMALL)
+# The rungs below float32's range are for float64.
+_LADDER = (
+    *(float(f"1e{exponent}") for exponent in range(-300, -40, 10)),
+    floatbits.SMALLEST_NORMAL,
+    *(float(f"1e{exponent}") for exponent in range(-36, -8, 2)),
+    SMALL,
+)
 _MOST_JOINT_ROUNDS = 4
 _STAGE = "Searching for thresholds"
 
 
-def find_thresholds(plan: Plan, feeds: Feeds) -> dict[str, float]:
-    return _Search(folded_and_not(plan), feeds).thresholds()
+def find_thresholds(plan: Plan, feeds: Feeds, caps: Mapping[str, float]) -> dict[str, float]:
+    """No tensor goes above its cap, so that others make up for it where they can."""
+    return _Search(folded_and_not(plan), feeds, caps).thresholds()
 
 
 class _Search:
-    def __init__(self, plan: Plan, feeds: Feeds) -> None:
+    def __init__(self, plan: Plan, feeds: Feeds, caps: Mapping[str, float]) -> None:
         self._feeds = feeds
-        self._levels = {tensor: _levels(plan, name) for tensor, name in suspects(plan, plan).items()}
-        self._everything = dict.fromkeys(self._levels, SMALL)
+        self._levels = {
+            tensor: [level for level in useful_levels(plan, name) if level <= caps.get(tensor, SMALL)]
+            for tensor, name in suspects(plan, plan).items()
+        }
+        self._everything = {tensor: allowed[-1] for tensor, allowed in self._levels.items()}
         self._plan = plan
         self._floor: dict[Step, int] = {}
 
@@ -78,7 +88,7 @@ class _Search:
     def _still_exposed(self, chosen: Mapping[str, float]) -> dict[Step, list[str]]:
         """The steps where tensors that are harmless alone still meet, and those tensors."""
         variations = [
-            Variation(name, {name: SMALL})
+            Variation(name, {name: levels[-1]})
             for name, levels in self._levels.items()
             if chosen[name] < levels[-1]
         ]
@@ -112,9 +122,10 @@ class _Search:
         return {tensor: level for tensor, level in levels.items() if level > chosen[tensor]}
 
 
-def _levels(plan: Plan, constant: str) -> list[float]:
+def useful_levels(plan: Plan, constant: str) -> list[float]:
     """0, then each threshold that zeroes more of the tensor than the one before."""
-    rungs = sorted({floatbits.smallest_normal(plan.constants.spec(constant).dtype), *_LADDER})
+    least = floatbits.smallest_normal(plan.constants.spec(constant).dtype)
+    rungs = [least, *(rung for rung in _LADDER if rung > least)]
     below = np.zeros(len(rungs), np.int64)
     for chunk in plan.graph.constants[constant].chunks():
         if holds_below(chunk, SMALL):

@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 
 from layerlag.diagnose import torch_module
+from layerlag.diagnose.changes import DEFAULT_TOLERANCE
 from layerlag.diagnose.cli import input_options as given
 from layerlag.diagnose.cli import output as out
 from layerlag.diagnose.cli import run_options as run
 from layerlag.diagnose.cli.module_option import ModuleOption, check_one_graph
-from layerlag.diagnose.commands.clean import DEFAULT_TOLERANCE, clean_file
+from layerlag.diagnose.commands.clean import clean_file
 from layerlag.diagnose.options import Options
 from layerlag.diagnose.source import FileSource
 from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
@@ -36,7 +37,7 @@ def command(
     ] = None,
     tolerance: Annotated[
         float,
-        typer.Option(metavar="X", help="How far an output may move, relative to its largest magnitude."),
+        typer.Option(metavar="X", help="How far an output element may move, relative to its size."),
     ] = DEFAULT_TOLERANCE,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
     allow_partial: run.AllowPartialOption = False,

@@ -7,8 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from layerlag.diagnose.analysis.outputs import Proof
-from layerlag.diagnose.changes import Cleaned, can_clean, changes_made
+from layerlag.diagnose.analysis.outputs import ESTIMATE_SLACK, Proof
+from layerlag.diagnose.changes import DEFAULT_TOLERANCE, Cleaned, can_clean, changes_made, packed_among
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
 from layerlag.diagnose.engines.worker import run_in_worker
 from layerlag.diagnose.formats import open_checkpoint, write_cleaned
@@ -16,14 +16,13 @@ from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
 from layerlag.diagnose.model import Model
 from layerlag.diagnose.options import Options, check_magnitude
 from layerlag.diagnose.render.text import counted
-from layerlag.diagnose.report.cleaning import Change, Cleaning, CleanSummary
+from layerlag.diagnose.report.base import Finding
+from layerlag.diagnose.report.cleaning import Change, Cleaning, CleanSummary, Withheld
 from layerlag.diagnose.source import FileSource, Source, file_source, is_module
 from layerlag.diagnose.staging import check_destination, publish, staging
 from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
 from layerlag.kernels import floatbits
 from layerlag.kernels.errors import LayerlagError
-
-DEFAULT_TOLERANCE = 1e-6
 
 
 def clean(
@@ -42,8 +41,9 @@ def clean(
 ) -> Cleaning:
     """Write `model` to `output` with the lowest thresholds that remove its subnormal arithmetic.
 
-    Raises LayerlagError, and writes nothing, if an output moves by more than `tolerance` of its largest
-    magnitude. A torch module with no `output` is cleaned in place: `clean(module, inputs)`.
+    Raises LayerlagError, and writes nothing, if an output moves by more than `tolerance` of its size.
+    What could move one on another input is left, and listed in `withheld`.
+    A torch module with no `output` is cleaned in place: `clean(module, inputs)`.
     """
     if is_module(model) and inputs is None and not isinstance(output, str | PathLike):
         output, inputs = None, output
@@ -77,7 +77,8 @@ def clean_file(
         if model.network is None:
             files, report = _clean_weights(model, source.name, staged, output, threshold)
         else:
-            cleaned = run_in_worker(DEFAULT_ENGINE, clean_in_worker, source, options, threshold, staged)
+            request = source, options, threshold, staged, True, tolerance
+            cleaned = run_in_worker(DEFAULT_ENGINE, clean_in_worker, *request)
             assert cleaned.proof
             files, report = cleaned.files, judge(cleaned, cleaned.proof, tolerance, source.name, output)
         publish(files, output, originals, force)
@@ -94,12 +95,17 @@ def check_limits(threshold: float | None, tolerance: float) -> None:
 
 
 def clean_in_worker(
-    source: Source, options: Options, threshold: float | None, out: Path, prove: bool = True
+    source: Source,
+    options: Options,
+    threshold: float | None,
+    out: Path,
+    prove: bool = True,
+    tolerance: float = DEFAULT_TOLERANCE,
 ) -> Cleaned:
     # The analysis imports onnxruntime, which the caller's process must not.
     from layerlag.diagnose.analysis.cleaning import clean_into
 
-    return clean_into(source, options, threshold, out, prove)
+    return clean_into(source, options, threshold, out, prove, tolerance)
 
 
 def judge(cleaned: Cleaned, proof: Proof, tolerance: float, model: str, output: Path | None) -> Cleaning:
@@ -118,13 +124,17 @@ def judge(cleaned: Cleaned, proof: Proof, tolerance: float, model: str, output: 
         if cleaned.changes
         else f"No value was changed, and {counted(cleaned.ops_after, 'subnormal operation')} remain."
         if cleaned.ops_after
+        else "No value was changed."
+        if cleaned.withheld
         else "No weight needs cleaning, so no value was changed."
     )
     return Cleaning(
         model=model,
         output=str(output) if output else None,
         changes=cleaned.changes,
-        findings=cleaned.findings,
+        findings=[*cleaned.findings, *_withheld_finding(cleaned.withheld)],
+        withheld=cleaned.withheld,
+        proven=_proven(proof, tolerance) if cleaned.changes else [],
         notes=cleaned.notes,
         summary=CleanSummary(
             verdict=verdict,
@@ -137,12 +147,30 @@ def judge(cleaned: Cleaned, proof: Proof, tolerance: float, model: str, output: 
     )
 
 
+def _proven(proof: Proof, tolerance: float) -> list[str]:
+    return [
+        f"Run: on {counted(proof.inputs, 'input')}, no output element moved by more "
+        f"than {tolerance:g} of its size.",
+        "Estimated: on other inputs of this scale, with any gate open, any row or branch picked and loops "
+        f"of up to a million trips, none moves by more than {tolerance * ESTIMATE_SLACK:g}.",
+    ]
+
+
+def _withheld_finding(withheld: list[Withheld]) -> list[Finding]:
+    if not withheld:
+        return []
+    first, others = withheld[0], len(withheld) - 1
+    message = f"{first.tensor} keeps values below {first.threshold:.3g}: {first.reason}."
+    message += f" The same goes for {counted(others, 'more tensor')}." if others else ""
+    return [Finding(kind="subnormal", code="withheld-change", severity="note", message=message)]
+
+
 def _failure(changes: list[Change], proof: Proof, tolerance: float, model: str) -> str:
     boldest = max(changes, key=lambda change: change.threshold)
     effect, steps = "changes a label, a shape or a NaN in the outputs", "a --threshold below that"
     if math.isfinite(proof.max_output_change):
         effect = (
-            f"moves an output by {proof.max_output_change:.2g} of its largest magnitude, "
+            f"moves an output by {proof.max_output_change:.2g} of its size, "
             f"and the tolerance is {tolerance:g}"
         )
         steps += " or a higher --tolerance"
@@ -164,6 +192,8 @@ def _clean_weights(
         if can_clean(tensor)
     }
     changes = changes_made(model.checkpoint, wanted)
+    packed = packed_among(model.checkpoint, {change.tensor: change.threshold for change in changes})
+    changes = [change for change in changes if all(change.tensor != item.tensor for item in packed)]
     thresholds = {change.tensor: change.threshold for change in changes}
     files = write_cleaned(model, thresholds, staged)
     if left := changes_made(open_checkpoint(staged), thresholds):
@@ -183,7 +213,20 @@ def _clean_weights(
         *model.notes,
         "Products of tiny normal values may still be subnormal. --graph or --module finds those.",
     ]
-    return files, Cleaning(model=name, output=str(output), changes=changes, summary=summary, notes=notes)
+    proven = [
+        f"Read back: the values below {max(thresholds.values(), default=0):.3g} in those tensors are zero.",
+        "Not shown: that the outputs stay the same. A layer that scales such values up would change.",
+    ]
+    return files, Cleaning(
+        model=name,
+        output=str(output),
+        changes=changes,
+        summary=summary,
+        notes=notes,
+        findings=_withheld_finding(packed),
+        withheld=packed,
+        proven=proven if changes else [],
+    )
 
 
 def _extent(changes: list[Change]) -> str:

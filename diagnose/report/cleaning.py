@@ -13,13 +13,22 @@ class Change:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Withheld:
+    """A tensor that was left as it is, or cleaned at less than `threshold`."""
+
+    tensor: str
+    threshold: float
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class CleanSummary:
     """Counts are None, and `inputs_checked` is 0, for weights with no graph."""
 
     verdict: str
     subnormal_ops_before: int | None
     subnormal_ops_after: int | None
-    max_output_change: float | None  # relative to each output's largest magnitude
+    max_output_change: float | None  # of an element, against itself or its output's typical one
     bit_identical: bool | None
     inputs_checked: int
 
@@ -33,3 +42,5 @@ class Cleaning(Report):
     summary: CleanSummary
     notes: list[str]
     companions: list[str] = field(default_factory=list)  # the files written beside `output`
+    withheld: list[Withheld] = field(default_factory=list)
+    proven: list[str] = field(default_factory=list)  # what was shown and what was not, in sentences

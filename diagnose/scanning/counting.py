@@ -11,6 +11,7 @@ from layerlag.diagnose.checkpoint import Checkpoint, Role, Tensor
 from layerlag.diagnose.formats.extents import stream_extents
 from layerlag.diagnose.formats.identify import Identified
 from layerlag.diagnose.formats.pairing import graph_roles
+from layerlag.diagnose.packing import is_packed
 from layerlag.diagnose.report.scan import FileScan, TensorScan, Unreadable
 from layerlag.diagnose.scanning.discovery import Job
 from layerlag.diagnose.scanning.roles import is_suspect, tensor_role
@@ -61,7 +62,8 @@ def _scan(job: Job, mapper: Mapper) -> FileScan:
         path=str(file.path),
         format=checkpoint.format,
         tensors=[
-            _described(t, count, tensor_role(t, roles)) for t, count in zip(tensors, counts, strict=True)
+            _described(t, count, tensor_role(t, roles), checkpoint)
+            for t, count in zip(tensors, counts, strict=True)
         ],
         graph=str(graph.path) if graph else None,
         companions=[os.path.relpath(path, file.path.parent) for path in checkpoint.companions],
@@ -101,7 +103,7 @@ def _count(piece: Piece) -> Census:
     return sum(map(census, piece()), Census())
 
 
-def _described(tensor: Tensor, count: Census, role: Role) -> TensorScan:
+def _described(tensor: Tensor, count: Census, role: Role, checkpoint: Checkpoint) -> TensorScan:
     return TensorScan(
         name=tensor.name,
         dtype=tensor.dtype.name,
@@ -113,7 +115,7 @@ def _described(tensor: Tensor, count: Census, role: Role) -> TensorScan:
         role=role,
         dead_channels=_dead_channels(tensor, count) if role in ("weight", "filters") else 0,
         strided=tensor.strided,
-        suspect=is_suspect(tensor.dtype, count, role),
+        suspect=is_suspect(tensor.dtype, count, role) and not is_packed(tensor, checkpoint.tensors),
     )
 
 

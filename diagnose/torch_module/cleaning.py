@@ -85,14 +85,18 @@ def _prove(
     """Raises LayerlagError where the outputs move. The module is as it was either way."""
     copy = capture.folder / "cleaned" / capture.source.weights.name
     copy.parent.mkdir()
-    request = capture.source, capture.worker_options(options), threshold, copy, False
+    request = capture.source, capture.worker_options(options), threshold, copy, False, tolerance
     cleaned = run_in_worker(DEFAULT_ENGINE, clean_in_worker, *request)
+    if cleaned.proof:  # the captured graph already showed harm
+        return judge(cleaned, cleaned.proof, tolerance, capture.source.name, output)
     own = capture.samples.samples
     samples = [*own, *cleaned.proof_inputs[len(own) :]]
     before = _outputs(capture, samples)
     with _holding(_cleaned_values(capture.module, cleaned.changes)):
         after = _outputs(capture, samples) if cleaned.changes else before
     notes = [*capture.samples.notes, *cleaned.notes]
+    if cleaned.changes:
+        notes.append("A branch of the module's Python code that the example didn't take was not checked.")
     if capture.samples.synthetic:
         notes.append("The inputs were synthetic. Real ones make a stronger proof.")
     proof = compare_outputs(samples, before, after)

@@ -23,7 +23,8 @@ def render(console: Console, report: Cleaning, everything: bool) -> None:
     if report.findings:
         console.print()
         print_findings(console, report.findings)
-    print_notes(console, report.notes)
+    withheld = [f"{item.tensor}: {item.reason}." for item in report.withheld[1:] if everything]
+    print_notes(console, [*withheld, *report.proven, *report.notes])
     if report.output:
         console.print()
         console.print(plain(f"Wrote {', '.join([report.output, *report.companions])}"), soft_wrap=True)

@@ -9,7 +9,7 @@ from support.networks import Net, decayed, hardware_count, normal, session, stor
 
 
 def slow_net():
-    return Net(normal(16, 32)).add("fc", "MatMul", decayed(normal(32, 32), np.s_[:, 0])).add("a", "Relu")
+    return Net(normal(16, 32)).add("fc", "MatMul", decayed(normal(32, 32), np.s_[:, 0])).add("a", "Abs")
 
 
 def divided(net):
