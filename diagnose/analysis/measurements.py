@@ -1,11 +1,14 @@
 """Everything in a diagnosis that needs a stopwatch or the real engine."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from layerlag.diagnose.analysis.attribution import Profile
 from layerlag.diagnose.analysis.exact import confirm
+from layerlag.diagnose.analysis.memory import is_wide
 from layerlag.diagnose.analysis.replays import replay
+from layerlag.diagnose.analysis.steps import Step
 from layerlag.diagnose.analysis.study import Study
 from layerlag.diagnose.analysis.survey import Survey
 from layerlag.diagnose.analysis.timing import ModelTime, time_in_engine, time_in_onnxruntime
@@ -14,6 +17,7 @@ from layerlag.diagnose.engines import registry
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.explain.explanation import explain
 from layerlag.diagnose.explain.profiled import Profiled
+from layerlag.diagnose.formats.names import listed
 from layerlag.diagnose.options import Options
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.diagnosis import Replay
@@ -23,6 +27,7 @@ from layerlag.probes.machine import Machine
 
 # For all of a model's replays on one engine, shared out by each layer's count, beyond the fewest rounds.
 _REPLAY_SECONDS = 0.3
+_TO_SAVE_MEMORY = "to save memory on activations this large. Add --thorough for that."
 
 
 @dataclass
@@ -44,7 +49,7 @@ def measure(study: Study, options: Options, machine: Machine) -> Measurements:
     if measured.profile:
         model = Profiled(study.survey, measured.profile, measured.times["onnxruntime"].seconds, machine)
         _explain(study, model, options, measured)
-    if study.subject.engine == "mxnet" and _in_mxnet(study, measured):
+    if study.subject.engine == "mxnet" and _in_mxnet(study, options, measured):
         engines.append("mxnet")
     if study.subject.engine == "torch":
         engines.append("torch")
@@ -87,10 +92,13 @@ def _explain(study: Study, model: Profiled, options: Options, measured: Measurem
     measured.findings += findings
 
 
-def _in_mxnet(study: Study, measured: Measurements) -> bool:
+def _in_mxnet(study: Study, options: Options, measured: Measurements) -> bool:
     """Times the model, and says whether MXNet is there to be used."""
     survey = study.survey
     if not registry.is_installed("mxnet"):
+        return False
+    if _too_wide(survey, survey.plan.steps, options):
+        measured.notes.append(f"The model was not timed in MXNet, {_TO_SAVE_MEMORY}")
         return False
     try:
         time = registry.call_in_engine(
@@ -109,7 +117,9 @@ def _in_mxnet(study: Study, measured: Measurements) -> bool:
 def _replay_affected(survey: Survey, engines: list[str], options: Options, measured: Measurements) -> None:
     # Of a layer with several steps, the worst one comes last and stays.
     worst = {reading.step.layer: reading for reading in sorted(survey.affected, key=lambda r: r.count.ops)}
-    shares = {reading.step: reading.count.ops / survey.subnormal_ops for reading in worst.values()}
+    if wide := [layer for layer, reading in worst.items() if _too_wide(survey, [reading.step], options)]:
+        measured.notes.append(f"No replay was made of {listed(wide, 3)}, {_TO_SAVE_MEMORY}")
+    shares = {r.step: r.count.ops / survey.subnormal_ops for layer, r in worst.items() if layer not in wide}
     budget = _REPLAY_SECONDS * (10 if options.thorough else 1)
     optional = set(engines) - {registry.DEFAULT_ENGINE, *options.engines}
     for call in calls(survey.plan.leading_to(shares), survey.feeds, "Replaying the affected layers"):
@@ -119,3 +129,7 @@ def _replay_affected(survey: Survey, engines: list[str], options: Options, measu
             )
             measured.replays[call.step.layer] = replays
             measured.notes += notes
+
+
+def _too_wide(survey: Survey, steps: Iterable[Step], options: Options) -> bool:
+    return not (options.thorough or options.engines) and is_wide(steps, survey.values)

@@ -18,13 +18,15 @@ _PROFILE_SECONDS = 0.25
 _FEWEST_RUNS, _MOST_RUNS = 3, 15
 
 
-def profile(*models: tuple[Graph, Feeds]) -> list[tuple[Profile, Session]]:
+def profile(*models: tuple[Graph, Feeds], wide: bool = False) -> list[tuple[Profile, Session]]:
     """Each model's profile, and its session, which no longer profiles. Raises CannotRun.
 
     Several models take turns, so that a change in the machine's load reaches them all.
     """
     with scratch_folder() as folder:
-        profilers = [_Profiler(graph, feeds, Path(tempfile.mkdtemp(dir=folder))) for graph, feeds in models]
+        profilers = [
+            _Profiler(graph, feeds, Path(tempfile.mkdtemp(dir=folder)), wide) for graph, feeds in models
+        ]
         first = max(profiler.runner.run() for profiler in profilers)
         for _ in range(min(max(round(_PROFILE_SECONDS / first), _FEWEST_RUNS), _MOST_RUNS)):
             for profiler in profilers:
@@ -33,9 +35,11 @@ def profile(*models: tuple[Graph, Feeds]) -> list[tuple[Profile, Session]]:
 
 
 class _Profiler:
-    def __init__(self, graph: Graph, feeds: Feeds, folder: Path) -> None:
+    def __init__(self, graph: Graph, feeds: Feeds, folder: Path, wide: bool) -> None:
         self._graph, self._optimised = _numbered(graph), folder / "optimised.onnx"
         options = session_options()
+        # The pattern's one block comes on top of the first run's, and saves nothing on large values.
+        options.enable_mem_pattern = not wide
         options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
         options.optimized_model_filepath = str(self._optimised)
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "unread")

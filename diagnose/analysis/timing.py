@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from layerlag.diagnose.analysis.attribution import Profile
+from layerlag.diagnose.analysis.memory import is_wide
 from layerlag.diagnose.analysis.profile import profile
 from layerlag.diagnose.analysis.survey import Survey
 from layerlag.diagnose.engines.onnxruntime import SessionRunner
@@ -37,7 +38,7 @@ class Timing:
 def time_in_onnxruntime(survey: Survey) -> Timing:
     """Raises CannotRun."""
     announce("Profiling in onnxruntime")
-    ((layers, session),) = profile((survey.plan.graph, survey.feeds))
+    ((layers, session),) = _profile(survey)
     as_is, flushed = (SessionRunner(session, survey.feeds, flush) for flush in (False, True))
     return Timing(_time(as_is, flushed, bool(survey.affected)), layers, session)
 
@@ -46,7 +47,7 @@ def time_side_by_side(slow: Survey, fast: Survey) -> tuple[Timing, Timing, Ratio
     """Both models in the same rounds, and the time of the first over that of the second. Raises CannotRun."""
     announce("Timing the two side by side")
     surveys = {"slow": slow, "fast": fast}
-    profiles = dict(zip(surveys, profile(*((s.plan.graph, s.feeds) for s in surveys.values())), strict=True))
+    profiles = dict(zip(surveys, _profile(slow, fast), strict=True))
     arms = {side: SessionRunner(profiles[side][1], surveys[side].feeds, flush=False).run for side in surveys}
     timings = time_paired(arms, budget=_SECONDS)
     first, second = (
@@ -65,6 +66,14 @@ def time_in_engine(name: str, source: Source, feeds: Feeds, affected: bool) -> M
         return _time(as_is, flushed, affected)
     except CannotRun as error:
         return str(error)
+
+
+def _profile(*surveys: Survey) -> list[tuple[Profile, Session]]:
+    wide = any(is_wide(survey.plan.steps, survey.values) for survey in surveys)
+    try:
+        return profile(*((survey.plan.graph, survey.feeds) for survey in surveys), wide=wide)
+    except MemoryError:  # the layers ran one by one, so there is a verdict to keep
+        raise CannotRun("it ran out of memory") from None
 
 
 def _time(as_is: Runner, flushed: Runner, affected: bool) -> ModelTime:

@@ -32,6 +32,7 @@ class SessionRunner:
             return flags_raised_by(self._infer)
 
     def _infer(self) -> None:
+        self._outputs = []  # or two sets are alive at once
         try:
             self._outputs = self._session.run(None, self._feeds)
         except Exception as error:

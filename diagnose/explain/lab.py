@@ -1,7 +1,7 @@
 """Builds a change, checks it against the original, and times the two in paired rounds."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import onnxruntime
 
+from layerlag.diagnose.analysis.memory import is_wide
 from layerlag.diagnose.analysis.outputs import output_change
 from layerlag.diagnose.analysis.steps import Step
 from layerlag.diagnose.engines import ort_session
@@ -54,8 +55,10 @@ class Lab:
         allowance = max(self._limits.least_seconds, self._limits.inferences * model.seconds)
         self._deadline = time.process_time() + allowance
 
-    def fits(self, steps: Iterable[Step]) -> bool:
-        """Whether there is room for more copies of their weights."""
+    def fits(self, steps: Collection[Step]) -> bool:
+        """Whether there is room for more copies of their weights and activations."""
+        if not self.thorough and is_wide(steps, self.model.survey.values):
+            return False
         names = {name for step in steps for name in step.constants}
         return sum(map(self.model.size_in_bytes, names)) <= self._limits.weight_bytes
 
