@@ -1,6 +1,7 @@
 """Models in formats that layerlag doesn't read, told apart from the other files that lie beside a model."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from layerlag.diagnose.formats.registry import FORMATS
@@ -20,17 +21,18 @@ _SIGNATURES = {
 }
 # Most formats have no signature, or one that they share with any other flatbuffer, protobuf or zip.
 _SUFFIXES = (
-    "armnn bmodel cntk cvimodel dlc engine ggml gguf hef keras kmodel lite litertlm llamafile mar mge mindir "
-    "mlmodel mnn ms nemo nnp om ort ot pdiparams pdmodel pdparams plan pt2 pte ptl rknn t7 task tflite "
-    r"tnnmodel torchscript trt uff weights xmodel data-\d+-of-\d+"
+    "armnn bmodel cntk cvimodel dlc ggml gguf hef keras kmodel litertlm llamafile mge mindir mlmodel mnn "
+    "nemo nnp ort pdiparams pdmodel pdparams pt2 pte ptl rknn t7 tflite tnnmodel torchscript trt uff xmodel"
 )
+# Notes and scripts use these too, so text doesn't count.
+_SHARED_SUFFIXES = r"engine lite mar ms om ot plan task weights data-\d+-of-\d+"
 # These hold data sets, options and logs as often, so the rest of the name has to say that it is a model.
 _CONTAINERS = "bin dat h5 hdf5 joblib msgpack pb pickle pkl tar tgz zip"
 _MODEL_WORDS = r"(model|weights?|checkpoint|ckpt|frozen\w*|coremldata|shard\d+of)([-_.\d]|final|best|last)*"
 _PACKED = r"(\.(7z|bz2|gz|tar|xz|zip|zst))"
-_NAME = re.compile(
-    rf"(\.({_SUFFIXES.replace(' ', '|')})|{_MODEL_WORDS}\.({_CONTAINERS.replace(' ', '|')})){_PACKED}*$"
-)
+_CERTAIN = re.compile(rf"\.({_SUFFIXES.replace(' ', '|')})$")
+_CONTAINED = rf"{_MODEL_WORDS}\.({_CONTAINERS.replace(' ', '|')})"
+_LIKELY = re.compile(rf"(\.({_SHARED_SUFFIXES.replace(' ', '|')})|{_CONTAINED}){_PACKED}*$")
 
 
 def foreign_format(head: bytes) -> str | None:
@@ -39,18 +41,16 @@ def foreign_format(head: bytes) -> str | None:
 
 def foreign_model(path: Path) -> str | None:
     """What a file that layerlag can't identify is, if it seems to be a model."""
-    if not path.is_file():
-        return "a link to no file" if path.is_symlink() and _NAME.search(path.name.lower()) else None
-    try:
-        with path.open("rb") as file:
-            head = file.read(_HEAD_BYTES)
-    except OSError:
-        return "a file that can't be opened" if _NAME.search(path.name.lower()) else None
+    head = b""
+    with suppress(OSError):  # its name is then all there is to go by
+        if path.is_file():
+            with path.open("rb") as file:
+                head = file.read(_HEAD_BYTES)
     if what := foreign_format(head):
         return what
     unpacked = re.sub(f"{_PACKED}+$", "", name := path.name.lower())
     if any(entry.is_model and unpacked.endswith(entry.suffixes) for entry in FORMATS):
         return "a packed model"
-    # Notes and scripts use some of these suffixes too, and they are text.
     is_text = head and not re.search(rb"[\x00-\x08\x0e-\x1a]|\Aversion https://git-lfs", head)
-    return "a model, by its name" if _NAME.search(name) and not is_text else None
+    is_model = _CERTAIN.search(unpacked) or (_LIKELY.search(name) and not is_text)
+    return "a model, by its name" if is_model else None

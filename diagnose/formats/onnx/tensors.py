@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from io import BufferedRandom
 from itertools import chain
 from pathlib import Path
@@ -154,12 +154,13 @@ def _streamed(name: str, dtype: np.dtype, shape: tuple[int, ...], stream: _Strea
 def _unpack(packed: Tensor, bits: int, dtype: np.dtype, remaining: int) -> Iterator[np.ndarray]:
     """The values are a stream of bits, lowest first, and a chunk may end inside one."""
     width = math.lcm(bits, 8) // 8
-    shifts, rest = np.arange(0, 8 * width, bits, dtype=np.uint32), np.empty(0, np.uint8)
+    word, rest = np.min_scalar_type(256**width - 1).type, np.empty(0, np.uint8)
     for chunk in chain(packed.chunks(), [np.zeros(width - 1, np.uint8)]):
         raw = np.concatenate([rest, chunk])
         groups, rest = np.split(raw, [raw.size - raw.size % width])
-        words = groups.reshape(-1, width) @ (1 << np.arange(0, 8 * width, 8, dtype=np.uint32))
-        codes = np.stack([(words >> shift).astype(np.uint8) for shift in shifts], axis=1).ravel()[:remaining]
+        words = reduce(np.bitwise_or, (groups[n::width].astype(word) << word(8 * n) for n in range(width)))
+        columns = [(words >> word(shift)).astype(np.uint8) for shift in range(0, 8 * width, bits)]
+        codes = np.stack(columns, axis=1).ravel()[:remaining]
         remaining -= codes.size
         yield (codes & np.uint8((1 << bits) - 1)).view(dtype)
 
