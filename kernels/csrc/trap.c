@@ -215,6 +215,12 @@ static PyObject *trap_sync(PyObject *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+/* The exceptions, of the two, that the calling thread has unmasked, after unmasking those given. */
+static PyObject *trap_unmask(PyObject *self, PyObject *bits) {
+    _mm_setcsr(_mm_getcsr() & ~(PyLong_AsUnsignedLongMask(bits) & EXCEPTION_MASKS));
+    return PyLong_FromLong(~_mm_getcsr() & EXCEPTION_MASKS);
+}
+
 /* Whether something masked the exceptions while a tally needed the calling thread's traps. */
 static PyObject *trap_was_masked(PyObject *self, PyObject *unused) {
     return PyBool_FromLong(_mm_getcsr() & EXCEPTION_MASKS && is_wanted());
@@ -288,6 +294,7 @@ PyMethodDef trap_methods[] = {
     {"trap_give_back_signals", trap_give_back_signals, METH_NOARGS, NULL},
     {"trap_set_paused", trap_set_paused, METH_O, NULL},
     {"trap_sync", trap_sync, METH_NOARGS, NULL},
+    {"trap_unmask", trap_unmask, METH_O, NULL},
     {"trap_was_masked", trap_was_masked, METH_NOARGS, NULL},
     {"trap_request_sync", trap_request_sync, METH_VARARGS, NULL},
     {"trap_obeyed", trap_obeyed, METH_NOARGS, NULL},

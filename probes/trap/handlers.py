@@ -33,8 +33,11 @@ class _Handlers:
         # A thread that starts inside is armed by inheritance, so only the earlier ones can be left alone.
         bystanders = thread_ids() if alone else ()
         resume_import = self._rivals.set_import_aside() if trapping else lambda: None
+        unmasked = 0  # by the program itself, which gets them back with its handlers
         try:
             with self._lock:
+                if trapping and not self._scopes and not self.unreached:
+                    unmasked = native.trap_unmask(0)
                 changes = trapping or self._trapping
                 self._scopes.append(scope)
                 if changes:
@@ -47,6 +50,8 @@ class _Handlers:
                     self._scopes.remove(scope)
                 if trapping or self._trapping:
                     self._apply(bystanders)
+                if unmasked and not self._scopes and not self.unreached:
+                    native.trap_unmask(unmasked)
 
     def refresh(self) -> None:
         """Take the signals and arm every thread again, if a tally is running."""
