@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -24,6 +24,11 @@ class InputSpec:
     shape: tuple[int | None, ...] | None
     # The size that the file suggests, where it allows others too.
     usual_shape: Shape | None = None
+    # A list of such tensors. Each is fed by itself, under the name that `element` gives.
+    is_sequence: bool = False
+
+    def element(self, index: int) -> "InputSpec":
+        return replace(self, name=f"{self.name}[{index}]", is_sequence=False)
 
 
 @dataclass(frozen=True)

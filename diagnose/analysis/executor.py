@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
 
 from layerlag.diagnose.engines import ort_session
 from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.formats.limits import MAX_RANK
 from layerlag.diagnose.graph import subgraphs, values_read
 from layerlag.kernels.fpmode import Flags, flags_raised_by
 
@@ -26,6 +29,17 @@ class Result:
     flags: Flags
 
 
+class _Detail(IntEnum):
+    """What a session is told of its inputs. The less, the more nodes can share it.
+
+    Functions and loop bodies load, or size their outputs, only where the runtime can infer their shapes.
+    """
+
+    TYPES = 0
+    SHAPES = 1
+    AXES = 2  # the values of short lists of integers too
+
+
 class Executor:
     """Weights go in as inputs, so nodes with the same operator and attributes share one session."""
 
@@ -33,7 +47,7 @@ class Executor:
         self.opsets = opsets
         self._functions = functions
         self._sessions: dict[tuple, ort_session.Session] = {}
-        self._need_shapes: set[bytes] = set()  # they didn't load without, as MatMulNBits with a bias doesn't
+        self._needs: dict[bytes, _Detail] = {}
 
     def run(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> Result:
         """Raises CannotRun for an operator that the runtime lacks, and NodeFailed for unfit values."""
@@ -44,7 +58,31 @@ class Executor:
             feeds = {
                 slot: values[name] for slot, name in zip(anonymous.input, node.input, strict=True) if name
             }
-        session = self._session(anonymous, feeds)
+        operator = anonymous.SerializeToString()
+        detail = self._needs.get(operator, _Detail.SHAPES if _has_body(node) else _Detail.TYPES)
+        errors: list[Exception] = []
+        while True:
+            try:
+                outputs, flags = self._run(anonymous, operator, feeds, detail)
+            except (CannotRun, NodeFailed) as error:
+                errors.append(error)
+                if detail == max(_Detail):  # a session that loaded says the most about what is wrong
+                    raise next((item for item in errors if isinstance(item, NodeFailed)), error) from None
+                detail = _Detail(detail + 1)
+            else:
+                self._needs[operator] = detail
+                return Result(dict(zip(filter(None, node.output), outputs, strict=True)), flags)
+
+    def _run(
+        self, node: onnx.NodeProto, operator: bytes, values: Mapping[str, Value], detail: _Detail
+    ) -> tuple[list[Value], Flags]:
+        stored = {name: value for name, value in values.items() if detail == _Detail.AXES and _is_axes(value)}
+        feeds = {name: value for name, value in values.items() if name not in stored}
+        shapes = [getattr(value, "shape", None) for value in values.values() if detail >= _Detail.SHAPES]
+        key = operator, *map(_type_of, values.values()), *shapes, *(v.tobytes() for v in stored.values())
+        if key not in self._sessions:
+            self._sessions[key] = self._session(node, feeds, stored, bool(shapes))
+        session = self._sessions[key]
         runs: list[list[Value]] = []  # aarch64 needs a second, flushed run to learn its flags
         try:
             feeds = {slot: ort_session.as_feed(value) for slot, value in feeds.items()}
@@ -53,29 +91,22 @@ class Executor:
             if "numpy" in str(error).lower():
                 raise CannotRun("it reads or writes a type that can't be passed between layers") from None
             raise NodeFailed(ort_session.runtime_message(error)) from None
-        return Result(dict(zip(filter(None, node.output), runs[0], strict=True)), flags)
+        return runs[0], flags
 
-    def _session(self, node: onnx.NodeProto, feeds: Mapping[str, Value]) -> ort_session.Session:
-        operator = node.SerializeToString()
-        # A loop sizes its outputs from what the runtime can infer of its body, and that needs shapes.
-        with_shapes = _has_body(node) or operator in self._need_shapes
-        shapes = [getattr(value, "shape", None) for value in feeds.values()] if with_shapes else []
-        key = operator, *(_type_of(value) for value in feeds.values()), *shapes
-        if key not in self._sessions:
-            inputs = [ort_session.describe_value(name, value, with_shapes) for name, value in feeds.items()]
-            options = ort_session.session_options(optimise=False, hoard=False)
-            try:
-                model = ort_session.make_model([node], inputs, [], self.opsets, self._functions)
-            except ValueError as error:
-                raise CannotRun(str(error)) from None
-            try:
-                self._sessions[key] = ort_session.open_session(model, options)
-            except CannotRun as error:
-                if with_shapes or "ShapeInferenceError" not in str(error):
-                    raise
-                self._need_shapes.add(operator)
-                return self._session(node, feeds)
-        return self._sessions[key]
+    def _session(
+        self, node: onnx.NodeProto, feeds: Mapping[str, Value], stored: Mapping[str, Value], with_shapes: bool
+    ) -> ort_session.Session:
+        inputs = [ort_session.describe_value(name, value, with_shapes) for name, value in feeds.items()]
+        tensors = [numpy_helper.from_array(value, name) for name, value in stored.items()]
+        try:
+            model = ort_session.make_model([node], inputs, tensors, self.opsets, self._functions)
+        except ValueError as error:
+            raise CannotRun(str(error)) from None
+        return ort_session.open_session(model, ort_session.session_options(optimise=False, hoard=False))
+
+
+def _is_axes(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.int64 and value.size <= MAX_RANK
 
 
 def _has_body(node: onnx.NodeProto) -> bool:

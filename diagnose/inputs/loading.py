@@ -14,6 +14,7 @@ from layerlag.diagnose.inputs.fitting import Fitted, could_fit, fit, holds_pixel
 from layerlag.diagnose.inputs.options import ImageOptions, Inputs, Shapes
 from layerlag.diagnose.inputs.roles import role_of
 from layerlag.diagnose.inputs.samples import Sample, Samples
+from layerlag.diagnose.inputs.sequences import as_elements
 from layerlag.diagnose.inputs.shapes import inferred_shape, spelt, stated_shapes
 from layerlag.diagnose.inputs.sources import Source, sources
 from layerlag.diagnose.inputs.synthetic import synthesise
@@ -35,6 +36,7 @@ def load_samples(
 ) -> Samples:
     """Each file or array is a sample, except that those for different inputs are joined into one."""
     image = image or ImageOptions()
+    specs, inputs = as_elements(specs, inputs)
     stated = stated_shapes(specs, shapes)
     narrowed = {
         spec.name: dataclasses.replace(spec, shape=stated.get(spec.name, spec.shape)) for spec in specs

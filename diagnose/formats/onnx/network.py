@@ -1,6 +1,9 @@
 """An ONNX file as a Graph: its structure in memory, and its tensors left in the file."""
 
 import dataclasses
+import itertools
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +15,7 @@ from layerlag.diagnose.formats.names import listed
 from layerlag.diagnose.formats.onnx.contents import read_contents
 from layerlag.diagnose.formats.onnx.hoisting import Hoister, canonical_domain
 from layerlag.diagnose.formats.onnx.skeleton import read_skeleton
-from layerlag.diagnose.graph import Graph, InputSpec, Node, values_read
+from layerlag.diagnose.graph import Graph, InputSpec, Node, Shape, values_read
 from layerlag.diagnose.model import Network
 from layerlag.kernels.errors import LayerlagError
 
@@ -36,7 +39,23 @@ def read_network(path: Path) -> Network:
         overridable=frozenset(listed_inputs.intersection(hoister.constants)),
     )
     _check_complete(path, graph)
-    return Network(path, [_with_channels(spec, graph) for spec in graph.inputs], lambda _shapes: graph)
+    return Network(path, [_with_channels(spec, graph) for spec in graph.inputs], partial(_gathering, graph))
+
+
+def _gathering(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
+    """The graph, with nodes that make each sequence among its inputs from the elements that are fed."""
+    if not any(spec.is_sequence for spec in graph.inputs):
+        return graph
+    inputs, nodes = [], []
+    for spec in graph.inputs:
+        fed = [*itertools.takewhile(lambda part: part.name in shapes, map(spec.element, itertools.count()))]
+        inputs += fed if spec.is_sequence else [spec]
+        if spec.is_sequence:
+            kind = {} if fed else {"dtype": helper.np_dtype_to_tensor_dtype(spec.dtype)}
+            op = "SequenceConstruct" if fed else "SequenceEmpty"
+            proto = helper.make_node(op, [part.name for part in fed], [spec.name], **kind)  # type: ignore[arg-type]
+            nodes.append(Node(f"{spec.name}[]", op, proto))
+    return dataclasses.replace(graph, inputs=inputs, nodes=[*nodes, *graph.nodes])
 
 
 def _with_channels(spec: InputSpec, graph: Graph) -> InputSpec:
@@ -64,16 +83,19 @@ def _check_complete(path: Path, graph: Graph) -> None:
 
 
 def _input_spec(path: Path, value: onnx.ValueInfoProto) -> InputSpec:
-    declared = value.type.tensor_type
+    # An optional input is always given a value.
+    kind = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
+    is_sequence = kind.HasField("sequence_type")
+    declared = (kind.sequence_type.elem_type if is_sequence else kind).tensor_type
     try:
         dtype = np.dtype(helper.tensor_dtype_to_np_dtype(declared.elem_type))
     except KeyError:
         raise LayerlagError(
-            f"{path}: the input {value.name} is not a plain tensor, so the model can't be run here. "
-            "Export it with tensor inputs, or use `layerlag scan`."
+            f"{path}: the input {value.name} is not a tensor or a sequence of them, "
+            "so the model can't be run here. Export it with tensor inputs, or use `layerlag scan`."
         ) from None
     if not declared.HasField("shape"):
-        return InputSpec(value.name, dtype, None)
+        return InputSpec(value.name, dtype, None, is_sequence=is_sequence)
     # Exporters write an unknown length as a name, as nothing, as 0 or as -1.
     shape = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in declared.shape.dim)
-    return InputSpec(value.name, dtype, shape)
+    return InputSpec(value.name, dtype, shape, is_sequence=is_sequence)
