@@ -13,6 +13,7 @@ from layerlag.diagnose.explain.caller import Caller, observe_caller
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes, input_files
 from layerlag.diagnose.targets import BUILT_IN, DEFAULT_TARGET, Target
 from layerlag.kernels.errors import LayerlagError
+from layerlag.probes.trap.tally import Reading
 
 # The square root of the smallest normal float32: a product of two larger values cannot underflow.
 DEFAULT_THRESHOLD = 1.08e-19
@@ -28,6 +29,7 @@ class Options:
     engines: Sequence[str] = ()  # beside the ones that are always used
     threshold: float = DEFAULT_THRESHOLD
     exact: bool = False
+    exact_counts: Sequence[Reading] = ()  # for each input, where the caller has counted in its own engine
     thorough: bool = False
     export: Path | None = None  # the folder for a reproducer
     export_layer: str | None = None  # the worst one, by default

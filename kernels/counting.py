@@ -1,46 +1,85 @@
-"""Counts the vector instructions that would meet a subnormal, at any lane count, without running one."""
+"""Counts the vector instructions that would stall on a subnormal, at any lane count, without running one.
+
+The rule itself is in csrc/stall_rule.h.
+"""
 
 import math
+from collections.abc import Iterator
+from enum import IntEnum
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 import layerlag.kernels._native as native
 from layerlag.kernels import floatbits
 from layerlag.kernels.census import count_small
+from layerlag.kernels.fpmode import Flush, flush_mode
 
 _ROUNDS_TO_ZERO = 2.0**-150
 # Sums of larger products reach the subnormal range only by a rare cancellation.
 _SAFE_PRODUCT = 2.0**-116
+_PIECE = 1 << 14
+
+
+class Operation(IntEnum):
+    FMA = 0  # a × b + c, and a × b
+    DIVIDE = 1
+    ADD = 2
+    SQRT = 3
+    SCALEF = 4
+
+
+def stalls(
+    operation: Operation, a: ArrayLike, b: ArrayLike = 0.0, c: ArrayLike = 0.0, dtype: DTypeLike = np.float32
+) -> np.ndarray:
+    """Where an instruction on these values stalls. They broadcast, and may be held in a wider type."""
+    operands = np.broadcast_arrays(a, b, c)
+    result = np.empty(operands[0].shape, bool)
+    with flush_mode(Flush.OFF):
+        for piece in _pieces(result.shape):
+            wide = (np.ascontiguousarray(operand[piece], np.float64) for operand in operands)
+            native.judge_lanes(operation, np.dtype(dtype) == np.float64, *wide, result[piece])
+    return result
+
+
+def _pieces(shape: tuple[int, ...]) -> Iterator[tuple]:
+    """Indices that cut an array into contiguous pieces, each small enough to widen in the cache."""
+    if math.prod(shape) <= _PIECE:
+        yield (...,)
+    elif rows := _PIECE // math.prod(shape[1:]):
+        yield from ((slice(start, start + rows),) for start in range(0, shape[0], rows))
+    else:
+        yield from ((row, *piece) for row in range(shape[0]) for piece in _pieces(shape[1:]))
 
 
 def count_fmas(
-    rows: np.ndarray, columns: np.ndarray, lanes: int, restart: int, rescales: bool = False
+    rows: np.ndarray,
+    columns: np.ndarray,
+    lanes: int,
+    restart: int,
+    scale: float = 0.0,
+    addends: np.ndarray | None = None,
 ) -> int:
-    """The FMAs of `rows @ columns.T` with a subnormal operand, accumulator or result.
+    """The FMAs of `rows @ columns.T` that stall.
 
-    Each value of `rows` is broadcast, and a NaN there is a step that isn't taken. Lanes run across
-    `columns`. Sums start from zero every `restart` steps and, with `rescales`, end in one more multiply.
+    Each value of `rows` is broadcast, and lanes run across `columns`. Sums start from zero every `restart`
+    steps. With a `scale`, one more FMA multiplies each by that and adds it to the result, which starts as
+    `addends`.
     """
     if not rows.size or not columns.size:
         return 0
-    rows, columns = (np.require(matrix, np.float32, ["C", "A"]) for matrix in (rows, columns))
-    return native.count_fmas(rows, columns, rows.shape[1], lanes, restart, rescales)
+    first = np.empty(0) if addends is None else np.broadcast_to(addends, (len(rows), len(columns)))
+    arrays = (np.require(matrix, np.float32, ["C", "A"]) for matrix in (rows, columns, first))
+    return native.count_fmas(*arrays, rows.shape[1], lanes, restart, scale)
 
 
-def count_lanewise(x: np.ndarray, w: np.ndarray, lanes: int, accumulates: bool) -> int:
-    """The same for `sum(x[k] * w[k])`, where lanes run along the last axis of both.
-
-    Without `accumulates` the products are multiplies, and are added by separate instructions.
-    """
-    total, sums, before = 0, np.zeros(()), np.zeros((), bool)
-    for x_step, w_step in zip(x.astype(np.float64), w.astype(np.float64), strict=True):
-        taken = ~np.isnan(x_step)
-        sums = np.where(taken, x_step, 0) * w_step + (sums if accumulates else 0)
+def count_lanewise(x: np.ndarray, w: np.ndarray, lanes: int) -> int:
+    """The same for `sum(x[k] * w[k])`, where lanes run along the last axis of both."""
+    total, sums = 0, np.zeros(())
+    for x_step, w_step in zip(x, w.astype(np.float64), strict=True):
+        total += count_vectors(stalls(Operation.FMA, x_step, w_step, sums), lanes)
+        sums = x_step * w_step + sums
         sums[np.abs(sums) <= _ROUNDS_TO_ZERO] = 0
-        after = in_subnormal_range(sums)
-        hits = after | in_subnormal_range(x_step) | in_subnormal_range(w_step) | before
-        total += count_vectors(hits & taken, lanes)
-        before = after if accumulates else before
     return total
 
 
@@ -56,12 +95,6 @@ def count_vectors(mask: np.ndarray, lanes: int) -> int:
     for index in range(1, words.shape[1]):
         merged = merged | words[:, index]
     return int(np.count_nonzero(merged))
-
-
-def in_subnormal_range(wide: np.ndarray) -> np.ndarray:
-    """The float64 values that would round to a float32 subnormal."""
-    magnitudes = np.abs(wide)
-    return (magnitudes < floatbits.SMALLEST_NORMAL) & (magnitudes > _ROUNDS_TO_ZERO)
 
 
 def holds_below(value: object, threshold: float) -> bool:
@@ -84,9 +117,12 @@ def least_magnitudes(array: np.ndarray, axis: int | None = None) -> np.ndarray:
     return least.view(array.dtype).astype(np.float64)
 
 
-def products_are_safe(a: np.ndarray, b: np.ndarray) -> bool:
-    """Whether no sum of products of the two can meet a subnormal. One read of each, where it is so."""
-    if not any(holds_below(array, math.sqrt(_SAFE_PRODUCT)) for array in (a, b)):
+def products_are_safe(a: np.ndarray, b: np.ndarray, scale: float = 1.0) -> bool:
+    """Whether no sum of products of the two, nor `scale` times one, can stall. One read of each if so."""
+    if abs(scale) < floatbits.SMALLEST_NORMAL:
+        return not scale
+    safe = _SAFE_PRODUCT / min(abs(scale), 1.0)
+    if not any(holds_below(array, math.sqrt(safe)) for array in (a, b)):
         return True
     least_a, least_b = float(least_magnitudes(a)), float(least_magnitudes(b))
-    return min(least_a, least_b) >= floatbits.SMALLEST_NORMAL and least_a * least_b >= _SAFE_PRODUCT
+    return min(least_a, least_b) >= floatbits.SMALLEST_NORMAL and least_a * least_b >= safe

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 
@@ -30,6 +30,17 @@ class Profile:
     nodes: Sequence[EngineNode]
     seconds: Mapping[str, float]  # for each layer that the engine runs by itself
     fused_into: Mapping[str, str]
+
+
+def numbered(graph: Graph) -> Graph:
+    """The profile knows a node only by its name, so give each one of its own."""
+    nodes = []
+    for index, node in enumerate(graph.nodes):
+        proto = onnx.NodeProto()
+        proto.CopyFrom(node.proto)
+        proto.name = f"layerlag{index}"
+        nodes.append(replace(node, proto=proto))
+    return replace(graph, nodes=nodes)
 
 
 class Attribution:

@@ -5,6 +5,7 @@ second it alone is left, which finds tensors that each feed the same dead channe
 changes nothing. What survives the cleaning of all of them comes from an operator.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from layerlag.diagnose.checkpoint import Checkpoint
 from layerlag.diagnose.report.diagnosis import Cause
 from layerlag.kernels.census import exponent_histogram
 from layerlag.kernels.counting import holds_below
+from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.floatbits import TINY, clamp
 
 # A smaller share of a layer's count is within the error of sampling.
@@ -72,19 +74,25 @@ def trace_causes(survey: Survey, checkpoint: Checkpoint, lanes: int) -> list[Cau
 class _Trace:
     def __init__(self, survey: Survey, checkpoint: Checkpoint, lanes: int) -> None:
         self._feeds, self._checkpoint = survey.feeds, checkpoint
-        self._plan = survey.plan.leading_to(reading.step for reading in survey.affected)
+        self._plan = survey.engine_plan.leading_to(reading.step for reading in survey.affected)
         self._tensors = suspects(self._plan, survey.plan)
+        self._total = survey.subnormal_ops
+        # A value that the runtime made up goes by the last of its layer.
+        self._known = {name for node in survey.plan.graph.nodes for name in node.proto.output}
+        self._last = {node.layer: name for node in survey.plan.graph.nodes for name in node.proto.output[:1]}
         self._inputs = [name for name, value in survey.feeds.items() if holds_below(value, SMALL)]
         self._quick, self._thorough = Counter(self._plan, lanes, QUICK), Counter(self._plan, lanes)
-        self._evidence = {
-            reading.step: _Evidence(reading.count.ops, self._quick) for reading in survey.affected
-        }
+        self._evidence = {item.step: _Evidence(item.count.ops, self._quick) for item in survey.affected}
+        for step, evidence in self._evidence.items():
+            evidence.origins = [self._operator(step)]
+            evidence.paths[evidence.origins[0]] = (step.layer,)
         self._spared: dict[_Culprit, list[str]] = {}
         self._exponents: dict[_Culprit, dict[int, int]] = {}
 
     def causes(self) -> list[Cause]:
         self._clean_each_alone()
-        self._leave_each_alone()
+        with contextlib.suppress(LayerlagError):  # a layer may refuse to run with everything cleaned
+            self._leave_each_alone()
         blamed: defaultdict[_Culprit, dict[Step, float]] = defaultdict(dict)
         for step, evidence in self._evidence.items():
             for culprit, share in evidence.blame().items():
@@ -132,10 +140,14 @@ class _Trace:
             evidence.paths.setdefault(culprits[variant.variation], variant.path)
             yield culprits[variant.variation], evidence.share(variant.call)
 
+    def _operator(self, step: Step) -> _Culprit:
+        made = step.writes[0]
+        return _Culprit("operator", made if made in self._known else self._last[step.layer])
+
     def _follow_origins(
         self, call: Call, trails: dict[str, dict[_Culprit, tuple[str, ...]]]
     ) -> dict[_Culprit, tuple[str, ...]]:
-        step, itself = call.step, _Culprit("operator", call.step.writes[0])
+        step, itself = call.step, self._operator(call.step)
         origins = {
             key: (*path, step.layer)
             for name in step.activations
@@ -155,7 +167,6 @@ class _Trace:
         return origins
 
     def _describe(self, culprit: _Culprit, ops: Mapping[Step, float]) -> Cause:
-        total = sum(evidence.ops for evidence in self._evidence.values())
         steps = sorted(ops, key=lambda step: -ops[step])
         removed = sum(
             self._evidence[step].removed.get(culprit, 0) * self._evidence[step].ops for step in steps
@@ -168,8 +179,8 @@ class _Trace:
             kind=culprit.kind,
             channels=channels,
             axis=axis,
-            share=sum(ops.values()) / total,
-            removed_alone=None if values is None else removed / total,
+            share=sum(ops.values()) / self._total,
+            removed_alone=None if values is None else removed / self._total,
             together_with=self._partners(culprit, self._evidence[steps[0]]),
             layers=list(dict.fromkeys(step.layer for step in steps)),
             path=list(dict.fromkeys(self._evidence[steps[0]].paths[culprit])),

@@ -1,13 +1,14 @@
 """Two checkpoints of one network on the same input. Runs in the onnxruntime worker."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from layerlag.diagnose.analysis.attribution import Profile
 from layerlag.diagnose.analysis.causes import trace_causes
 from layerlag.diagnose.analysis.diagnosis import diagnose_study, summarise
 from layerlag.diagnose.analysis.measurements import Measurements
+from layerlag.diagnose.analysis.referee import referee
 from layerlag.diagnose.analysis.study import Study, Subject, study
 from layerlag.diagnose.analysis.survey import Reading, Survey
 from layerlag.diagnose.analysis.swaps import cost_follows, swap
@@ -45,7 +46,8 @@ def compare_sources(
         )
     diagnosis = diagnose_study(slow, options, machine)
     slow_times, fast_times, ratio = _side_by_side(slow.survey, fast.survey)
-    fast_causes = trace_causes(fast.survey, other.model.checkpoint, lanes)
+    fast_ruling = referee(fast, options)
+    fast_causes = trace_causes(fast_ruling.study.survey, other.model.checkpoint, lanes)
     worst = {a.step.layer: (a, b) for a, b in sorted(matches, key=_excess) if _excess((a, b)) > 0}
     chosen = sorted(worst.values(), key=_excess, reverse=True)[:_MOST_SWAPPED]
     swaps, clamped = swap(
@@ -67,12 +69,14 @@ def compare_sources(
     return Comparison(
         **{**vars(diagnosis), "command": "compare", "notes": diagnosis.notes + notes},
         fast_model=fast_source.name,
-        fast_summary=summarise(fast, fast_causes, fast_times, options, machine),
+        fast_summary=summarise(fast_ruling, fast_causes, fast_times, options, machine),
         paired_seconds=[
             times.times["onnxruntime"].seconds for times in (slow_times, fast_times) if times.times
         ],
         measured_ratio=ratio.value if ratio and ratio.measurable else None,
-        pairs=_pairs(matches, slow_times.profile, fast_times.profile),
+        pairs=_pairs(
+            matches, slow.survey.layer_ops, fast.survey.layer_ops, slow_times.profile, fast_times.profile
+        ),
         first_difference=next((a.step.layer for a, b in matches if _part(a, b)), None),
         swaps=swaps,
         clamped_swaps=clamped,
@@ -83,6 +87,8 @@ def compare_sources(
 
 def _on_same_input(subject: Subject, slow: Study, lanes: int) -> Study:
     names, feeds = [spec.name for spec in subject.network.inputs], slow.sample.feeds
+    if names == [spec.name for spec in slow.subject.network.inputs]:
+        names = list(feeds)  # a sequence is fed element by element
     if len(names) != len(feeds):
         raise LayerlagError(
             f"{subject.source.name} takes {len(names)} inputs and "
@@ -144,15 +150,21 @@ def _part(slow: Reading, fast: Reading) -> bool:
     return any(max(a, b) > 2 * min(a, b) for a, b in zip(*figures, strict=True))
 
 
-def _pairs(matches: Sequence[_Match], slow: Profile | None, fast: Profile | None) -> list[LayerPair]:
+def _pairs(
+    matches: Sequence[_Match],
+    slow_ops: Mapping[str, int],
+    fast_ops: Mapping[str, int],
+    slow: Profile | None,
+    fast: Profile | None,
+) -> list[LayerPair]:
     by_layer: dict[str, list[_Match]] = {}
     for match in matches:
         by_layer.setdefault(match[0].step.layer, []).append(match)
     return [
         LayerPair(
             name=name,
-            slow_ops=sum(a.count.ops for a, _ in group),
-            fast_ops=sum(b.count.ops for _, b in group),
+            slow_ops=slow_ops[name],
+            fast_ops=fast_ops[group[0][1].step.layer],
             slow_seconds=slow.seconds.get(name, 0.0) if slow else None,
             fast_seconds=fast.seconds.get(group[0][1].step.layer, 0.0) if fast else None,
         )

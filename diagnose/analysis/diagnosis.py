@@ -1,12 +1,10 @@
 """The whole diagnosis, from a study to its report. Runs in the onnxruntime worker."""
 
-from dataclasses import replace
-
 from layerlag.diagnose.analysis import verdict
 from layerlag.diagnose.analysis.causes import trace_causes
-from layerlag.diagnose.analysis.exact import with_hardware_counts
 from layerlag.diagnose.analysis.layers import layer_table
 from layerlag.diagnose.analysis.measurements import Measurements, measure
+from layerlag.diagnose.analysis.referee import Ruling, referee
 from layerlag.diagnose.analysis.reproducer import export_layer
 from layerlag.diagnose.analysis.study import Study
 from layerlag.diagnose.options import PROBLEM_SLOWDOWN, Options
@@ -14,24 +12,22 @@ from layerlag.diagnose.report.base import SEVERITIES
 from layerlag.diagnose.report.diagnosis import Cause, Diagnosis, Inputs, Summary
 from layerlag.kernels.census import census
 from layerlag.kernels.counting import holds_below
-from layerlag.kernels.isa import host_lanes
 from layerlag.probes.machine import Machine
 
 
 def diagnose_study(study: Study, options: Options, machine: Machine) -> Diagnosis:
-    target, subject = options.target, study.subject
-    if options.exact and target.lanes == host_lanes():
-        study = replace(study, survey=with_hardware_counts(study.survey))
+    ruling = referee(study, options)
+    target, study, subject = options.target, ruling.study, study.subject
     survey, checkpoint = study.survey, subject.model.checkpoint
     causes = trace_causes(survey, checkpoint, target.lanes)
     exported = [export_layer(survey, options.export, options.export_layer)] if options.export else []
     measured = measure(study, options, machine) if options.measure else Measurements()
     cure = verdict.clean_command(subject.source, checkpoint.path, options)
-    uncounted = verdict.hardware_finding(survey, measured.hardware_ops, target, subject.engine)
     findings = [
         *verdict.arithmetic_findings(survey, causes, target, cure, subject.engine),
-        *uncounted,
-        *verdict.stored_finding(survey, _stored_subnormals(study), causes),
+        *verdict.unplaced_finding(survey, target, subject.engine),
+        *verdict.doubt_finding(ruling.doubt, subject.engine),
+        *([] if ruling.doubt else verdict.stored_finding(survey, _stored_subnormals(study), causes)),
         *(
             finding
             for engine, time in measured.times.items()
@@ -42,7 +38,6 @@ def diagnose_study(study: Study, options: Options, machine: Machine) -> Diagnosi
     curable = any(
         finding.code == "subnormal-weight" and finding.severity == "problem" for finding in findings
     )
-    summary = summarise(study, causes, measured, options, machine)
     return Diagnosis(
         model=subject.source.name,
         format=checkpoint.format,
@@ -55,21 +50,21 @@ def diagnose_study(study: Study, options: Options, machine: Machine) -> Diagnosi
             shown=study.sample.source,
             shapes={name: list(value.shape) for name, value in survey.feeds.items()},
         ),
-        summary=replace(summary, verdict=uncounted[0].message) if uncounted else summary,
+        summary=summarise(ruling, causes, measured, options, machine),
         findings=sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity)),
         skipped=list(survey.plan.graph.skipped),
         layers=layer_table(survey, target, measured.profile, measured.replays),
         causes=causes,
-        notes=list(dict.fromkeys([*study.notes(), *measured.notes, *exported])),
+        notes=list(dict.fromkeys([*study.notes(), *ruling.notes, *measured.notes, *exported])),
         next_command=cure if curable else None,
         explanation=measured.explanation,
     )
 
 
 def summarise(
-    study: Study, causes: list[Cause], measured: Measurements, options: Options, machine: Machine
+    ruling: Ruling, causes: list[Cause], measured: Measurements, options: Options, machine: Machine
 ) -> Summary:
-    survey, target = study.survey, options.target
+    study, survey, target = ruling.study, ruling.study.survey, options.target
     slowdowns = {
         engine: time.slowdown.value if time.slowdown and time.slowdown.measurable else None
         for engine, time in measured.times.items()
@@ -87,7 +82,7 @@ def summarise(
         engine="onnxruntime",
         verdict=verdict.NO_WEIGHTS
         if study.subject.network.seeded_weights
-        else verdict.verdict(survey, causes, target, leading),
+        else verdict.verdict(survey, causes, target, leading, ruling.doubt),
         subnormal_ops=survey.subnormal_ops,
         projected_slowdown=survey.slowdown(target),
         projected_clean_seconds=survey.clean_seconds(target),
@@ -96,7 +91,7 @@ def summarise(
         seconds=own.seconds if own else None,
         engine_seconds={engine: measured.times[engine].seconds for engine in slowdowns},
         engine_slowdowns=slowdowns,
-        hardware_ops=measured.hardware_ops,
+        hardware_ops=ruling.hardware_ops,
     )
 
 

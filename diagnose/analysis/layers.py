@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from layerlag.diagnose.analysis.attribution import Profile
-from layerlag.diagnose.analysis.survey import Reading, Survey
+from layerlag.diagnose.analysis.survey import Counted, Reading, Survey
 from layerlag.diagnose.report.diagnosis import Basis, Layer, Replay
 from layerlag.diagnose.targets import Target
 from layerlag.kernels.census import Census
@@ -22,6 +22,9 @@ def layer_table(
     for reading in survey.readings:
         own[reading.step.layer].append(reading)
         hosts.update({node.layer: reading for node in reading.step.folded})
+    counted: defaultdict[str, list[Counted]] = defaultdict(list)
+    for item in survey.counted:
+        counted[item.step.layer].append(item)
     layers = []
     for name, op in {node.layer: node.op for node in survey.plan.graph.nodes}.items():
         if name not in own and name not in hosts:
@@ -29,7 +32,7 @@ def layer_table(
         readings = own.get(name, [])
         last = readings[-1] if readings else hosts[name]
         outputs = last.census if readings else Census()
-        ops = sum(reading.count.ops for reading in readings)
+        ops = survey.layer_ops[name]
         folded_into = None if readings else last.step.layer
         layers.append(
             Layer(
@@ -38,7 +41,7 @@ def layer_table(
                 seconds=profile.seconds.get(name, 0.0) if profile else None,
                 fused_into=profile.fused_into.get(name) if profile else folded_into,
                 subnormal_ops=ops,
-                basis=_basis(readings),
+                basis=_basis(counted.get(name) or readings),
                 projected_seconds=target.penalty_seconds(ops),
                 flags=[str(flag.name).lower() for flag in Flags if any(flag in r.flags for r in readings)],
                 output_shape=list(last.shape),
@@ -53,7 +56,7 @@ def layer_table(
     return layers
 
 
-def _basis(readings: Sequence[Reading]) -> Basis:
+def _basis(readings: Sequence[Counted]) -> Basis:
     counts = [reading.count for reading in readings]
     bases = [count.basis for count in counts if count.ops] or [count.basis for count in counts]
     return min(bases, key=_WEAKEST_FIRST.index, default="simulated")

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from layerlag.diagnose.analysis.attribution import Profile
-from layerlag.diagnose.analysis.exact import confirm
 from layerlag.diagnose.analysis.memory import is_wide
 from layerlag.diagnose.analysis.replays import replay
 from layerlag.diagnose.analysis.steps import Step
@@ -35,7 +34,6 @@ class Measurements:
     times: dict[str, ModelTime] = field(default_factory=dict)
     profile: Profile | None = None
     replays: dict[str, list[Replay]] = field(default_factory=dict)
-    hardware_ops: int | None = None
     explanation: Explanation | None = None
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -45,7 +43,7 @@ def measure(study: Study, options: Options, machine: Machine) -> Measurements:
     measured = Measurements()
     engines = [registry.DEFAULT_ENGINE, *options.engines]
     if study.survey.readings:
-        _in_onnxruntime(study, options, measured)
+        _in_onnxruntime(study, measured)
     if measured.profile:
         model = Profiled(study.survey, measured.profile, measured.times["onnxruntime"].seconds, machine)
         _explain(study, model, options, measured)
@@ -62,7 +60,7 @@ def measure(study: Study, options: Options, machine: Machine) -> Measurements:
     return measured
 
 
-def _in_onnxruntime(study: Study, options: Options, measured: Measurements) -> None:
+def _in_onnxruntime(study: Study, measured: Measurements) -> None:
     try:
         timing = time_in_onnxruntime(study.survey)
     except CannotRun as error:
@@ -71,10 +69,6 @@ def _in_onnxruntime(study: Study, options: Options, measured: Measurements) -> N
         )
         return
     measured.times["onnxruntime"], measured.profile = timing.model, timing.profile
-    if options.exact:
-        confirmation = confirm(study.survey, timing.session)
-        measured.hardware_ops = confirmation.ops
-        measured.notes.append(confirmation.sentence())
 
 
 def _explain(study: Study, model: Profiled, options: Options, measured: Measurements) -> None:
@@ -122,10 +116,14 @@ def _replay_affected(survey: Survey, engines: list[str], options: Options, measu
     shares = {r.step: r.count.ops / survey.subnormal_ops for layer, r in worst.items() if layer not in wide}
     budget = _REPLAY_SECONDS * (10 if options.thorough else 1)
     optional = set(engines) - {registry.DEFAULT_ENGINE, *options.engines}
-    for call in calls(survey.plan.leading_to(shares), survey.feeds, "Replaying the affected layers"):
+    for call in calls(survey.engine_plan.leading_to(shares), survey.feeds, "Replaying the affected layers"):
         if call.step in shares:
             replays, notes = replay(
-                survey.plan.case(call), engines, options.threshold, budget * shares[call.step], optional
+                survey.engine_plan.case(call),
+                engines,
+                options.threshold,
+                budget * shares[call.step],
+                optional,
             )
             measured.replays[call.step.layer] = replays
             measured.notes += notes

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+import numpy as np
+
 from layerlag.diagnose.analysis import operators
 from layerlag.diagnose.analysis.constants import Constants
 from layerlag.diagnose.analysis.executor import Executor, Value
@@ -40,11 +42,12 @@ class Plan:
 
     def case(self, call: Call) -> LayerCase:
         step = call.step
+        stored = [name for name in step.constants if isinstance(call.values[name], np.ndarray)]
         return LayerCase(
             step.layer,
             step.proto,
-            {name: call.values[name] for name in step.reads if name in step.constants},
-            {name: call.values[name] for name in step.activations},
+            {name: call.values[name] for name in step.reads if name in stored},
+            {name: call.values[name] for name in step.reads if name not in stored},
             dict(self.graph.opsets),
             tuple(self.graph.functions),
         )

@@ -3,12 +3,11 @@
 import json
 import tempfile
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
-from layerlag.diagnose.analysis.attribution import Attribution, Profile
+from layerlag.diagnose.analysis.attribution import Attribution, Profile, numbered
 from layerlag.diagnose.engines.onnxruntime import SessionRunner
 from layerlag.diagnose.engines.ort_session import Session, open_session, session_options, write_model
 from layerlag.diagnose.graph import Feeds, Graph
@@ -36,7 +35,7 @@ def profile(*models: tuple[Graph, Feeds], wide: bool = False) -> list[tuple[Prof
 
 class _Profiler:
     def __init__(self, graph: Graph, feeds: Feeds, folder: Path, wide: bool) -> None:
-        self._graph, self._optimised = _numbered(graph), folder / "optimised.onnx"
+        self._graph, self._optimised = numbered(graph), folder / "optimised.onnx"
         options = session_options()
         # The pattern's one block comes on top of the first run's, and saves nothing on large values.
         options.enable_mem_pattern = not wide
@@ -50,17 +49,6 @@ class _Profiler:
         seconds = _node_seconds(Path(self.session.end_profiling()))
         optimised = onnx.load(self._optimised, load_external_data=False).graph.node
         return Attribution(self._graph, optimised).profile(seconds)
-
-
-def _numbered(graph: Graph) -> Graph:
-    """The profile knows a node only by its name, so give each one of its own."""
-    nodes = []
-    for index, node in enumerate(graph.nodes):
-        proto = onnx.NodeProto()
-        proto.CopyFrom(node.proto)
-        proto.name = f"layerlag{index}"
-        nodes.append(replace(node, proto=proto))
-    return replace(graph, nodes=nodes)
 
 
 def _node_seconds(path: Path) -> dict[str, float]:

@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from layerlag.diagnose.analysis.survey import Reading, Survey
+from layerlag.diagnose.analysis.plan import Plan
+from layerlag.diagnose.analysis.steps import Step
+from layerlag.diagnose.analysis.survey import Survey
 from layerlag.diagnose.analysis.walk import calls
 from layerlag.diagnose.engines.ort_session import case_model, describe_value
 from layerlag.diagnose.staging import publish, staging
@@ -19,11 +21,11 @@ def export_layer(survey: Survey, folder: Path, layer: str | None) -> str:
     """Write `layer`, or the one with the most subnormal arithmetic, and return a sentence for the report."""
     if layer is None and not survey.affected:
         return "No layer has subnormal arithmetic, so none was exported. Name one with --export-layer."
-    step = max(_readings_of(survey, layer), key=lambda reading: (reading.count.ops, reading.work.flops)).step
+    plan, step = _chosen(survey, layer)
     (call,) = (
-        call for call in calls(survey.plan.leading_to([step]), survey.feeds, "Exporting") if call.step is step
+        call for call in calls(plan.leading_to([step]), survey.feeds, "Exporting") if call.step is step
     )
-    case = survey.plan.case(call)
+    case = plan.case(call)
     model = case_model(case)
     del model.graph.output[:]
     model.graph.output.extend(
@@ -44,14 +46,12 @@ def export_layer(survey: Survey, folder: Path, layer: str | None) -> str:
     return f"Exported {step.layer}. To reproduce: {command}"
 
 
-def _readings_of(survey: Survey, layer: str | None) -> list[Reading]:
-    readings = [
-        reading
-        for reading in survey.readings
-        if layer is None or layer in (node.layer for node in (reading.step.node, *reading.step.folded))
-    ]
-    if not readings:
-        raise LayerlagError(
-            f"--export-layer {layer}: no layer of that name ran. `diagnose --all` lists them."
-        )
-    return readings
+def _chosen(survey: Survey, layer: str | None) -> tuple[Plan, Step]:
+    def belongs(step: Step) -> bool:
+        return layer is None or layer in (node.layer for node in (step.node, *step.folded))
+
+    if affected := [item for item in survey.affected if belongs(item.step)]:
+        return survey.engine_plan, max(affected, key=lambda item: item.count.ops).step
+    if readings := [reading for reading in survey.readings if belongs(reading.step)]:
+        return survey.plan, max(readings, key=lambda reading: reading.work.flops).step
+    raise LayerlagError(f"--export-layer {layer}: no layer of that name ran. `diagnose --all` lists them.")

@@ -1,5 +1,6 @@
 """One layer-by-layer run on one input: every step's count, flags, work and output census."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +10,8 @@ import numpy as np
 from layerlag.diagnose.analysis.constants import Thresholds
 from layerlag.diagnose.analysis.cost import Effort, Meter, clean_seconds
 from layerlag.diagnose.analysis.counting import Count, Counter
-from layerlag.diagnose.analysis.plan import Plan
+from layerlag.diagnose.analysis.optimiser import as_optimised, wiring
+from layerlag.diagnose.analysis.plan import Plan, make_plan
 from layerlag.diagnose.analysis.steps import Step
 from layerlag.diagnose.analysis.walk import Walk
 from layerlag.diagnose.analysis.work import Work
@@ -17,14 +19,20 @@ from layerlag.diagnose.graph import Feeds, InputSpec, Lineage, Skipped
 from layerlag.diagnose.targets import Target
 from layerlag.kernels import floatbits
 from layerlag.kernels.census import Census, census
+from layerlag.kernels.counting import holds_below
+from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flags
 
 
 @dataclass(frozen=True)
-class Reading:
+class Counted:
     step: Step
     count: Count
     flags: Flags
+
+
+@dataclass(frozen=True)
+class Reading(Counted):
     work: Work
     effort: Effort
     shape: tuple[int, ...]  # of the first output
@@ -34,16 +42,23 @@ class Reading:
 
 @dataclass(frozen=True)
 class Survey:
-    """`plan` and its graph hold only what ran."""
+    """`plan` and its graph hold only what ran.
+
+    `readings` follow the user's layers. The count follows `engine_plan`, which is `plan` as the runtime
+    fuses and simplifies it, wherever that can change the count.
+    """
 
     plan: Plan
     feeds: Feeds
     readings: Sequence[Reading]
     values: Mapping[str, InputSpec]  # the type and shape of each activation
+    engine_plan: Plan
+    counted: Sequence[Counted]  # the steps of `engine_plan`
+    unplaced: int = 0  # the stalls of the whole model that no step accounts for
 
     @cached_property
     def subnormal_ops(self) -> int:
-        return sum(reading.count.ops for reading in self.readings)
+        return sum(item.count.ops for item in self.counted) + self.unplaced
 
     @property
     def partial(self) -> bool:
@@ -51,8 +66,16 @@ class Survey:
         return any(layer.has_weights for layer in self.plan.graph.skipped)
 
     @property
-    def affected(self) -> list[Reading]:
-        return [reading for reading in self.readings if reading.count.ops]
+    def affected(self) -> list[Counted]:
+        return [item for item in self.counted if item.count.ops]
+
+    @cached_property
+    def layer_ops(self) -> Mapping[str, int]:
+        """The count of each layer, and 0 for any other name."""
+        totals: defaultdict[str, int] = defaultdict(int)
+        for item in self.affected:
+            totals[item.step.layer] += item.count.ops
+        return totals
 
     def clean_seconds(self, target: Target) -> float:
         return clean_seconds([reading.effort for reading in self.readings], target)
@@ -72,6 +95,7 @@ def survey(
     readings = []
     values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
     failures: dict[Step, str] = {}
+    exposed: set[Step] = set()
     for call, _ in Walk(plan, feeds, stage, thresholds, on_skip=failures.__setitem__):
         arrays = {name: value for name, value in call.outputs.items() if isinstance(value, np.ndarray)}
         values.update({name: InputSpec(name, value.dtype, value.shape) for name, value in arrays.items()})
@@ -79,6 +103,8 @@ def survey(
         counts = sum((census(value) for value in arrays.values()), Census())
         if any(value.dtype == np.float16 for value in arrays.values()):
             counts = replace(counts, subnormal=0)
+        if call.flags or any(holds_below(array, floatbits.TINY) for array in call.arrays):
+            exposed.add(call.step)
         readings.append(
             Reading(
                 call.step,
@@ -90,7 +116,34 @@ def survey(
                 _zero_channels(call.output, counts),
             )
         )
-    return Survey(_without(plan, failures) if failures else plan, feeds, readings, values)
+    plan = _without(plan, failures) if failures else plan
+    result = Survey(plan, feeds, readings, values, plan, readings)
+    exposed.update(item.step for item in result.affected)
+    return (
+        _as_the_engine_runs_it(result, exposed, lanes, stage, thresholds)
+        if exposed and plan.folds
+        else result
+    )
+
+
+def _as_the_engine_runs_it(
+    layers: Survey, exposed: set[Step], lanes: int, stage: str, thresholds: Thresholds | None
+) -> Survey:
+    """Counts the steps that the runtime makes anew, if it replaces any that is `exposed` to tiny values."""
+    plan = make_plan(as_optimised(layers.plan.graph, layers.plan.constants), executor=layers.plan.executor)
+    known = {wiring(reading.step.proto): reading for reading in layers.readings}
+    same = {step: known[key] for step in plan.steps if (key := wiring(step.proto)) in known}
+    if exposed <= {reading.step for reading in same.values()}:
+        return layers
+    counted = {step: Counted(step, reading.count, reading.flags) for step, reading in same.items()}
+    counter, new = Counter(plan, lanes), [step for step in plan.steps if step not in same]
+    try:
+        for call, _ in Walk(plan.leading_to(new), layers.feeds, stage, thresholds):
+            if call.step not in same:
+                counted[call.step] = Counted(call.step, counter.count(call), call.flags)
+    except LayerlagError:  # a fused step can't run by itself
+        return layers
+    return replace(layers, engine_plan=plan, counted=[counted[step] for step in plan.steps])
 
 
 def _zero_channels(output: object, counts: Census) -> np.ndarray | None:

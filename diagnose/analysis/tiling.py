@@ -67,7 +67,7 @@ class _Tiler:
             if name in self._known and spec.shape is not None and None not in spec.shape:
                 self._known.declare(spec)
         self._followers = {
-            step.folded[0].proto.input[0]: step.folded
+            step.folded[0].proto.input[0]: list(itertools.takewhile(self._follows_in_parts, step.folded))
             for step in fold(plan.steps, graph, self._known)
             if step.folded
         }
@@ -78,6 +78,9 @@ class _Tiler:
         self._large = {name: constant for name, constant in graph.constants.items() if _is_large(constant)}
         # Those, and what can be made from them in parts, with the number of operators that takes.
         self._depths = dict.fromkeys(self._large, 0)
+
+    def _follows_in_parts(self, node: Node) -> bool:
+        return cut_through(node.proto, self._shapes(node.proto), -1) is not None
 
     def graph(self) -> Graph:
         # A product is split where its last follower stands, since their constants may be made in between.

@@ -5,30 +5,34 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from layerlag.diagnose.analysis.survey import Survey, projected_slowdown
+from layerlag.diagnose.analysis.survey import Survey
 from layerlag.diagnose.analysis.timing import ModelTime
 from layerlag.diagnose.options import PROBLEM_SLOWDOWN, Options
 from layerlag.diagnose.recipes import flush_recipe
 from layerlag.diagnose.render.text import counted, times
 from layerlag.diagnose.report.base import Finding
-from layerlag.diagnose.report.diagnosis import Cause
+from layerlag.diagnose.report.diagnosis import UNSETTLED, Cause
 from layerlag.diagnose.source import FileSource, Source
 from layerlag.diagnose.targets import Target
 from layerlag.diagnose.torch_module.source import ModuleSource
 
-# Between a hardware count at 8 lanes and a good simulation at 16.
-_MOST_HONEST_GAP = 2.5
+_NEGLIGIBLE = 0.1
 NO_WEIGHTS = (
     "This graph has no weights, so it ran on seeded ones: layout and times hold, subnormals are unknown."
 )
 
 
-def verdict(survey: Survey, causes: Sequence[Cause], target: Target, measured: float | None) -> str:
+def verdict(
+    survey: Survey, causes: Sequence[Cause], target: Target, measured: float | None, doubt: str | None
+) -> str:
     """One sentence. `measured` leads it, so pass it only where this host is really slowed."""
     slowdown = survey.slowdown(target)
     projection = f"a projected {times(slowdown)} on {target.name}"
+    if doubt:
+        return f"Whether subnormals slow this model can't be told: {doubt}."
     if not survey.subnormal_ops:
-        return "No arithmetic meets a subnormal" + (" in the layers that ran." if survey.partial else ".")
+        verb = "stalls on" if any(item.flags for item in survey.counted) else "meets"
+        return f"No arithmetic {verb} a subnormal" + (" in the layers that ran." if survey.partial else ".")
     if slowdown < PROBLEM_SLOWDOWN:
         return f"Subnormals are no problem: {counted(survey.subnormal_ops, 'operation')} cost {projection}."
     cost = f"a measured {times(measured)} here and {projection}" if measured else projection
@@ -36,6 +40,8 @@ def verdict(survey: Survey, causes: Sequence[Cause], target: Target, measured: f
 
 
 def _blame(causes: Sequence[Cause]) -> str:
+    if not causes:
+        return "for a reason that no layer shows alone"
     if causes[0].share > 0.5:
         return f"{'mostly ' if causes[0].share < 0.995 else ''}because of {describe_cause(causes[0])}"
     return f"with {counted(len(causes), 'cause')} led by {describe_cause(causes[0])}"
@@ -101,7 +107,7 @@ def stored_finding(survey: Survey, stored: dict[str, int], causes: Sequence[Caus
     """Says that stored subnormals which cause nothing are harmless, since `scan` could only suspect them."""
     guilty = {cause.tensor for cause in causes}
     idle = {name: count for name, count in stored.items() if name not in guilty}
-    if not idle or survey.partial:
+    if not idle or survey.partial or survey.unplaced > _NEGLIGIBLE * survey.subnormal_ops:
         return []
     message = (
         f"{counted(sum(idle.values()), 'stored subnormal')} in {counted(len(idle), 'tensor')} "
@@ -131,20 +137,26 @@ def uncounted_finding(engine: str, time: ModelTime, projected: float) -> list[Fi
     ]
 
 
-def hardware_finding(survey: Survey, hardware_ops: int | None, target: Target, engine: str) -> list[Finding]:
-    """Where `--exact` shows a problem that the simulation missed."""
-    slowdown = projected_slowdown(target, hardware_ops or 0, survey.clean_seconds(target))
-    missed = (hardware_ops or 0) > _MOST_HONEST_GAP * survey.subnormal_ops
-    if not missed or slowdown < PROBLEM_SLOWDOWN:
+def unplaced_finding(survey: Survey, target: Target, engine: str) -> list[Finding]:
+    """Where the hardware counts much more in the whole model than its layers show."""
+    if survey.unplaced <= _NEGLIGIBLE * survey.subnormal_ops:
         return []
-    message = (
-        f"The hardware counted {counted(hardware_ops or 0, 'subnormal operation')}, a projected "
-        f"{times(slowdown)} on {target.name}, and the layers explain only {survey.subnormal_ops:,}."
-    )
-    fix = f"Try `layerlag clean --threshold 1e-15`, or turn on flush-to-zero:\n{flush_recipe(engine)}"
     return [
-        Finding(kind="subnormal", code="uncounted-subnormals", severity="problem", message=message, fix=fix)
+        Finding(
+            kind="subnormal",
+            code="uncounted-subnormals",
+            severity="problem" if survey.slowdown(target) >= PROBLEM_SLOWDOWN else "note",
+            message=f"{counted(survey.unplaced, 'subnormal operation')} happen in the whole model "
+            "and in none of its layers alone, so their cause is unknown.",
+            fix=f"Try `layerlag clean --threshold 1e-15`, or turn on flush-to-zero:\n{flush_recipe(engine)}",
+        )
     ]
+
+
+def doubt_finding(doubt: str | None, engine: str) -> list[Finding]:
+    fix = f"Diagnose with --exact on x86-64 Linux, or turn on flush-to-zero:\n{flush_recipe(engine)}"
+    finding = Finding(kind="subnormal", code=UNSETTLED, severity="suspect", message=f"{doubt}.", fix=fix)
+    return [finding] if doubt else []
 
 
 def clean_command(source: Source, weights: Path, options: Options) -> str:

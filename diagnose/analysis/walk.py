@@ -129,7 +129,10 @@ class Walk:
                 if variation in self._differences.get(name, ())
             }
             activations = ChainMap({name: change.value for name, change in changed.items()}, self._live)
-            call = self._call(step, activations, ChainMap(dict(variation.thresholds), self._thresholds))
+            try:
+                call = self._call(step, activations, ChainMap(dict(variation.thresholds), self._thresholds))
+            except LayerlagError:  # the layer refuses a zero there, as Resize does for a scale
+                continue
             path = (*min((change.path for change in changed.values()), key=len, default=()), step.layer)
             yield Variant(variation, call, path)
             for name in needed if variation not in self._dropped else ():

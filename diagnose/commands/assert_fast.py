@@ -64,7 +64,6 @@ def _failure(report: Diagnosis, limit: float) -> list[str]:
         f"  cause {cause.tensor} ({cause.kind}, {percent(cause.share)}): {' → '.join(cause.path)}"
         for cause in report.causes[:_MOST_NAMED]
     ]
-    fix = next(
-        finding.fix for finding in report.findings if finding.code == f"subnormal-{report.causes[0].kind}"
-    )
+    code = f"subnormal-{report.causes[0].kind}" if report.causes else "uncounted-subnormals"
+    fix = next(finding.fix for finding in report.findings if finding.code == code)
     return [*lines, *f"Fix: {fix}".splitlines()]

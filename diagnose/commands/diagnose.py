@@ -10,7 +10,7 @@ from layerlag.diagnose.engines.worker import run_in_worker
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
 from layerlag.diagnose.options import DEFAULT_THRESHOLD, Options
 from layerlag.diagnose.render.text import counted
-from layerlag.diagnose.report.diagnosis import Diagnosis
+from layerlag.diagnose.report.diagnosis import UNSETTLED, Diagnosis
 from layerlag.diagnose.source import Source, file_source, is_module
 from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
 from layerlag.kernels.errors import LayerlagError
@@ -95,7 +95,9 @@ def _diagnose(source: Source, options: Options, machine: Machine) -> Diagnosis:
 
 
 def require_complete(report: Diagnosis, override: str) -> None:
-    """A diagnosis that left out a layer with weights is no all-clear."""
+    """A diagnosis that left out a layer with weights, or can't tell, is no all-clear."""
+    if doubt := next((finding.message for finding in report.findings if finding.code == UNSETTLED), None):
+        raise LayerlagError(f"{report.model}: this is no all-clear. {doubt} To accept that, add {override}.")
     if missed := [layer for layer in report.skipped if layer.has_weights]:
         first = report.skipped[0]
         raise LayerlagError(

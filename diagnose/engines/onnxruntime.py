@@ -5,7 +5,7 @@ import time
 import numpy as np
 import onnxruntime
 
-from layerlag.diagnose.engines.ort_session import Session, case_model, open_session, runtime_message
+from layerlag.diagnose.engines.ort_session import Session, as_feed, case_model, open_session, runtime_message
 from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
 from layerlag.diagnose.graph import Feeds
 from layerlag.kernels.fpmode import Flags, Flush, flags_raised_by, flush_mode
@@ -14,7 +14,7 @@ from layerlag.kernels.fpmode import Flags, Flush, flags_raised_by, flush_mode
 class SessionRunner:
     def __init__(self, session: Session, feeds: Feeds, flush: bool) -> None:
         self._session = session
-        self._feeds = {spec.name: feeds[spec.name] for spec in session.get_inputs()}
+        self._feeds = {spec.name: as_feed(feeds[spec.name]) for spec in session.get_inputs()}
         self._mode = Flush.ON if flush else Flush.OFF
         self._outputs: list[np.ndarray] = []
 

@@ -13,11 +13,14 @@ from onnx import helper, numpy_helper
 from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
 from layerlag.diagnose.engines.worker import means_no_memory
 from layerlag.diagnose.graph import Graph, to_onnx, values_read
+from layerlag.diagnose.scratch import scratch_folder
 from layerlag.kernels.floatbits import BFLOAT16
 from layerlag.kernels.fpmode import flush_mode, get_flush
 
 Session = Any
 _LARGEST_INLINE = 4096
+# The first two leave the arithmetic as it is, and the third would give two stored tensors one name.
+_NEEDLESS_PASSES = ("ConvActivationFusion", "GemmActivationFusion", "ConstantSharing")
 
 
 def session_options(optimise: bool = True, threads: int = 1, hoard: bool = True) -> Any:
@@ -31,16 +34,30 @@ def session_options(optimise: bool = True, threads: int = 1, hoard: bool = True)
     return options
 
 
-def open_session(model: onnx.ModelProto | Path, options: Any = None) -> Session:
-    """Raises CannotRun where the runtime rejects the model."""
+def open_session(model: onnx.ModelProto | Path, options: Any = None, without: Sequence[str] = ()) -> Session:
+    """`without` names optimisation passes. Raises CannotRun where the runtime rejects the model."""
     source = str(model) if isinstance(model, Path) else model.SerializeToString()
     with flush_mode(get_flush()):  # a process's first session sets the mode of its thread
         try:
             return onnxruntime.InferenceSession(
-                source, options or session_options(), providers=["CPUExecutionProvider"], enable_fallback=0
+                source,
+                options or session_options(),
+                providers=["CPUExecutionProvider"],
+                enable_fallback=0,
+                disabled_optimizers=list(without),
             )
         except Exception as error:
             raise CannotRun(runtime_message(error)) from None
+
+
+def optimised(model: onnx.ModelProto) -> onnx.ModelProto:
+    """What the runtime makes of the model on any CPU, so without its blocked layout. Raises CannotRun."""
+    options = session_options(hoard=False)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    with scratch_folder() as folder:
+        options.optimized_model_filepath = str(folder / "optimised.onnx")
+        open_session(model, options, _NEEDLESS_PASSES)
+        return onnx.load(options.optimized_model_filepath)
 
 
 def runtime_message(error: Exception) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import onnx
@@ -34,10 +34,13 @@ class LayerCase:
         return self.constants.get(name, self.feeds.get(name))
 
     def clamped(self, threshold: float) -> "LayerCase":
+        def clamped(value: Any) -> Any:
+            return [*map(clamped, value)] if isinstance(value, list) else clamp(value, threshold)
+
         return replace(
             self,
-            constants={name: clamp(value, threshold) for name, value in self.constants.items()},
-            feeds={name: clamp(value, threshold) for name, value in self.feeds.items()},
+            constants={name: clamped(value) for name, value in self.constants.items()},
+            feeds={name: clamped(value) for name, value in self.feeds.items()},
         )
 
 

@@ -13,6 +13,8 @@ from layerlag.probes.machine import Machine
 Basis = Literal["hardware", "simulated", "estimated"]
 Mode = Literal["as-is", "ftz", "clamp"]
 Side = Literal["slow", "fast"]
+# The code of the finding that says that there is no verdict.
+UNSETTLED = "unsettled-subnormals"
 
 
 @dataclass(frozen=True, kw_only=True)

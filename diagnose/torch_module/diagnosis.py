@@ -10,13 +10,14 @@ from layerlag.diagnose.formats import open_model
 from layerlag.diagnose.graph import Feeds
 from layerlag.diagnose.options import PROBLEM_SLOWDOWN, Options
 from layerlag.diagnose.progress import announce
-from layerlag.diagnose.render.text import counted, times
+from layerlag.diagnose.render.text import times
 from layerlag.diagnose.report.diagnosis import Diagnosis
 from layerlag.diagnose.source import Source
 from layerlag.diagnose.torch_module.capture import Capture, capturing, outputs_of
 from layerlag.diagnose.torch_module.stored import stored_module
 from layerlag.diagnose.torch_module.timing import ModuleTime, time_module
 from layerlag.probes.counting import count_subnormal_ops
+from layerlag.probes.trap.tally import Reading
 
 _WHOSE_TIMES = "Layer and model times are eager torch's. Any advice was measured on its graph in onnxruntime."
 
@@ -39,7 +40,8 @@ def diagnose_stored_module(factory: str, weights: Path, options: Options) -> Dia
 
 
 def _diagnose(capture: Capture, source: Source, options: Options) -> Diagnosis:
-    report = diagnose_source(source, capture.worker_options(options))
+    exact = [_count(capture, sample.feeds) for sample in capture.samples.samples if options.exact]
+    report = diagnose_source(source, replace(capture.worker_options(options), exact_counts=exact))
     samples, counts = capture.samples, report.inputs.subnormal_ops
     shown = samples.samples[counts.index(max(counts))]
     labels = [sample.source for sample in samples.samples]
@@ -47,7 +49,7 @@ def _diagnose(capture: Capture, source: Source, options: Options) -> Diagnosis:
     report = replace(report, format="torch", inputs=inputs, notes=[*samples.notes, *report.notes])
     if options.measure:
         report = _with_times(report, time_module(capture, shown.feeds, report.summary.subnormal_ops > 0))
-    return _with_hardware_count(report, capture, shown.feeds) if options.exact else report
+    return report
 
 
 def _with_times(report: Diagnosis, time: ModuleTime) -> Diagnosis:
@@ -71,14 +73,8 @@ def _with_times(report: Diagnosis, time: ModuleTime) -> Diagnosis:
     return replace(report, summary=summary, layers=layers, notes=[*report.notes, _WHOSE_TIMES])
 
 
-def _with_hardware_count(report: Diagnosis, capture: Capture, feeds: Feeds) -> Diagnosis:
+def _count(capture: Capture, feeds: Feeds) -> Reading:
     announce("Counting in hardware")
     with count_subnormal_ops() as count:
         outputs_of(capture.module, capture.call, feeds)
-    note = (
-        f"In torch, the hardware counted {'at least ' if count.capped else ''}"
-        f"{counted(count.total, 'subnormal operation')} at this CPU's {report.machine.lanes} lanes."
-    )
-    return replace(
-        report, summary=replace(report.summary, hardware_ops=count.total), notes=[*report.notes, note]
-    )
+    return Reading(count.total, count.capped)

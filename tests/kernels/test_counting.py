@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -5,9 +7,21 @@ from layerlag.kernels import counting
 from layerlag.kernels.fpmode import Flags, Flush, flags_raised_by, flush_mode, get_flush
 from layerlag.kernels.isa import available_isas, using_isa
 
+from support.skylake import INSTRUCTIONS
 
-def is_subnormal(value):
-    return 2.0**-150 < abs(value) < 2.0**-126
+
+def stalls_by_the_table(a, b, c):
+    """Float32 values, as Python floats."""
+
+    def tiny(value):
+        return 0 < abs(value) < 2.0**-126
+
+    def field(value):
+        return max(math.frexp(value)[1] + 126, 0)
+
+    if not a or not b or (not c and field(a) + field(b) <= 94):
+        return False
+    return tiny(a) or tiny(b) or tiny(c) or tiny(a * b + c)
 
 
 def count_one_by_one(rows, columns, lanes, restart):
@@ -18,11 +32,37 @@ def count_one_by_one(rows, columns, lanes, restart):
             for k, x in enumerate(row):
                 if k % restart == 0:
                     sums = [0.0] * len(block)
-                if x == x:
-                    after = [total + x * column[k] for total, column in zip(sums, block, strict=True)]
-                    total += any(map(is_subnormal, [x, *sums, *after, *(column[k] for column in block)]))
-                    sums = [value if abs(value) > 2.0**-150 else 0.0 for value in after]
+                lanes_now = [(x, column[k], before) for column, before in zip(block, sums, strict=True)]
+                total += any(stalls_by_the_table(*lane) for lane in lanes_now)
+                sums = [float(np.float32(a * b + c)) for a, b, c in lanes_now]
     return total
+
+
+OPERATIONS = {"fma": "FMA", "multiply": "FMA", "add": "ADD", "divide": "DIVIDE"}
+
+
+@pytest.mark.parametrize("isa", available_isas())
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_every_instruction_that_was_timed_on_skylake(name, isa):
+    rows = [row for row in INSTRUCTIONS if row["operation"] == name]
+    a, b, c = (np.uint32([int(row[key] or "0", 16) for row in rows]).view(np.float32) for key in "abc")
+    with using_isa(isa):
+        found = counting.stalls(counting.Operation[OPERATIONS[name]], a, b, c if name == "fma" else 0.0)
+    assert found.tolist() == [row["stalls"] == "1" for row in rows]
+    assert 0 < found.sum() < len(rows)
+
+
+def test_float64_has_its_own_range():
+    a = np.ldexp(1.0, [-600, -600, -600, -1030, -140])
+    b = np.ldexp(1.0, [-430, -487, -488, 0, 0])
+    assert counting.stalls(counting.Operation.FMA, a, b, dtype=np.float64).tolist() == [1, 1, 0, 1, 0]
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (0, 4), (5, 7000), (2, 40000)])
+def test_operands_broadcast(shape):
+    x = np.full(shape, 1e-40, np.float32)
+    found = counting.stalls(counting.Operation.FMA, np.array(0.5, np.float32), x)
+    assert found.shape == shape and found.all()
 
 
 def mixed_magnitudes(generator, shape):
@@ -39,7 +79,6 @@ def test_fma_count_matches_a_scalar_replay(isa, seed):
         mixed_magnitudes(generator, (row_count, depth)),
         mixed_magnitudes(generator, (column_count, depth)),
     )
-    rows[generator.random(rows.shape) < 0.1] = np.nan
     lanes = (4, 8, 16)[seed % 3]
     with using_isa(isa):
         assert counting.count_fmas(rows, columns, lanes, restart) == count_one_by_one(

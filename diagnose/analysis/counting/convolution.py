@@ -5,10 +5,17 @@ import math
 import numpy as np
 
 from layerlag.diagnose.analysis.counting.layout import runs_blocked
-from layerlag.diagnose.analysis.counting.matrices import count_product, unpacked_restart
+from layerlag.diagnose.analysis.counting.matrices import ONE_ROW_LANES, count_product, unpacked_restart
 from layerlag.diagnose.analysis.counting.sampling import spread
 from layerlag.diagnose.analysis.steps import Call
-from layerlag.kernels.counting import count_fmas, count_lanewise, products_are_safe
+from layerlag.kernels.counting import (
+    Operation,
+    count_fmas,
+    count_lanewise,
+    count_vectors,
+    products_are_safe,
+    stalls,
+)
 
 _POINTWISE_RESTART = 128
 # Gathering an input value, or simulating a step in NumPy, takes as long as this many multiply-adds in C.
@@ -38,15 +45,15 @@ def count_conv_transpose(call: Call, lanes: int, budget: int) -> float:
 
 
 def _count_blocked(call: Call, lanes: int, affordable: int) -> float:
-    """Lanes run across filters. A sum covers one block of input channels, and skips the padding."""
+    """Lanes run across filters. A sum covers one block of input channels."""
     weights, groups = call.operand(1), call.step.attribute("group", 1)
     filters = weights.reshape(*weights.shape[:2], -1).transpose(0, 2, 1)  # [filter, tap, channel]
     positions = call.output.size // len(weights)
     chosen = spread(positions, affordable)
-    patches = _patches(call, chosen, np.nan)
+    patches = _patches(call, chosen)
     taps, channels = filters.shape[1:]
     if groups > 1 and channels == 1:
-        total = count_lanewise(patches.transpose(1, 0, 2), filters[:, :, 0].T, lanes, accumulates=True)
+        total = count_lanewise(patches.transpose(1, 0, 2), filters[:, :, 0].T, lanes)
         return total * positions / len(chosen)
     block = 1 if channels < lanes else lanes
     restart = _POINTWISE_RESTART if taps == 1 and block > 1 else taps * block
@@ -61,21 +68,29 @@ def _count_lowered(call: Call, lanes: int, affordable: int) -> float:
     """im2col and a matrix product for each group: lanes run across output positions."""
     weights, groups = call.operand(1), call.step.attribute("group", 1)
     area = math.prod(call.output.shape[2:])
+    one_row = len(weights) == groups
+    lanes = min(lanes, ONE_ROW_LANES) if one_row else lanes
     per_image = -(-area // lanes)
     vectors = len(call.output) * per_image
     chosen = spread(vectors, affordable // lanes)
     image, vector = np.divmod(chosen, per_image)
     positions = image[:, None] * area + np.minimum(vector[:, None] * lanes + np.arange(lanes), area - 1)
-    columns = _patches(call, positions.ravel(), 0).transpose(0, 2, 1).reshape(positions.size, groups, -1)
+    columns = _patches(call, positions.ravel()).transpose(0, 2, 1).reshape(positions.size, groups, -1)
     filters = weights.reshape(groups, len(weights) // groups, -1)
-    if filters.shape[1] == 1:  # the one-row kernel multiplies and adds separately
-        steps = columns.reshape(1, positions.size, -1).transpose(0, 2, 1)
-        total = count_lanewise(steps, filters.reshape(1, -1, 1), lanes, accumulates=False)
+    total: float
+    if one_row:
+        total = count_vectors(
+            stalls(Operation.FMA, columns.transpose(1, 2, 0), filters.swapaxes(1, 2)), lanes
+        )
+    elif area == 1:
+        total = sum(
+            count_product(filters[g], column[g, :, None], lanes, weights.size)
+            for column in columns[::lanes]
+            for g in range(groups)
+        )
     else:
         restart = unpacked_restart(filters.shape[2], area)
-        total = sum(
-            count_fmas(filters[g], columns[:, g], lanes, restart, rescales=True) for g in range(groups)
-        )
+        total = sum(count_fmas(filters[g], columns[:, g], lanes, restart, scale=1) for g in range(groups))
     return total * vectors / len(chosen)
 
 
@@ -83,12 +98,11 @@ def _by_block(values: np.ndarray, block: int) -> np.ndarray:
     """[row, tap, channel] as rows in the kernel's order: channel block, then tap, then channel."""
     rows, taps, channels = values.shape
     if spare := -channels % block:
-        zeros = np.where(np.isnan(values[:, :, :1]), values[:, :, :1], np.float32(0))
-        values = np.concatenate([values, np.repeat(zeros, spare, axis=2)], axis=2)
+        values = np.pad(values, [(0, 0), (0, 0), (0, spare)])
     return values.reshape(rows, taps, -1, block).transpose(0, 2, 1, 3).reshape(rows, -1)
 
 
-def _patches(call: Call, positions: np.ndarray, padding: float) -> np.ndarray:
+def _patches(call: Call, positions: np.ndarray) -> np.ndarray:
     """The inputs under the filter at some output positions, as [position, tap, channel]."""
     x, kernel, size = call.operand(0), call.operand(1).shape[2:], call.output.shape[2:]
     image, *origins = np.unravel_index(positions, (len(x), *size))
@@ -100,7 +114,7 @@ def _patches(call: Call, positions: np.ndarray, padding: float) -> np.ndarray:
         inside = inside & (index >= 0) & (index < length)
         flat = flat * length + np.clip(index, 0, length - 1)
     patches = x.reshape(*x.shape[:2], -1)[image[:, None], :, flat]
-    patches[~inside] = padding
+    patches[~inside] = 0
     return patches
 
 

@@ -1,4 +1,4 @@
-"""Estimates for layers whose inner arithmetic is not simulated. They give the order of magnitude."""
+"""The order of magnitude, for layers that are neither simulated nor within the trap's reach."""
 
 import math
 from typing import NamedTuple
@@ -6,15 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from layerlag.diagnose.analysis import operators
-from layerlag.diagnose.analysis.counting.elementwise import NARROW_BYTES, subnormal_mask
+from layerlag.diagnose.analysis.counting.elementwise import NARROW_BYTES
 from layerlag.diagnose.analysis.steps import Call
+from layerlag.diagnose.analysis.work import multiply_adds
 from layerlag.kernels import floatbits
-from layerlag.kernels.counting import count_vectors, holds_below, in_subnormal_range
+from layerlag.kernels.counting import count_vectors, holds_below
 from layerlag.kernels.fpmode import Flags
 
 _NARROW = NARROW_BYTES // 4
-# A smaller value's square rounds to zero.
-_LEAST_SQUARED = 2.0**-75
+# A smaller value's square underflows for free.
+_LEAST_SQUARED = 2.0**-79
 
 
 class _Profile(NamedTuple):
@@ -26,9 +27,9 @@ class _Profile(NamedTuple):
 
 
 _PROFILES = {
-    "Sigmoid": _Profile(None, 3, 10),
-    "Tanh": _Profile(None, 3, 10),
-    "Erf": _Profile(None, 2, 6),
+    "Sigmoid": _Profile(8, 3, 10),
+    "Tanh": _Profile(8, 3, 10),
+    "Erf": _Profile(8, 2, 6),
     "Gelu": _Profile(None, 8, 6),
     "Exp": _Profile(_NARROW, 5, 0),
     "Elu": _Profile(_NARROW, 3, 5),
@@ -49,10 +50,6 @@ _NORMALISATIONS = operators.names(
 
 def estimate(call: Call, lanes: int) -> float:
     op = call.step.op_type
-    if op == "Softmax":  # the kernels of different CPUs differ here, so this one's flags can't decide
-        return _softmax(call, lanes)
-    if not call.flags:
-        return 0
     if op in _PROFILES:
         made = _subnormal_vectors(call.output, _PROFILES[op].lanes or lanes)
         return max(activation_ops(op, call.operand(0), lanes), made)
@@ -71,17 +68,6 @@ def estimate(call: Call, lanes: int) -> float:
     return max(sum(getattr(output, "size", 1) for output in call.outputs.values()) // lanes, 1)
 
 
-def multiply_adds(call: Call) -> int:
-    """The work of a layer whose operator has no formula here, from the sizes of what it reads."""
-    op, arrays = call.step.op_type, call.arrays
-    largest = max((array.size for array in arrays), default=0)
-    matrices = [array for array in arrays if array.ndim >= 2 and floatbits.is_float(array.dtype)]
-    if len(matrices) >= 3 and any(word in op for word in ("Attention", "Conv", "Einsum", "Gemm", "MatMul")):
-        # For [m, k] × [k, n] = [m, n], the three sizes multiply to (m k n)².
-        return max(math.isqrt(matrices[0].size * matrices[1].size * matrices[-1].size), largest)
-    return largest
-
-
 def _by_reuse(call: Call, lanes: int, work: int) -> float:
     """Every value takes part in the same share of the work, so the array with the most subnormals decides."""
     shares = [_subnormal_vectors(array, lanes) * lanes / max(array.size, lanes) for array in call.arrays]
@@ -89,7 +75,11 @@ def _by_reuse(call: Call, lanes: int, work: int) -> float:
 
 
 def _subnormal_vectors(array: np.ndarray, lanes: int) -> int:
-    return count_vectors(subnormal_mask(array).reshape(-1), lanes) if holds_below(array, 0.0) else 0
+    if not holds_below(array, 0.0):
+        return 0
+    return count_vectors(
+        floatbits.nonzero_below(array, floatbits.smallest_normal(array.dtype)).ravel(), lanes
+    )
 
 
 def activation_ops(op: str, x: np.ndarray, lanes: int) -> int:
@@ -101,20 +91,3 @@ def activation_ops(op: str, x: np.ndarray, lanes: int) -> int:
         squares = floatbits.nonzero_below(x, floatbits.TINY) & ~floatbits.nonzero_below(x, _LEAST_SQUARED)
         total += profile.subnormal_square * count_vectors(squares.reshape(-1), lanes)
     return total
-
-
-def _softmax(call: Call, lanes: int) -> int:
-    """The multiply that ends the exponential, and the one that normalises."""
-    x = call.operand(0)
-    if x.dtype != np.float32 or not x.size or np.ptp(x) < 60:
-        return 0
-    if call.executor.opsets.get("", 13) < 13:  # then it covered every axis from `axis` on
-        rows = x.reshape(math.prod(x.shape[: call.step.attribute("axis", 1)]), -1).astype(np.float64)
-    else:
-        rows = np.moveaxis(x, call.step.attribute("axis", -1), -1).astype(np.float64)
-    shifted = rows - rows.max(axis=-1, keepdims=True)
-    # Only the AVX-512 exponential goes all the way down; the others give zero from here.
-    powers = np.where(shifted > (-np.inf if lanes >= 16 else -88.03), np.exp(shifted), 0)
-    made = in_subnormal_range(powers)
-    normalised = made | in_subnormal_range(powers / powers.sum(axis=-1, keepdims=True))
-    return count_vectors(made, lanes) + count_vectors(normalised, _NARROW)

@@ -43,7 +43,8 @@ def print_verdict(console: Console, report: Diagnosis) -> None:
     shapes = ", ".join("×".join(map(str, shape)) or "scalar" for shape in inputs.shapes.values())
     facts.add_row(plain("input", "dim"), plain(f"{source} ({shapes})"))
     if summary.subnormal_ops:
-        count = f"{counted(summary.subnormal_ops, 'subnormal operation')} a run, at {target.lanes} lanes"
+        lanes = target.lanes if summary.hardware_ops is None else report.machine.lanes
+        count = f"{counted(summary.subnormal_ops, 'subnormal operation')} a run, at {lanes} lanes"
         rate = f"{'an assumed' if target.assumed else 'its measured'} {target.ns_per_op:.3g} ns each"
         facts.add_row(plain("counted", "dim"), plain(count))
         facts.add_row(

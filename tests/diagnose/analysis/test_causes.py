@@ -9,6 +9,7 @@ from layerlag.diagnose.analysis.executor import Executor
 from layerlag.diagnose.analysis.study import Subject, study
 from layerlag.diagnose.options import Options
 from layerlag.diagnose.source import FileSource
+from layerlag.kernels.floatbits import clamp
 
 from support.networks import Net, decayed, hardware_count, host_target, normal, slope_net
 from support.real_models import real_model
@@ -28,12 +29,15 @@ def test_the_slope_is_blamed_and_not_the_slow_layers_weights(tmp_path):
 
 def test_shares_are_what_the_hardware_sees_removed(tmp_path):
     net = slope_net().add("conv3", "Conv", decayed(normal(16, 16, 1, 1), [4]))
-    causes = causes_of(net, tmp_path)
-    assert [cause.tensor for cause in causes] == ["prelu.w1", "conv3.w1"]
-    before = hardware_count(net.proto(), net.feeds)
-    weights = net.weights["conv3.w1"]
-    weights[np.abs(weights) < 1e-30] = 0
-    assert 1 - hardware_count(net.proto(), net.feeds) / before == pytest.approx(causes[1].share, abs=0.02)
+    shares = {cause.tensor: cause.share for cause in causes_of(net, tmp_path)}
+    before, removed = hardware_count(net.proto(), net.feeds), {}
+    for name in ("prelu.w1", "conv3.w1"):
+        stored = net.weights[name]
+        net.weights[name] = np.where(np.abs(stored) < 1e-30, np.float32(0), stored)
+        removed[name] = 1 - hardware_count(net.proto(), net.feeds) / before
+        net.weights[name] = stored
+    assert shares == pytest.approx(removed, abs=0.02)
+    assert list(shares.values()) == sorted(shares.values(), reverse=True)
 
 
 def test_the_tensor_with_the_most_subnormals_need_not_be_a_cause(tmp_path):
@@ -110,7 +114,12 @@ def test_many_guilty_tensors_cost_a_few_runs(tmp_path, monkeypatch):
     assert len(runs) < 6 * len(net.nodes)
 
 
-def test_the_ocr_models_first_cause():
+def test_the_ocr_models_first_cause_is_what_the_hardware_sees_removed():
     folder = real_model("onnx-ppocr-v4-rec")
-    causes = assert_fast(folder, folder / "inputs.npz", np.inf).causes
-    assert [cause.tensor for cause in causes[:2]] == ["conv2d_180.w_0", "conv2d_176.w_0"]
+    first = assert_fast(folder, folder / "inputs.npz", np.inf, target=host_target()).causes[0]
+    model, feeds = onnx.load(next(folder.glob("*.onnx"))), dict(np.load(folder / "inputs.npz"))
+    before = hardware_count(model, feeds)
+    (tensor,) = (node.attribute[0].t for node in model.graph.node if node.output[0] == first.tensor)
+    tensor.CopyFrom(numpy_helper.from_array(clamp(numpy_helper.to_array(tensor), 1e-8)))
+    assert first.tensor == "conv2d_180.w_0"
+    assert 1 - hardware_count(model, feeds) / before == pytest.approx(first.removed_alone, abs=0.03)

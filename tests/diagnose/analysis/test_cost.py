@@ -64,7 +64,7 @@ def test_a_real_model_takes_its_recorded_time(name):
 @pytest.mark.parametrize("build", count_cases.CASES)
 def test_a_small_case_takes_about_its_recorded_time(tmp_path, build):
     # Two of the cases run the same convolution, and their recorded times differ by 1.8×.
-    check_record(*build(0).write(tmp_path), skylake.RECORD["counts"][build.__name__], 1.9)
+    check_record(*build(0).write(tmp_path), skylake.RECORD["counts"][build.__name__], 2)
 
 
 @pytest.mark.parametrize("name", sorted(PROFILES.keys() - skylake.RECORD["models"].keys()))

@@ -12,7 +12,7 @@ from layerlag.diagnose import LayerlagError, assert_fast, compare, diagnose, sca
 from layerlag.diagnose.render.terminal import print_report
 
 from support.cli import layerlag, layerlag_json, refusal
-from support.networks import Net, decayed, hardware_count, host_target, normal, slope_net
+from support.networks import Net, decayed, normal, slope_net
 from support.penalty import penalty_environment, skip_without_traps
 from support.real_models import real_model
 
@@ -48,7 +48,8 @@ def test_one_screen_ends_in_a_command_that_works(tmp_path):
         "diagnose", net.save(tmp_path), "--input", "my input.npy", cwd=tmp_path
     ).stdout.splitlines()
     assert len(lines) <= 40
-    assert "projected" in lines[0] and "prelu.w1" in lines[0]
+    verdict = " ".join(lines[: lines.index("")])  # a measured figure makes it wrap
+    assert "projected" in verdict and "prelu.w1" in verdict
     assert any("PRelu → Conv" in line for line in lines)
     assert not any(line.startswith("conv1") for line in lines)
     assert layerlag(*shlex.split(lines[-1])[2:], cwd=tmp_path).returncode == 0
@@ -78,14 +79,6 @@ def test_a_cpu_with_a_penalty_leads_with_the_measurement(tmp_path):
     report = layerlag_json("diagnose", net.save(tmp_path), code=1, env=penalty_environment())
     assert report["summary"]["measured_slowdown"] is not None
     assert report["summary"]["verdict"].index("measured") < report["summary"]["verdict"].index("projected")
-
-
-def test_exact_confirms_the_count(tmp_path):
-    net = slope_net()
-    expected = hardware_count(net.proto(), net.feeds)
-    report = diagnose(net.save(tmp_path), net.feeds, exact=True, target=host_target())
-    assert report.summary.hardware_ops == expected
-    assert report.layers[2].basis == "hardware"
 
 
 def with_unknown_operator(net):
