@@ -27,8 +27,8 @@ ESTIMATE_SLACK = 10
 _PIECE = 1 << 16
 # The exponents of ordinary outputs. Below them lies what decay leaves, and above them masks and outliers.
 _ORDINARY = range(-26, 6)
-# Times the least normal number, this is 1e-30 in float32.
-_NEGLIGIBLE = 8.5e7
+# Times the least normal number, this is 5e-29 in float32: a sum of subnormal products is a millionth of it.
+_NEGLIGIBLE = 2.0**32
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,14 @@ def compare_outputs(samples: Sequence[Sample], before: Iterable[Any], after: Ite
     then held to the typical size that it has on the first of the user's inputs.
     """
     changes: list[tuple[float, str]] = []
-    usual: list[float] = []
+    usual: list[tuple[float, float]] = []
     identical = True
     for sample, a, b in zip(samples, before, after, strict=True):
         if a is not None:
-            usual = usual if changes else [typical(output) for output in a]
-            change = element_change(a, b or [], usual if sample.source in GENERATED else ())
+            usual = usual if changes else [(typical(output), negligible(output)) for output in a]
+            scale = GENERATED.get(sample.source)
+            sizes = [] if scale is None else [max(size, least * scale) for size, least in usual]
+            change = element_change(a, b or [], sizes)
             changes.append((change, sample.source))
             identical = identical and same_bits(a, b or [])
     if not changes:
@@ -92,9 +94,10 @@ def typical(output: Any) -> float:
     return min(_below_median(counts, zeros), _below_median(ordinary, 0) if ordinary else 1.0)
 
 
-def negligible(output: np.ndarray) -> float:
+def negligible(output: Any) -> float:
     """The scale of an output that is mostly zeros."""
-    least = floatbits.smallest_normal(output.dtype) if output.itemsize == 8 else floatbits.SMALLEST_NORMAL
+    wide = getattr(output, "dtype", None) == np.float64
+    least = floatbits.smallest_normal(output.dtype) if wide else floatbits.SMALLEST_NORMAL
     return min(least * _NEGLIGIBLE, _largest(output))
 
 

@@ -32,6 +32,8 @@ from layerlag.diagnose.graph import Feeds, values_read
 from layerlag.diagnose.progress import tracked
 
 Scope = MutableMapping[str, Envelope]
+# With fewer nonzero elements than this on the sample, the median may be zero on the next input.
+_NEARLY_HALF = 0.55
 
 
 def unproven(plan: Plan, feeds: Feeds, thresholds: Thresholds, tolerance: float) -> dict[str, str]:
@@ -156,7 +158,9 @@ class _Tracer:
             self._lose(list(output.errors), name)
             return
         usual = min(typical(output.value), float(np.median(output.low)))
-        scale = np.maximum(output.least, max(usual, negligible(output.value)))
+        if np.count_nonzero(output.value) < _NEARLY_HALF * output.value.size:
+            usual = 0.0
+        scale = np.maximum(output.least, max(usual, negligible(output.value) / ESTIMATE_SLACK))
         changes = {tensor: np.where(error > 0, error / scale, 0) for tensor, error in output.errors.items()}
         worst = {tensor: float(change.max()) for tensor, change in changes.items()}
         # The boldest go first, until the rest are within the limit together.

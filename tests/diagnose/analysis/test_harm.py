@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from layerlag.diagnose import clean, scan
+from layerlag.diagnose import LayerlagError, clean, scan
 from layerlag.diagnose.analysis.outputs import element_change
 
 from support.cleaning_cases import CASES, closed_gate, harm, masked_logit, packed_bits
 from support.cli import layerlag_json
+from support.decayed_nets import ORDINARY
 from support.gated_graphs import HIDDEN, maze
 from support.networks import Net, decayed, hardware_count, normal, session, stored
 
@@ -116,3 +117,24 @@ def test_packed_bits_in_a_graph_are_left(tmp_path):
     net.add("unread", "Mul", bits.reshape(32, 1, 32)).add("y", "Relu", of="fc")
     report = clean(net.save(tmp_path), tmp_path / "out.onnx", threshold=1e-30)
     assert [change.tensor for change in report.changes] == ["fc.w1"]
+
+
+@pytest.mark.parametrize(("factor", "changed"), [(1e-38, ["fc.w1"]), (1e-25, [])])
+def test_an_output_of_mostly_zeros_may_lose_only_subnormal_noise(tmp_path, factor, changed):
+    net = Net(normal(16, 32, scale=30)).add("fc", "MatMul", decayed(normal(32, 32), np.s_[:, :4], factor))
+    net.add("y", "Relu").add("most", "Mul", np.float32(np.arange(32) < 12))
+    try:
+        report = clean(net.save(tmp_path), tmp_path / "out.onnx", net.feeds, threshold=factor * 100)
+    except LayerlagError as error:
+        assert not changed and "of its size" in str(error)
+    else:
+        assert [change.tensor for change in report.changes] == changed != []
+
+
+@pytest.mark.parametrize("factor", [1e-39, 1e-20])
+@pytest.mark.parametrize("build", ORDINARY)
+def test_ordinary_decay_is_cleaned_in_full(tmp_path, build, factor):
+    case = build(0, factor)
+    report = cleaned_without_harm(case, tmp_path)
+    assert report.withheld == []
+    assert hardware_count(case.model, case.unseen) > hardware_count(tmp_path / "out.onnx", case.unseen) == 0
