@@ -1,4 +1,4 @@
-"""Envelopes of If, Loop and Scan: both branches, and any number of trips."""
+"""Envelopes of the operators that hold graphs: both branches of an If, and any number of a loop's trips."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ import onnx
 from layerlag.diagnose.analysis.drift.envelope import ZERO, Envelope, Origin, either, fitted, observed
 from layerlag.diagnose.analysis.steps import attribute
 from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.graph import rename_values
 
 OPERATORS = frozenset({"If", "Loop", "Scan"})
 # Takes a body, its arguments and whether to tie sizes to the sample's, and gives its results.
@@ -41,6 +42,25 @@ def control_flow(node: onnx.NodeProto, operands: Mapping[str, Envelope], run: Ru
     return results[:count] + [
         x.across() if axis else x for x, axis in zip(results[count:], stacked, strict=True)
     ]
+
+
+def function_body(call: onnx.NodeProto, function: onnx.FunctionProto) -> onnx.GraphProto:
+    """The function as a subgraph, with the call's attributes and less the inputs that it leaves out."""
+    passed = [name for name, given in zip(function.input, call.input, strict=False) if given]
+    inputs, outputs = (
+        [onnx.ValueInfoProto(name=name) for name in names] for names in (passed, function.output)
+    )
+    body = onnx.GraphProto(node=function.node, input=inputs, output=outputs)
+    attributes = {entry.name: entry for entry in (*function.attribute_proto, *call.attribute)}
+    for node in body.node:
+        rename_values(node, {name: "" for name in function.input if name not in passed})
+        for entry in [entry for entry in node.attribute if entry.ref_attr_name]:
+            if (name := entry.name) and entry.ref_attr_name in attributes:
+                entry.CopyFrom(attributes[entry.ref_attr_name])
+                entry.name = name
+            else:
+                node.attribute.remove(entry)
+    return body
 
 
 def _any_slice(x: Envelope, axis: int) -> Envelope:

@@ -46,6 +46,7 @@ def unproven(plan: Plan, feeds: Feeds, thresholds: Thresholds, tolerance: float)
 class _Tracer:
     def __init__(self, plan: Plan, thresholds: Thresholds, limit: float) -> None:
         self._plan, self._thresholds, self._limit = plan, thresholds, limit
+        self._functions = {(f.domain, f.name, f.overload): f for f in plan.graph.functions}
         self._reasons: dict[str, str] = {}
 
     def trace(self, feeds: Feeds) -> dict[str, str]:
@@ -80,7 +81,10 @@ class _Tracer:
         operands = {name: self._operand(name, scope) for name in values_read(node)}
         outputs = self._plan.executor.run(node, {name: x.value for name, x in operands.items()}).outputs
         values = list(outputs.values())
-        if standard_op(node) in control.OPERATORS:
+        if (
+            standard_op(node) in control.OPERATORS
+            or (node.domain, node.op_type, node.overload) in self._functions
+        ):
             results = self._control_flow(node, layer, operands, values, anchored)
         else:
             results = rules.envelopes(node, operands, values, self._plan.executor)
@@ -100,7 +104,13 @@ class _Tracer:
         anchored: bool,
     ) -> list[Envelope]:
         try:
-            results = control.control_flow(node, operands, partial(self._body, layer, operands, anchored))
+            if function := self._functions.get((node.domain, node.op_type, node.overload)):
+                arguments = [operands[name] for name in node.input if name]
+                results = self._body(
+                    layer, {}, anchored, control.function_body(node, function), arguments, True
+                )
+            else:
+                results = control.control_flow(node, operands, partial(self._body, layer, operands, anchored))
         except (CannotRun, NodeFailed):  # as a branch for inputs of another shape does
             return [unbounded(value, operands.values()) for value in values]
         used = [result for result, name in zip(results, node.output, strict=False) if name]
@@ -120,7 +130,7 @@ class _Tracer:
         scope = ChainMap(local, dict(outer))
         for node in body.node:
             self._advance(node, layer, scope, anchored and outer_anchored)
-        return [scope[value.name] for value in body.output]
+        return [self._operand(value.name, scope) for value in body.output]
 
     def _operand(self, name: str, scope: Scope) -> Envelope:
         if name in scope:

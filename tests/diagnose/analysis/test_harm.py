@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+from onnx import AttributeProto, helper, numpy_helper
 
 from layerlag.diagnose import LayerlagError, clean, scan
 from layerlag.diagnose.analysis.outputs import element_change
@@ -19,7 +20,9 @@ def cleaned_without_harm(case, folder, **options):
     model, inputs = case.write(folder)
     report = clean(model, folder / "out.onnx", inputs, **options)
     for feeds in (case.inputs, case.unseen):
-        assert harm(*(session(path).run(None, feeds) for path in (model, folder / "out.onnx"))) < 1e-4
+        before, after = (session(path).run(None, feeds) for path in (model, folder / "out.onnx"))
+        unmasked = before[0] > -5e3  # where most are masked, the median is a mask
+        assert max(harm(before, after), harm([before[0][unmasked]], [after[0][unmasked]])) < 1e-4
     return report
 
 
@@ -41,6 +44,24 @@ def test_generated_graphs_lose_their_dead_channels_and_nothing_else(tmp_path, se
 
 def test_a_users_threshold_leaves_what_a_closed_gate_hides(tmp_path):
     assert cleaned_without_harm(closed_gate(0), tmp_path, threshold=1e-30).changes == []
+
+
+@pytest.mark.parametrize(("gain", "changed"), [(1e37, 0), (1, 1)])
+def test_a_gate_inside_a_function_is_seen(tmp_path, gain, changed):
+    case = closed_gate(0)
+    graph = case.model.graph
+    graph.initializer[-1].CopyFrom(numpy_helper.from_array(np.float32(gain), graph.initializer[-1].name))
+    inner = graph.node[2:]
+    made = [node.output[0] for node in inner]
+    read = sorted({name for node in inner for name in node.input} - {*made})
+    function = helper.make_function("local", "Gated", read, made[-1:], inner, case.model.opset_import)
+    function.attribute.append("over")
+    function.node[1].attribute[0].CopyFrom(AttributeProto(name="axes", ref_attr_name="over", type="INTS"))
+    case.model.functions.append(function)
+    case.model.opset_import.add(domain="local", version=1)
+    del graph.node[2:], graph.value_info[:]
+    graph.node.append(helper.make_node("Gated", read, made[-1:], domain="local", over=[1]))
+    assert len(cleaned_without_harm(case, tmp_path).changes) == changed
 
 
 def test_a_slowdown_that_is_left_fails_the_command(tmp_path):
