@@ -114,6 +114,7 @@ class _Trace:
                     )
                 for culprit, share in self._shares(evidence, variants, culprits):
                     evidence.removed[culprit] = 1 - share
+            del call, variants  # before the next step makes its outputs
 
     def _leave_each_alone(self) -> None:
         culprits = {Variation(name, {name: 0.0}): _Culprit("weight", name) for name in self._tensors}
@@ -131,6 +132,7 @@ class _Trace:
                 evidence.paths.update(origins)
                 for culprit, share in self._shares(evidence, variants, culprits):
                     evidence.caused[culprit] = max(share - evidence.residue, 0)
+            del call, variants
 
     @staticmethod
     def _shares(

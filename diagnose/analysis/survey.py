@@ -116,6 +116,7 @@ def survey(
                 _zero_channels(call.output, counts),
             )
         )
+        del call, arrays, _  # before the next step makes its outputs
     plan = _without(plan, failures) if failures else plan
     result = Survey(plan, feeds, readings, values, plan, readings)
     exposed.update(item.step for item in result.affected)

@@ -7,6 +7,7 @@ into ordinary sums within a layer or two, so hundreds of variations cost little 
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 import numpy as np
 
@@ -95,6 +96,7 @@ class Walk:
                 yield call, variants
                 for _ in variants:  # later steps need them, whether or not the caller looked
                     pass
+                del call, variants  # or the step's inputs would outlive the next step
             for name in step.activations:
                 if last_use[name] is step:
                     self._live.pop(name, None)
@@ -161,7 +163,7 @@ class Walk:
 
 def calls(plan: Plan, feeds: Feeds, stage: str) -> Iterator[Call]:
     """One run, with no variations."""
-    return (call for call, _ in Walk(plan, feeds, stage))
+    return map(itemgetter(0), Walk(plan, feeds, stage))
 
 
 def _small_differences(a: Value, b: Value) -> int:

@@ -114,12 +114,14 @@ def test_many_guilty_tensors_cost_a_few_runs(tmp_path, monkeypatch):
     assert len(runs) < 6 * len(net.nodes)
 
 
-def test_the_ocr_models_first_cause_is_what_the_hardware_sees_removed():
+def test_the_ocr_models_causes_are_what_the_hardware_sees_removed():
     folder = real_model("onnx-ppocr-v4-rec")
-    first = assert_fast(folder, folder / "inputs.npz", np.inf, target=host_target()).causes[0]
-    model, feeds = onnx.load(next(folder.glob("*.onnx"))), dict(np.load(folder / "inputs.npz"))
-    before = hardware_count(model, feeds)
-    (tensor,) = (node.attribute[0].t for node in model.graph.node if node.output[0] == first.tensor)
-    tensor.CopyFrom(numpy_helper.from_array(clamp(numpy_helper.to_array(tensor), 1e-8)))
-    assert first.tensor == "conv2d_180.w_0"
-    assert 1 - hardware_count(model, feeds) / before == pytest.approx(first.removed_alone, abs=0.03)
+    causes = assert_fast(folder, folder / "inputs.npz", np.inf, target=host_target()).causes[:2]
+    path, feeds = next(folder.glob("*.onnx")), dict(np.load(folder / "inputs.npz"))
+    before = hardware_count(path, feeds)
+    assert {cause.tensor for cause in causes} == {"conv2d_180.w_0", "conv2d_117.w_0"}
+    for cause in causes:
+        model = onnx.load(path)
+        (tensor,) = (node.attribute[0].t for node in model.graph.node if node.output[0] == cause.tensor)
+        tensor.CopyFrom(numpy_helper.from_array(clamp(numpy_helper.to_array(tensor), 1e-8)))
+        assert 1 - hardware_count(model, feeds) / before == pytest.approx(cause.removed_alone, abs=0.03)
