@@ -25,7 +25,7 @@ _FP_MODES = {Flush.OFF: "ieee", Flush.RESULTS: "ftz", Flush.OPERANDS: "daz", Flu
 
 
 @dataclass(frozen=True, kw_only=True)
-class Device:
+class DeviceLabel:
     engine: str
     name: str
 
@@ -39,7 +39,7 @@ class Machine:
     ns_per_op: float  # extra, for a multiply or FMA that stalls
     gflops: float
     gb_per_second: float
-    devices: list[Device] = field(default_factory=list)  # only `layerlag machine` looks for them
+    devices: list[DeviceLabel] = field(default_factory=list)  # only `layerlag machine` looks for them
     isa: str = ""
     fp_mode: str = "ieee"  # of the calling thread
     cores: int | None = None

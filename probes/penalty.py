@@ -15,7 +15,7 @@ _SAMPLE_SECONDS = 2e-4
 
 
 @dataclass(frozen=True)
-class Case:
+class RuleCase:
     operation: Operation
     operand: str
     values: tuple[float, float, float]
@@ -24,47 +24,47 @@ class Case:
 
 # The two underflows of each operation lie on either side of the rule's edge, one exponent apart.
 CASES = (
-    Case("multiply", "subnormal operand", (_SUBNORMAL, 1e10, 0), True),
-    Case("multiply", "subnormal result", (1e-20, 1e-20, 0), True),
-    Case("multiply", "underflow to zero", (2.0**-80, 2.0**-79, 0), True),
-    Case("multiply", "deep underflow", (2.0**-80, 2.0**-80, 0), False),
-    Case("multiply", "subnormal times zero", (_SUBNORMAL, 0, 0), False),
-    Case("multiply", "subnormal times infinity", (_SUBNORMAL, math.inf, 0), False),
-    Case("multiply float64", "underflow to zero", (2.0**-544, 2.0**-543, 0), True),
-    Case("multiply float64", "deep underflow", (2.0**-544, 2.0**-544, 0), False),
-    Case("fma", "subnormal operand", (_SUBNORMAL, 1.25, 1.75), True),
-    Case("fma", "subnormal accumulator", (1.5, 1.25, _SUBNORMAL), True),
-    Case("fma", "subnormal result", (1e-20, 1e-20, 0), True),
-    Case("fma", "underflow to zero", (2.0**-80, 2.0**-79, 0), True),
-    Case("fma", "deep underflow", (2.0**-80, 2.0**-80, 0), False),
-    Case("fma", "deep underflow onto a subnormal", (2.0**-80, 2.0**-80, _SUBNORMAL), True),
-    Case("fma", "subnormal times zero", (_SUBNORMAL, 0, 1.75), False),
-    Case("fma", "zero onto a subnormal", (1.5, 0, _SUBNORMAL), False),
-    Case("divide", "subnormal operand", (_SUBNORMAL, 1e-10, 0), True),
-    Case("divide", "subnormal result", (1e-30, 1e10, 0), True),
-    Case("divide", "underflow to zero", (2.0**-80, 1.5 * 2.0**78, 0), True),
-    Case("divide", "deep underflow", (2.0**-80, 1.5 * 2.0**79, 0), False),
-    Case("divide", "zero over a subnormal", (0, _SUBNORMAL, 0), False),
-    Case("divide", "subnormal over zero", (_SUBNORMAL, 0, 0), False),
-    Case("divide float64", "underflow to zero", (2.0**-544, 1.5 * 2.0**542, 0), True),
-    Case("divide float64", "deep underflow", (2.0**-544, 1.5 * 2.0**543, 0), False),
-    Case("add", "subnormal result", (2e-38, -1.9e-38, 0), True),
-    Case("add", "subnormal operand", (_SUBNORMAL, 1.25, 0), False),
-    Case("add", "subnormal operand and result", (_SUBNORMAL, _SUBNORMAL, 0), False),
-    Case("subtract", "subnormal result", (2e-38, 1.9e-38, 0), True),
-    Case("sqrt", "subnormal operand", (_SUBNORMAL, 0, 0), True),
-    Case("scalef", "subnormal operand", (_SUBNORMAL, 40, 0), True),
-    Case("scalef", "subnormal result", (1.1, -135, 0), True),
-    Case("scalef", "deep underflow", (1.1, -200, 0), True),
-    Case("max", "subnormal operand", (_SUBNORMAL, 0, 0), False),
-    Case("compare", "subnormal operand", (_SUBNORMAL, 0, 0), False),
-    Case("round", "subnormal operand", (_SUBNORMAL, 0, 0), False),
-    Case("convert", "subnormal operand", (_SUBNORMAL, 0, 0), False),
-    Case("rcp14", "subnormal operand", (_SUBNORMAL, 0, 0), False),
+    RuleCase("multiply", "subnormal operand", (_SUBNORMAL, 1e10, 0), True),
+    RuleCase("multiply", "subnormal result", (1e-20, 1e-20, 0), True),
+    RuleCase("multiply", "underflow to zero", (2.0**-80, 2.0**-79, 0), True),
+    RuleCase("multiply", "deep underflow", (2.0**-80, 2.0**-80, 0), False),
+    RuleCase("multiply", "subnormal times zero", (_SUBNORMAL, 0, 0), False),
+    RuleCase("multiply", "subnormal times infinity", (_SUBNORMAL, math.inf, 0), False),
+    RuleCase("multiply float64", "underflow to zero", (2.0**-544, 2.0**-543, 0), True),
+    RuleCase("multiply float64", "deep underflow", (2.0**-544, 2.0**-544, 0), False),
+    RuleCase("fma", "subnormal operand", (_SUBNORMAL, 1.25, 1.75), True),
+    RuleCase("fma", "subnormal accumulator", (1.5, 1.25, _SUBNORMAL), True),
+    RuleCase("fma", "subnormal result", (1e-20, 1e-20, 0), True),
+    RuleCase("fma", "underflow to zero", (2.0**-80, 2.0**-79, 0), True),
+    RuleCase("fma", "deep underflow", (2.0**-80, 2.0**-80, 0), False),
+    RuleCase("fma", "deep underflow onto a subnormal", (2.0**-80, 2.0**-80, _SUBNORMAL), True),
+    RuleCase("fma", "subnormal times zero", (_SUBNORMAL, 0, 1.75), False),
+    RuleCase("fma", "zero onto a subnormal", (1.5, 0, _SUBNORMAL), False),
+    RuleCase("divide", "subnormal operand", (_SUBNORMAL, 1e-10, 0), True),
+    RuleCase("divide", "subnormal result", (1e-30, 1e10, 0), True),
+    RuleCase("divide", "underflow to zero", (2.0**-80, 1.5 * 2.0**78, 0), True),
+    RuleCase("divide", "deep underflow", (2.0**-80, 1.5 * 2.0**79, 0), False),
+    RuleCase("divide", "zero over a subnormal", (0, _SUBNORMAL, 0), False),
+    RuleCase("divide", "subnormal over zero", (_SUBNORMAL, 0, 0), False),
+    RuleCase("divide float64", "underflow to zero", (2.0**-544, 1.5 * 2.0**542, 0), True),
+    RuleCase("divide float64", "deep underflow", (2.0**-544, 1.5 * 2.0**543, 0), False),
+    RuleCase("add", "subnormal result", (2e-38, -1.9e-38, 0), True),
+    RuleCase("add", "subnormal operand", (_SUBNORMAL, 1.25, 0), False),
+    RuleCase("add", "subnormal operand and result", (_SUBNORMAL, _SUBNORMAL, 0), False),
+    RuleCase("subtract", "subnormal result", (2e-38, 1.9e-38, 0), True),
+    RuleCase("sqrt", "subnormal operand", (_SUBNORMAL, 0, 0), True),
+    RuleCase("scalef", "subnormal operand", (_SUBNORMAL, 40, 0), True),
+    RuleCase("scalef", "subnormal result", (1.1, -135, 0), True),
+    RuleCase("scalef", "deep underflow", (1.1, -200, 0), True),
+    RuleCase("max", "subnormal operand", (_SUBNORMAL, 0, 0), False),
+    RuleCase("compare", "subnormal operand", (_SUBNORMAL, 0, 0), False),
+    RuleCase("round", "subnormal operand", (_SUBNORMAL, 0, 0), False),
+    RuleCase("convert", "subnormal operand", (_SUBNORMAL, 0, 0), False),
+    RuleCase("rcp14", "subnormal operand", (_SUBNORMAL, 0, 0), False),
 )
 
 
-def host_cases() -> list[Case]:
+def host_cases() -> list[RuleCase]:
     """Those whose instruction the active instruction set has."""
     return [case for case in CASES if repeat_instruction(case.operation, (1, 1, 1), 1)]
 

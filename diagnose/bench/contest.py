@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from layerlag.diagnose.bench.plan import Plan
+from layerlag.diagnose.bench.plan import BenchPlan
 from layerlag.diagnose.report.bench import Case
 from layerlag.kernels.conv import reference, registry
 from layerlag.kernels.conv.operands import Convolution
@@ -21,7 +21,7 @@ _FEWEST_ROUNDS = 9
 
 
 @dataclass(frozen=True, kw_only=True)
-class Variant:
+class Entrant:
     name: str
     arm: Arm
     device: str
@@ -38,20 +38,20 @@ class Variant:
         return cls(name=name, arm=kernel.run, device=kernel.device, max_error=error, peak=peak, flops=flops)
 
     @classmethod
-    def on_engine(cls, engine: str, conv: Convolution, plan: Plan) -> Self:
+    def on_engine(cls, engine: str, conv: Convolution, plan: BenchPlan) -> Self:
         kernel = registry.prepare(engine, conv, plan.settings)
         expected = reference.convolve(conv)
         return cls.checked(engine, kernel, expected, flops=conv.shape.flops, peak=plan.peak_gflops(engine))
 
 
 def contest(
-    suite: str, name: str, baseline: tuple[str, Arm], variants: Sequence[Variant], repeats: int = 1
+    suite: str, name: str, baseline: tuple[str, Arm], variants: Sequence[Entrant], repeats: int = 1
 ) -> list[Case]:
     """Each call of an arm does its work `repeats` times. The cases give the time of one."""
     arms = {"baseline": baseline[1]} | {str(index): variant.arm for index, variant in enumerate(variants)}
     timings = time_paired(arms, budget=_BUDGET * _timed_share(arms.values()), min_rounds=_FEWEST_ROUNDS)
 
-    def case(arm: str, variant: Variant) -> Case:
+    def case(arm: str, variant: Entrant) -> Case:
         seconds, speedup = timings.seconds(arm) / repeats, timings.ratio("baseline", arm)
         rate = (variant.bytes or variant.flops or 0) / max(seconds, 1e-12) / 1e9
         return Case(

@@ -18,7 +18,7 @@ class NothingToMeasure(LayerlagError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class BenchPlan:
     machine: Machine
     layers: Sequence[ConvShape] = ()  # with none, each suite has its own
     engines: Sequence[str] = ()  # likewise

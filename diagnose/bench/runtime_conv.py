@@ -12,14 +12,14 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from layerlag.diagnose.engines.ort_session import (
+from layerlag.diagnose.base.scratch import scratch_folder
+from layerlag.diagnose.engines.onnxruntime.sessions import (
     Session,
     describe_value,
     make_model,
     open_session,
     session_options,
 )
-from layerlag.diagnose.scratch import scratch_folder
 from layerlag.kernels.conv.operands import Convolution
 from layerlag.kernels.conv.packing import aligned_zeros
 

@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from layerlag.diagnose.render.text import printable
+from layerlag.diagnose.base.wording import printable
 from layerlag.kernels.errors import LayerlagError
 
 # Each is a module here with a function `command`.

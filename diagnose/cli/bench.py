@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.bench.layers import parse_layer
 from layerlag.diagnose.bench.suites import SUITES
 from layerlag.diagnose.cli.destination import check_destinations, write_whole
@@ -19,8 +20,7 @@ from layerlag.diagnose.cli.output import (
     showing_progress,
 )
 from layerlag.diagnose.commands.bench import bench
-from layerlag.diagnose.render.text import counted
-from layerlag.diagnose.source import FileSource
+from layerlag.diagnose.formats.source import FileSource
 from layerlag.kernels.conv.registry import BACKENDS
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.gpu.tunings import cached_tunings, serialise

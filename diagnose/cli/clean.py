@@ -7,15 +7,15 @@ from typing import Annotated
 import typer
 
 from layerlag.diagnose import torch_module
-from layerlag.diagnose.changes import DEFAULT_TOLERANCE
 from layerlag.diagnose.cli import input_options as given
 from layerlag.diagnose.cli import output as out
 from layerlag.diagnose.cli import run_options as run
 from layerlag.diagnose.cli.module_option import ModuleOption, check_one_graph
 from layerlag.diagnose.commands.clean import clean_file
-from layerlag.diagnose.options import Options
-from layerlag.diagnose.source import FileSource
-from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
+from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.formats.source import FileSource
+from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
+from layerlag.diagnose.subnormals.cure.changes import DEFAULT_TOLERANCE
 from layerlag.kernels.errors import LayerlagError
 
 

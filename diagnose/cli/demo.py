@@ -8,7 +8,7 @@ import typer
 from layerlag.diagnose.cli import output as out
 from layerlag.diagnose.cli import run_options as run
 from layerlag.diagnose.commands.demo import demo
-from layerlag.diagnose.targets import DEFAULT_TARGET
+from layerlag.diagnose.report.targets import DEFAULT_TARGET
 
 
 def command(

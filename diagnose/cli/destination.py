@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from layerlag.diagnose.destinations import objection
+from layerlag.diagnose.base.destinations import objection
 from layerlag.kernels.errors import LayerlagError
 
 # What each flag writes, and how that begins. A command reads files that its command line never names, such

@@ -11,9 +11,9 @@ from layerlag.diagnose.cli import output as out
 from layerlag.diagnose.cli import run_options as run
 from layerlag.diagnose.cli.module_option import ModuleOption, check_one_graph
 from layerlag.diagnose.commands.diagnose import diagnose_source
-from layerlag.diagnose.options import DEFAULT_THRESHOLD, Options
-from layerlag.diagnose.source import FileSource
-from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
+from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options
+from layerlag.diagnose.formats.source import FileSource
+from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
 
 
 def command(

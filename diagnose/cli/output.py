@@ -14,10 +14,10 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from layerlag.diagnose.base.progress import listening
+from layerlag.diagnose.base.wording import printable
 from layerlag.diagnose.cli.destination import check_destinations, write_whole
-from layerlag.diagnose.progress import listening
 from layerlag.diagnose.render.terminal import print_report
-from layerlag.diagnose.render.text import printable
 from layerlag.diagnose.report.base import Report
 
 

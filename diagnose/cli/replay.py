@@ -7,8 +7,8 @@ import typer
 from layerlag.diagnose.cli import output as out
 from layerlag.diagnose.cli import run_options as run
 from layerlag.diagnose.commands.replay import replay
-from layerlag.diagnose.options import DEFAULT_THRESHOLD, Options
-from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
+from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options
+from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
 
 _LARGEST = 1 << 16
 

@@ -3,12 +3,12 @@
 from os import PathLike
 from typing import Any
 
+from layerlag.diagnose.base.wording import counted, percent, printable, times
 from layerlag.diagnose.commands.diagnose import diagnose_model, require_complete
+from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
-from layerlag.diagnose.options import PROBLEM_SLOWDOWN, Options
-from layerlag.diagnose.render.text import counted, percent, printable, times
 from layerlag.diagnose.report.diagnosis import Diagnosis
-from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
+from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
 from layerlag.kernels.errors import LayerlagError
 
 _MOST_NAMED = 3

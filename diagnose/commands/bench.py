@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from layerlag.diagnose.bench.plan import NothingToMeasure, Plan
+from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.base.wording import counted
+from layerlag.diagnose.bench.plan import BenchPlan, NothingToMeasure
 from layerlag.diagnose.bench.suites import SUITES, run_suite
 from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Shapes
-from layerlag.diagnose.progress import announce
-from layerlag.diagnose.render.text import counted
 from layerlag.diagnose.report.bench import Bench, Case
-from layerlag.diagnose.source import Source
 from layerlag.kernels.conv.protocol import Settings
 from layerlag.kernels.conv.reference import TOLERANCE
 from layerlag.kernels.conv.registry import BACKENDS
@@ -43,7 +43,7 @@ def bench(
         found, note = run_in_worker("bench", _model_layers, model, shape)
         layers, notes = [*layers, *found], [*notes, note]
     announce("Measuring this CPU")
-    plan = Plan(
+    plan = BenchPlan(
         machine=host_machine(),
         layers=list(dict.fromkeys(layers)),
         engines=list(dict.fromkeys(engines)),
@@ -89,7 +89,7 @@ def _model_layers(model: Source, shape: Shapes) -> tuple[list[ConvShape], str]:
     return heaviest_shapes(model, shape)
 
 
-def _open_devices(plan: Plan) -> None:
+def _open_devices(plan: BenchPlan) -> None:
     """So that a missing engine is an error at once, whichever suites would use it."""
     plan.devices()
 

@@ -7,20 +7,26 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from layerlag.diagnose.analysis.outputs import ESTIMATE_SLACK, Proof
-from layerlag.diagnose.changes import DEFAULT_TOLERANCE, Cleaned, can_clean, changes_made, packed_among
+from layerlag.diagnose.base.staging import check_destination, publish, staging
+from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
 from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.execution.options import Options, check_magnitude
+from layerlag.diagnose.execution.proof.outputs import ESTIMATE_SLACK, Proof
 from layerlag.diagnose.formats import open_checkpoint, write_cleaned
+from layerlag.diagnose.formats.source import FileSource, Source, file_source, is_module
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
-from layerlag.diagnose.model import Model
-from layerlag.diagnose.options import Options, check_magnitude
-from layerlag.diagnose.render.text import counted
+from layerlag.diagnose.model.network import Model
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.cleaning import Change, Cleaning, CleanSummary, Withheld
-from layerlag.diagnose.source import FileSource, Source, file_source, is_module
-from layerlag.diagnose.staging import check_destination, publish, staging
-from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
+from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
+from layerlag.diagnose.subnormals.cure.changes import (
+    DEFAULT_TOLERANCE,
+    Cleaned,
+    can_clean,
+    changes_made,
+    packed_among,
+)
 from layerlag.kernels import floatbits
 from layerlag.kernels.errors import LayerlagError
 
@@ -103,7 +109,7 @@ def clean_in_worker(
     tolerance: float = DEFAULT_TOLERANCE,
 ) -> Cleaned:
     # The analysis imports onnxruntime, which the caller's process must not.
-    from layerlag.diagnose.analysis.cleaning import clean_into
+    from layerlag.diagnose.subnormals.cure.search import clean_into
 
     return clean_into(source, options, threshold, out, prove, tolerance)
 

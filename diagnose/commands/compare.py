@@ -6,11 +6,11 @@ from os import PathLike
 from layerlag.diagnose.commands.diagnose import check_can_run
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, require
 from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options
+from layerlag.diagnose.formats.source import Source, file_source
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
-from layerlag.diagnose.options import DEFAULT_THRESHOLD, Options
 from layerlag.diagnose.report.diagnosis import Comparison
-from layerlag.diagnose.source import Source, file_source
-from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
+from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
 from layerlag.probes.machine import Machine, host_machine
 
 
@@ -51,7 +51,7 @@ def compare_sources(slow: Source, fast: Source, options: Options) -> Comparison:
 
 
 def _compare(slow: Source, fast: Source, options: Options, machine: Machine) -> Comparison:
-    from layerlag.diagnose.analysis import comparison  # imports onnxruntime
+    from layerlag.diagnose.commands.worker import comparison  # imports onnxruntime
 
     require(options.engines)
     return comparison.compare_sources(slow, fast, options, machine)

@@ -5,14 +5,14 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from layerlag.diagnose.base.scratch import scratch_folder
 from layerlag.diagnose.commands.clean import clean
 from layerlag.diagnose.commands.compare import compare
+from layerlag.diagnose.commands.demo_models import write_demo_pair
 from layerlag.diagnose.commands.diagnose import diagnose_model
-from layerlag.diagnose.demo_models import write_demo_pair
-from layerlag.diagnose.options import Options
+from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.report.diagnosis import Demo
-from layerlag.diagnose.scratch import scratch_folder
-from layerlag.diagnose.targets import resolve_target
+from layerlag.diagnose.report.targets import resolve_target
 from layerlag.kernels.errors import LayerlagError
 
 SYNTHETIC = (

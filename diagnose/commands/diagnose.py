@@ -5,14 +5,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, require
 from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options
+from layerlag.diagnose.formats.source import Source, file_source, is_module
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
-from layerlag.diagnose.options import DEFAULT_THRESHOLD, Options
-from layerlag.diagnose.render.text import counted
 from layerlag.diagnose.report.diagnosis import UNSETTLED, Diagnosis
-from layerlag.diagnose.source import Source, file_source, is_module
-from layerlag.diagnose.targets import DEFAULT_TARGET, resolve_target
+from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.machine import Machine, host_machine
 
@@ -86,8 +86,8 @@ def check_can_run(options: Options) -> None:
 
 def _diagnose(source: Source, options: Options, machine: Machine) -> Diagnosis:
     # The analysis imports onnxruntime, which the caller's process must not.
-    from layerlag.diagnose.analysis.diagnosis import diagnose_study
-    from layerlag.diagnose.analysis.study import Subject, study
+    from layerlag.diagnose.commands.worker.diagnosis import diagnose_study
+    from layerlag.diagnose.subnormals.worst_case import Subject, study
 
     require(options.engines)
     subject = Subject(source)

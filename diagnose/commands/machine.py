@@ -5,13 +5,13 @@ import json
 from dataclasses import replace
 from importlib.util import find_spec
 
+from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.worker import run_in_worker
-from layerlag.diagnose.progress import announce
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.machine import MachineReport
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.gpu import devices_by_engine
-from layerlag.probes.machine import Device, Machine, cache_path, host_machine, store
+from layerlag.probes.machine import DeviceLabel, Machine, cache_path, host_machine, store
 from layerlag.probes.penalty import Penalty
 
 _DETAILS = {
@@ -33,13 +33,13 @@ def machine(*, refresh: bool = False) -> MachineReport:
     return MachineReport(machine=host, verdict=_verdict(host), details=details, findings=_findings(host))
 
 
-def _devices(host: Machine) -> list[Device]:
+def _devices(host: Machine) -> list[DeviceLabel]:
     """A driver may change the FP mode or crash as it loads, so a worker looks for them."""
     labels = {"native": [f"CPU ({host.cpu})"]}
     if find_spec("pyopencl") or find_spec("cuda"):
         with contextlib.suppress(LayerlagError):
             labels |= run_in_worker("devices", devices_by_engine)
-    return [Device(engine=engine, name=name) for engine, names in labels.items() for name in names]
+    return [DeviceLabel(engine=engine, name=name) for engine, names in labels.items() for name in names]
 
 
 def _details(refresh: bool) -> dict[str, str]:

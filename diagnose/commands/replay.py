@@ -2,7 +2,7 @@
 
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
 from layerlag.diagnose.engines.worker import run_in_worker
-from layerlag.diagnose.options import Options
+from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.report.diagnosis import ReplayReport
 from layerlag.probes.machine import Machine, host_machine
 
@@ -19,6 +19,6 @@ def replay(
 def _replay(
     weight: str, activation: str, stride: int, pad: int, groups: int, options: Options, machine: Machine
 ) -> ReplayReport:
-    from layerlag.diagnose.analysis.saved_layer import replay_saved  # imports onnxruntime
+    from layerlag.diagnose.commands.worker.replay import replay_saved  # imports onnxruntime
 
     return replay_saved(weight, activation, stride, pad, groups, options, machine)

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from layerlag.diagnose import progress
-from layerlag.diagnose.formats.names import listed
+from layerlag.diagnose.base import progress
+from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.report.base import SEVERITIES
-from layerlag.diagnose.report.scan import FileScan, Scan, Skipped, Unreadable
+from layerlag.diagnose.report.scan import FileScan, ForeignModel, Scan, Unreadable
 from layerlag.diagnose.scanning.discovery import Job, discover
 from layerlag.diagnose.scanning.findings import file_findings, trend_findings
 from layerlag.diagnose.scanning.parallel import scan_here, scan_on_dask
@@ -49,7 +49,7 @@ def scan(
     errors = [item for item in (*found, *results) if isinstance(item, Unreadable)]
     read = {os.path.realpath(Path(file.path).parent / name) for file in files for name in file.companions}
     skipped = [
-        item for item in found if isinstance(item, Skipped) and os.path.realpath(item.path) not in read
+        item for item in found if isinstance(item, ForeignModel) and os.path.realpath(item.path) not in read
     ]
     if not files:
         unread = [f"{_not_read(skipped)}. Export to ONNX or safetensors."] if skipped else []
@@ -70,5 +70,5 @@ def require_complete(report: Scan, override: str) -> None:
         )
 
 
-def _not_read(skipped: Sequence[Skipped]) -> str:
+def _not_read(skipped: Sequence[ForeignModel]) -> str:
     return f"layerlag can't read {listed(f'{item.path} ({item.reason})' for item in skipped)}"

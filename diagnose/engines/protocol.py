@@ -7,8 +7,8 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import onnx
 
-from layerlag.diagnose.graph import Feeds
-from layerlag.diagnose.model import Model
+from layerlag.diagnose.model.network import Model
+from layerlag.diagnose.model.values import Feeds
 from layerlag.kernels.floatbits import clamp
 from layerlag.kernels.fpmode import Flags
 

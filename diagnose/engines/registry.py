@@ -28,9 +28,9 @@ class _Entry:
 
 
 ENGINES = {
-    "onnxruntime": _Entry("onnxruntime"),
-    "mxnet": _Entry("mxnet", library="mxnet"),
-    "torch": _Entry("torch", library="torch"),
+    "onnxruntime": _Entry("onnxruntime.engine"),
+    "mxnet": _Entry("mxnet.engine", library="mxnet"),
+    "torch": _Entry("torch.engine", library="torch"),
     "native": _Entry("kernels", "NATIVE"),
     "im2col": _Entry("kernels", "IM2COL"),
     "opencl": _Entry("kernels", "OPENCL", library="pyopencl", gpu=True),

@@ -21,8 +21,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from layerlag.diagnose import progress
-from layerlag.diagnose.scratch import scratch_folder
+from layerlag.diagnose.base import progress
+from layerlag.diagnose.base.scratch import scratch_folder
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flush, set_flush
 

@@ -11,10 +11,10 @@ from typing import IO
 
 import numpy as np
 
-from layerlag.diagnose.checkpoint import Extent
 from layerlag.diagnose.formats.extents import stream_extents
 from layerlag.diagnose.formats.limits import MAX_TENSORS, check_limit, damaged
 from layerlag.diagnose.formats.reader import Reader
+from layerlag.diagnose.model.checkpoint import Extent
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _DIRECTORY_ENTRY = struct.Struct("<28xHHH12x")

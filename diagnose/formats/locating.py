@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.folder import Folder, files_in, is_folder, without_parts
 from layerlag.diagnose.formats.identify import Identified, identify
 from layerlag.diagnose.formats.names import (
     is_named_like_a_shard,
     is_named_like_an_epoch,
-    listed,
     series_key,
     training_order,
 )

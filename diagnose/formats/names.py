@@ -1,7 +1,7 @@
 """Tensors' and files' names."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from pathlib import Path
 
 _SHARD = r"[0-9]+-of-[0-9]+"
@@ -20,11 +20,6 @@ def unique_name(name: str, taken: Container[str]) -> str:
         middle = (low + high) // 2
         low, high = (middle, high) if f"{name}#{middle}" in taken else (low, middle)
     return f"{name}#{high}"
-
-
-def listed(names: Iterable[object], most: int = 6) -> str:
-    words = [str(name) for name in names]
-    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
 
 
 def natural_key(path: Path) -> tuple[list[str | int], str]:

@@ -10,13 +10,14 @@ from typing import IO
 
 import numpy as np
 
-from layerlag.diagnose.checkpoint import CHUNK_BYTES, Checkpoint, Extent, Tensor
+from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats import archive
 from layerlag.diagnose.formats.archive import Member
 from layerlag.diagnose.formats.extents import copy_patched, gather, stored_tensor
 from layerlag.diagnose.formats.limits import damaged, truncated
-from layerlag.diagnose.formats.names import listed, unique_name
+from layerlag.diagnose.formats.names import unique_name
 from layerlag.diagnose.formats.npy import Header, read_header
+from layerlag.diagnose.model.checkpoint import CHUNK_BYTES, Checkpoint, Extent, Tensor
 from layerlag.kernels import floatbits
 
 

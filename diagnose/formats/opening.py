@@ -1,30 +1,23 @@
 """Opens a model, a checkpoint or one array, and writes a cleaned copy."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from layerlag.diagnose.checkpoint import Checkpoint
+from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.identify import identify
 from layerlag.diagnose.formats.locating import locate
-from layerlag.diagnose.formats.names import listed
+from layerlag.diagnose.model.checkpoint import Checkpoint
+from layerlag.diagnose.model.network import Model
 from layerlag.kernels.errors import LayerlagError
-
-if TYPE_CHECKING:
-    from layerlag.diagnose.model import Model
 
 
 def open_model(path: Path, graph: Path | None = None) -> Model:
     """`path` is a file, either file of a pair, a prefix or a folder. Reads no values."""
-    from layerlag.diagnose.model import Model  # imports onnx, which a scan does without
-
     located = locate(Path(path), Path(graph) if graph else None)
     weights = located.weights
     checkpoint = weights.format.weights.read(weights.path) if weights else None

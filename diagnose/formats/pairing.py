@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from itertools import chain
 
-from layerlag.diagnose.checkpoint import Role
+from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.folder import Folder, files_in
 from layerlag.diagnose.formats.identify import Identified, identify
-from layerlag.diagnose.formats.names import listed
+from layerlag.diagnose.model.checkpoint import Role
 from layerlag.kernels.errors import LayerlagError
 
 # Files whose names differ are a pair if the weights hold at least this share of what the graph reads.

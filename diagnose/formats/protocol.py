@@ -1,15 +1,11 @@
 """What a format's module provides. It must be cheap to import: telling a file's format imports them all."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from layerlag.diagnose.checkpoint import Checkpoint, Role
-
-if TYPE_CHECKING:
-    from layerlag.diagnose.model import Model
+from layerlag.diagnose.model.checkpoint import Checkpoint, Role
+from layerlag.diagnose.model.network import Model
 
 
 class WeightsFormat(Protocol):

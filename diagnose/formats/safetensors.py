@@ -13,7 +13,6 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from layerlag.diagnose.checkpoint import Checkpoint, Extent, Tensor
 from layerlag.diagnose.formats.extents import stored_tensor, write_patched
 from layerlag.diagnose.formats.limits import (
     MAX_TENSORS,
@@ -25,6 +24,7 @@ from layerlag.diagnose.formats.limits import (
     unknown_type,
 )
 from layerlag.diagnose.formats.reader import Reader, parse_json
+from layerlag.diagnose.model.checkpoint import Checkpoint, Extent, Tensor
 
 _DTYPES = {
     "BOOL": "?", "U8": "u1", "I8": "i1", "U16": "<u2", "I16": "<i2", "U32": "<u4", "I32": "<i4",

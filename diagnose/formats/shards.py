@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from layerlag.diagnose.checkpoint import Checkpoint
+from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.companions import companion
 from layerlag.diagnose.formats.identify import identify
 from layerlag.diagnose.formats.limits import MAX_TENSORS, check_limit, damaged
-from layerlag.diagnose.formats.names import listed
 from layerlag.diagnose.formats.reader import decode_text, parse_json, read_text
+from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.kernels.errors import LayerlagError
 
 _SNIFFED_BYTES = 1 << 20

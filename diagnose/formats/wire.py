@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerlag.diagnose.checkpoint import CHUNK_BYTES, Extent
 from layerlag.diagnose.formats.limits import damaged, truncated
 from layerlag.diagnose.formats.reader import Reader
+from layerlag.diagnose.model.checkpoint import CHUNK_BYTES, Extent
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 _WIDTHS = {FIXED32: 4, FIXED64: 8}

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerlag.diagnose.graph import InputSpec
 from layerlag.diagnose.inputs.options import ImageOptions
 from layerlag.diagnose.inputs.shapes import checked_size, fits, spelt
+from layerlag.diagnose.model.values import InputSpec
 from layerlag.kernels import floatbits
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flush, flush_mode

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from layerlag.diagnose.graph import InputSpec
 from layerlag.diagnose.inputs.options import ImageOptions
 from layerlag.diagnose.inputs.shapes import checked_size, spelt
+from layerlag.diagnose.model.values import InputSpec
 from layerlag.kernels.errors import LayerlagError
 
 # Pillow hands some other formats, such as EPS, to an outside program.

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerlag.diagnose.formats.names import listed
-from layerlag.diagnose.graph import InputSpec, Shape
+from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.inputs.fitting import Fitted, could_fit, fit, holds_pixels
 from layerlag.diagnose.inputs.options import ImageOptions, Inputs, Shapes
 from layerlag.diagnose.inputs.roles import role_of
 from layerlag.diagnose.inputs.samples import Sample, Samples
 from layerlag.diagnose.inputs.sequences import as_elements
 from layerlag.diagnose.inputs.shapes import inferred_shape, spelt, stated_shapes
-from layerlag.diagnose.inputs.sources import Source, sources
+from layerlag.diagnose.inputs.sources import GivenValues, sources
 from layerlag.diagnose.inputs.synthetic import synthesise
+from layerlag.diagnose.model.values import InputSpec, Shape
 from layerlag.kernels.errors import LayerlagError
 
 
@@ -65,7 +65,7 @@ def _empty_inputs(sample: Sample, specs: Sequence[InputSpec]) -> list[str]:
     return empty
 
 
-def _with_name(source: Source, specs: Mapping[str, InputSpec]) -> Source:
+def _with_name(source: GivenValues, specs: Mapping[str, InputSpec]) -> GivenValues:
     if "" not in source.values:
         return source
     value = source.values[""]
@@ -90,7 +90,7 @@ def _could_take(spec: InputSpec, value: np.ndarray | Path) -> bool:
     return takes_images(spec)
 
 
-def _parts(source: Source, specs: Mapping[str, InputSpec], image: ImageOptions) -> list[_Part]:
+def _parts(source: GivenValues, specs: Mapping[str, InputSpec], image: ImageOptions) -> list[_Part]:
     columns = [
         [_Part(source.label, {name: feed}) for feed in _feeds(value, specs[name], source.label, image)]
         for name, value in source.values.items()
@@ -146,7 +146,9 @@ def _completed(part: _Part, specs: Sequence[InputSpec], stated: Mapping[str, Sha
     return Sample(part.label, feeds, {name: f.conversions for name, f in part.feeds.items() if f.conversions})
 
 
-def _notes(given: Sequence[Source], specs: Mapping[str, InputSpec], image: ImageOptions) -> Iterator[str]:
+def _notes(
+    given: Sequence[GivenValues], specs: Mapping[str, InputSpec], image: ImageOptions
+) -> Iterator[str]:
     values = [(specs[name], value) for source in given for name, value in source.values.items()]
     has_images = any(isinstance(value, Path) for _, value in values)
     has_pixels = has_images or any(holds_pixels(v, spec) for spec, v in values if isinstance(v, np.ndarray))

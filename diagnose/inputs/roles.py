@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from layerlag.diagnose.graph import InputSpec
+from layerlag.diagnose.model.values import InputSpec
 
 Role = Literal["rate", "mask", "state", "position", "length", "size", "factor", "index", "signal"]
 

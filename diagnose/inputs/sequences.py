@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from layerlag.diagnose.graph import InputSpec
 from layerlag.diagnose.inputs.sources import sources
+from layerlag.diagnose.model.values import InputSpec
 
 _MOST_ELEMENTS = 1024
 _SYNTHETIC_ELEMENTS = 2

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.limits import MAX_ACTIVATION_BYTES, MAX_RANK
-from layerlag.diagnose.formats.names import listed
-from layerlag.diagnose.graph import InputSpec, Shape
 from layerlag.diagnose.inputs.options import Shapes, parse_lengths
 from layerlag.diagnose.inputs.roles import role_of
+from layerlag.diagnose.model.values import InputSpec, Shape
 from layerlag.kernels.errors import LayerlagError
 
 # 32 ms at 16 kHz, the usual frame of a streaming audio model.

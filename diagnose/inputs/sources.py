@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.folder import files_in, is_folder
 from layerlag.diagnose.formats.identify import UnknownFormatError, identify
-from layerlag.diagnose.formats.names import listed, natural_key
+from layerlag.diagnose.formats.names import natural_key
 from layerlag.diagnose.formats.opening import open_checkpoint, read_array, split_key
 from layerlag.diagnose.formats.registry import is_named_like_a_model
 from layerlag.kernels.errors import LayerlagError
@@ -19,7 +20,7 @@ _ARRAY_FORMATS = ("npy", "npz", "mxnet", "safetensors", "torch")
 
 
 @dataclass(frozen=True)
-class Source:
+class GivenValues:
     """Values that go together, by input name, or under "" for one with no name. A Path is an image."""
 
     label: str
@@ -27,7 +28,7 @@ class Source:
     unused: tuple[str, ...] = ()
 
 
-def sources(given: Any, names: Collection[str], name: str = "") -> Iterator[Source]:
+def sources(given: Any, names: Collection[str], name: str = "") -> Iterator[GivenValues]:
     if isinstance(given, str | os.PathLike):
         yield from _typed(os.fspath(given), names, name)
     elif isinstance(given, Mapping):
@@ -36,7 +37,7 @@ def sources(given: Any, names: Collection[str], name: str = "") -> Iterator[Sour
         for item in given:
             yield from sources(item, names)
     else:
-        yield Source("array", {name: _as_array(given)})
+        yield GivenValues("array", {name: _as_array(given)})
 
 
 def input_files(given: Any) -> Iterator[Path]:
@@ -67,7 +68,7 @@ def _as_array(given: Any) -> np.ndarray:
         raise LayerlagError(f"An input is not an array ({error}). Give a NumPy array or a path.") from None
 
 
-def _combined(given: Mapping[str, Any], names: Collection[str]) -> Source:
+def _combined(given: Mapping[str, Any], names: Collection[str]) -> GivenValues:
     if unknown := [key for key in given if key not in names]:
         raise LayerlagError(f"The model has no input {listed(unknown)}. Its inputs are {listed(names)}.")
     parts = {key: list(sources(value, names, key)) for key, value in given.items()}
@@ -75,10 +76,10 @@ def _combined(given: Mapping[str, Any], names: Collection[str]) -> Source:
         raise LayerlagError(
             f"{several[0]} is given several values. Give a list of dicts, one for each sample."
         )
-    return Source("arrays", {key: found[0].values[key] for key, found in parts.items()})
+    return GivenValues("arrays", {key: found[0].values[key] for key, found in parts.items()})
 
 
-def _typed(text: str, names: Collection[str], name: str) -> Iterator[Source]:
+def _typed(text: str, names: Collection[str], name: str) -> Iterator[GivenValues]:
     """`[NAME=]FILE[:KEY]`, where a file that exists wins over either reading."""
     path, key = split_key(text)
     if not name and not os.path.lexists(path) and "=" in text:
@@ -92,7 +93,7 @@ def _typed(text: str, names: Collection[str], name: str) -> Iterator[Source]:
             )
     if key is not None:
         name = name or (key if key in names else "")
-        yield Source(f"{path.name}:{key}", {name: read_array(text)})
+        yield GivenValues(f"{path.name}:{key}", {name: read_array(text)})
     elif is_folder(path):
         files = [file for file in sorted(files_in(path), key=natural_key) if _is_input(file)]
         if not files:
@@ -120,13 +121,13 @@ def _is_image(path: Path) -> bool:
     return path.is_file() and is_image(path)
 
 
-def _file(path: Path, names: Collection[str], name: str) -> Source:
+def _file(path: Path, names: Collection[str], name: str) -> GivenValues:
     try:
         is_arrays = _holds_arrays(path)
     except UnknownFormatError:
         is_arrays = False
     if not is_arrays and _is_image(path):
-        return Source(path.name, {name: path})
+        return GivenValues(path.name, {name: path})
     if not is_arrays:
         raise LayerlagError(
             f"{path} is not an input that layerlag reads. Give a .npy, .npz or .params file, or an image."
@@ -134,7 +135,7 @@ def _file(path: Path, names: Collection[str], name: str) -> Source:
     tensors = open_checkpoint(path).tensors
     if matched := [key for key in tensors if key == name or (key in names and not name)]:
         unused = tuple(key for key in tensors if key not in matched and not name)
-        return Source(path.name, {key: tensors[key].load() for key in matched}, unused)
+        return GivenValues(path.name, {key: tensors[key].load() for key in matched}, unused)
     if not tensors:
         raise LayerlagError(f"{path} holds no arrays of numbers. Give a file that does.")
     if len(tensors) != 1:
@@ -142,4 +143,4 @@ def _file(path: Path, names: Collection[str], name: str) -> Source:
             f"{path} has the keys {listed(tensors)}, and the model's inputs are {listed(names)}. "
             "Name the arrays after the inputs, or pick one with --input NAME=FILE:KEY."
         )
-    return Source(path.name, {name: next(iter(tensors.values())).load()})
+    return GivenValues(path.name, {name: next(iter(tensors.values())).load()})

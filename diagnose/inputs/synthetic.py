@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from layerlag.diagnose.graph import Feeds, InputSpec, Shape
 from layerlag.diagnose.inputs.roles import Role, role_of
 from layerlag.diagnose.inputs.samples import Sample
+from layerlag.diagnose.model.values import Feeds, InputSpec, Shape
 from layerlag.kernels import floatbits
 from layerlag.kernels.fpmode import Flush, flush_mode
 

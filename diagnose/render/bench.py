@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from layerlag.diagnose.render.text import duration, percent, times
+from layerlag.diagnose.base.wording import duration, percent, times
 from layerlag.diagnose.report.bench import Case
 
 # Each gives None where a case has no such figure.

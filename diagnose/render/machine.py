@@ -1,6 +1,6 @@
 """A machine in words, for the terminal and the page."""
 
-from layerlag.diagnose.render.text import counted
+from layerlag.diagnose.base.wording import counted
 from layerlag.probes.machine import Machine
 
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from layerlag.diagnose.graph import Skipped
+from layerlag.diagnose.model.values import Skipped
 from layerlag.diagnose.report.base import Report
 from layerlag.diagnose.report.cleaning import Cleaning
 from layerlag.diagnose.report.explanation import Explanation
-from layerlag.diagnose.targets import Target
+from layerlag.diagnose.report.targets import Target
 from layerlag.probes.machine import Machine
 
 Basis = Literal["hardware", "simulated", "estimated"]

@@ -48,7 +48,7 @@ class Unreadable:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Skipped:
+class ForeignModel:
     """A model in a format that layerlag doesn't read. `reason` says what the file is."""
 
     path: str
@@ -80,4 +80,4 @@ class Scan(Report):
     files: list[FileScan]
     errors: list[Unreadable] = field(default_factory=list)
     trends: list[Trend] = field(default_factory=list)
-    skipped: list[Skipped] = field(default_factory=list)
+    skipped: list[ForeignModel] = field(default_factory=list)

@@ -7,11 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from layerlag.diagnose.checkpoint import Checkpoint, Role, Tensor
 from layerlag.diagnose.formats.extents import stream_extents
 from layerlag.diagnose.formats.identify import Identified
 from layerlag.diagnose.formats.pairing import graph_roles
-from layerlag.diagnose.packing import is_packed
+from layerlag.diagnose.model.checkpoint import Checkpoint, Role, Tensor
+from layerlag.diagnose.model.packing import is_packed
 from layerlag.diagnose.report.scan import FileScan, TensorScan, Unreadable
 from layerlag.diagnose.scanning.discovery import Job
 from layerlag.diagnose.scanning.roles import is_suspect, tensor_role

@@ -13,7 +13,7 @@ from layerlag.diagnose.formats.identify import Identified, identify
 from layerlag.diagnose.formats.locating import named_graph, with_prefix
 from layerlag.diagnose.formats.names import natural_key
 from layerlag.diagnose.formats.pairing import Pairing, graph_roles
-from layerlag.diagnose.report.scan import Skipped, Unreadable
+from layerlag.diagnose.report.scan import ForeignModel, Unreadable
 from layerlag.kernels.errors import LayerlagError
 
 
@@ -29,7 +29,7 @@ class Job:
     obstacle: str | None = None
 
 
-Item = Job | Unreadable | Skipped
+Item = Job | Unreadable | ForeignModel
 
 
 class _Folders:
@@ -107,7 +107,9 @@ def _jobs(folder: Folder, folders: _Folders) -> list[Item]:
             graphs += [] if items else _file(graph, folders)
         except LayerlagError as error:
             graphs.append(Unreadable(path=str(graph.path), message=str(error)))
-    skipped = [Skipped(path=str(p), reason=what) for p in folder.unidentified if (what := foreign_model(p))]
+    skipped = [
+        ForeignModel(path=str(p), reason=what) for p in folder.unidentified if (what := foreign_model(p))
+    ]
     return [*items, *graphs, *skipped]
 
 

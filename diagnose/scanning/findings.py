@@ -3,8 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
-from layerlag.diagnose.formats.names import listed
-from layerlag.diagnose.render.text import counted, percent
+from layerlag.diagnose.base.wording import counted, listed, percent
 from layerlag.diagnose.report.base import Finding, Kind
 from layerlag.diagnose.report.scan import FileScan, TensorScan, Trend
 

@@ -9,7 +9,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from layerlag.diagnose import progress
+from layerlag.diagnose.base import progress
 from layerlag.diagnose.formats.identify import Identified
 from layerlag.diagnose.report.scan import FileScan, Unreadable
 from layerlag.diagnose.scanning.counting import Piece, scan_file

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from layerlag.diagnose.checkpoint import Role, Tensor
+from layerlag.diagnose.model.checkpoint import Role, Tensor
 from layerlag.kernels.census import Census
 
 _STATISTIC = re.compile(r"(running|moving)[_.]?(mean|var|variance)$|[._]_(mean|variance)$", re.IGNORECASE)

@@ -10,19 +10,19 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from layerlag.diagnose.analysis.outputs import compare_outputs, same_bits
+from layerlag.diagnose.base.progress import tracked
+from layerlag.diagnose.base.staging import check_destination, publish, staging
 from layerlag.diagnose.commands.clean import check_limits, clean_in_worker, judge
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
+from layerlag.diagnose.engines.torch.capture import Capture, capturing, outputs_of, summarise
+from layerlag.diagnose.engines.torch.stored import StoredModule, stored_module
+from layerlag.diagnose.engines.torch.tensors import stored_tensors, to_tensor
 from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.execution.proof.outputs import compare_outputs, same_bits
 from layerlag.diagnose.formats import open_model, write_cleaned
 from layerlag.diagnose.inputs import Sample
-from layerlag.diagnose.options import Options
-from layerlag.diagnose.progress import tracked
 from layerlag.diagnose.report.cleaning import Change, Cleaning
-from layerlag.diagnose.staging import check_destination, publish, staging
-from layerlag.diagnose.torch_module.capture import Capture, capturing, outputs_of, summarise
-from layerlag.diagnose.torch_module.stored import StoredModule, stored_module
-from layerlag.diagnose.torch_module.tensors import stored_tensors, to_tensor
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.floatbits import clamp
 from layerlag.probes.arrays import as_array

@@ -5,19 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.base.wording import times
 from layerlag.diagnose.commands.diagnose import check_can_run, diagnose_source
+from layerlag.diagnose.engines.torch.capture import Capture, capturing, outputs_of
+from layerlag.diagnose.engines.torch.stored import stored_module
+from layerlag.diagnose.engines.torch.timing import ModuleTime, time_module
+from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
 from layerlag.diagnose.formats import open_model
-from layerlag.diagnose.graph import Feeds
-from layerlag.diagnose.options import PROBLEM_SLOWDOWN, Options
-from layerlag.diagnose.progress import announce
-from layerlag.diagnose.render.text import times
+from layerlag.diagnose.formats.source import Source
+from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.report.diagnosis import Diagnosis
-from layerlag.diagnose.source import Source
-from layerlag.diagnose.torch_module.capture import Capture, capturing, outputs_of
-from layerlag.diagnose.torch_module.stored import stored_module
-from layerlag.diagnose.torch_module.timing import ModuleTime, time_module
 from layerlag.probes.counting import count_subnormal_ops
-from layerlag.probes.trap.tally import Reading
+from layerlag.probes.trap.tally import TrapCount
 
 _WHOSE_TIMES = "Layer and model times are eager torch's. Any advice was measured on its graph in onnxruntime."
 
@@ -73,8 +73,8 @@ def _with_times(report: Diagnosis, time: ModuleTime) -> Diagnosis:
     return replace(report, summary=summary, layers=layers, notes=[*report.notes, _WHOSE_TIMES])
 
 
-def _count(capture: Capture, feeds: Feeds) -> Reading:
+def _count(capture: Capture, feeds: Feeds) -> TrapCount:
     announce("Counting in hardware")
     with count_subnormal_ops() as count:
         outputs_of(capture.module, capture.call, feeds)
-    return Reading(count.total, count.capped)
+    return TrapCount(count.total, count.capped)

@@ -15,7 +15,7 @@ from layerlag.probes.trap.handlers import Scope, handlers
 from layerlag.probes.trap.threads import TASKS, work_check
 
 
-class Reading(NamedTuple):
+class TrapCount(NamedTuple):
     total: int = 0  # the instructions that stall (kernels/csrc/stall_rule.h)
     capped: bool = False
     first_library: str | None = None  # of the first stall, or failing that of the first in `met`
@@ -40,13 +40,13 @@ class Tally:
         self._request = cap, others_cap, on_first
         self._alone = alone
         self._handle: object = None
-        self._last = Reading()
+        self._last = TrapCount()
 
-    def read(self) -> Reading:
+    def read(self) -> TrapCount:
         if self._handle is None:
             return self._last
         total, capped, library, *rest = native.trap_read(self._handle)
-        return Reading(total, capped, library and os.fsdecode(library), *rest)
+        return TrapCount(total, capped, library and os.fsdecode(library), *rest)
 
     @contextmanager
     def running(self) -> Iterator[None]:

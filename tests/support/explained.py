@@ -4,11 +4,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from layerlag.diagnose.analysis.profile import profile
-from layerlag.diagnose.analysis.study import Subject, study
-from layerlag.diagnose.explain.profiled import Profiled
-from layerlag.diagnose.options import Options
-from layerlag.diagnose.source import file_source
+from layerlag.diagnose.advice.profiled import Profiled
+from layerlag.diagnose.engines.onnxruntime.profile import profile
+from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.formats.source import file_source
+from layerlag.diagnose.subnormals.worst_case import Subject, study
 from layerlag.probes.machine import Machine
 
 MACHINE = Machine(

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from layerlag.diagnose.graph import to_onnx
+from layerlag.diagnose.model.graph import to_onnx
 from layerlag.kernels.fpmode import flush_mode, get_flush
 
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from layerlag.diagnose.engines.mxnet import ENGINE
+from layerlag.diagnose.engines.mxnet.engine import ENGINE
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.formats import open_model
 

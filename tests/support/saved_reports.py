@@ -6,7 +6,7 @@ They stand for files that users keep: never regenerate them, as later releases m
 import json
 from pathlib import Path
 
-FOLDER = Path(__file__).parents[1] / "diagnose" / "reports" / "schema1"
+FOLDER = Path(__file__).parents[1] / "diagnose" / "report" / "schema1"
 COMMANDS = ("bench", "clean", "compare", "demo", "diagnose", "machine", "replay", "scan")
 HOSTILE = "<script>alert(1)</script>[/bold]\"'><img src=x>{{7*7}}\x1b[31m"
 _FIXED_WORDS = {

@@ -4,13 +4,13 @@ import time
 from dataclasses import replace
 from importlib import import_module
 
-from layerlag.diagnose.bench.plan import Plan, Results
+from layerlag.diagnose.bench.plan import BenchPlan, Results
 
 SUITES = ("conv", "depthwise", "backward-filter", "sparse", "tune", "census")
 _UNDISTURBED = 0.85
 
 
-def run_suite(name: str, plan: Plan) -> Results:
+def run_suite(name: str, plan: BenchPlan) -> Results:
     """Raises NothingToMeasure."""
     suite = import_module(f"{__name__}.{name.replace('-', '_')}")
     start, cpu_start = time.perf_counter(), time.process_time()

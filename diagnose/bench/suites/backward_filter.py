@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from layerlag.diagnose.base.progress import tracked
+from layerlag.diagnose.base.wording import times
 from layerlag.diagnose.bench import layers
-from layerlag.diagnose.bench.contest import Variant, contest, mean_speedup
-from layerlag.diagnose.bench.plan import NothingToMeasure, Plan, Results
-from layerlag.diagnose.progress import tracked
-from layerlag.diagnose.render.text import times
+from layerlag.diagnose.bench.contest import Entrant, contest, mean_speedup
+from layerlag.diagnose.bench.plan import BenchPlan, NothingToMeasure, Results
 from layerlag.diagnose.report.bench import Case
 from layerlag.kernels.conv import native, reference
 from layerlag.kernels.conv.operands import BackwardFilter
@@ -23,7 +23,7 @@ _LAYERS = tuple(
 )
 
 
-def run(plan: Plan) -> Results:
+def run(plan: BenchPlan) -> Results:
     tasks = [BackwardFilter.random(shape) for shape in plan.layers or _LAYERS if shape.depthwise]
     if not tasks:
         raise NothingToMeasure(
@@ -46,13 +46,13 @@ def _on_device(task: BackwardFilter, device: Device) -> Case:
     barrier = convolution.prepare_backward_filter(device, task, reduction="barrier")
     private = convolution.prepare_backward_filter(device, task, reduction="private")
     expected = reference.backward_filter(task)
-    variant = Variant.checked("private", private, expected, flops=task.shape.flops, peak=peak_gflops(device))
+    variant = Entrant.checked("private", private, expected, flops=task.shape.flops, peak=peak_gflops(device))
     return contest(_SUITE, str(task.shape), ("barrier", barrier.run), [variant])[0]
 
 
-def _on_cpu(task: BackwardFilter, plan: Plan) -> Case:
+def _on_cpu(task: BackwardFilter, plan: BenchPlan) -> Case:
     kernel, expected = native.prepare_backward_filter(task, plan.settings), reference.backward_filter(task)
-    variant = Variant.checked(
+    variant = Entrant.checked(
         "native", kernel, expected, flops=task.shape.flops, peak=plan.peak_gflops("native")
     )
     views = [seen for _, _, seen in reference.taps(task.shape, task.input)]

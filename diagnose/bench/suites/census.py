@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from layerlag.diagnose.bench.contest import Variant, contest
-from layerlag.diagnose.bench.plan import Plan, Results
-from layerlag.diagnose.progress import tracked
+from layerlag.diagnose.base.progress import tracked
+from layerlag.diagnose.bench.contest import Entrant, contest
+from layerlag.diagnose.bench.plan import BenchPlan, Results
 from layerlag.diagnose.report.bench import Case
 from layerlag.kernels import floatbits
 from layerlag.kernels.census import census
@@ -17,11 +17,11 @@ _ARRAYS = (("float32", 256 << 20), ("float64", 256 << 20), ("float16", 16 << 20)
 _PATTERN = 1 << 20
 
 
-def run(plan: Plan) -> Results:
+def run(plan: BenchPlan) -> Results:
     return Results([_measure(np.dtype(name), size, plan) for name, size in tracked(_ARRAYS, "census")], [])
 
 
-def _measure(dtype: np.dtype, size: int, plan: Plan) -> Case:
+def _measure(dtype: np.dtype, size: int, plan: BenchPlan) -> Case:
     smallest = floatbits.smallest_normal(dtype)
     pattern = np.random.default_rng(0).standard_normal(_PATTERN)
     pattern[::1000] *= smallest
@@ -33,7 +33,7 @@ def _measure(dtype: np.dtype, size: int, plan: Plan) -> Case:
         return int(np.count_nonzero((np.abs(values) < smallest) & (values != 0)))
 
     expected = with_numpy(pattern.astype(np.float64)) * copies
-    variant = Variant(
+    variant = Entrant(
         name="census",
         arm=stopwatch(lambda: census(array)),
         device=cpu_label(active_isa(), threads=1),

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from layerlag.diagnose.base.progress import tracked
+from layerlag.diagnose.base.wording import counted, times
 from layerlag.diagnose.bench import layers
-from layerlag.diagnose.bench.contest import Variant, contest, mean_speedup
-from layerlag.diagnose.bench.plan import Plan, Results
+from layerlag.diagnose.bench.contest import Entrant, contest, mean_speedup
+from layerlag.diagnose.bench.plan import BenchPlan, Results
 from layerlag.diagnose.bench.runtime_conv import RuntimeConv
-from layerlag.diagnose.progress import tracked
-from layerlag.diagnose.render.text import counted, times
 from layerlag.diagnose.report.bench import Case
 from layerlag.kernels.conv.operands import Convolution
 from layerlag.kernels.conv.shape import ConvShape
@@ -19,7 +19,7 @@ _FLOPS_PER_CALL = 100_000_000
 _MOST_REPEATS = 64
 
 
-def run(plan: Plan) -> Results:
+def run(plan: BenchPlan) -> Results:
     engines = plan.engines or ["native"]
     shapes = plan.layers or _LAYERS
     cases = {shape: _measure(shape, engines, plan) for shape in tracked(shapes, "conv")}
@@ -30,15 +30,15 @@ def run(plan: Plan) -> Results:
     return Results([case for row in cases.values() for case in row], conclusions)
 
 
-def _measure(shape: ConvShape, engines: Sequence[str], plan: Plan) -> list[Case]:
+def _measure(shape: ConvShape, engines: Sequence[str], plan: BenchPlan) -> list[Case]:
     conv = Convolution.random(shape)
     repeats = min(-(-_FLOPS_PER_CALL // shape.flops), _MOST_REPEATS)
     runtime = RuntimeConv(conv, plan.settings.threads, repeats)
-    variants = [_repeating(Variant.on_engine(engine, conv, plan), repeats) for engine in engines]
+    variants = [_repeating(Entrant.on_engine(engine, conv, plan), repeats) for engine in engines]
     return contest("conv", str(shape), ("onnxruntime", runtime.run), variants, repeats)
 
 
-def _repeating(variant: Variant, repeats: int) -> Variant:
+def _repeating(variant: Entrant, repeats: int) -> Entrant:
     """Both sides must find the caches equally warm."""
     return replace(variant, arm=lambda: sum(variant.arm() for _ in range(repeats)))
 

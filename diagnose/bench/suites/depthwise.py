@@ -3,11 +3,11 @@
 import statistics
 from dataclasses import replace
 
+from layerlag.diagnose.base.progress import tracked
+from layerlag.diagnose.base.wording import times
 from layerlag.diagnose.bench import layers
-from layerlag.diagnose.bench.contest import Variant, contest, mean_speedup
-from layerlag.diagnose.bench.plan import NothingToMeasure, Plan, Results
-from layerlag.diagnose.progress import tracked
-from layerlag.diagnose.render.text import times
+from layerlag.diagnose.bench.contest import Entrant, contest, mean_speedup
+from layerlag.diagnose.bench.plan import BenchPlan, NothingToMeasure, Results
 from layerlag.diagnose.report.bench import Case
 from layerlag.kernels.conv import registry
 from layerlag.kernels.conv.operands import Convolution
@@ -22,7 +22,7 @@ _LAYERS = (
 )
 
 
-def run(plan: Plan) -> Results:
+def run(plan: BenchPlan) -> Results:
     shapes = list(dict.fromkeys(replace(s, groups=1) for s in plan.layers or _LAYERS if s.kernel != (1, 1)))
     if not shapes:
         raise NothingToMeasure("The depthwise suite needs a layer with a kernel larger than 1×1.")
@@ -41,12 +41,12 @@ def run(plan: Plan) -> Results:
     return Results(cases + direct, conclusions)
 
 
-def _separable(shape: ConvShape, engine: str, plan: Plan) -> Case:
+def _separable(shape: ConvShape, engine: str, plan: BenchPlan) -> Case:
     pointwise = ConvShape(
         batch=shape.batch, channels=shape.channels, filters=shape.filters, size=shape.out_size, kernel=(1, 1)
     )
     first, second = (
-        Variant.on_engine(engine, Convolution.random(half), plan)
+        Entrant.on_engine(engine, Convolution.random(half), plan)
         for half in (_depthwise_half(shape), pointwise)
     )
     flops = _depthwise_half(shape).flops + pointwise.flops
@@ -62,10 +62,10 @@ def _separable(shape: ConvShape, engine: str, plan: Plan) -> Case:
     return contest("depthwise", f"{shape}, {engine}", ("dense", dense.run), [both])[0]
 
 
-def _direct(shape: ConvShape, plan: Plan) -> Case:
+def _direct(shape: ConvShape, plan: BenchPlan) -> Case:
     conv = Convolution.random(shape)
     lowered = registry.prepare("im2col", conv, plan.settings)
-    direct = replace(Variant.on_engine("native", conv, plan), name="direct")
+    direct = replace(Entrant.on_engine("native", conv, plan), name="direct")
     return contest("depthwise", str(shape), ("im2col", lowered.run), [direct])[0]
 
 

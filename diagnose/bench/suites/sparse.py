@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from layerlag.diagnose.base.progress import tracked
 from layerlag.diagnose.bench import layers
-from layerlag.diagnose.bench.contest import Variant, contest
-from layerlag.diagnose.bench.plan import Plan, Results
-from layerlag.diagnose.progress import tracked
+from layerlag.diagnose.bench.contest import Entrant, contest
+from layerlag.diagnose.bench.plan import BenchPlan, Results
 from layerlag.diagnose.report.bench import Case
 from layerlag.kernels.conv import native
 from layerlag.kernels.conv.operands import Convolution
@@ -17,7 +17,7 @@ _LAYERS = (layers.dense(128, 128, 28, 3), layers.dense(512, 512, 14, 1))
 _PERCENT_ZEROS = (0, 30, 50, 70, 80, 90, 95, 99)
 
 
-def run(plan: Plan) -> Results:
+def run(plan: BenchPlan) -> Results:
     cases, conclusions = [], []
     for shape in plan.layers or _LAYERS:
         conv = Convolution.random(shape)
@@ -38,14 +38,14 @@ def crossover(cases: Mapping[int, Case]) -> str:
     return f"the sparse kernel overtakes the dense one between {max(losses)}% and {min(wins)}% zeros."
 
 
-def _measure(conv: Convolution, zeros: int, plan: Plan) -> list[Case]:
+def _measure(conv: Convolution, zeros: int, plan: BenchPlan) -> list[Case]:
     scattered = _scatter_zeros(conv, zeros)
     dense = native.prepare(scattered, plan.settings)
     pairs = conv.shape.flops // conv.weight.size
-    sparse = Variant.on_engine("sparse", scattered, plan)
+    sparse = Entrant.on_engine("sparse", scattered, plan)
     variants = [replace(sparse, flops=pairs * int(np.count_nonzero(scattered.weight)))]
     if zeros and conv.shape.groups == 1:
-        narrower = Variant.on_engine("native", _remove_filters(conv, zeros), plan)
+        narrower = Entrant.on_engine("native", _remove_filters(conv, zeros), plan)
         variants.append(replace(narrower, name="pruned"))
     variants = [
         replace(v, theoretical_speedup=conv.shape.flops / v.flops if v.flops else None) for v in variants

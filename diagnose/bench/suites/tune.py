@@ -1,10 +1,10 @@
 """Tunes each layer on each device, caches the result, and then times it afresh against the default."""
 
+from layerlag.diagnose.base.progress import tracked
+from layerlag.diagnose.base.wording import counted, times
 from layerlag.diagnose.bench import layers
-from layerlag.diagnose.bench.contest import Variant, contest, mean_speedup
-from layerlag.diagnose.bench.plan import NothingToMeasure, Plan, Results
-from layerlag.diagnose.progress import tracked
-from layerlag.diagnose.render.text import counted, times
+from layerlag.diagnose.bench.contest import Entrant, contest, mean_speedup
+from layerlag.diagnose.bench.plan import BenchPlan, NothingToMeasure, Results
 from layerlag.diagnose.report.bench import Case
 from layerlag.kernels.conv import reference
 from layerlag.kernels.conv.operands import Convolution
@@ -18,7 +18,7 @@ from layerlag.kernels.gpu.tunings import Tuning, cache_file, remember
 _LAYERS = (layers.FACE_LAYER, layers.dense(512, 512, 14, 1), layers.depthwise(128, 56))
 
 
-def run(plan: Plan) -> Results:
+def run(plan: BenchPlan) -> Results:
     devices = plan.devices()
     if not devices:
         raise NothingToMeasure(
@@ -57,5 +57,5 @@ def _measure(device: Device, tuning: Tuning) -> Case:
     default = convolution.prepare(device, conv, launch=UNTUNED)
     tuned = convolution.prepare(device, conv, launch=tuning.launch)
     expected = reference.convolve(conv)
-    variant = Variant.checked("tuned", tuned, expected, flops=conv.shape.flops, peak=peak_gflops(device))
+    variant = Entrant.checked("tuned", tuned, expected, flops=conv.shape.flops, peak=peak_gflops(device))
     return contest("tune", str(conv.shape), ("default", default.run), [variant])[0]

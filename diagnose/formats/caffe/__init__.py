@@ -1,18 +1,13 @@
 """Caffe: a caffemodel for the weights, and a prototxt for the graph."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from layerlag.diagnose.checkpoint import Checkpoint, Role
 from layerlag.diagnose.formats.caffe.caffemodel import read, recognises
 from layerlag.diagnose.formats.caffe.prototxt import read_net, recognises_graph
 from layerlag.diagnose.formats.extents import write_patched as write
-
-if TYPE_CHECKING:
-    from layerlag.diagnose.model import Model
+from layerlag.diagnose.model.checkpoint import Checkpoint, Role
+from layerlag.diagnose.model.network import Model
 
 __all__ = ["graph_tensors", "read", "read_model", "recognises", "recognises_graph", "write"]
 
@@ -23,6 +18,6 @@ def graph_tensors(graph: Path) -> Mapping[str, Role]:
 
 
 def read_model(graph: Path, checkpoint: Checkpoint | None) -> Model:
-    from layerlag.diagnose.lowering.caffe.network import bind
+    from layerlag.diagnose.formats.caffe.lowering.network import bind
 
     return bind(read_net(graph), checkpoint)

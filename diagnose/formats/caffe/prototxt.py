@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from layerlag.diagnose.formats.caffe import text_format
+from layerlag.diagnose.formats.caffe.lowering.net import CaffeMessage, Net, NetInput, NetLayer
 from layerlag.diagnose.formats.limits import MAX_NODES, check_limit, damaged
+from layerlag.diagnose.formats.lowering.names import Names
 from layerlag.diagnose.formats.reader import decode_text, read_text
-from layerlag.diagnose.lowering.caffe.net import Message, Net, NetInput, NetLayer
-from layerlag.diagnose.lowering.names import Names
 from layerlag.kernels.errors import LayerlagError
 
 _BLANK = r"(?:\s|#[^\r\n]*+)*+"
@@ -70,7 +70,7 @@ def read_net(path: Path) -> Net:
     return Net(path, inputs, labels, _with_distinct_blobs(computing))
 
 
-def _layers(path: Path, net: Message) -> list[NetLayer]:
+def _layers(path: Path, net: CaffeMessage) -> list[NetLayer]:
     layers: list[NetLayer] = []
     for key in ("layer", "layers"):
         for message in net.messages(key):
@@ -87,11 +87,11 @@ def _layers(path: Path, net: Message) -> list[NetLayer]:
     return layers
 
 
-def _runs_at_test(layer: Message, net: Message) -> bool:
+def _runs_at_test(layer: CaffeMessage, net: CaffeMessage) -> bool:
     state = net.message("state")
     level, stages = state.integer("level", 0), set(state.texts("stage"))
 
-    def applies(rule: Message) -> bool:
+    def applies(rule: CaffeMessage) -> bool:
         return (
             rule.choice("phase", ("TRAIN", "TEST"), "TEST") == "TEST"
             and rule.integer("min_level", level) <= level <= rule.integer("max_level", level)
@@ -108,7 +108,7 @@ def _is_source(layer: NetLayer) -> bool:
     return not layer.bottoms and layer.type != "Parameter"
 
 
-def _header_inputs(net: Message) -> list[NetInput]:
+def _header_inputs(net: CaffeMessage) -> list[NetInput]:
     dims = net.integers("input_dim")
     shapes = [shape.integers("dim") for shape in net.messages("input_shape")]
     return _paired(net.texts("input"), shapes or [dims[at : at + 4] for at in range(0, len(dims), 4)])

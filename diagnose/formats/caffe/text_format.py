@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+from layerlag.diagnose.formats.caffe.lowering.net import CaffeMessage
 from layerlag.diagnose.formats.limits import MAX_NESTING, damaged
-from layerlag.diagnose.lowering.caffe.net import Message
 
 _TOKEN = re.compile(
     r"""(?P<blank>\s+|\#[^\r\n]*)
@@ -24,7 +24,7 @@ class _Token(NamedTuple):
     offset: int
 
 
-def parse(path: Path, text: str) -> Message:
+def parse(path: Path, text: str) -> CaffeMessage:
     return _Parser(path, text).message("", depth=0)
 
 
@@ -35,11 +35,11 @@ class _Parser:
         self._tokens = _tokens(text)
         self._next = next(self._tokens)
 
-    def message(self, closer: str, depth: int) -> Message:
+    def message(self, closer: str, depth: int) -> CaffeMessage:
         """Reads up to and including `closer`, which is empty for the end of the text."""
         if depth > MAX_NESTING:
             raise damaged(self._path, f"its braces are nested more than {MAX_NESTING} deep")
-        fields: dict[str, list[str | Message]] = {}
+        fields: dict[str, list[str | CaffeMessage]] = {}
         while not self._accept(closer):
             if self._next.kind != "word":
                 self._fail("a field's name")
@@ -48,16 +48,16 @@ class _Parser:
                 self._fail("a colon or a brace")
             values += self._list(depth) if self._accept("[") else [self._value(depth)]
             self._accept(",", ";")
-        return Message(fields)
+        return CaffeMessage(fields)
 
-    def _list(self, depth: int) -> list[str | Message]:
+    def _list(self, depth: int) -> list[str | CaffeMessage]:
         values = []
         while not self._accept("]"):
             values.append(self._value(depth))
             self._accept(",")
         return values
 
-    def _value(self, depth: int) -> str | Message:
+    def _value(self, depth: int) -> str | CaffeMessage:
         if self._next.text in _CLOSERS:
             return self.message(_CLOSERS[self._take().text], depth + 1)
         if self._next.kind == "word":

@@ -1,19 +1,14 @@
 """MXNet: a weights file, and a symbol in JSON. Neither needs MXNet to be installed."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from layerlag.diagnose.checkpoint import Checkpoint, Role
 from layerlag.diagnose.formats.extents import write_patched as write
+from layerlag.diagnose.formats.mxnet.lowering.variables import weight_roles
 from layerlag.diagnose.formats.mxnet.params import read, recognises
 from layerlag.diagnose.formats.mxnet.symbol import read_symbol, recognises_graph
-from layerlag.diagnose.lowering.mxnet.variables import weight_roles
-
-if TYPE_CHECKING:
-    from layerlag.diagnose.model import Model
+from layerlag.diagnose.model.checkpoint import Checkpoint, Role
+from layerlag.diagnose.model.network import Model
 
 __all__ = ["graph_tensors", "read", "read_model", "recognises", "recognises_graph", "write"]
 
@@ -23,6 +18,6 @@ def graph_tensors(graph: Path) -> Mapping[str, Role]:
 
 
 def read_model(graph: Path, checkpoint: Checkpoint | None) -> Model:
-    from layerlag.diagnose.lowering.mxnet.network import bind
+    from layerlag.diagnose.formats.mxnet.lowering.network import bind
 
     return bind(read_symbol(graph), checkpoint)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from layerlag.diagnose.checkpoint import Checkpoint, Extent, Role, Tensor
 from layerlag.diagnose.formats import limits
 from layerlag.diagnose.formats.extents import stored_tensor, stream_extents
 from layerlag.diagnose.formats.limits import check_limit, checked_shape, damaged
 from layerlag.diagnose.formats.reader import Reader
+from layerlag.diagnose.model.checkpoint import Checkpoint, Extent, Role, Tensor
 from layerlag.kernels.floatbits import BFLOAT16
 
 _FILE_MAGIC = struct.pack("<Q", 0x112)

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from layerlag.diagnose.formats.limits import MAX_NODES, MAX_TEXT_BYTES, check_limit, damaged
+from layerlag.diagnose.formats.mxnet.lowering.symbol import Attributes, Entry, Symbol, SymbolNode
+from layerlag.diagnose.formats.mxnet.lowering.variables import BATCH_NORMS
 from layerlag.diagnose.formats.reader import decode_text, parse_json, read_text
-from layerlag.diagnose.lowering.mxnet.symbol import Entry, Options, Symbol, SymbolNode
-from layerlag.diagnose.lowering.mxnet.variables import BATCH_NORMS
 
 # Where each version of MXNet keeps a node's options.
 _OPTION_KEYS = ("param", "attr", "attrs")
@@ -42,7 +42,7 @@ def read_symbol(path: Path) -> Symbol:
         if op in BATCH_NORMS and len(inputs) == 3:
             inputs += [(len(nodes), 0), (len(nodes) + 1, 0)]
             nodes += [
-                SymbolNode("null", f"{name}_moving_{each}", (), Options({})) for each in ("mean", "var")
+                SymbolNode("null", f"{name}_moving_{each}", (), Attributes({})) for each in ("mean", "var")
             ]
         positions.append(len(nodes))
         nodes.append(SymbolNode(op, name, inputs, _options(path, raw, name)))
@@ -67,8 +67,8 @@ def _entries(path: Path, listed: Any, positions: list[int], what: str) -> list[E
     return entries
 
 
-def _options(path: Path, raw: dict[str, Any], name: str) -> Options:
+def _options(path: Path, raw: dict[str, Any], name: str) -> Attributes:
     groups = [raw.get(key) or {} for key in _OPTION_KEYS]
     if not all(isinstance(group, dict) for group in groups):
         raise damaged(path, f"the options of {name} are not a mapping")
-    return Options({key: str(value) for group in groups for key, value in group.items()})
+    return Attributes({key: str(value) for group in groups for key, value in group.items()})

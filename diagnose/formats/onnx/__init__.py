@@ -1,18 +1,13 @@
 """ONNX. Tensors are found and patched in the file's own bytes, so only running a model needs `onnx`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from layerlag.diagnose.checkpoint import Checkpoint, Role
 from layerlag.diagnose.formats import wire
 from layerlag.diagnose.formats.onnx.contents import read_contents
 from layerlag.diagnose.formats.onnx.writing import write
-
-if TYPE_CHECKING:
-    from layerlag.diagnose.model import Model
+from layerlag.diagnose.model.checkpoint import Checkpoint, Role
+from layerlag.diagnose.model.network import Model
 
 __all__ = ["graph_tensors", "read", "read_model", "recognises", "recognises_graph", "write"]
 
@@ -50,6 +45,5 @@ def graph_tensors(graph: Path) -> Mapping[str, Role]:
 
 def read_model(graph: Path, checkpoint: Checkpoint | None) -> Model:
     from layerlag.diagnose.formats.onnx.network import read_network
-    from layerlag.diagnose.model import Model
 
     return Model(checkpoint or read(graph), read_network(graph))

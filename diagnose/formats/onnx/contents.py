@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from layerlag.diagnose.checkpoint import Role, Tensor
 from layerlag.diagnose.formats import wire
 from layerlag.diagnose.formats.limits import MAX_NESTING, MAX_NODES, MAX_TENSORS, check_limit, damaged
 from layerlag.diagnose.formats.names import unique_name
 from layerlag.diagnose.formats.onnx import tensors
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.formats.wire import Field, Message
+from layerlag.diagnose.model.checkpoint import Role, Tensor
 
 # Field numbers, from onnx.proto.
 _MODEL_GRAPH, _MODEL_OPSET, _MODEL_FUNCTION, _FUNCTION_NODE = 7, 8, 25, 7

@@ -9,11 +9,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.limits import damaged
-from layerlag.diagnose.formats.names import listed, unique_name
+from layerlag.diagnose.formats.names import unique_name
 from layerlag.diagnose.formats.onnx.contents import Entry
 from layerlag.diagnose.formats.onnx.skeleton import stands_for
-from layerlag.diagnose.graph import Constant, subgraphs, values_read
+from layerlag.diagnose.model.graph import Constant, subgraphs, values_read
 
 _LITERAL_DTYPES = {
     "value_int": np.int64,

@@ -10,13 +10,14 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.limits import damaged
-from layerlag.diagnose.formats.names import listed
 from layerlag.diagnose.formats.onnx.contents import read_contents
 from layerlag.diagnose.formats.onnx.hoisting import Hoister, canonical_domain
 from layerlag.diagnose.formats.onnx.skeleton import read_skeleton
-from layerlag.diagnose.graph import Graph, InputSpec, Node, Shape, values_read
-from layerlag.diagnose.model import Network
+from layerlag.diagnose.model.graph import Graph, Node, values_read
+from layerlag.diagnose.model.network import Network
+from layerlag.diagnose.model.values import InputSpec, Shape
 from layerlag.kernels.errors import LayerlagError
 
 

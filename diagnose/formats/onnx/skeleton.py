@@ -12,7 +12,7 @@ from layerlag.diagnose.formats.onnx.contents import Entry
 from layerlag.diagnose.formats.onnx.splicing import Edit, spliced
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.formats.wire import encode_bytes
-from layerlag.diagnose.graph import subgraphs
+from layerlag.diagnose.model.graph import subgraphs
 
 _MARK = "layerlag entry "
 _Key = tuple[str, str]

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from layerlag.diagnose.checkpoint import CHUNK_BYTES
 from layerlag.diagnose.formats import wire
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.formats.wire import Field
+from layerlag.diagnose.model.checkpoint import CHUNK_BYTES
 
 # The fields from the top of the file down to one, and the bytes that replace that one, tag and all.
 Edit = tuple[Sequence[Field], bytes]

@@ -12,7 +12,6 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from layerlag.diagnose.checkpoint import Extent, Tensor
 from layerlag.diagnose.formats import wire
 from layerlag.diagnose.formats.companions import companion
 from layerlag.diagnose.formats.extents import gather, stored_tensor
@@ -27,6 +26,7 @@ from layerlag.diagnose.formats.limits import (
 from layerlag.diagnose.formats.placeholders import check_not_placeholder
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.formats.wire import Field, Message
+from layerlag.diagnose.model.checkpoint import Extent, Tensor
 from layerlag.kernels import floatbits
 
 # Field numbers, from onnx.proto.

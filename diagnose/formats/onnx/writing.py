@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from layerlag.diagnose.checkpoint import Checkpoint
 from layerlag.diagnose.formats.extents import copy_patched
 from layerlag.diagnose.formats.onnx.contents import read_contents
 from layerlag.diagnose.formats.onnx.splicing import spliced
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.formats.wire import encode_bytes
+from layerlag.diagnose.model.checkpoint import Checkpoint
 
 
 def write(checkpoint: Checkpoint, thresholds: Mapping[str, float], out: Path) -> list[Path]:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from layerlag.diagnose.checkpoint import Checkpoint
 from layerlag.diagnose.formats import archive
 from layerlag.diagnose.formats.extents import copy_patched
+from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.kernels.errors import LayerlagError
 
 # The pickled form of the number that starts a legacy stream.

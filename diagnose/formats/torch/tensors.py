@@ -13,7 +13,6 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from layerlag.diagnose.checkpoint import Extent, Role, Tensor
 from layerlag.diagnose.formats import archive
 from layerlag.diagnose.formats.extents import load_extents, stream_extents
 from layerlag.diagnose.formats.limits import (
@@ -27,6 +26,7 @@ from layerlag.diagnose.formats.limits import (
 from layerlag.diagnose.formats.names import unique_name
 from layerlag.diagnose.formats.torch.loading import load_weights_only
 from layerlag.diagnose.formats.torch.storages import LegacyStorages, ZipStorages
+from layerlag.diagnose.model.checkpoint import Extent, Role, Tensor
 from layerlag.kernels import floatbits
 
 _OPTIMISER_KEY = re.compile(r"(\w+_)?optimi[sz]ers?(_\w+)?", re.IGNORECASE)

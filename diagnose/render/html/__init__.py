@@ -7,7 +7,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from layerlag.diagnose.render import text
+from layerlag.diagnose.base import wording
 from layerlag.diagnose.render.html import charts
 from layerlag.diagnose.render.machine import machine_facts
 from layerlag.diagnose.report.base import SEVERITIES, Report
@@ -36,11 +36,11 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         finalize=_shown,
     )
-    environment.globals.update(charts=charts, machine_facts=machine_facts, counted=text.counted)
+    environment.globals.update(charts=charts, machine_facts=machine_facts, counted=wording.counted)
     environment.filters.update(
-        duration=lambda seconds: _MISSING if seconds is None else text.duration(seconds),
-        times=lambda ratio: _MISSING if ratio is None else text.times(ratio),
-        percent=lambda share: _MISSING if share is None else text.percent(share),
+        duration=lambda seconds: _MISSING if seconds is None else wording.duration(seconds),
+        times=lambda ratio: _MISSING if ratio is None else wording.times(ratio),
+        percent=lambda share: _MISSING if share is None else wording.percent(share),
         number=lambda count: _MISSING if count is None else f"{count:,}",
         error=lambda error: _MISSING if error is None else f"{error:.1e}" if error else "0",
         shape=lambda shape: "×".join(map(str, shape)) or "scalar",
@@ -50,7 +50,7 @@ def _environment() -> Environment:
 
 def _shown(value: object) -> object:
     if isinstance(value, str) and not isinstance(value, Markup):
-        return "\n".join(text.printable(line) for line in value.split("\n"))
+        return "\n".join(wording.printable(line) for line in value.split("\n"))
     return _MISSING if value is None else value
 
 

@@ -3,8 +3,7 @@
 from rich.console import Console
 
 from layerlag.diagnose.render.bench import LEGEND, NAME_COLUMNS, columns
-from layerlag.diagnose.render.terminal.parts import table
-from layerlag.diagnose.render.text import plain
+from layerlag.diagnose.render.terminal.parts import plain, table
 from layerlag.diagnose.report.bench import Bench, Case
 
 

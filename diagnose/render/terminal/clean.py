@@ -2,8 +2,8 @@
 
 from rich.console import Console
 
-from layerlag.diagnose.render.terminal.parts import print_findings, print_notes, table
-from layerlag.diagnose.render.text import counted, plain
+from layerlag.diagnose.base.wording import counted
+from layerlag.diagnose.render.terminal.parts import plain, print_findings, print_notes, table
 from layerlag.diagnose.report.cleaning import Cleaning
 
 _MOST_ROWS = 8

@@ -2,9 +2,9 @@
 
 from rich.console import Console
 
+from layerlag.diagnose.base.wording import duration, times
 from layerlag.diagnose.render.terminal.diagnosis import print_causes, print_closing
-from layerlag.diagnose.render.terminal.parts import table
-from layerlag.diagnose.render.text import duration, plain, times
+from layerlag.diagnose.render.terminal.parts import plain, table
 from layerlag.diagnose.report.diagnosis import Comparison, Swap
 
 _MOST_ROWS = 3

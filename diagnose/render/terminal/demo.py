@@ -2,8 +2,9 @@
 
 from rich.console import Console
 
+from layerlag.diagnose.base.wording import times
 from layerlag.diagnose.render.terminal import compare, diagnosis
-from layerlag.diagnose.render.text import plain, times
+from layerlag.diagnose.render.terminal.parts import plain
 from layerlag.diagnose.report.diagnosis import Demo
 
 

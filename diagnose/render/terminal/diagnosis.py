@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
+from layerlag.diagnose.base.wording import counted, duration, percent, times
 from layerlag.diagnose.render.terminal.explanation import render_explanation
-from layerlag.diagnose.render.terminal.parts import fitted_table, print_findings, print_notes, table
+from layerlag.diagnose.render.terminal.parts import fitted_table, plain, print_findings, print_notes, table
 from layerlag.diagnose.render.terminal.replay import against_as_is
-from layerlag.diagnose.render.text import counted, duration, percent, plain, times
 from layerlag.diagnose.report.diagnosis import Cause, Diagnosis, Layer
 
 _MOST_ROWS = 4

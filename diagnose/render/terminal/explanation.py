@@ -2,8 +2,8 @@
 
 from rich.console import Console
 
-from layerlag.diagnose.render.terminal.parts import print_findings, table
-from layerlag.diagnose.render.text import duration, percent, plain, times
+from layerlag.diagnose.base.wording import duration, percent, times
+from layerlag.diagnose.render.terminal.parts import plain, print_findings, table
 from layerlag.diagnose.report.diagnosis import Diagnosis
 from layerlag.diagnose.report.explanation import Explanation
 

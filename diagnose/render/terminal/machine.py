@@ -3,8 +3,7 @@
 from rich.console import Console
 
 from layerlag.diagnose.render.machine import machine_facts
-from layerlag.diagnose.render.terminal.parts import print_findings, table
-from layerlag.diagnose.render.text import plain
+from layerlag.diagnose.render.terminal.parts import plain, print_findings, table
 from layerlag.diagnose.report.machine import MachineReport
 
 

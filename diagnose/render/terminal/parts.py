@@ -6,10 +6,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from layerlag.diagnose.render.text import plain
+from layerlag.diagnose.base.wording import printable
 from layerlag.diagnose.report.base import Finding
 
 SEVERITY_STYLES = {"problem": "bold red", "suspect": "bold yellow", "advice": "cyan", "note": "dim"}
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that Rich will not read as markup."""
+    return Text(printable(text), style=style)
 
 
 def table(*headings: str, numeric: Iterable[int] = (), headed: bool = True) -> Table:

@@ -2,8 +2,8 @@
 
 from rich.console import Console
 
-from layerlag.diagnose.render.terminal.parts import print_findings, print_notes, table
-from layerlag.diagnose.render.text import counted, duration, plain, times
+from layerlag.diagnose.base.wording import counted, duration, times
+from layerlag.diagnose.render.terminal.parts import plain, print_findings, print_notes, table
 from layerlag.diagnose.report.diagnosis import Replay, ReplayReport
 
 _SEEN = {True: "yes", False: "no", None: "no flags"}

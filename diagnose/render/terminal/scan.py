@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from layerlag.diagnose.render.terminal.parts import print_findings, table
-from layerlag.diagnose.render.text import counted, plain
+from layerlag.diagnose.base.wording import counted
+from layerlag.diagnose.render.terminal.parts import plain, print_findings, table
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.scan import FileScan, Scan, TensorScan, Trend
 

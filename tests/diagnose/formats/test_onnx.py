@@ -10,7 +10,7 @@ from onnx.helper import make_node
 
 from layerlag.diagnose import LayerlagError, scan
 from layerlag.diagnose.formats import open_checkpoint, open_model, write_cleaned
-from layerlag.diagnose.graph import subgraphs, to_onnx
+from layerlag.diagnose.model.graph import subgraphs, to_onnx
 from layerlag.kernels.fpmode import Flush, flush_mode
 
 from support.caffe_files import nested, number, varint

@@ -1,0 +1,171 @@
+"""Builds a change, checks it against the original, and times the two in paired rounds."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, Literal
+
+import numpy as np
+import onnxruntime
+
+from layerlag.diagnose.advice.excerpts import Excerpt
+from layerlag.diagnose.advice.profiled import Profiled
+from layerlag.diagnose.base.scratch import scratch_folder
+from layerlag.diagnose.engines.onnxruntime import sessions
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.execution.memory import is_wide
+from layerlag.diagnose.execution.proof.outputs import output_change
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.model.values import Feeds
+from layerlag.diagnose.report.explanation import Experiment
+from layerlag.diagnose.rewrites.editor import Editor, Site
+from layerlag.kernels.fpmode import Flush, flush_mode
+from layerlag.probes.timing import Arm, Timings, time_paired
+
+ENGINE = "onnxruntime"
+# Folding and regrouping change the order of a sum, and so its rounding.
+_TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
+_BUSY = 1.25
+# Two checks, two warm-ups and six rounds of three arms.
+_RUNS_IN_A_TRIAL = 22
+
+
+@dataclass(frozen=True)
+class _Limits:
+    # The allowance is CPU time, so that the machine's load doesn't change what is tried.
+    inferences: int
+    least_seconds: float
+    weight_bytes: int  # in one session
+
+
+_QUICK, _THOROUGH = _Limits(50, 1.5, 48 << 20), _Limits(2000, 60.0, 1 << 30)
+
+
+class Stopwatch:
+    """Times by the thread's CPU clock, which other processes disturb far less than the wall clock."""
+
+    def __init__(self, model: Profiled, thorough: bool) -> None:
+        self.model = model
+        self.thorough = thorough
+        self._clock = _cpu_clock()
+        self._wall_seconds = self._cpu_seconds = 0.0
+        self._limits = _THOROUGH if thorough else _QUICK
+        allowance = max(self._limits.least_seconds, self._limits.inferences * model.seconds)
+        self._deadline = time.process_time() + allowance
+
+    def fits(self, steps: Collection[Step]) -> bool:
+        """Whether there is room for more copies of their weights and activations."""
+        if not self.thorough and is_wide(steps, self.model.survey.values):
+            return False
+        names = {name for step in steps for name in step.constants}
+        return sum(map(self.model.size_in_bytes, names)) <= self._limits.weight_bytes
+
+    def affords(self, seconds_a_run: float) -> bool:
+        return time.process_time() + _RUNS_IN_A_TRIAL * seconds_a_run < self._deadline
+
+    def affords_whole_model(self) -> bool:
+        return self.fits(self.model.plan.steps) and self.affords(self.model.seconds)
+
+    @property
+    def busy(self) -> bool:
+        """Whether the timed work spent much of its time waiting for a CPU."""
+        return self._wall_seconds > _BUSY * self._cpu_seconds
+
+    def arm(self, work: Callable[[], object]) -> Arm:
+        def run() -> float:
+            wall, start = time.perf_counter(), self._clock()
+            work()
+            seconds = self._clock() - start
+            self._wall_seconds += time.perf_counter() - wall
+            self._cpu_seconds += seconds
+            return seconds
+
+        return run
+
+    def time(self, arms: Mapping[str, Arm], brief: bool = False) -> Timings:
+        if brief:
+            return time_paired(arms, budget=0.0)
+        if self.thorough:
+            return time_paired(arms, budget=1.0, min_rounds=12, max_rounds=60)
+        return time_paired(arms, budget=0.1)
+
+    def race(self, before: Callable[[], object], after: Callable[[], object], brief: bool = False) -> Timings:
+        return self.time({"before": self.arm(before), "after": self.arm(after)}, brief)
+
+    @contextmanager
+    def session(self, window: Excerpt, sites: Sequence[Site] = (), options: Any = None) -> Iterator[Any]:
+        draft = Editor(self.model)
+        for site in sites:
+            site.apply(draft)
+        options = options or sessions.session_options()
+        if not draft.blocked_layout:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        with scratch_folder() as folder:  # the session maps the weights from it
+            graph = draft.graph(window.steps, window.inputs, window.outputs)
+            path = sessions.write_model(graph, folder, overridable=True)
+            yield sessions.open_session(path, options)
+
+    def compare(self, window: Excerpt, sites: Sequence[Site], brief: bool) -> tuple[Timings, float]:
+        """The arms `before` and `after`, and the error. Raises CannotRun unless the change is sound."""
+        with self.session(window) as before, self.session(window, sites) as after:
+            old, new = (partial(infer, session, window.feeds) for session in (before, after))
+            error = checked_error(old(), new())
+            return self.race(old, new, brief), error
+
+
+def infer(session: Any, feeds: Feeds) -> list[Any]:
+    """Flushing keeps a subnormal penalty, which has findings of its own, out of every comparison."""
+    with running():
+        return session.run(None, feeds)
+
+
+@contextmanager
+def running() -> Iterator[None]:
+    try:
+        with flush_mode(Flush.ON):
+            yield
+    except Exception as error:
+        raise CannotRun(sessions.runtime_message(error)) from None
+
+
+def checked_error(expected: Sequence[Any], actual: Sequence[Any]) -> float:
+    """The largest error, relative to each output's largest magnitude. Raises CannotRun if it is too large."""
+    error = output_change(expected, actual)
+    halves = any(getattr(value, "dtype", None) == np.float16 for value in expected)
+    if error > (_HALF_TOLERANCE if halves else _TOLERANCE):
+        raise CannotRun("it did not give the same outputs")
+    return error
+
+
+def experiment(
+    code: str,
+    change: str,
+    layers: list[str],
+    scope: Literal["layers", "model"],
+    timings: Timings,
+    error: float | None,
+    arms: tuple[str, str] = ("before", "after"),
+) -> Experiment:
+    ratio = timings.ratio(*arms)
+    return Experiment(
+        code=code,
+        change=change,
+        layers=layers,
+        scope=scope,
+        before_seconds=timings.seconds(arms[0]),
+        after_seconds=timings.seconds(arms[1]),
+        speedup=ratio.value if ratio.measurable else None,
+        interval=(ratio.low, ratio.high),
+        max_error=error,
+        before_samples=list(timings.samples[arms[0]]),
+        after_samples=list(timings.samples[arms[1]]),
+    )
+
+
+@cache
+def _cpu_clock() -> Callable[[], float]:
+    """Some sandboxes advance the CPU clock only on scheduler ticks, which is too coarse for a layer."""
+    readings = {time.thread_time() for _ in range(1000)}
+    return time.thread_time if len(readings) > 20 else time.perf_counter

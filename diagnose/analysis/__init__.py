@@ -1,1 +1,0 @@
-"""From a graph and its inputs to counts, causes and findings."""

@@ -1,0 +1,46 @@
+"""Figures and users' names as short, safe text."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+
+def printable(text: str) -> str:
+    """`text` with control and formatting characters escaped, so that a name can't drive the terminal."""
+    return "".join(
+        char.encode("unicode_escape").decode() if unicodedata.category(char) in ("Cc", "Cf", "Cs") else char
+        for char in text
+    )
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= scale * 0.9995:
+            return f"{_figures(seconds / scale)} {unit}"
+    return f"{_figures(seconds / 1e-6)} µs"
+
+
+def times(ratio: float) -> str:
+    return f"{_figures(ratio)}×"
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Iterable[object], most: int = 6) -> str:
+    words = [str(name) for name in names]
+    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+
+
+def named(layers: Sequence[str]) -> str:
+    if len(layers) < 3:
+        return " and ".join(layers)
+    return f"{layers[0]} and {len(layers) - 1:,} more layers"
+
+
+def _figures(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"

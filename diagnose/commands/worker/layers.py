@@ -1,0 +1,62 @@
+"""The report's table of layers, from the steps that ran."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from layerlag.diagnose.engines.onnxruntime.attribution import Profile
+from layerlag.diagnose.report.diagnosis import Basis, Layer, Replay
+from layerlag.diagnose.report.targets import Target
+from layerlag.diagnose.subnormals.survey import Counted, Reading, Survey
+from layerlag.kernels.census import Census
+from layerlag.kernels.fpmode import Flags
+
+_WEAKEST_FIRST: tuple[Basis, ...] = ("estimated", "simulated", "hardware")
+
+
+def layer_table(
+    survey: Survey, target: Target, profile: Profile | None, replays: Mapping[str, list[Replay]]
+) -> list[Layer]:
+    """In the graph's order. A layer made only of constants never runs, and has no row."""
+    own: defaultdict[str, list[Reading]] = defaultdict(list)
+    hosts: dict[str, Reading] = {}  # for a folded layer, the step that has its arithmetic
+    for reading in survey.readings:
+        own[reading.step.layer].append(reading)
+        hosts.update({node.layer: reading for node in reading.step.folded})
+    counted: defaultdict[str, list[Counted]] = defaultdict(list)
+    for item in survey.counted:
+        counted[item.step.layer].append(item)
+    layers = []
+    for name, op in {node.layer: node.op for node in survey.plan.graph.nodes}.items():
+        if name not in own and name not in hosts:
+            continue
+        readings = own.get(name, [])
+        last = readings[-1] if readings else hosts[name]
+        outputs = last.census if readings else Census()
+        ops = survey.layer_ops[name]
+        folded_into = None if readings else last.step.layer
+        layers.append(
+            Layer(
+                name=name,
+                op=op,
+                seconds=profile.seconds.get(name, 0.0) if profile else None,
+                fused_into=profile.fused_into.get(name) if profile else folded_into,
+                subnormal_ops=ops,
+                basis=_basis(counted.get(name) or readings),
+                projected_seconds=target.penalty_seconds(ops),
+                flags=[str(flag.name).lower() for flag in Flags if any(flag in r.flags for r in readings)],
+                output_shape=list(last.shape),
+                output_subnormal=outputs.subnormal,
+                output_tiny=outputs.tiny,
+                output_zero=outputs.zero,
+                flops=sum(reading.work.flops for reading in readings),
+                bytes=sum(reading.work.bytes for reading in readings),
+                replays=replays.get(name, []),
+            )
+        )
+    return layers
+
+
+def _basis(readings: Sequence[Counted]) -> Basis:
+    counts = [reading.count for reading in readings]
+    bases = [count.basis for count in counts if count.ops] or [count.basis for count in counts]
+    return min(bases, key=_WEAKEST_FIRST.index, default="simulated")

@@ -1,0 +1,1 @@
+"""Real MXNet, for single layers and for whole MXNet models."""

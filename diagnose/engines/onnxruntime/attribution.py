@@ -1,0 +1,144 @@
+"""Credits the nodes of ONNX Runtime's optimised graph, and their times, to the user's layers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx
+
+from layerlag.diagnose.execution.steps import standard_op
+from layerlag.diagnose.model import operators
+from layerlag.diagnose.model.graph import Graph, Node, values_read
+
+_BLOCKED_NAME = re.compile(r"(.*?)(_bn|_mul)?_nchwc(_token_\d+)?", re.DOTALL)
+_HEAVY = operators.PRODUCTS | {"FusedConv", "FusedGemm", "FusedMatMul"}
+
+
+@dataclass(frozen=True)
+class EngineNode:
+    """A node of the optimised graph, and the layer that its time goes to."""
+
+    name: str
+    op_type: str
+    seconds: float
+    layer: str | None
+
+
+@dataclass(frozen=True)
+class Profile:
+    nodes: Sequence[EngineNode]
+    seconds: Mapping[str, float]  # for each layer that the engine runs by itself
+    fused_into: Mapping[str, str]
+
+
+def numbered(graph: Graph) -> Graph:
+    """The profile knows a node only by its name, so give each one of its own."""
+    nodes = []
+    for index, node in enumerate(graph.nodes):
+        proto = onnx.NodeProto()
+        proto.CopyFrom(node.proto)
+        proto.name = f"layerlag{index}"
+        nodes.append(replace(node, proto=proto))
+    return replace(graph, nodes=nodes)
+
+
+class Attribution:
+    """Matches optimised nodes with the original ones, through the value names that survive optimisation."""
+
+    def __init__(self, graph: Graph, optimised: Sequence[onnx.NodeProto]) -> None:
+        self._optimised = optimised
+        self._by_name = {node.proto.name: node for node in graph.nodes}
+        # Nodes of constants alone are computed at load, and never run.
+        self._producers: dict[str, Node] = {}
+        inputs = {spec.name for spec in graph.inputs}
+        for node in graph.nodes:
+            if any(name in inputs or name in self._producers for name in values_read(node.proto)):
+                self._producers.update(dict.fromkeys(filter(None, node.proto.output), node))
+        self._order = {name: index for index, name in enumerate(self._by_name)}
+        self._owners: dict[str, str] = {}  # the layer that does each original node's work
+
+    def profile(self, seconds: Mapping[str, float]) -> Profile:
+        anchors = {node.name: anchor for node in self._optimised if (anchor := self._anchor(node))}
+        self._owners = {anchor.proto.name: anchor.layer for anchor in anchors.values()}
+        for node in self._optimised:
+            anchor = anchors.get(node.name)
+            if anchor and node.op_type != anchor.proto.op_type and not node.name.endswith("_nchwc"):
+                self._claim_upstream(anchor, set(node.input))
+        layers = {name: anchor.layer for name, anchor in anchors.items()}
+        self._credit_conversions(layers)
+        nodes = [
+            EngineNode(n.name, n.op_type, seconds.get(n.name, 0.0), layers.get(n.name))
+            for n in self._optimised
+        ]
+        totals: defaultdict[str, float] = defaultdict(float)
+        for timed in nodes:
+            if timed.layer is not None:
+                totals[timed.layer] += timed.seconds
+        return Profile(nodes, dict(totals), self._fusions(totals))
+
+    def _anchor(self, node: onnx.NodeProto) -> Node | None:
+        """The original node that an optimised one stands for."""
+        if _is_conversion(node):
+            return None
+        if node.name in self._by_name:
+            return self._by_name[node.name]
+        named = self._by_name.get(node.name.partition("/")[0])
+        # A fused product's name may begin with that of the product, or of a node that it absorbed.
+        if named and node.op_type in _HEAVY and standard_op(named.proto) in _HEAVY:
+            return named
+        blocked = _BLOCKED_NAME.fullmatch(node.name)
+        names = [blocked[1], blocked[1] + (blocked[2] or "")] if blocked else []
+        last = next(
+            (self._producers[name] for name in (*names, *node.output) if name in self._producers), None
+        )
+        if last is None or node.op_type not in _HEAVY or (blocked and blocked[2]):
+            return last
+        # The engine names a fused product after the last thing that it absorbed.
+        first: Node | None = last
+        while first and standard_op(first.proto) not in _HEAVY:
+            first = self._latest_producer(first)
+        return first or last
+
+    def _latest_producer(self, node: Node) -> Node | None:
+        producers = [self._producers[name] for name in values_read(node.proto) if name in self._producers]
+        return max(producers, key=lambda producer: self._order[producer.proto.name], default=None)
+
+    def _claim_upstream(self, anchor: Node, boundary: set[str]) -> None:
+        """A fused pattern such as Gelu takes all that lies between its inputs and it."""
+        waiting = [anchor] if any(name in self._producers for name in boundary) else []
+        while waiting:
+            for name in set(waiting.pop().proto.input) - boundary:
+                producer = self._producers.get(name)
+                if producer and producer.proto.name not in self._owners:
+                    self._owners[producer.proto.name] = anchor.layer
+                    waiting.append(producer)
+
+    def _credit_conversions(self, layers: dict[str, str]) -> None:
+        """A reorder or cast that the engine added goes to the layer that needed it."""
+        writers = {name: node for node in self._optimised for name in node.output}
+        readers = {name: node for node in reversed(self._optimised) for name in node.input}
+        for node in (node for node in self._optimised if node.name not in layers):
+            before = [writers[name] for name in node.input if name in writers]
+            after = [readers[name] for name in node.output if name in readers]
+            follows = node.op_type == "ReorderOutput" or node.name.startswith("gemm_output")
+            neighbours = before + after if follows else after + before
+            if known := [layers[other.name] for other in neighbours if other.name in layers]:
+                layers[node.name] = known[0]
+
+    def _fusions(self, timed: Mapping[str, float]) -> dict[str, str]:
+        fused = {}
+        for node in self._producers.values():
+            producer = self._latest_producer(node)
+            if node.proto.name not in self._owners and producer and producer.proto.name in self._owners:
+                self._owners[node.proto.name] = self._owners[producer.proto.name]
+            owner = self._owners.get(node.proto.name)
+            if owner and node.layer not in timed and standard_op(node.proto) not in operators.VIEWS:
+                fused[node.layer] = owner
+        return fused
+
+
+def _is_conversion(node: onnx.NodeProto) -> bool:
+    return node.op_type.startswith("Reorder") or node.name.startswith(
+        ("gemm_input_reshape", "gemm_output_reshape")
+    )

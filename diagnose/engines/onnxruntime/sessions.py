@@ -1,0 +1,151 @@
+"""ONNX Runtime sessions that leave the calling thread's FP mode alone."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from layerlag.diagnose.base.scratch import scratch_folder
+from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
+from layerlag.diagnose.engines.worker import means_no_memory
+from layerlag.diagnose.model.graph import Graph, to_onnx, values_read
+from layerlag.kernels.floatbits import BFLOAT16
+from layerlag.kernels.fpmode import flush_mode, get_flush
+
+Session = Any
+_LARGEST_INLINE = 4096
+# The first two leave the arithmetic as it is, and the third would give two stored tensors one name.
+_NEEDLESS_PASSES = ("ConvActivationFusion", "GemmActivationFusion", "ConstantSharing")
+
+
+def session_options(optimise: bool = True, threads: int = 1, hoard: bool = True) -> Any:
+    """A session that may `hoard` keeps its activations' memory from one run to the next."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = hoard
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def open_session(model: onnx.ModelProto | Path, options: Any = None, without: Sequence[str] = ()) -> Session:
+    """`without` names optimisation passes. Raises CannotRun where the runtime rejects the model."""
+    source = str(model) if isinstance(model, Path) else model.SerializeToString()
+    with flush_mode(get_flush()):  # a process's first session sets the mode of its thread
+        try:
+            return onnxruntime.InferenceSession(
+                source,
+                options or session_options(),
+                providers=["CPUExecutionProvider"],
+                enable_fallback=0,
+                disabled_optimizers=list(without),
+            )
+        except Exception as error:
+            raise CannotRun(runtime_message(error)) from None
+
+
+def optimised(model: onnx.ModelProto) -> onnx.ModelProto:
+    """What the runtime makes of the model on any CPU, so without its blocked layout. Raises CannotRun."""
+    options = session_options(hoard=False)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    with scratch_folder() as folder:
+        options.optimized_model_filepath = str(folder / "optimised.onnx")
+        open_session(model, options, _NEEDLESS_PASSES)
+        return onnx.load(options.optimized_model_filepath)
+
+
+def runtime_message(error: Exception) -> str:
+    """The runtime's own words, less its status codes, source paths and C++ signatures.
+
+    Raises MemoryError where that is what they mean, since the model is then not to blame.
+    """
+    if isinstance(error, MemoryError) or means_no_memory(str(error)):
+        raise MemoryError from None
+    text = " ".join(str(error).split()).rpartition("Status Message: ")[2]
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
+    text = re.sub(
+        r"\S+\.(?:cc|h):\d+ (?:.*? was false\. |.*onnxruntime::\S+\(.*?\)(?: const)? |\w+ )?", "", text
+    )
+    return text[:300].rstrip(". ")
+
+
+def case_model(case: LayerCase) -> onnx.ModelProto:
+    """The layer as a model of its own, with its weights stored."""
+    return make_model(
+        [case.node],
+        [describe_value(name, value, with_shape=True) for name, value in case.feeds.items()],
+        [numpy_helper.from_array(value, name) for name, value in case.constants.items()],
+        case.opsets,
+        case.functions,
+    )
+
+
+def make_model(
+    nodes: Sequence[onnx.NodeProto],
+    inputs: Sequence[onnx.ValueInfoProto],
+    initializers: Sequence[onnx.TensorProto],
+    opsets: Mapping[str, int],
+    functions: Sequence[onnx.FunctionProto] = (),
+) -> onnx.ModelProto:
+    """A model whose outputs are those of its last node."""
+    outputs = [onnx.ValueInfoProto(name=name) for name in nodes[-1].output if name]
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    return helper.make_model(
+        helper.make_graph(nodes, "layer", inputs, outputs, initializers),
+        opset_imports=imports,
+        ir_version=max(8, helper.find_min_ir_version_for(imports, ignore_unknown=True)),
+        functions=functions,
+    )
+
+
+def describe_value(name: str, value: Any, with_shape: bool = False) -> onnx.ValueInfoProto:
+    if isinstance(value, np.ndarray):
+        element = helper.np_dtype_to_tensor_dtype(value.dtype)
+        return helper.make_tensor_value_info(name, element, value.shape if with_shape else None)
+    if isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value):
+        element = helper.np_dtype_to_tensor_dtype(value[0].dtype if value else np.dtype(np.float32))
+        return helper.make_tensor_sequence_value_info(name, element, None)
+    raise CannotRun("it reads a value that is neither a tensor nor a sequence")
+
+
+def as_feed(value: Any) -> Any:
+    """The runtime takes bfloat16, which NumPy itself lacks, only as bits with a label."""
+    if isinstance(value, np.ndarray) and value.dtype == BFLOAT16:
+        bits = value.view(np.uint16)
+        return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
+    return value
+
+
+def write_model(graph: Graph, folder: Path, overridable: bool = False) -> Path:
+    """Save the graph with its weights in a side file, one at a time, so that any size fits.
+
+    With `overridable`, the weights that the user's file lists as inputs are listed here too.
+    """
+    model = to_onnx(Graph(graph.nodes, {}, graph.inputs, graph.outputs, graph.opsets, graph.functions))
+    read = {name for node in graph.nodes for name in values_read(node.proto)} | set(graph.outputs)
+    with (folder / "weights").open("wb") as weights:
+        for name in (name for name in graph.constants if name in read):
+            value = graph.constants[name].load()
+            if overridable and name in graph.overridable:
+                model.graph.input.append(describe_value(name, value, with_shape=True))
+            if value.nbytes <= _LARGEST_INLINE or value.dtype.kind not in "fiu":
+                model.graph.initializer.append(numpy_helper.from_array(value, name))
+                continue
+            tensor = model.graph.initializer.add(
+                name=name,
+                dims=value.shape,
+                data_type=helper.np_dtype_to_tensor_dtype(value.dtype),
+                data_location=onnx.TensorProto.EXTERNAL,
+            )
+            offset = weights.seek(-weights.tell() % 64, 1)
+            for key, entry in (("location", "weights"), ("offset", offset), ("length", value.nbytes)):
+                tensor.external_data.add(key=key, value=str(entry))
+            weights.write(np.ascontiguousarray(value).data)
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    return folder / "model.onnx"

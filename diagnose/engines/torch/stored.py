@@ -1,0 +1,121 @@
+"""`--module package.file:factory` with a weights file: builds the module and loads the weights into it."""
+
+import importlib
+import operator
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from layerlag.diagnose.base.wording import listed
+from layerlag.diagnose.engines.torch.capture import summarise
+from layerlag.diagnose.engines.torch.tensors import to_tensor
+from layerlag.diagnose.model.checkpoint import Checkpoint
+from layerlag.diagnose.model.network import Model
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.fpmode import Flush, flush_mode
+
+# Where a training checkpoint holds several copies, such as an average, these are the model itself.
+_USUAL_PREFIXES = ("", "state_dict.", "model.", "model_state_dict.", "net.")
+
+
+@dataclass(frozen=True)
+class StoredModule:
+    module: Any
+    # The file's names for each of the module's tensors. One that is tied may have several.
+    keys: Mapping[str, list[str]]
+    notes: list[str]
+
+
+@contextmanager
+def stored_module(factory: str, model: Model) -> Iterator[StoredModule]:
+    """The factory's code runs, since the user named it. The weights file's never does."""
+    # What the user's code prints must not land in a JSON report.
+    with redirect_stdout(sys.stderr), flush_mode(Flush.OFF):
+        module = _build(factory)
+        yield _load(module, factory, model)
+
+
+def _build(factory: str) -> Any:
+    place, _, attribute = factory.rpartition(":")
+    if not place or not attribute:
+        raise LayerlagError(f"--module {factory} names no factory. Write it as package.file:factory.")
+    is_file = place.endswith(".py")
+    folder, name = (Path(place).parent, Path(place).stem) if is_file else (Path(), place)
+    try:
+        with _importing_from(folder):
+            found = operator.attrgetter(attribute)(importlib.import_module(name))
+            module = found if isinstance(found, torch.nn.Module) else found()
+    except (Exception, SystemExit) as error:
+        raise LayerlagError(
+            f"--module {factory} could not be built: {summarise(error)}. It must be importable from this "
+            "folder, take no arguments and return a torch.nn.Module."
+        ) from error
+    if not isinstance(module, torch.nn.Module):
+        raise LayerlagError(f"--module {factory} gave a {type(module).__name__}. Return a torch.nn.Module.")
+    return module
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    entries = [os.fspath(folder.resolve()), os.fspath(Path.cwd())]
+    sys.path[:0] = entries
+    try:
+        yield
+    finally:
+        for entry in entries:
+            sys.path.remove(entry)
+
+
+def _load(module: Any, factory: str, model: Model) -> StoredModule:
+    checkpoint = model.checkpoint
+    aliases = _aliases(module)
+    prefix = _prefix(checkpoint, [name for names in aliases.values() for name in names])
+    keys = {
+        first: [prefix + name for name in names if prefix + name in checkpoint.tensors]
+        for first, names in aliases.items()
+    }
+    # Files from before torch 0.4.1, and many conversions, have no batch counters.
+    if missing := [name for name in keys if not keys[name] and not name.endswith("num_batches_tracked")]:
+        raise LayerlagError(
+            f"{checkpoint.path} has no {listed(missing)}, which {factory} needs. Give that module's weights."
+        )
+    used = {key for found in keys.values() for key in found}
+    try:
+        state = {key.removeprefix(prefix): to_tensor(checkpoint.tensors[key].load()) for key in sorted(used)}
+        module.load_state_dict(state, strict=False)
+    except RuntimeError as error:
+        reason = str(error).strip().splitlines()[:2][-1].strip().rstrip(".")
+        raise LayerlagError(
+            f"{checkpoint.path} doesn't fit {factory}: {reason}. Give that module's weights."
+        ) from None
+    notes = [f"The module's weights are the file's tensors under `{prefix}`."] if prefix else []
+    if unused := [key for key in checkpoint.tensors if key.startswith(prefix) and key not in used]:
+        notes.append(f"The module has no use for the file's {listed(unused)}.")
+    return StoredModule(module, keys, [*model.notes, *notes])
+
+
+def _aliases(module: Any) -> dict[str, list[str]]:
+    """Each tensor's names in the state dict, under the first of them."""
+    groups: dict[int, list[str]] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if isinstance(tensor, torch.Tensor):
+            groups.setdefault(id(tensor), []).append(name)
+    return {names[0]: names for names in groups.values()}
+
+
+def _prefix(checkpoint: Checkpoint, names: list[str]) -> str:
+    """What the file puts before the module's names, such as `state_dict.module.`."""
+    longest = max(names, key=len, default="")
+    candidates = {key.removesuffix(longest) for key in checkpoint.tensors if key.endswith(f".{longest}")}
+
+    def rank(prefix: str) -> tuple[int, bool, int, str]:
+        found = sum(prefix + name in checkpoint.tensors for name in names)
+        return -found, prefix.removesuffix("module.") not in _USUAL_PREFIXES, len(prefix), prefix
+
+    return min({*_USUAL_PREFIXES, *candidates}, key=rank)

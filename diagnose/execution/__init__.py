@@ -1,0 +1,1 @@
+"""Running a graph in parts, within a memory budget."""

@@ -1,0 +1,90 @@
+"""Runs the body of a Loop, Scan or If node by node, so that what happens inside can be counted."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.execution.executor import NodeFailed, Value
+from layerlag.diagnose.execution.steps import Call, Step
+from layerlag.diagnose.model.graph import Node, values_read
+
+OPERATORS = frozenset({"If", "Loop", "Scan"})
+# An exporter writes a huge limit for a loop that its condition ends.
+_PLAUSIBLE_TRIPS = 1 << 24
+
+
+def inner_calls(call: Call, most_nodes: int) -> Iterator[tuple[Call, int]]:
+    """The calls inside, each with how often it stands for itself.
+
+    After about `most_nodes` of them, the last trip stands for all that remain.
+    """
+    body = _body(call)
+    constants = call.step.constants | {tensor.name for tensor in body.initializer}
+    steps = [
+        Step(Node(call.step.layer, node.op_type, node), constants.intersection(values_read(node)))
+        for node in body.node
+    ]
+    scope = {**call.values, **{tensor.name: numpy_helper.to_array(tensor) for tensor in body.initializer}}
+    trips, results = _trips(call), None
+    followed = min(trips, max(most_nodes // max(len(steps), 1), 1))
+    for trip in range(followed):
+        if (arguments := _arguments(call, trip, results)) is None:
+            return
+        scope.update(zip((value.name for value in body.input), arguments, strict=False))
+        repeats = trips - trip if trip == followed - 1 and trips < _PLAUSIBLE_TRIPS else 1
+        try:
+            for step in steps:
+                yield _run(call, step, scope), repeats
+        except (CannotRun, NodeFailed):
+            return
+        results = [scope[value.name] for value in body.output]
+
+
+def _run(outer: Call, step: Step, scope: dict[str, Value]) -> Call:
+    values: Mapping[str, Value] = {name: scope[name] for name in step.reads}
+    result = outer.executor.run(step.proto, values)
+    scope.update(result.outputs)
+    return Call(step, values, result.outputs, result.flags, outer.executor)
+
+
+def _body(call: Call) -> onnx.GraphProto:
+    if call.step.op_type == "If":
+        return call.step.attribute("then_branch" if call.operand(0).any() else "else_branch")
+    return call.step.attribute("body")
+
+
+def _trips(call: Call) -> int:
+    step = call.step
+    if step.op_type == "If":
+        return 1
+    if step.op_type == "Scan":
+        return call.operand(len(step.proto.input) - 1).shape[(step.attribute("scan_input_axes") or [0])[-1]]
+    if stacked := [name for name in step.proto.output[len(step.proto.input) - 2 :] if name]:
+        return len(call.outputs[stacked[0]])
+    return _PLAUSIBLE_TRIPS if call.operand(0) is None else int(call.operand(0).item())
+
+
+def _arguments(call: Call, trip: int, previous: list[Value] | None) -> list[Value] | None:
+    """The body's inputs on this trip; None where the loop has ended."""
+    step = call.step
+    operands = [call.operand(index) for index in range(len(step.proto.input))]
+    if step.op_type == "Loop":
+        condition, *carried = previous[: len(operands) - 1] if previous else operands[1:]
+        condition = np.array(True) if condition is None else condition
+        return (
+            [np.array(trip, np.int64), condition, *carried]
+            if operands[1] is None or condition.all()
+            else None
+        )
+    if step.op_type == "If":
+        return []
+    states = len(operands) - step.attribute("num_scan_inputs")
+    axes, backwards = (
+        step.attribute(f"scan_input_{key}") or [0] * len(operands) for key in ("axes", "directions")
+    )
+    rows = zip(operands[states:], axes, backwards, strict=False)
+    slices = [np.asarray(np.take(x, -1 - trip if reverse else trip, axis)) for x, axis, reverse in rows]
+    return [*(previous or operands)[:states], *slices]

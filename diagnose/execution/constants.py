@@ -1,0 +1,109 @@
+"""Constant values, stored or computed from stored ones, as they would be after cleaning."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.execution.executor import NodeFailed, Value
+from layerlag.diagnose.execution.heap import is_tight
+from layerlag.diagnose.model.graph import Constant
+from layerlag.diagnose.model.values import InputSpec, Shape
+from layerlag.kernels.counting import holds_below
+from layerlag.kernels.floatbits import clamp
+
+# For each stored tensor to clean, the magnitude below which its values become zero.
+Thresholds = Mapping[str, float]
+
+_CACHE_BYTES, _TIGHT_CACHE_BYTES = 64 << 20, 24 << 20
+
+
+@dataclass(frozen=True)
+class _Derived:
+    inputs: Sequence[str]
+    compute: Callable[..., Value]
+
+
+class _Cache:
+    """The values last used."""
+
+    def __init__(self) -> None:
+        self._values: OrderedDict[tuple, Value] = OrderedDict()
+        self._bytes = 0
+
+    def get(self, key: tuple, make: Callable[[], Value]) -> Value:
+        if key not in self._values:
+            self._values[key] = value = make()
+            self._bytes += getattr(value, "nbytes", 0)
+            room = _TIGHT_CACHE_BYTES if is_tight() else _CACHE_BYTES
+            while self._bytes > room and len(self._values) > 1:
+                self._bytes -= getattr(self._values.popitem(last=False)[1], "nbytes", 0)
+        self._values.move_to_end(key)
+        return self._values[key]
+
+
+# One for the process, since an analysis holds several plans at once.
+_cache = _Cache()
+
+
+class Constants:
+    """Values are made on demand and only recent ones are kept, so memory doesn't follow model size."""
+
+    def __init__(self, stored: Mapping[str, Constant]) -> None:
+        self._definitions: dict[str, Constant | _Derived] = dict(stored)
+        self._sources: dict[str, tuple[str, ...]] = {
+            name: () if constant.tensor is None else (constant.tensor,) for name, constant in stored.items()
+        }
+        self._identity = object()
+        self._specs = {
+            name: InputSpec(name, constant.stored.dtype, constant.shape)
+            for name, constant in stored.items()
+            if constant.stored
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._definitions
+
+    def derive(self, name: str, inputs: Sequence[str], compute: Callable[..., Value]) -> None:
+        """Define `name` as `compute` of other constants."""
+        self._definitions[name] = _Derived(inputs, compute)
+        self._sources[name] = tuple(
+            dict.fromkeys(tensor for item in inputs for tensor in self._sources[item])
+        )
+
+    def sources(self, name: str) -> tuple[str, ...]:
+        """The stored tensors that the value comes from; none for an activation."""
+        return self._sources.get(name, ())
+
+    def declare(self, spec: InputSpec) -> None:
+        """Take a value's type and shape on trust, so that asking for them doesn't compute it."""
+        self._specs[spec.name] = spec
+
+    def spec(self, name: str) -> InputSpec:
+        """The value's type and shape; the shape is None where an operator that makes it can't run."""
+        if name not in self._specs:
+            try:
+                value = self.value(name)
+                self._specs[name] = InputSpec(name, value.dtype, value.shape)
+            except (CannotRun, NodeFailed, AttributeError):  # a sequence has no dtype
+                self._specs[name] = InputSpec(name, np.dtype(np.float32), None)
+        return self._specs[name]
+
+    def shape(self, name: str) -> Shape:
+        return tuple(length or 0 for length in self.spec(name).shape or ())
+
+    def value(self, name: str, thresholds: Thresholds | None = None) -> Value:
+        applied = tuple(thresholds.get(tensor, 0.0) if thresholds else 0.0 for tensor in self._sources[name])
+        return _cache.get((self._identity, name, applied), lambda: self._make(name, thresholds, applied))
+
+    def _make(self, name: str, thresholds: Thresholds | None, applied: tuple[float, ...]) -> Value:
+        definition = self._definitions[name]
+        if isinstance(definition, _Derived):
+            return definition.compute(*(self.value(item, thresholds) for item in definition.inputs))
+        if not any(applied):
+            # Files don't align their tensors.
+            return np.require(definition.load(), requirements=["C", "A", "E"])
+        value = self.value(name)
+        return clamp(value, applied[0]) if holds_below(value, applied[0]) else value

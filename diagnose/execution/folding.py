@@ -1,0 +1,192 @@
+"""Folds BatchNorm and per-channel scales and shifts into the product before them.
+
+Folding can itself make subnormal weights. The runtime is asked whether it folds, on a small stand-in for
+each kind of chain. The float32 arithmetic is done here, on demand, so that cleaned weights can be tried.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from layerlag.diagnose.engines.onnxruntime.sessions import make_model, optimised
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.execution.constants import Constants
+from layerlag.diagnose.execution.shapes import infer_values
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.model import operators
+from layerlag.diagnose.model.graph import Graph
+from layerlag.diagnose.model.values import InputSpec
+
+_AFFINE = operators.names("Add BatchNormalization Mul")
+_BETWEEN = operators.VIEWS | {"Cast"}
+
+
+def fold(steps: Sequence[Step], graph: Graph, constants: Constants) -> list[Step]:
+    """The steps after folding. The folded weights are added to `constants`."""
+    readers: defaultdict[str, list[Step | None]] = defaultdict(list, {name: [None] for name in graph.outputs})
+    for step in steps:
+        for name in step.reads:
+            readers[name].append(step)
+    values = cache(lambda: infer_values(graph, constants, graph.inputs))
+    folded: list[Step] = []
+    absorbed: set[Step] = set()
+    for step in (step for step in steps if step not in absorbed):
+        kept: list[Step] = []
+        while not kept and _has_filters(step, constants) and (chain := _chain(step, readers)):
+            survivors = _survivors(_stand_in(step, chain, graph, constants, values))
+            if survivors is None:
+                break
+            absorbed.update(chain)
+            step, *kept = _absorb(step, chain, [chain[index] for index in survivors], constants)
+        folded += [step, *kept]
+    return folded
+
+
+def batchnorm_scale(gamma: np.ndarray, variance: np.ndarray, epsilon: float) -> np.ndarray:
+    return gamma / np.sqrt(variance + variance.dtype.type(epsilon))
+
+
+def _reads_one_activation(step: Step) -> bool:
+    first = step.proto.input[:1]
+    return step.activations == first and len(step.writes) == 1 and not step.overridable
+
+
+def _has_filters(step: Step, constants: Constants) -> bool:
+    if step.op_type not in ("Conv", "ConvTranspose", "MatMul") or not _reads_one_activation(step):
+        return False
+    rank = len(constants.shape(step.proto.input[1])) if step.constants else 0
+    return rank == 2 if step.op_type == "MatMul" else rank > 2
+
+
+def _chain(product: Step, readers: Mapping[str, list[Step | None]]) -> list[Step]:
+    """The steps that alone read the product, one after another, up to one that scales or shifts it."""
+    chain = [product]
+    while len(following := readers[chain[-1].writes[0]]) == 1 and (step := following[0]):
+        if step.op_type not in _AFFINE | _BETWEEN or not _reads_one_activation(step):
+            break
+        chain.append(step)
+        if step.op_type in _AFFINE:
+            return chain[1:] if step.constants else []
+    return []
+
+
+def _stand_in(
+    product: Step,
+    chain: Sequence[Step],
+    graph: Graph,
+    constants: Constants,
+    values: Callable[[], Mapping[str, InputSpec]],
+) -> bytes:
+    """The chain with no names, and one input channel for each group, so that most chains are alike."""
+    data, weights, *bias = filter(None, product.proto.input)
+    stored, groups = constants.shape(weights), product.attribute("group", 1)
+    dtype, window = constants.spec(weights).dtype, [1] * (len(stored) - 2)
+    shape: list[int | None] | None
+    if product.op_type == "MatMul":
+        known = values().get(data)
+        filters, shape, attributes = (
+            [1, stored[1]],
+            [*known.shape[:-1], 1] if known and known.shape else None,
+            {},
+        )
+    else:
+        filters = [stored[0], 1, *window] if product.op_type == "Conv" else [groups, stored[1], *window]
+        shape, attributes = [None, groups, *[None] * len(window)], {"group": groups}
+    tensors: dict[str, np.ndarray] = {}
+
+    def named(arrays: Sequence[np.ndarray]) -> Iterator[str]:
+        for array in arrays:
+            tensors[name := f"constant{len(tensors)}"] = array
+            yield name
+
+    def like(name: str) -> np.ndarray:
+        spec = constants.spec(name)
+        is_weight = spec.dtype.kind == "f" or spec.shape is None
+        return np.full(constants.shape(name), 0.5, spec.dtype) if is_weight else constants.value(name)
+
+    operands = named([np.full(filters, 0.5, dtype), *map(like, bias)])
+    nodes = [helper.make_node(product.op_type, ["x", *operands], ["0"], "product", **attributes)]
+    for index, step in enumerate(chain):
+        operands = named([like(name) for name in step.proto.input[1:] if name])
+        nodes.append(helper.make_node(step.op_type, [str(index), *operands], [str(index + 1)], str(index)))
+        nodes[-1].attribute.extend(step.proto.attribute)
+    x = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(dtype), shape)
+    initializers = [numpy_helper.from_array(array, name) for name, array in tensors.items()]
+    return make_model(nodes, [x], initializers, {"": graph.opsets.get("", 13)}).SerializeToString()
+
+
+@cache
+def _survivors(stand_in: bytes) -> tuple[int, ...] | None:
+    """Which steps of the chain the runtime keeps once it has folded the last; None where it doesn't fold."""
+    model = onnx.ModelProto.FromString(stand_in)
+    try:
+        result = optimised(model).graph
+    except CannotRun:
+        return None
+    given = {tensor.name for tensor in model.graph.initializer}
+    left, chain = {node.name for node in result.node}, [node.name for node in model.graph.node[1:]]
+    rewritten = any(t.name not in given and t.data_type != t.INT64 for t in result.initializer)
+    return tuple(int(name) for name in chain if name in left) if rewritten and chain[-1] not in left else None
+
+
+def _absorb(product: Step, chain: Sequence[Step], kept: Sequence[Step], constants: Constants) -> list[Step]:
+    """The product with new weights, and then the views that are `kept` between it and the chain's end."""
+    follower, (data, weights, *bias) = chain[-1], filter(None, product.proto.input)
+    parameters, made = follower.proto.input[1:], follower.writes[0]
+    new_weights, new_bias, scaled = f"{made}::weights", f"{made}::bias", _filter_scaling(product)
+    if follower.op_type == "BatchNormalization":
+        gamma, beta, mean, variance = parameters
+        scale, epsilon = f"{made}::scale", follower.attribute("epsilon", 1e-5)
+        constants.derive(scale, [gamma, variance], lambda g, v: batchnorm_scale(g, v, epsilon))
+        constants.derive(new_weights, [weights, scale], scaled)
+        constants.derive(new_bias, [scale, beta, mean, *bias], lambda s, b, m, old=0: (old - m) * s + b)
+        weights, bias = new_weights, [new_bias]
+    elif follower.op_type == "Mul":
+        constants.derive(new_weights, [weights, parameters[0]], scaled)
+        weights = new_weights
+        if bias:
+            constants.derive(new_bias, [*bias, parameters[0]], lambda old, by: old * by.reshape(-1))
+            bias = [new_bias]
+    else:
+        constants.derive(new_bias, [parameters[0], *bias], lambda shift, old=0: shift.reshape(-1) + old)
+        bias = [new_bias]
+    spec = replace(constants.spec(product.proto.input[1]), name=weights)
+    between = [*(f"{step.writes[0]}::before" for step in kept), made]
+    proto = _rewired(product, [data, weights, *bias], between[0])
+    if product.op_type == "MatMul":  # with its filters first, as a convolution has them
+        spec = replace(spec, shape=constants.shape(product.proto.input[1])[::-1])
+        proto = helper.make_node("Gemm", proto.input, proto.output, transB=1)
+    constants.declare(spec)
+    absorbed = (*product.folded, *(step.node for step in chain if step not in kept))
+    views = [
+        replace(step, node=replace(step.node, proto=_rewired(step, [source, *step.proto.input[1:]], result)))
+        for step, source, result in zip(kept, between, between[1:], strict=False)
+    ]
+    return [Step(replace(product.node, proto=proto), frozenset([weights, *bias]), absorbed), *views]
+
+
+def _rewired(step: Step, inputs: Sequence[str], output: str) -> onnx.NodeProto:
+    proto = onnx.NodeProto()
+    proto.CopyFrom(step.proto)
+    proto.input[:], proto.output[:] = inputs, [output]
+    return proto
+
+
+def _filter_scaling(product: Step) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """How to multiply the product's weights by a factor for each output channel."""
+    op, groups = product.op_type, product.attribute("group", 1)
+
+    def scaled(weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        if op == "ConvTranspose":
+            grouped = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
+            factors = np.broadcast_to(scale.reshape(-1), groups * weights.shape[1]).reshape(groups, 1, -1, 1)
+            return (grouped * factors).reshape(weights.shape)
+        filters = np.ascontiguousarray(weights.T) if op == "MatMul" else weights
+        return filters * scale.reshape(-1, *[1] * (filters.ndim - 1))
+
+    return scaled

@@ -1,0 +1,79 @@
+"""What a caller can choose about a run, checked once and sent to the worker."""
+
+import math
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from layerlag.diagnose.engines.registry import check_names
+from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes, input_files
+from layerlag.diagnose.inputs.caller import Caller, observe_caller
+from layerlag.diagnose.report.targets import BUILT_IN, DEFAULT_TARGET, Target
+from layerlag.kernels.errors import LayerlagError
+from layerlag.probes.trap.tally import TrapCount
+
+# The square root of the smallest normal float32: a product of two larger values cannot underflow.
+DEFAULT_THRESHOLD = 1.08e-19
+PROBLEM_SLOWDOWN = 1.10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    inputs: Inputs = None
+    shape: Shapes = None
+    image: ImageOptions = field(default_factory=ImageOptions)
+    target: Target = BUILT_IN[DEFAULT_TARGET]
+    engines: Sequence[str] = ()  # beside the ones that are always used
+    threshold: float = DEFAULT_THRESHOLD
+    exact: bool = False
+    exact_counts: Sequence[TrapCount] = ()  # for each input, where the caller has counted in its own engine
+    thorough: bool = False
+    export: Path | None = None  # the folder for a reproducer
+    export_layer: str | None = None  # the worst one, by default
+    allow_partial: bool = False  # for `clean`: go on where a layer with weights can't run
+    measure: bool = True  # False leaves out everything that needs a stopwatch
+    caller: Caller = field(init=False)  # what only the calling process can see
+
+    def __post_init__(self) -> None:
+        check_names(self.engines)
+        check_magnitude("--threshold", self.threshold)
+        object.__setattr__(self, "caller", observe_caller(self.inputs))
+
+    def input_paths(self) -> list[Path]:
+        return [Path(item) for item in _listed(self.inputs) if isinstance(item, str | os.PathLike)]
+
+    def files_read(self) -> list[Path]:
+        """Every file behind the inputs and the target, however it was named."""
+        return [*input_files(self.inputs), *map(Path, filter(None, [self.target.file]))]
+
+    def input_flags(self) -> str:
+        """The flags that give another command the same inputs."""
+        words = [word for path in self.input_paths() for word in ("--input", str(path))]
+        words += [word for shape in _shape_texts(self.shape) for word in ("--shape", shape)]
+        for name, value in vars(self.image).items():
+            if value is True:
+                words.append(f"--{name}")
+            elif value is not None and value is not False:
+                words.append(
+                    f"--{name}={','.join(map(str, value)) if isinstance(value, tuple | list) else value}"
+                )
+        return shlex.join(words)
+
+
+def check_magnitude(flag: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise LayerlagError(f"{flag} {value}: it must be a finite number, and not negative.")
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _shape_texts(shape: Any) -> list[str]:
+    if isinstance(shape, Mapping):
+        return [f"{name}={text}" for name, lengths in shape.items() for text in _shape_texts(lengths)]
+    items = _listed(shape) if shape else []
+    return items if all(isinstance(item, str) for item in items) else [",".join(map(str, items))]

@@ -1,0 +1,74 @@
+"""A graph as an engine would run it: constants computed ahead, and BatchNorm folded."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from layerlag.diagnose.engines.protocol import LayerCase
+from layerlag.diagnose.execution.constants import Constants
+from layerlag.diagnose.execution.executor import Executor, Value
+from layerlag.diagnose.execution.folding import fold
+from layerlag.diagnose.execution.steps import Call, Step, standard_op
+from layerlag.diagnose.model import operators
+from layerlag.diagnose.model.graph import Graph, Node, values_read
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    steps: Sequence[Step]
+    constants: Constants
+    executor: Executor
+    folds: bool
+    unseen: frozenset[str] = frozenset()  # the stored tensors of steps that could not run
+
+    @cached_property
+    def producers(self) -> dict[str, Step]:
+        return {name: step for step in self.steps for name in step.writes}
+
+    def tensors(self, step: Step) -> list[str]:
+        """The stored tensors that a step's constants come from."""
+        return list(dict.fromkeys(tensor for name in step.reads for tensor in self.constants.sources(name)))
+
+    def leading_to(self, targets: Iterable[Step]) -> "Plan":
+        """Only the steps that `targets` depend on, and those."""
+        needed = set(targets)
+        for step in reversed(self.steps):
+            if step in needed:
+                needed.update(self.producers[name] for name in step.reads if name in self.producers)
+        return replace(self, steps=[step for step in self.steps if step in needed])
+
+    def case(self, call: Call) -> LayerCase:
+        step = call.step
+        stored = [name for name in step.constants if isinstance(call.values[name], np.ndarray)]
+        return LayerCase(
+            step.layer,
+            step.proto,
+            {name: call.values[name] for name in step.reads if name in stored},
+            {name: call.values[name] for name in step.reads if name not in stored},
+            dict(self.graph.opsets),
+            tuple(self.graph.functions),
+        )
+
+
+def make_plan(graph: Graph, folds: bool = True, executor: Executor | None = None) -> Plan:
+    executor = executor or Executor(graph.opsets, graph.functions)
+    constants = Constants(graph.constants)
+    steps, overridable = [], set(graph.overridable)
+    for node in graph.nodes:
+        reads = values_read(node.proto)
+        known = frozenset(name for name in reads if name in constants)
+        if len(known) < len(reads) or standard_op(node.proto) in operators.RANDOM:
+            steps.append(Step(node, known, overridable=known & overridable))
+            continue
+        if overridable.intersection(reads):
+            overridable.update(node.proto.output)
+        for name in filter(None, node.proto.output):
+            constants.derive(name, reads, partial(_evaluate, executor, node, name))
+    return Plan(graph, fold(steps, graph, constants) if folds else steps, constants, executor, folds)
+
+
+def _evaluate(executor: Executor, node: Node, output: str, *values: Value) -> Value:
+    return executor.run(node.proto, dict(zip(values_read(node.proto), values, strict=True))).outputs[output]

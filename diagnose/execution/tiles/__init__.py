@@ -1,0 +1,1 @@
+"""Tiles: the parts into which one large layer is split."""

@@ -1,0 +1,174 @@
+"""Runs a plan layer by layer, and beside it any number of variations that each clean something differently.
+
+A variation is recomputed only where it differs from the base run in a small value. Small values vanish
+into ordinary sums within a layer or two, so hundreds of variations cost little more than one run.
+"""
+
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+
+import numpy as np
+
+from layerlag.diagnose.base.progress import tracked
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.execution.constants import Thresholds
+from layerlag.diagnose.execution.executor import NodeFailed, Result, Value
+from layerlag.diagnose.execution.heap import trim_heap
+from layerlag.diagnose.execution.plan import Plan
+from layerlag.diagnose.execution.steps import Call, Step
+from layerlag.diagnose.model.values import Feeds
+from layerlag.kernels import floatbits
+from layerlag.kernels.counting import holds_below
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.fpmode import Flags
+
+# Values below this may be blamed and cleaned. Five such factors make a subnormal.
+SMALL = 1e-8
+# A dead channel of a residual stream gathers a variation from every block; this keeps the work linear.
+MOST_VARIATIONS_PER_VALUE = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Variation:
+    """How a run differs from the base run. A threshold of 0 leaves a tensor as it is stored."""
+
+    name: str
+    thresholds: Thresholds = field(default_factory=dict)
+    feeds: Feeds = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One step under one variation, and the layers through which the variation came to it."""
+
+    variation: Variation
+    call: Call
+    path: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Difference:
+    value: Value
+    path: tuple[str, ...]
+    extent: int
+
+
+class Walk:
+    """Iterating gives each step's call and its variants. Activations are freed after their last use."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        feeds: Feeds,
+        stage: str,
+        thresholds: Thresholds | None = None,
+        variations: Sequence[Variation] = (),
+        on_skip: Callable[[Step, str], None] | None = None,
+        most_per_value: int = MOST_VARIATIONS_PER_VALUE,
+    ) -> None:
+        self._plan, self._stage, self._on_skip = plan, stage, on_skip
+        self._most_per_value = most_per_value
+        self._thresholds = dict(thresholds or {})
+        self._live: dict[str, Value] = dict(feeds)
+        self._differences: defaultdict[str, dict[Variation, _Difference]] = defaultdict(dict)
+        self._by_tensor: defaultdict[str, list[Variation]] = defaultdict(list)
+        self._dropped: set[Variation] = set()
+        self._blocked_by: dict[str, str] = {}
+        for variation in variations:
+            for tensor in variation.thresholds:
+                self._by_tensor[tensor].append(variation)
+            for name, value in variation.feeds.items():
+                self._differences[name][variation] = _Difference(value, (), value.size)
+
+    def drop(self, variation: Variation) -> None:
+        """Follow this variation no further."""
+        self._dropped.add(variation)
+
+    def __iter__(self) -> Iterator[tuple[Call, Iterator[Variant]]]:
+        last_use = {name: step for step in self._plan.steps for name in step.activations}
+        for step in tracked(self._plan.steps, self._stage):
+            trim_heap()
+            if call := self._base_call(step):
+                self._live.update({name: value for name, value in call.outputs.items() if name in last_use})
+                variants = self._variants(call, [name for name in step.writes if name in last_use])
+                yield call, variants
+                for _ in variants:  # later steps need them, whether or not the caller looked
+                    pass
+                del call, variants  # or the step's inputs would outlive the next step
+            for name in step.activations:
+                if last_use[name] is step:
+                    self._live.pop(name, None)
+                    self._differences.pop(name, None)
+
+    def _base_call(self, step: Step) -> Call | None:
+        blocker = next((self._blocked_by[name] for name in step.reads if name in self._blocked_by), None)
+        try:
+            if blocker is None:
+                return self._call(step, self._live, self._thresholds)
+            reason = f"depends on {blocker}"
+        except CannotRun as error:
+            reason = f"onnxruntime can't run {step.node.op}: {error}"
+        if self._on_skip is None:
+            raise LayerlagError(f"Layer {step.layer} did not run: {reason}.")
+        self._blocked_by.update(dict.fromkeys(step.writes, blocker or step.layer))
+        self._on_skip(step, reason)
+        return None
+
+    def _variants(self, base: Call, needed: Sequence[str]) -> Iterator[Variant]:
+        step = base.step
+        arriving = [variation for name in step.activations for variation in self._differences.get(name, ())]
+        starting = [
+            variation for name in self._plan.tensors(step) for variation in self._by_tensor.get(name, ())
+        ]
+        for variation in dict.fromkeys(starting + arriving):
+            if variation in self._dropped:
+                continue
+            changed = {
+                name: self._differences[name][variation]
+                for name in step.activations
+                if variation in self._differences.get(name, ())
+            }
+            activations = ChainMap({name: change.value for name, change in changed.items()}, self._live)
+            try:
+                call = self._call(step, activations, ChainMap(dict(variation.thresholds), self._thresholds))
+            except LayerlagError:  # the layer refuses a zero there, as Resize does for a scale
+                continue
+            path = (*min((change.path for change in changed.values()), key=len, default=()), step.layer)
+            yield Variant(variation, call, path)
+            for name in needed if variation not in self._dropped else ():
+                if extent := _small_differences(call.outputs[name], base.outputs[name]):
+                    self._keep(name, variation, _Difference(call.outputs[name], path, extent))
+
+    def _keep(self, name: str, variation: Variation, difference: _Difference) -> None:
+        kept = self._differences[name]
+        kept[variation] = difference
+        if len(kept) > self._most_per_value:
+            del kept[min(kept, key=lambda key: (kept[key].extent, -len(kept[key].path)))]
+
+    def _call(self, step: Step, activations: Mapping[str, Value], thresholds: Thresholds) -> Call:
+        values = {name: activations[name] for name in step.activations}
+        try:
+            values.update({name: self._plan.constants.value(name, thresholds) for name in step.constants})
+            result = self._plan.executor.run(step.proto, values) if step.writes else Result({}, Flags.NONE)
+        except NodeFailed as error:
+            shapes = ", ".join(str(list(getattr(values[name], "shape", ()))) for name in step.activations)
+            raise LayerlagError(
+                f"Layer {step.layer} ({step.node.op}) failed on values of shape {shapes}: {error}. "
+                "Check that --input or --shape is what the model expects."
+            ) from None
+        return Call(step, values, result.outputs, result.flags, self._plan.executor)
+
+
+def calls(plan: Plan, feeds: Feeds, stage: str) -> Iterator[Call]:
+    """One run, with no variations."""
+    return map(itemgetter(0), Walk(plan, feeds, stage))
+
+
+def _small_differences(a: Value, b: Value) -> int:
+    """How many values differ where either is small. Rounding noise in ordinary values doesn't count."""
+    if not (holds_below(a, SMALL) or holds_below(b, SMALL)) or a.shape != b.shape:
+        return 0
+    small = floatbits.nonzero_below(a, SMALL) | floatbits.nonzero_below(b, SMALL)
+    return int(np.count_nonzero(small & (floatbits.raw_bits(a) != floatbits.raw_bits(b))))

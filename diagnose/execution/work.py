@@ -1,0 +1,113 @@
+"""The arithmetic and memory traffic of a call, from its shapes alone."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from layerlag.diagnose.execution.steps import Call
+from layerlag.diagnose.model import operators
+from layerlag.kernels import floatbits
+
+_TRANSCENDENTAL = operators.names(
+    "BiasGelu Elu Erf Exp FastGelu Gelu Log LogSoftmax LRN Mish QuickGelu Selu Sigmoid Softmax Softplus Tanh"
+)
+_POLYNOMIAL_FLOPS = 16
+_SELECTIONS = operators.names("Gather GatherElements GatherND Slice")
+CONVOLUTIONS = operators.names("Conv ConvInteger FusedConv QLinearConv")
+MATRIX_PRODUCTS = operators.names(
+    "DynamicQuantizeMatMul FusedGemm FusedMatMul Gemm MatMul MatMulInteger MatMulIntegerToFloat MatMulNBits"
+    " QGemm QLinearMatMul"
+)
+RECURRENT = operators.RECURRENT | {"DynamicQuantizeLSTM"}
+ATTENTION = operators.names("Attention GroupQueryAttention MultiHeadAttention QAttention")
+
+
+class Work(NamedTuple):
+    flops: int
+    bytes: int
+
+
+def work(call: Call) -> Work:
+    """Of an operator that has no body."""
+    op = kind(call)
+    if op in operators.VIEWS or not any(array.size for array in results(call)):
+        return Work(0, 0)
+    if op in _SELECTIONS:  # an embedding reads only the rows that it returns
+        return Work(0, 2 * call.output.nbytes)
+    return Work(0 if op in operators.MOVES else _flops(call), sum(array.nbytes for array in call.arrays))
+
+
+def kind(call: Call) -> str:
+    """The operator's name, less the domain of onnxruntime's own."""
+    return call.step.op_type.removeprefix("com.microsoft.")
+
+
+def results(call: Call) -> list[np.ndarray]:
+    """The tensors that it writes, those in sequences included."""
+    items = (
+        item for value in call.outputs.values() for item in (value if isinstance(value, list) else [value])
+    )
+    return [item for item in items if isinstance(item, np.ndarray)]
+
+
+def largest(call: Call) -> int:
+    return max((array.size for array in (*call.arrays, *results(call))), default=0)
+
+
+def second_factor(call: Call) -> np.ndarray:
+    """A product's weights. A quantised operator has its input's scale and zero point before them."""
+    return call.operand(3 if kind(call).startswith(("QLinear", "QGemm")) else 1)
+
+
+def multiply_adds(call: Call) -> int:
+    """Those of a product; for any other operator, one for each value of its largest tensor."""
+    op, x = kind(call), call.operand(0)
+    if op in CONVOLUTIONS:
+        return call.output.size * math.prod(second_factor(call).shape[1:])
+    if op == "ConvTranspose":
+        return x.size * math.prod(second_factor(call).shape[1:])
+    if op in MATRIX_PRODUCTS:
+        return call.output.size * x.shape[-2 if call.step.attribute("transA") and x.ndim > 1 else -1]
+    if op in RECURRENT:
+        return math.prod(x.shape[:-1]) * (call.operand(1).size + call.operand(2).size)
+    if op in ATTENTION:
+        return _attention(call)
+    if op == "Einsum":
+        return _einsum(call)
+    matrices = [array for array in call.arrays if array.ndim >= 2 and floatbits.is_float(array.dtype)]
+    if len(matrices) >= 3 and any(word in op for word in ("Attention", "Conv", "Gemm", "MatMul")):
+        # For [m, k] × [k, n] = [m, n], the three sizes multiply to (m k n)².
+        return max(math.isqrt(matrices[0].size * matrices[1].size * matrices[-1].size), largest(call))
+    return largest(call)
+
+
+def _flops(call: Call) -> int:
+    op = kind(call)
+    if op in ("AveragePool", "MaxPool"):
+        return call.output.size * math.prod(call.step.attribute("kernel_shape"))
+    if op in operators.FREE or op in ("Mul", "Div"):
+        return largest(call)
+    return multiply_adds(call) * (_POLYNOMIAL_FLOPS if op in _TRANSCENDENTAL else 2)
+
+
+def _attention(call: Call) -> int:
+    """The scores and the weighted sum, after the projections where the second input is their matrix."""
+    x, second = call.operand(0), call.operand(1)
+    projects = second is not None and second.ndim == 2
+    keys = x if projects or second is None or not second.size else second
+    caches = [array for array in results(call)[1:] if array.ndim >= 4]
+    length = (caches[0] if caches else keys).shape[-2]
+    return 2 * call.output.size * length + (x.size * second.shape[1] if projects else 0)
+
+
+def _einsum(call: Call) -> int:
+    """One for each combination of the indices."""
+    lengths: dict[str | int, int] = {}
+    for index, term in enumerate(call.step.attribute("equation").replace(" ", "").split("->")[0].split(",")):
+        shape, (before, _, after) = call.operand(index).shape, term.partition("...")
+        unnamed = range(len(before) + len(after) - len(shape), 0)
+        labels: list[str | int] = [*before, *unnamed, *after]
+        for label, length in zip(labels, shape, strict=True):
+            lengths[label] = max(length, lengths.get(label, 0))
+    return math.prod(lengths.values())

@@ -1,1 +1,0 @@
-"""Why layers are slow for reasons other than subnormals, and what a change would gain."""

@@ -1,0 +1,116 @@
+"""Binds a Caffe net to its weights by layer name, and lowers it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+from layerlag.diagnose.formats.caffe.lowering.net import Net, NetInput, NetLayer
+from layerlag.diagnose.formats.caffe.lowering.rules import LOSSES, POST_PROCESSING, RULES
+from layerlag.diagnose.formats.lowering.builder import (
+    CannotLower,
+    GraphBuilder,
+    Operand,
+    Rule,
+    StoredWeights,
+    notes_on,
+    output_of,
+    unread_notes,
+)
+from layerlag.diagnose.formats.lowering.layer import Unsupported
+from layerlag.diagnose.formats.lowering.weights import FLOAT32
+from layerlag.diagnose.model.checkpoint import Checkpoint, Tensor
+from layerlag.diagnose.model.graph import Graph
+from layerlag.diagnose.model.network import Model, Network
+from layerlag.diagnose.model.values import InputSpec, Shape
+
+_CHANNEL_KEEPING = ("BatchNorm", "Scale", "Bias", "Power", "MVN", "Split", "Dropout", "Pooling", "Interp")
+
+
+def bind(net: Net, checkpoint: Checkpoint | None) -> Model:
+    stored = StoredWeights(checkpoint.path, checkpoint.tensors) if checkpoint else None
+    tensors = stored.tensors if stored else {}
+    read = _blobs_read(net)
+    inputs = [_input_spec(net, each, tensors) for each in net.inputs if each.name in read]
+    network = Network(net.path, inputs, partial(_lower, net, stored), seeded_weights=not stored)
+    layers = {source.name for source in net.layers}
+    placed = {name for name in tensors if name.rpartition("[")[0] in layers}
+    notes = [*unread_notes(net.path, checkpoint, placed), *notes_on(stored)]
+    return Model(checkpoint or Checkpoint(net.path, "caffe", {}), network, notes)
+
+
+def _lower(net: Net, stored: StoredWeights | None, shapes: Mapping[str, Shape]) -> Graph:
+    builder = GraphBuilder(net.path, stored, shapes)
+    absent = (*net.labels, *(each.name for each in net.inputs))
+    blobs: dict[str, Operand] = {
+        name: CannotLower(f"{name}, which is not an input at inference") for name in absent
+    }
+    blobs.update(builder.inputs)
+    unread: dict[str, None] = {}
+    for source in net.layers:
+        operands = [blobs[name] for name in _bottoms_read(source)]
+        has_weights = source.blob(0) in stored.tensors if stored else bool(source.blob_roles)
+        made = builder.add(source.name, source.type, operands, _rule_for(source), has_weights)
+        for name in source.bottoms:
+            unread.pop(name, None)
+        # A loss need not name its top.
+        for index, name in enumerate(source.tops or [f"{source.name} top"]):
+            blobs[name], unread[name] = output_of(source.name, made, index), None
+    return builder.finish([blobs[name] for name in unread])
+
+
+def _rule_for(source: NetLayer) -> Rule | Unsupported:
+    if source.type in POST_PROCESSING:
+        return Unsupported("it is detection post-processing")
+    if source.type not in RULES:
+        return Unsupported(f"the layer type {source.type} is not supported")
+    return lambda layer: RULES[source.type](layer, source)
+
+
+def _bottoms_read(source: NetLayer) -> Sequence[str]:
+    return source.bottoms[:1] if source.type in LOSSES else source.bottoms
+
+
+def _blobs_read(net: Net) -> set[str]:
+    """What the layers that can run read. Nobody should have to supply an input that only the others need."""
+    unavailable = set(net.labels)
+    read: set[str] = set()
+    for source in net.layers:
+        if source.type in RULES and unavailable.isdisjoint(_bottoms_read(source)):
+            read.update(_bottoms_read(source))
+            unavailable.difference_update(source.tops)
+        else:
+            unavailable.update(source.tops)
+    return read
+
+
+def _input_spec(net: Net, declared: NetInput, tensors: Mapping[str, Tensor]) -> InputSpec:
+    """Caffe reshapes a net to its input, so the declared size binds nothing but the rank."""
+    dims = list(declared.declared or ())
+    first = _first_convolution(net, declared.name)
+    weight = tensors.get(first.blob(0)) if first else None
+    channels = dims[1] if first and len(dims) > 1 else None
+    if first and weight and len(weight.shape) > 2:
+        with suppress(ValueError):  # lowering reports a malformed layer, by name
+            channels = weight.shape[1] * first.options("convolution").integer("group", 1)
+        dims = dims or [None] * len(weight.shape)
+    if len(dims) < 2:
+        return InputSpec(declared.name, FLOAT32, (None,) * len(dims) or None, _complete(dims))
+    colour = 3 if len(dims) == 4 else None
+    usual = _complete([dims[0], dims[1] or channels or colour, *dims[2:]])
+    return InputSpec(declared.name, FLOAT32, (None, channels, *[None] * (len(dims) - 2)), usual)
+
+
+def _complete(dims: Sequence[int | None]) -> Shape | None:
+    known = tuple(length for length in dims if length)
+    return known if known and len(known) == len(dims) else None
+
+
+def _first_convolution(net: Net, blob: str) -> NetLayer | None:
+    alike = {blob}
+    for source in net.layers:
+        reads_it = not alike.isdisjoint(source.bottoms[:1])
+        if reads_it and source.type == "Convolution":
+            return source
+        alike.difference_update(source.tops)
+        alike.update(source.tops if reads_it and source.type in _CHANNEL_KEEPING else ())
+    return None

@@ -1,0 +1,151 @@
+"""Assembles lowered layers into a graph, and leaves out those that can't run."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from layerlag.diagnose.formats.lowering.layer import OPSET, SourceLayer, Unsupported, Value
+from layerlag.diagnose.formats.lowering.names import Names
+from layerlag.diagnose.formats.lowering.weights import FLOAT32, Parameter, Weights, show
+from layerlag.diagnose.model.checkpoint import Checkpoint, Tensor
+from layerlag.diagnose.model.graph import Constant, Graph, Node
+from layerlag.diagnose.model.values import InputSpec, Shape, Skipped
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.floatbits import is_float
+
+
+@dataclass(frozen=True)
+class CannotLower:
+    """Stands for a value that is not computed. `origin` completes "depends on ..."."""
+
+    origin: str
+
+
+Operand = Value | Parameter | CannotLower
+Rule = Callable[[SourceLayer], Value | Sequence[Value]]
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    """The tensors of a weights file, under the names that the graph uses."""
+
+    path: Path
+    tensors: Mapping[str, Tensor]
+
+
+class GraphBuilder:
+    """Takes layers in topological order. With no `stored` weights it seeds them."""
+
+    def __init__(self, path: Path, stored: StoredWeights | None, shapes: Mapping[str, Shape]) -> None:
+        self._path = path
+        self._stored = stored
+        self._weights = Weights(stored.tensors if stored else None)
+        self._value_names = Names()
+        self._layer_names = Names()
+        self._nodes: list[Node] = []
+        self._constants: dict[str, Constant] = {}
+        self._skipped: list[Skipped] = []
+        self._last_values: list[Value] = []
+        self.inputs = {
+            name: Value(self._value_names.fresh(name), tuple(shape)) for name, shape in shapes.items()
+        }
+
+    def add(
+        self, name: str, op: str, operands: Sequence[Operand], rule: Rule | Unsupported, has_weights: bool
+    ) -> Sequence[Value] | CannotLower:
+        """Lower one layer by `rule`, or skip it, and return its outputs."""
+        ready = [operand for operand in operands if not isinstance(operand, CannotLower)]
+        layer = SourceLayer(self._layer_names.fresh(name or op), op, ready, self._weights, self._value_names)
+        if isinstance(rule, Unsupported):
+            return self._skip(layer, str(rule), has_weights)
+        for operand in operands:
+            if isinstance(operand, CannotLower):
+                self._skip(layer, f"depends on {operand.origin}", has_weights)
+                return operand
+        try:
+            result = rule(layer)
+        except Unsupported as reason:
+            return self._skip(layer, str(reason), has_weights)
+        except (ValueError, IndexError, ArithmeticError) as error:
+            self._check_weights()
+            raise LayerlagError(self._describe_misfit(layer, error)) from error
+        outputs = [result] if isinstance(result, Value) else list(result)
+        if not layer.nodes:  # a layer that changes nothing still has its place in the report
+            outputs = [v if v.name in layer.constants else layer.emit("Identity", v) for v in outputs]
+        self._nodes += layer.nodes
+        self._constants.update(layer.constants)
+        return outputs
+
+    def finish(self, results: Sequence[Operand]) -> Graph:
+        """The graph. Its outputs are the `results` that run, then whatever the skipped layers would read."""
+        self._check_weights()
+        computed = {name for node in self._nodes for name in node.proto.output}
+        wanted = [value.name for value in (*results, *self._last_values) if isinstance(value, Value)]
+        outputs = list(dict.fromkeys(name for name in wanted if name in computed))
+        if not outputs:
+            cause = f": at {self._skipped[0].layer}, {self._skipped[0].reason}" if self._skipped else ""
+            raise LayerlagError(
+                f"{self._path} has no layer that can run{cause}. "
+                "`layerlag scan` checks the weights without running them."
+            )
+        inputs = [InputSpec(value.name, FLOAT32, value.shape) for value in self.inputs.values()]
+        read = {name for node in self._nodes for name in node.proto.input}
+        constants = {name: constant for name, constant in self._constants.items() if name in read}
+        return Graph(self._nodes, constants, inputs, outputs, {"": OPSET}, skipped=self._skipped)
+
+    def _skip(self, layer: SourceLayer, reason: str, has_weights: bool) -> CannotLower:
+        self._skipped.append(Skipped(layer.name, reason, has_weights))
+        self._last_values += [operand for operand in layer.operands if isinstance(operand, Value)]
+        return CannotLower(f"{layer.name}, which is skipped")
+
+    def _describe_inputs(self) -> str:
+        return ", ".join(f"{name} of {show(value.shape)}" for name, value in self.inputs.items())
+
+    def _describe_misfit(self, layer: SourceLayer, error: Exception) -> str:
+        return (
+            f"{self._path}: with {self._describe_inputs()}, layer {layer.name} ({layer.op}) can't run: "
+            f"{error}. Give the size that the model was made for with --shape, or check the graph file."
+        )
+
+    def _check_weights(self) -> None:
+        missing, misshapen = self._weights.describe_missing(), self._weights.describe_misshapen()
+        if self._stored is None or not (missing or misshapen):
+            return
+        causes = [f"it lacks {missing}"] if missing else []
+        causes += [f"with {self._describe_inputs()}, {misshapen}"] if misshapen else []
+        step = "Name" if missing else "Give the size that the model was made for with --shape, or name"
+        raise LayerlagError(
+            f"{self._stored.path} does not match the graph in {self._path}: {'; '.join(causes)}. "
+            f"{step} the graph that these weights were trained with, using --graph."
+        )
+
+
+def output_of(layer: str, outputs: Sequence[Operand] | CannotLower, index: int) -> Operand:
+    """Some layers have further outputs, such as a pooling mask, that are not lowered."""
+    if isinstance(outputs, CannotLower):
+        return outputs
+    return (
+        outputs[index]
+        if index < len(outputs)
+        else CannotLower(f"output {index} of {layer}, which is not computed")
+    )
+
+
+def unread_notes(graph: Path, checkpoint: Checkpoint | None, read: Container[str]) -> list[str]:
+    """Usually a head for training. But a graph cut off between two layers looks the same, and still runs."""
+    if not checkpoint or not (unread := [name for name in checkpoint.tensors if name not in read]):
+        return []
+    return [
+        f"{graph.name} has no layer for {len(unread):,} of the {len(checkpoint.tensors):,} stored tensors, "
+        f"starting with {unread[0]}, so they were not run."
+    ]
+
+
+def notes_on(stored: StoredWeights | None) -> list[str]:
+    if stored is None:
+        return [
+            "The graph has no weights, so it ran on seeded ones. That shows its layout and speed, "
+            "but not whether trained weights make subnormals."
+        ]
+    widths = {tensor.dtype.name for tensor in stored.tensors.values() if is_float(tensor.dtype)} - {"float32"}
+    return [f"Its {' and '.join(sorted(widths))} weights were run in float32."] if widths else []

@@ -1,0 +1,190 @@
+"""One layer under construction: what it reads, and the ONNX nodes that it becomes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper, shape_inference
+
+from layerlag.diagnose.formats.lowering.names import Names
+from layerlag.diagnose.formats.lowering.weights import FLOAT32, Parameter, Role, Weights, show
+from layerlag.diagnose.model.graph import Constant, Node
+from layerlag.diagnose.model.values import Shape
+
+OPSET = 17
+# A graph file of a few bytes can ask for any size. The largest real tensors are far below this.
+MAX_ELEMENTS = 2**33
+
+
+class Unsupported(Exception):
+    """A valid layer that has no lowering. The message is the reason that the report gives."""
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    shape: Shape
+    element: int = TensorProto.FLOAT
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def axis(self, index: int) -> int:
+        """`index` counted from the front."""
+        if not -self.rank <= index < self.rank:
+            raise ValueError(f"its input has no axis {index}")
+        return index % self.rank
+
+
+# A number becomes a float32 scalar, a sequence an int64 vector, and None an omitted input.
+Argument = Value | float | Sequence[int] | np.ndarray | None
+
+
+class SourceLayer:
+    """Values that pass between layers are float32, with static shapes."""
+
+    def __init__(
+        self, name: str, op: str, operands: Sequence[Value | Parameter], weights: Weights, names: Names
+    ) -> None:
+        self.name = name
+        self.op = op
+        self.operands = operands
+        self.weights = weights
+        self.nodes: list[Node] = []
+        self.constants: dict[str, Constant] = {}
+        self._names = names
+        self._vectors: dict[str, TensorProto] = {}
+        self._inputs: dict[int, Value] = {}
+
+    @property
+    def x(self) -> Value:
+        return self.input(0)
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self.input(index) for index in range(len(self.operands))]
+
+    def input(self, index: int) -> Value:
+        """An operand in whatever shape it has."""
+        operand = self._operand(index)
+        if isinstance(operand, Value):
+            return operand
+        if index not in self._inputs:
+            shape = self.weights.shape_of(operand)
+            if shape is None:
+                raise Unsupported(f"the graph does not give the shape of {operand.name}")
+            self._inputs[index] = self.bind(operand, shape, Role.FILTER if len(shape) == 2 else Role.GAIN)
+        return self._inputs[index]
+
+    def weight(self, index: int, shape: Shape, role: Role, view: Shape | None = None) -> Value:
+        """An operand whose shape the layer dictates, reshaped to `view`."""
+        operand = self._operand(index)
+        if isinstance(operand, Parameter):
+            return self.bind(operand, shape, role, view)
+        if operand.size != math.prod(shape):
+            raise ValueError(f"{operand.name} is {show(operand.shape)} and not {show(shape)}")
+        return self.reshape(operand, shape if view is None else view)
+
+    def bind(self, parameter: Parameter, shape: Shape, role: Role, view: Shape | None = None) -> Value:
+        view = shape if view is None else view
+        constant, dtype = self.weights.bind(parameter.name, shape, role, view)
+        stored = self._add(parameter.name, constant, view, dtype)
+        return stored if dtype == FLOAT32 else self.to_float(stored)
+
+    def constant(self, values: np.ndarray) -> Value:
+        value = self.computed(partial(np.asarray, values), values.shape, values.dtype)
+        if values.ndim <= 1:  # shapes, axes and scales, which shape inference reads
+            self._vectors[value.name] = numpy_helper.from_array(values, value.name)
+        return value
+
+    def computed(self, make: Callable[[], np.ndarray], shape: Shape, dtype: np.dtype = FLOAT32) -> Value:
+        """A constant that is made only when it is needed."""
+        return self._add(f"{self.name}/constant", Constant(make), shape, dtype)
+
+    def full(self, shape: Shape, fill: float) -> Value:
+        return self.computed(partial(np.full, shape, fill, FLOAT32), shape)
+
+    def emit(self, op_type: str, *arguments: Argument, **attributes: Any) -> Value:
+        """Add a node with one output. Attributes that are None are left out."""
+        return self.emit_many(op_type, 1, *arguments, **attributes)[0]
+
+    def emit_many(self, op_type: str, count: int, *arguments: Argument, **attributes: Any) -> list[Value]:
+        inputs = [self._value_of(argument) for argument in arguments]
+        node = self._append(op_type, count, inputs, attributes)
+        types = {v.name: helper.make_tensor_type_proto(v.element, v.shape) for v in inputs if v}
+        vectors = {name: self._vectors[name] for name in types if name in self._vectors}
+        try:
+            inferred = shape_inference.infer_node_outputs(_schema(op_type), node, types, vectors)
+        except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            shapes = " and ".join(show(value.shape) for value in inputs if value)
+            raise ValueError(f"{op_type} is not defined on {shapes}") from error
+        tensors = [inferred[name].tensor_type for name in node.output]
+        return [
+            Value(name, checked(tuple(dim.dim_value for dim in tensor.shape.dim)), tensor.elem_type)
+            for name, tensor in zip(node.output, tensors, strict=True)
+        ]
+
+    def emit_unchecked(self, op_type: str, shape: Shape, *arguments: Argument, **attributes: Any) -> Value:
+        """Add a node that reads or makes a value whose length depends on the data."""
+        inputs = [self._value_of(argument) for argument in arguments]
+        return Value(self._append(op_type, 1, inputs, attributes).output[0], shape)
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        """`shape` may hold one -1."""
+        known = math.prod(length for length in shape if length != -1)
+        resolved = tuple(x.size // max(known, 1) if length == -1 else length for length in shape)
+        if math.prod(resolved) != x.size or min(resolved, default=1) < 1 or list(shape).count(-1) > 1:
+            raise ValueError(f"{show(x.shape)} can't be reshaped to {show(shape)}")
+        return x if resolved == x.shape else self.emit("Reshape", x, resolved)
+
+    def to_float(self, x: Value) -> Value:
+        return self.emit("Cast", x, to=TensorProto.FLOAT)
+
+    def _operand(self, index: int) -> Value | Parameter:
+        if index >= len(self.operands):
+            raise ValueError(f"it has {len(self.operands)} inputs and needs {index + 1}")
+        return self.operands[index]
+
+    def _value_of(self, argument: Argument) -> Value | None:
+        if argument is None or isinstance(argument, Value):
+            return argument
+        if isinstance(argument, np.ndarray):
+            return self.constant(argument)
+        with np.errstate(over="ignore"):
+            return self.constant(np.array(argument, np.int64 if isinstance(argument, Sequence) else FLOAT32))
+
+    def _add(self, name: str, constant: Constant, shape: Shape, dtype: np.dtype) -> Value:
+        value = Value(self._names.fresh(name), checked(shape), helper.np_dtype_to_tensor_dtype(dtype))
+        self.constants[value.name] = constant
+        return value
+
+    def _append(
+        self, op_type: str, count: int, inputs: Sequence[Value | None], attributes: dict[str, Any]
+    ) -> onnx.NodeProto:
+        outputs = [self._names.fresh(f"{self.name}_output") for _ in range(count)]
+        name = f"{self.name}/{op_type}#{len(self.nodes)}" if self.nodes else self.name
+        node = helper.make_node(op_type, [v.name if v else "" for v in inputs], outputs, name, **attributes)
+        self.nodes.append(Node(self.name, self.op, node))
+        return node
+
+
+def checked(shape: Shape) -> Shape:
+    if min(shape, default=1) < 1:
+        raise ValueError(f"it would make an empty tensor of {show([max(length, 0) for length in shape])}")
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise ValueError(f"it would make a tensor of {show(shape)}, over the limit of 2^33 values")
+    return shape
+
+
+@cache
+def _schema(op_type: str) -> onnx.defs.OpSchema:
+    return onnx.defs.get_schema(op_type, OPSET)

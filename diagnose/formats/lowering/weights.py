@@ -1,0 +1,111 @@
+"""Binds a graph's parameters to stored tensors, or to seeded values where the graph has no weights."""
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+
+import numpy as np
+
+from layerlag.diagnose.model.checkpoint import Tensor
+from layerlag.diagnose.model.graph import Constant, reshaped
+from layerlag.diagnose.model.values import Shape
+
+FLOAT32 = np.dtype(np.float32)
+_NAMES_SHOWN = 6
+
+
+class Role(Enum):
+    """What a parameter does in its layer, which decides its seeded values."""
+
+    FILTER = auto()
+    BIAS = auto()
+    GAIN = auto()
+    VARIANCE = auto()
+    SLOPE = auto()
+    RECURRENT = auto()
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A weight that a graph names, with the shape that the graph declares for it, if any."""
+
+    name: str
+    declared: Shape | None = None
+
+
+class Weights:
+    """Notes every tensor that is missing or misshapen, so that one error can name them all."""
+
+    def __init__(self, tensors: Mapping[str, Tensor] | None) -> None:
+        self._tensors = tensors
+        self._missing: dict[str, None] = {}
+        self._misshapen: dict[str, str] = {}
+
+    def shape_of(self, parameter: Parameter) -> Shape | None:
+        if self._tensors is None:
+            return parameter.declared
+        if parameter.name in self._tensors:
+            return self._tensors[parameter.name].shape
+        self._missing[parameter.name] = None
+        return parameter.declared
+
+    def bind(self, name: str, shape: Shape, role: Role, view: Shape) -> tuple[Constant, np.dtype]:
+        """The parameter, which must be of `shape`, reshaped to `view`, and its element type."""
+        if self._tensors is not None:
+            tensor = self._tensors.get(name)
+            if tensor is None:
+                self._missing[name] = None
+            elif not _same_but_for_padding(tensor.shape, shape):
+                self._misshapen[name] = f"{name} is {show(tensor.shape)} and not {show(shape)}"
+            else:
+                return Constant.of(tensor, view), tensor.dtype
+        return Constant(partial(reshaped, partial(seeded_values, name, shape, role), view)), FLOAT32
+
+    def has(self, name: str) -> bool:
+        return name in (self._tensors or ())
+
+    def forbid(self, name: str) -> None:
+        """A tensor that the layer would use, had it been trained with the options that the graph gives."""
+        if self.has(name):
+            self._misshapen[name] = f"{name} has no place in its layer"
+
+    def describe_missing(self) -> str:
+        return _first_few(list(self._missing))
+
+    def describe_misshapen(self) -> str:
+        return _first_few(list(self._misshapen.values()))
+
+
+def show(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "a scalar"
+
+
+def seeded_values(name: str, shape: Shape, role: Role) -> np.ndarray:
+    """Filters and gains shrink a signal and biases hold it up, so it stays in range at any depth."""
+    random = np.random.default_rng(zlib.crc32(name.encode(errors="replace")))
+    filter_bound = 1.4 / math.sqrt(max(math.prod(shape[1:]), 1))
+    low, high = {
+        Role.FILTER: (-filter_bound, filter_bound),
+        Role.BIAS: (-0.2, 0.2),
+        Role.GAIN: (0.6, 0.9),
+        Role.VARIANCE: (0.8, 1.2),
+        Role.SLOPE: (0.1, 0.3),
+        Role.RECURRENT: (-0.03, 0.03),
+    }[role]
+    return np.asarray(random.random(shape, np.float32) * np.float32(high - low) + np.float32(low))
+
+
+def _same_but_for_padding(stored: Shape, wanted: Shape) -> bool:
+    """Old Caffe blobs are padded to four axes: in front, or around the only axis of a vector."""
+    if len(wanted) <= 1:
+        return math.prod(stored) == math.prod(wanted) == max(stored, default=1)
+    rank = max(len(stored), len(wanted))
+    return (1,) * (rank - len(stored)) + stored == (1,) * (rank - len(wanted)) + wanted
+
+
+def _first_few(items: Sequence[str]) -> str:
+    more = len(items) - _NAMES_SHOWN
+    return ", ".join(items[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

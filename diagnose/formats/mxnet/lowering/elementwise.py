@@ -1,0 +1,166 @@
+"""MXNet's activations, arithmetic and comparisons."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from onnx import TensorProto
+
+from layerlag.diagnose.formats.lowering import formulas
+from layerlag.diagnose.formats.lowering.layer import SourceLayer, Unsupported, Value
+from layerlag.diagnose.formats.lowering.weights import Parameter, Role
+from layerlag.diagnose.formats.mxnet.lowering.symbol import Attributes
+
+Rule = Callable[[SourceLayer, Attributes], Value]
+
+_ACTIVATIONS = {
+    "relu": "Relu",
+    "sigmoid": "Sigmoid",
+    "tanh": "Tanh",
+    "softrelu": "Softplus",
+    "softsign": "Softsign",
+}
+_COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def unary(*op_types: str) -> Rule:
+    """The rule that applies these ONNX operators in turn."""
+
+    def rule(layer: SourceLayer, options: Attributes) -> Value:
+        x = layer.x
+        for op_type in op_types:
+            x = layer.emit(op_type, x)
+        return x
+
+    return rule
+
+
+def binary(op_type: str) -> Rule:
+    return lambda layer, options: _combine(layer, op_type, layer.x, layer.input(1))
+
+
+def with_scalar(op_type: str) -> Rule:
+    return lambda layer, options: _combine(layer, op_type, layer.x, options.number("scalar"))
+
+
+def from_scalar(op_type: str) -> Rule:
+    return lambda layer, options: _combine(layer, op_type, options.number("scalar"), layer.x)
+
+
+def maximum_scalar(layer: SourceLayer, options: Attributes) -> Value:
+    """Relu and Clip fuse into a convolution, where Max and Min do not."""
+    floor = options.number("scalar")
+    return layer.emit("Relu", layer.x) if floor == 0 else layer.emit("Clip", layer.x, floor, _LARGEST)
+
+
+def minimum_scalar(layer: SourceLayer, options: Attributes) -> Value:
+    return layer.emit("Clip", layer.x, -_LARGEST, options.number("scalar"))
+
+
+def clip(layer: SourceLayer, options: Attributes) -> Value:
+    return layer.emit("Clip", layer.x, options.number("a_min"), options.number("a_max"))
+
+
+def square(layer: SourceLayer, options: Attributes) -> Value:
+    return layer.emit("Mul", layer.x, layer.x)
+
+
+def logarithm(base: float) -> Rule:
+    return lambda layer, options: layer.emit("Div", layer.emit("Log", layer.x), math.log(base))
+
+
+def log1p(layer: SourceLayer, options: Attributes) -> Value:
+    return layer.emit("Log", layer.emit("Add", layer.x, 1.0))
+
+
+def expm1(layer: SourceLayer, options: Attributes) -> Value:
+    return layer.emit("Sub", layer.emit("Exp", layer.x), 1.0)
+
+
+def round_half_away(layer: SourceLayer, options: Attributes) -> Value:
+    """ONNX's Round takes a half to the even side."""
+    magnitude = layer.emit("Floor", layer.emit("Add", layer.emit("Abs", layer.x), 0.5))
+    return layer.emit("Mul", magnitude, layer.emit("Sign", layer.x))
+
+
+def hard_sigmoid(layer: SourceLayer, options: Attributes) -> Value:
+    alpha, beta = options.number("alpha", 0.2), options.number("beta", 0.5)
+    return layer.emit("HardSigmoid", layer.x, alpha=alpha, beta=beta)
+
+
+def div_sqrt_dim(layer: SourceLayer, options: Attributes) -> Value:
+    return layer.emit("Div", layer.x, math.sqrt(layer.x.shape[-1]))
+
+
+def add_n(layer: SourceLayer, options: Attributes) -> Value:
+    return formulas.fold(layer, "Add", layer.inputs)
+
+
+def where(layer: SourceLayer, options: Attributes) -> Value:
+    chosen, other = layer.input(1), layer.input(2)
+    condition = layer.reshape(layer.x, formulas.along(chosen, 0, layer.x.shape))
+    return layer.emit("Where", layer.emit("Cast", condition, to=TensorProto.BOOL), chosen, other)
+
+
+def cast(layer: SourceLayer, options: Attributes) -> Value:
+    """Keeps the rounding of the type, and carries on in float32."""
+    dtype = options.text("dtype")
+    if dtype in ("float32", "float64"):
+        return layer.x
+    narrow = {"float16": TensorProto.FLOAT16, "bool": TensorProto.BOOL}.get(dtype, TensorProto.INT64)
+    if narrow == TensorProto.INT64 and "int" not in dtype:
+        raise Unsupported(f"a cast to {dtype} is not supported")
+    return layer.to_float(layer.emit("Cast", layer.x, to=narrow))
+
+
+def multicast(layer: SourceLayer, options: Attributes) -> list[Value]:
+    return layer.inputs
+
+
+def activation(layer: SourceLayer, options: Attributes) -> Value:
+    kind = options.text("act_type")
+    if kind not in _ACTIVATIONS:
+        raise Unsupported(f"Activation with act_type={kind} is not supported")
+    return layer.emit(_ACTIVATIONS[kind], layer.x)
+
+
+def leaky_relu(layer: SourceLayer, options: Attributes) -> Value:
+    x, slope = layer.x, options.number("slope", 0.25)
+    match options.text("act_type", "leaky"):
+        case "leaky":
+            return layer.emit("LeakyRelu", x, alpha=slope)
+        case "rrelu":
+            middle = (options.number("lower_bound", 0.125) + options.number("upper_bound", 0.334)) / 2
+            return layer.emit("LeakyRelu", x, alpha=middle)
+        case "prelu":
+            return layer.emit("PRelu", x, _slopes(layer))
+        case "elu":
+            return layer.emit("Elu", x, alpha=slope)
+        case "selu":
+            return layer.emit("Selu", x)
+        case "gelu":
+            gate = layer.emit("Add", layer.emit("Erf", layer.emit("Div", x, math.sqrt(2))), 1.0)
+            return layer.emit("Mul", layer.emit("Mul", x, gate), 0.5)
+        case kind:
+            raise Unsupported(f"LeakyReLU with act_type={kind} is not supported")
+
+
+def _slopes(layer: SourceLayer) -> Value:
+    """One slope, as Gluon has by default, or one for each channel."""
+    x, gamma = layer.x, layer.operands[1]
+    stored = layer.weights.shape_of(gamma) if isinstance(gamma, Parameter) else gamma.shape
+    if stored and math.prod(stored) == 1:
+        return layer.weight(1, stored, Role.SLOPE)
+    return layer.weight(1, x.shape[1:2], Role.SLOPE, formulas.along(x, 1, x.shape[1:2]))
+
+
+def _combine(layer: SourceLayer, op_type: str, a: Value | float, b: Value | float) -> Value:
+    if op_type == "NotEqual":
+        return layer.to_float(layer.emit("Not", layer.emit("Equal", a, b)))
+    if op_type == "Mod":  # with the sign of the divisor, which ONNX's own Mod lacks for floats
+        return layer.emit("Sub", a, layer.emit("Mul", layer.emit("Floor", layer.emit("Div", a, b)), b))
+    if op_type == "Hypot":
+        return layer.emit("Sqrt", layer.emit("Add", layer.emit("Mul", a, a), layer.emit("Mul", b, b)))
+    result = layer.emit(op_type, a, b)
+    return layer.to_float(result) if op_type in _COMPARISONS else result

@@ -1,0 +1,1 @@
+"""The types that every format is read into: checkpoints, tensors and graphs."""

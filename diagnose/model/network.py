@@ -1,0 +1,32 @@
+"""A checkpoint with the graph that runs it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from layerlag.diagnose.model.checkpoint import Checkpoint
+from layerlag.diagnose.model.values import InputSpec, Shape
+
+if TYPE_CHECKING:
+    from layerlag.diagnose.model.graph import Graph
+
+
+@dataclass(frozen=True)
+class Network:
+    """A graph as its file gives it, before the input shapes are known."""
+
+    path: Path
+    inputs: Sequence[InputSpec]
+    # Raises LayerlagError where the weights or the shapes don't fit the graph.
+    lower: Callable[[Mapping[str, Shape]], "Graph"]
+    # True where the file has no weights, and the graph's constants are seeded random ones.
+    seeded_weights: bool = False
+
+
+@dataclass(frozen=True)
+class Model:
+    checkpoint: Checkpoint
+    network: Network | None
+    # What the reader had to assume, in sentences for the report.
+    notes: Sequence[str] = ()

@@ -1,0 +1,34 @@
+"""What is said of a model outside its graph. It needs no onnx, which only workers should import."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Feeds = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """A model input as its file declares it. None is an unknown rank, or an unknown length."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | None, ...] | None
+    # The size that the file suggests, where it allows others too.
+    usual_shape: Shape | None = None
+    # A list of such tensors. Each is fed by itself, under the name that `element` gives.
+    is_sequence: bool = False
+
+    def element(self, index: int) -> "InputSpec":
+        return replace(self, name=f"{self.name}[{index}]", is_sequence=False)
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A layer that was left out, because it can't run or depends on one that can't."""
+
+    layer: str
+    reason: str
+    has_weights: bool

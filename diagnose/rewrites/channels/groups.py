@@ -1,0 +1,111 @@
+"""Finds the values that share one set of channels, and so can only be widened or narrowed together."""
+
+from dataclasses import dataclass, field
+
+from layerlag.diagnose.advice.profiled import Profiled
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.rewrites.channels.operators import ELEMENTWISE, PLANEWISE
+from layerlag.diagnose.rewrites.mixers import WEIGHT
+
+
+@dataclass(eq=False)
+class ChannelGroup:
+    width: int
+    axis: int  # of the channels, counted from the last axis, as broadcasting does
+    makers: list[Step] = field(default_factory=list)  # their filters are the channels
+    carriers: list[Step] = field(default_factory=list)  # they treat each channel by itself
+    users: list[Step] = field(default_factory=list)  # they mix the channels
+    entries: list[Step] = field(default_factory=list)  # carriers and users whose input comes from outside
+    exits: list[str] = field(default_factory=list)  # values that something else needs at the full width
+
+    @property
+    def steps(self) -> list[Step]:
+        return list(dict.fromkeys([*self.makers, *self.carriers, *self.users]))
+
+    @property
+    def values(self) -> list[str]:
+        return [step.writes[0] for step in (*self.makers, *self.carriers)]
+
+
+def channel_groups(model: Profiled) -> list[ChannelGroup]:
+    owners: dict[str, ChannelGroup] = {}
+    groups: dict[ChannelGroup, None] = {}
+    for step in model.plan.steps:
+        if step in model.projections:
+            groups.update(dict.fromkeys(_add_projection(model, step, owners)))
+        elif shared := _carried_groups(model, step, owners):
+            for absorbed in shared[1:]:
+                _merge(absorbed, shared[0], owners)
+                del groups[absorbed]
+            shared[0].carriers.append(step)
+            owners[step.writes[0]] = shared[0]
+    order = {step: index for index, step in enumerate(model.plan.steps)}
+    for group in groups:
+        group.carriers.sort(key=order.__getitem__)
+        members = {*group.carriers, *group.users}
+        group.exits = [
+            name
+            for name in group.values
+            if name in model.plan.graph.outputs or not members.issuperset(model.readers(name))
+        ]
+    return list(groups)
+
+
+def lone_group(model: Profiled, step: Step) -> ChannelGroup | None:
+    """One layer's output, which every reader gets back at its full width. None for a grouped layer."""
+    form, shape = model.projections[step], model.shape(step.writes[0])
+    if form.groups > 1:
+        return None
+    axis = form.channel_axis % len(shape) - len(shape)
+    return ChannelGroup(shape[axis], axis, makers=[step], exits=[step.writes[0]])
+
+
+def has_channels(model: Profiled, name: str, group: ChannelGroup) -> bool:
+    """Whether an elementwise operand differs from channel to channel, and is not broadcast over them."""
+    shape = model.shape(name)
+    return len(shape) >= -group.axis and shape[group.axis] == group.width
+
+
+def _add_projection(model: Profiled, step: Step, owners: dict[str, ChannelGroup]) -> list[ChannelGroup]:
+    form, data = model.projections[step], step.proto.input[0]
+    depthwise = form.is_depthwise(model.shape(step.proto.input[WEIGHT]))
+    if form.groups > 1 and not depthwise:
+        return []
+    axis = form.channel_axis % len(model.shape(data)) - len(model.shape(data))
+    source = owners.get(data)
+    if source is None or source.axis != axis:
+        source = ChannelGroup(model.shape(data)[axis], axis, entries=[step])
+    if depthwise:
+        source.carriers.append(step)
+        owners[step.writes[0]] = source
+        return [source]
+    source.users.append(step)
+    owners[step.writes[0]] = ChannelGroup(model.shape(step.writes[0])[axis], axis, makers=[step])
+    return [source, owners[step.writes[0]]]
+
+
+def _carried_groups(model: Profiled, step: Step, owners: dict[str, ChannelGroup]) -> list[ChannelGroup]:
+    """The groups that the step joins. Empty where it mixes channels, or some of them come from outside."""
+    found = list(dict.fromkeys(owners[name] for name in step.activations if name in owners))
+    if not found or len(step.writes) != 1:
+        return []
+    group = max(found, key=lambda group: group.width)
+    if group.width == 1 or not has_channels(model, step.writes[0], group):
+        return []
+    if step.op_type in PLANEWISE:
+        on_axis_one = len(model.shape(step.writes[0])) + group.axis == 1
+        return found if on_axis_one and step.activations == [step.proto.input[0]] else []
+    if step.op_type not in ELEMENTWISE:
+        return []
+    wide = [name for name in step.activations if has_channels(model, name, group)]
+    if all(name in owners and owners[name].axis == group.axis for name in wide):
+        return list(dict.fromkeys(owners[name] for name in wide))
+    return []
+
+
+def _merge(absorbed: ChannelGroup, group: ChannelGroup, owners: dict[str, ChannelGroup]) -> None:
+    owners.update(dict.fromkeys(absorbed.values, group))
+    group.makers += absorbed.makers
+    group.carriers += absorbed.carriers
+    group.users += absorbed.users
+    group.entries += absorbed.entries

@@ -1,0 +1,211 @@
+"""Traces subnormal arithmetic to its causes, by cleaning one suspect at a time and counting again.
+
+Two walks try every suspect. In the first it alone is cleaned, which shows what it is needed for. In the
+second it alone is left, which finds tensors that each feed the same dead channel, so that cleaning one
+changes nothing. What survives the cleaning of all of them comes from an operator.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from layerlag.diagnose.execution.steps import Call, Step
+from layerlag.diagnose.execution.walk import SMALL, Variant, Variation, Walk
+from layerlag.diagnose.model.checkpoint import Checkpoint
+from layerlag.diagnose.report.diagnosis import Cause
+from layerlag.diagnose.subnormals.counting import QUICK, Counter
+from layerlag.diagnose.subnormals.survey import Survey
+from layerlag.diagnose.subnormals.suspects import decayed_channels, suspects
+from layerlag.kernels.census import exponent_histogram
+from layerlag.kernels.counting import holds_below
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.floatbits import TINY, clamp
+
+# A smaller share of a layer's count is within the error of sampling.
+_LEAST_SHARE = 0.002
+_MOST_PARTNERS = 8
+
+
+class _Culprit(NamedTuple):
+    kind: Literal["weight", "input", "operator"]
+    name: str
+
+
+@dataclass
+class _Evidence:
+    """For one step. Every figure is a share of its count."""
+
+    ops: int
+    counter: Counter
+    counted: int = 0  # by `counter`, which may sample more thinly than the survey did
+    removed: dict[_Culprit, float] = field(default_factory=dict)  # when it alone is cleaned
+    caused: dict[_Culprit, float] = field(default_factory=dict)  # when it alone is left
+    residue: float = 0.0  # when all are cleaned
+    origins: list[_Culprit] = field(default_factory=list)  # of the residue
+    paths: dict[_Culprit, tuple[str, ...]] = field(default_factory=dict)
+
+    def share(self, call: Call) -> float:
+        return min(self.counter.count(call).ops / self.counted, 1.0)
+
+    def blame(self) -> dict[_Culprit, float]:
+        """What cleaning each suspect removes or, if more, its part of what they remove together."""
+        tried = dict.fromkeys([*self.removed, *self.caused])
+        weights = {key: self.removed.get(key, 0) + self.caused.get(key, 0) for key in tried}
+        # Where no single suspect matters, those whose small values reach the layer do it together.
+        weights = {key: weight for key, weight in weights.items() if weight > _LEAST_SHARE} or dict.fromkeys(
+            tried, 1.0
+        )
+        residue = self.residue if weights else 1.0
+        shares = {key: (1 - residue) * weight / sum(weights.values()) for key, weight in weights.items()}
+        shares.update({key: max(share, self.removed.get(key, 0)) for key, share in shares.items()})
+        shares.update({origin: residue / len(self.origins) for origin in self.origins})
+        return {key: share for key, share in shares.items() if share > 0}
+
+
+def trace_causes(survey: Survey, checkpoint: Checkpoint, lanes: int) -> list[Cause]:
+    """The causes, the largest share first."""
+    return _Trace(survey, checkpoint, lanes).causes() if survey.affected else []
+
+
+class _Trace:
+    def __init__(self, survey: Survey, checkpoint: Checkpoint, lanes: int) -> None:
+        self._feeds, self._checkpoint = survey.feeds, checkpoint
+        self._plan = survey.engine_plan.leading_to(reading.step for reading in survey.affected)
+        self._tensors = suspects(self._plan, survey.plan)
+        self._total = survey.subnormal_ops
+        # A value that the runtime made up goes by the last of its layer.
+        self._known = {name for node in survey.plan.graph.nodes for name in node.proto.output}
+        self._last = {node.layer: name for node in survey.plan.graph.nodes for name in node.proto.output[:1]}
+        self._inputs = [name for name, value in survey.feeds.items() if holds_below(value, SMALL)]
+        self._quick, self._thorough = Counter(self._plan, lanes, QUICK), Counter(self._plan, lanes)
+        self._evidence = {item.step: _Evidence(item.count.ops, self._quick) for item in survey.affected}
+        for step, evidence in self._evidence.items():
+            evidence.origins = [self._operator(step)]
+            evidence.paths[evidence.origins[0]] = (step.layer,)
+        self._spared: dict[_Culprit, list[str]] = {}
+        self._exponents: dict[_Culprit, dict[int, int]] = {}
+
+    def causes(self) -> list[Cause]:
+        self._clean_each_alone()
+        with contextlib.suppress(LayerlagError):  # a layer may refuse to run with everything cleaned
+            self._leave_each_alone()
+        blamed: defaultdict[_Culprit, dict[Step, float]] = defaultdict(dict)
+        for step, evidence in self._evidence.items():
+            for culprit, share in evidence.blame().items():
+                blamed[culprit][step] = share * evidence.ops
+        causes = [self._describe(culprit, ops) for culprit, ops in blamed.items()]
+        return sorted(causes, key=lambda cause: -cause.share)
+
+    def _clean_each_alone(self) -> None:
+        culprits = {Variation(name, {name: SMALL}): _Culprit("weight", name) for name in self._tensors}
+        for name in self._inputs:
+            culprits[Variation(name, feeds={name: clamp(self._feeds[name], SMALL)})] = _Culprit("input", name)
+        for call, variants in Walk(self._plan, self._feeds, "Cleaning each suspect", variations=[*culprits]):
+            if evidence := self._evidence.get(call.step):
+                evidence.counted = self._quick.count(call).ops
+                if not 0.8 < evidence.counted / evidence.ops < 1.25:  # too rare for a thin sample
+                    evidence.counter, evidence.counted = (
+                        self._thorough,
+                        max(self._thorough.count(call).ops, 1),
+                    )
+                for culprit, share in self._shares(evidence, variants, culprits):
+                    evidence.removed[culprit] = 1 - share
+            del call, variants  # before the next step makes its outputs
+
+    def _leave_each_alone(self) -> None:
+        culprits = {Variation(name, {name: 0.0}): _Culprit("weight", name) for name in self._tensors}
+        for name in self._inputs:
+            culprits[Variation(name, feeds={name: self._feeds[name]})] = _Culprit("input", name)
+        feeds = {**self._feeds, **{name: clamp(self._feeds[name], SMALL) for name in self._inputs}}
+        walk = Walk(
+            self._plan, feeds, "Cleaning all the others", dict.fromkeys(self._tensors, SMALL), [*culprits]
+        )
+        trails: dict[str, dict[_Culprit, tuple[str, ...]]] = {}  # the operators behind each tiny activation
+        for call, variants in walk:
+            origins = self._follow_origins(call, trails)
+            if evidence := self._evidence.get(call.step):
+                evidence.residue, evidence.origins = evidence.share(call), list(origins)
+                evidence.paths.update(origins)
+                for culprit, share in self._shares(evidence, variants, culprits):
+                    evidence.caused[culprit] = max(share - evidence.residue, 0)
+            del call, variants
+
+    @staticmethod
+    def _shares(
+        evidence: _Evidence, variants: Iterator[Variant], culprits: Mapping[Variation, _Culprit]
+    ) -> Iterator[tuple[_Culprit, float]]:
+        for variant in variants:
+            evidence.paths.setdefault(culprits[variant.variation], variant.path)
+            yield culprits[variant.variation], evidence.share(variant.call)
+
+    def _operator(self, step: Step) -> _Culprit:
+        made = step.writes[0]
+        return _Culprit("operator", made if made in self._known else self._last[step.layer])
+
+    def _follow_origins(
+        self, call: Call, trails: dict[str, dict[_Culprit, tuple[str, ...]]]
+    ) -> dict[_Culprit, tuple[str, ...]]:
+        step, itself = call.step, self._operator(call.step)
+        origins = {
+            key: (*path, step.layer)
+            for name in step.activations
+            for key, path in trails.get(name, {}).items()
+        }
+        origins = origins or {itself: (step.layer,)}
+        if itself in origins:
+            tiny = [name for name in step.constants if holds_below(call.values[name], TINY)]
+            self._spared[itself] = sorted(
+                tensor for name in tiny for tensor in self._plan.constants.sources(name)
+            )
+        for name, value in call.outputs.items():
+            if holds_below(value, TINY):
+                trails[name] = origins
+                if itself in origins:
+                    self._exponents[itself] = exponent_histogram(value)
+        return origins
+
+    def _describe(self, culprit: _Culprit, ops: Mapping[Step, float]) -> Cause:
+        steps = sorted(ops, key=lambda step: -ops[step])
+        removed = sum(
+            self._evidence[step].removed.get(culprit, 0) * self._evidence[step].ops for step in steps
+        )
+        values = self._values(culprit)
+        axes = (1,) if culprit.kind == "input" else (0, 1)
+        axis, channels = (None, []) if values is None else decayed_channels(values, axes)
+        return Cause(
+            tensor=culprit.name,
+            kind=culprit.kind,
+            channels=channels,
+            axis=axis,
+            share=sum(ops.values()) / self._total,
+            removed_alone=None if values is None else removed / self._total,
+            together_with=self._partners(culprit, self._evidence[steps[0]]),
+            layers=list(dict.fromkeys(step.layer for step in steps)),
+            path=list(dict.fromkeys(self._evidence[steps[0]].paths[culprit])),
+            spared=self._spared.get(culprit, []),
+            exponents=self._exponents.get(culprit, {}) if values is None else exponent_histogram(values),
+        )
+
+    def _values(self, culprit: _Culprit) -> np.ndarray | None:
+        if culprit.kind != "weight":
+            return self._feeds[culprit.name] if culprit.kind == "input" else None
+        if self._plan.graph.constants[self._tensors[culprit.name]].is_part:  # too large to hold
+            return None
+        values = self._plan.constants.value(self._tensors[culprit.name])
+        stored = self._checkpoint.tensors.get(culprit.name)
+        return values.reshape(stored.shape) if stored and stored.size == values.size else values
+
+    @staticmethod
+    def _partners(culprit: _Culprit, evidence: _Evidence) -> list[str]:
+        """The other suspects of a layer that, like this one, remove far less than they are blamed for."""
+        shares = evidence.blame()
+        masked = [
+            key
+            for key in sorted(shares, key=lambda key: -shares[key])
+            if key.kind != "operator" and evidence.removed.get(key, 0) < shares[key] / 2
+        ]
+        return [key.name for key in masked if key != culprit][:_MOST_PARTNERS] if culprit in masked else []

@@ -1,0 +1,89 @@
+"""Counts for layers that do one or two operations on each value."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from layerlag.diagnose.execution.folding import batchnorm_scale
+from layerlag.diagnose.execution.steps import Call
+from layerlag.diagnose.model import operators
+from layerlag.kernels.counting import Operation, count_vectors, holds_below, products_are_safe, stalls
+
+OPERATORS = operators.names(
+    "BatchNormalization Div HardSigmoid HardSwish LeakyRelu Mul PRelu Reciprocal Sqrt"
+)
+SUMS = operators.names("Add Sub")
+# These kernels are compiled for the baseline instruction set, whatever the CPU offers.
+NARROW_BYTES = 16
+
+
+def count(call: Call, lanes: int, blocked: bool) -> int:
+    op, x = call.step.op_type, call.operand(0)
+    if op == "BatchNormalization":
+        return _count_batchnorm(call, lanes, blocked)
+    # A sum stalls only on its way to a subnormal. The others raise a flag or, where exact, leave one too.
+    if not call.output.size or (not holds_below(call.output, 0.0) and (op in SUMS or not call.flags)):
+        return 0
+    total = 0
+    for hits in _instructions(call):
+        hits = np.broadcast_to(hits, call.output.shape)
+        if blocked and hits.ndim == 4:
+            hits = hits.transpose(0, 2, 3, 1)
+        total += _in_loops(hits.reshape(-1, _span(call)), 1 if op == "PRelu" else NARROW_BYTES // x.itemsize)
+    return total
+
+
+def _span(call: Call) -> int:
+    """The length of the kernel's loop: the last axes, along which each operand either varies or doesn't."""
+    shape = call.output.shape
+    padded = [(1,) * (len(shape) - array.ndim) + array.shape for array in call.values.values()]
+    axes = [(length, [own[axis] for own in padded]) for axis, length in enumerate(shape) if length > 1]
+    runs = itertools.groupby(reversed(axes), key=lambda axis: [length > 1 for length in axis[1]])
+    return math.prod(length for length, _ in next(runs, (None, ()))[1])
+
+
+def _in_loops(hits: np.ndarray, lanes: int) -> int:
+    """Each row is a loop over whole vectors, and then one over the values that remain."""
+    whole = hits.shape[-1] // lanes * lanes
+    return count_vectors(hits[..., :whole], lanes) + int(np.count_nonzero(hits[..., whole:]))
+
+
+def _instructions(call: Call) -> Iterator[np.ndarray]:
+    """For each instruction that a value goes through, where it stalls."""
+    op, x, other, attribute = call.step.op_type, call.operand(0), call.operand(1), call.step.attribute
+    dtype = x.dtype
+    if op in SUMS:
+        yield stalls(Operation.ADD, x, other if op == "Add" else -other, dtype=dtype)
+    elif op == "Div":
+        yield stalls(Operation.DIVIDE, x, other, dtype=dtype)
+    elif op == "Reciprocal":
+        yield stalls(Operation.DIVIDE, 1.0, x, dtype=dtype)
+    elif op == "Sqrt":
+        yield stalls(Operation.SQRT, x, dtype=dtype)
+    elif op == "Mul":
+        yield stalls(Operation.FMA, x, other, dtype=dtype)
+    elif op == "PRelu":  # a scalar loop that skips the positive values
+        yield stalls(Operation.FMA, x, other, dtype=dtype) & np.signbit(x)
+    elif op == "HardSwish":
+        yield stalls(Operation.FMA, x, 1 / 6, dtype=dtype)
+        yield stalls(Operation.FMA, x, np.clip(x / 6 + 0.5, 0, 1), dtype=dtype)
+    else:
+        yield stalls(Operation.FMA, x, attribute("alpha", 0.01 if op == "LeakyRelu" else 0.2), dtype=dtype)
+
+
+def _count_batchnorm(call: Call, lanes: int, blocked: bool) -> int:
+    """One multiply by gamma / sqrt(variance + epsilon), then an add."""
+    x, gamma, _, mean, variance = (call.operand(index) for index in range(5))
+    epsilon = call.step.attribute("epsilon", 1e-5)
+    scale, narrow, total = batchnorm_scale(gamma, variance, epsilon), NARROW_BYTES // x.itemsize, 0
+    if not blocked:  # the scale and shift are then worked out again on every run
+        factors = (gamma, batchnorm_scale(np.ones_like(gamma), variance, epsilon)), (mean, scale)
+        total = sum(
+            _in_loops(stalls(Operation.FMA, *pair, dtype=x.dtype).ravel(), narrow) for pair in factors
+        )
+    if not x.size or products_are_safe(x, scale):
+        return total
+    hits = stalls(Operation.FMA, x.reshape(len(x), scale.size, -1), scale.reshape(-1, 1), dtype=x.dtype)
+    return total + (count_vectors(hits.transpose(0, 2, 1), lanes) if blocked else _in_loops(hits, narrow))

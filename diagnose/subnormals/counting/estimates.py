@@ -1,0 +1,93 @@
+"""The order of magnitude, for layers that are neither simulated nor within the trap's reach."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from layerlag.diagnose.execution.steps import Call
+from layerlag.diagnose.execution.work import multiply_adds
+from layerlag.diagnose.model import operators
+from layerlag.diagnose.subnormals.counting.elementwise import NARROW_BYTES
+from layerlag.kernels import floatbits
+from layerlag.kernels.counting import count_vectors, holds_below
+from layerlag.kernels.fpmode import Flags
+
+_NARROW = NARROW_BYTES // 4
+# A smaller value's square underflows for free.
+_LEAST_SQUARED = 2.0**-79
+
+
+class _Profile(NamedTuple):
+    """Instructions for each vector, from the hardware count of ONNX Runtime's kernel."""
+
+    lanes: int | None  # None is the target's own
+    subnormal_input: int
+    subnormal_square: int
+
+
+_PROFILES = {
+    "Sigmoid": _Profile(8, 3, 10),
+    "Tanh": _Profile(8, 3, 10),
+    "Erf": _Profile(8, 2, 6),
+    "Gelu": _Profile(None, 8, 6),
+    "Exp": _Profile(_NARROW, 5, 0),
+    "Elu": _Profile(_NARROW, 3, 5),
+    "Selu": _Profile(_NARROW, 4, 5),
+    "Softplus": _Profile(_NARROW, 6, 10),
+    "Mul": _Profile(None, 1, 0),
+    "Pow": _Profile(1, 1, 1),
+    "ReduceL2": _Profile(_NARROW, 1, 1),
+    "ReduceSumSquare": _Profile(_NARROW, 1, 1),
+    "LpNormalization": _Profile(_NARROW, 2, 2),
+    "LRN": _Profile(_NARROW, 2, 2),
+}
+_AVERAGES = operators.names("AveragePool GlobalAveragePool Mean ReduceMean")
+_NORMALISATIONS = operators.names(
+    "GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"
+)
+
+
+def estimate(call: Call, lanes: int) -> float:
+    op = call.step.op_type
+    if op in _PROFILES:
+        made = _subnormal_vectors(call.output, _PROFILES[op].lanes or lanes)
+        return max(activation_ops(op, call.operand(0), lanes), made)
+    if op in _AVERAGES:  # the sum is free, and the division comes once for each result
+        return _subnormal_vectors(call.output, _NARROW)
+    if op in _NORMALISATIONS:
+        squares = activation_ops("ReduceSumSquare", call.operand(0), lanes)
+        return max(squares, _by_reuse(call, lanes, call.output.size))
+    if op in ("Resize", "Upsample"):
+        interpolates = call.step.attribute("mode", "nearest") != "nearest"
+        return 4 * _subnormal_vectors(call.output, 1) if interpolates else 0
+    visible = _by_reuse(call, lanes, multiply_adds(call))
+    if visible or Flags.OPERAND not in call.flags:
+        return visible
+    # The flag shows that a subnormal was read inside, where nothing can be seen: assume one a result.
+    return max(sum(getattr(output, "size", 1) for output in call.outputs.values()) // lanes, 1)
+
+
+def _by_reuse(call: Call, lanes: int, work: int) -> float:
+    """Every value takes part in the same share of the work, so the array with the most subnormals decides."""
+    shares = [_subnormal_vectors(array, lanes) * lanes / max(array.size, lanes) for array in call.arrays]
+    return min(max(shares, default=0), 1) * math.ceil(work / lanes)
+
+
+def _subnormal_vectors(array: np.ndarray, lanes: int) -> int:
+    if not holds_below(array, 0.0):
+        return 0
+    return count_vectors(
+        floatbits.nonzero_below(array, floatbits.smallest_normal(array.dtype)).ravel(), lanes
+    )
+
+
+def activation_ops(op: str, x: np.ndarray, lanes: int) -> int:
+    """The instructions of an elementwise function that meet its subnormal inputs, or their squares."""
+    profile = _PROFILES[op]
+    lanes = profile.lanes or lanes
+    total = profile.subnormal_input * _subnormal_vectors(x, lanes)
+    if profile.subnormal_square and x.dtype == np.float32 and holds_below(x, floatbits.TINY):
+        squares = floatbits.nonzero_below(x, floatbits.TINY) & ~floatbits.nonzero_below(x, _LEAST_SQUARED)
+        total += profile.subnormal_square * count_vectors(squares.reshape(-1), lanes)
+    return total

@@ -1,0 +1,1 @@
+"""Which values to zero, and whether that is harmless."""

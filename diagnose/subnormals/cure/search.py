@@ -1,0 +1,203 @@
+"""Chooses thresholds, writes the cleaned model and recounts it. Runs in the onnxruntime worker."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.base.wording import counted
+from layerlag.diagnose.execution.heap import tight_heap
+from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.execution.plan import Plan, make_plan
+from layerlag.diagnose.execution.proof.runs import compare_models, generated_inputs
+from layerlag.diagnose.execution.walk import SMALL
+from layerlag.diagnose.formats import write_cleaned
+from layerlag.diagnose.formats.source import Source
+from layerlag.diagnose.inputs import Sample, generate_like
+from layerlag.diagnose.recipes import flush_recipe
+from layerlag.diagnose.subnormals import verdict
+from layerlag.diagnose.subnormals.causes import trace_causes
+from layerlag.diagnose.subnormals.cure.changes import DEFAULT_TOLERANCE, Cleaned, can_clean, changes_made
+from layerlag.diagnose.subnormals.cure.thresholds import find_thresholds
+from layerlag.diagnose.subnormals.cure.vetting import Vetting
+from layerlag.diagnose.subnormals.guards import guard_tensors, padded_variances
+from layerlag.diagnose.subnormals.survey import survey
+from layerlag.diagnose.subnormals.suspects import suspects
+from layerlag.diagnose.subnormals.worst_case import Subject, WorstCase, study
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.floatbits import smallest_normal
+
+# Unoptimised, the engine has no blocked layout, and that is the width at which the count has none either.
+_UNOPTIMISED_LANES = 4
+# Each search after the first looks for other tensors to do the work of those that were held back.
+_MOST_SEARCHES = 3
+
+
+@tight_heap()
+def clean_into(
+    source: Source,
+    options: Options,
+    threshold: float | None,
+    out: Path,
+    prove: bool = True,
+    tolerance: float = DEFAULT_TOLERANCE,
+) -> Cleaned:
+    """Write the cleaned copy at `out`. Without `prove`, the caller compares the outputs in its own engine."""
+    subject, lanes = Subject(source, tiles=True), options.target.lanes
+    before = study(subject, subject.samples(options), lanes)
+    _check_provable(before, options)
+    checkpoint, vetting = subject.model.checkpoint, Vetting(before, tolerance)
+    samples = [*before.samples.samples, *generated_inputs(before.sample)]
+    if threshold is None:
+        thresholds, files, after = _search(before, vetting, lanes, out)
+    else:
+        asked = changes_made(checkpoint, dict.fromkeys(_cleanable(before), threshold))
+        thresholds = vetting.lowered({change.tensor: threshold for change in asked})
+        files, after = _write_and_recount(before, thresholds, lanes, out)
+    # Where the user named the threshold, or nothing is left to do, harm that a run shows is a refusal.
+    if vetting.doubted and (threshold is not None or not thresholds):
+        wanted = {**thresholds, **vetting.doubted}
+        with tempfile.TemporaryDirectory(dir=out.parent) as folder:
+            write_cleaned(subject.model, wanted, trial := Path(folder, out.name))
+            harm = compare_models(subject, Subject(source.with_weights(trial), tiles=True), samples)
+        if harm.max_output_change > tolerance:
+            ops = before.survey.subnormal_ops
+            return Cleaned(files, changes_made(checkpoint, wanted), ops, ops, [], [], [], harm, [])
+    changes, withheld = changes_made(checkpoint, thresholds), vetting.withheld(thresholds)
+    causes = trace_causes(after.survey, after.subject.model.checkpoint, lanes)
+    cure = (
+        f"Cleaning can't be proven harmless here. Turn on flush-to-zero:\n{flush_recipe(subject.engine)}"
+        if withheld
+        else "Use a higher --threshold, or none."
+        if threshold is not None
+        else "Turn on flush-to-zero, or try --threshold."
+    )
+    proof = compare_models(subject, after.subject if changes else subject, samples) if prove else None
+    return Cleaned(
+        files=files,
+        changes=changes,
+        ops_before=before.survey.subnormal_ops,
+        ops_after=after.survey.subnormal_ops,
+        findings=verdict.arithmetic_findings(after.survey, causes, options.target, cure, subject.engine),
+        notes=_notes(before),
+        proof_inputs=[] if prove else samples,
+        proof=proof,
+        withheld=withheld,
+    )
+
+
+def _check_provable(before: WorstCase, options: Options) -> None:
+    ran, name = before.survey, before.subject.source.name
+    reason = "".join(f" ({layer.layer}: {layer.reason})" for layer in ran.plan.graph.skipped[:1])
+    if not any(reading.step.node.share for reading in ran.readings):
+        raise LayerlagError(f"{name}: no layer can run{reason}, so no cleaning can be proven.")
+    if ran.partial and not options.allow_partial:
+        raise LayerlagError(
+            f"{name} was not cleaned: some layers with weights can't run{reason}, "
+            "so the real outputs can't be "
+            "checked. To clean and prove the part that runs, add --allow-partial."
+        )
+
+
+def _search(
+    before: WorstCase, vetting: Vetting, lanes: int, out: Path
+) -> tuple[dict[str, float], list[Path], WorstCase]:
+    """Searches on the worst input, and then on any other that the result leaves with something to cure."""
+    thresholds: dict[str, float] = {}
+    if first := _first_affected(before):
+        thresholds = _raised(thresholds, before, vetting, first)
+    files, after = _write_and_recount(before, thresholds, lanes, out)
+    written = thresholds
+    for sample in _others_affected(after, first) if first else ():
+        if _curable(before.subject, sample, thresholds, lanes):
+            thresholds = _raised(thresholds, before, vetting, sample)
+    if thresholds != written:
+        files, after = _write_and_recount(before, thresholds, lanes, out)
+    return thresholds, files, after
+
+
+def _raised(
+    thresholds: Mapping[str, float], before: WorstCase, vetting: Vetting, sample: Sample
+) -> dict[str, float]:
+    """`thresholds`, raised to what this input needs as far as that is harmless."""
+    plan = before.survey.plan if sample is before.sample else _runnable_plan(before.subject, sample)
+    for _ in range(_MOST_SEARCHES):
+        found = find_thresholds(plan, sample.feeds, vetting.caps)
+        found = {**_idle_variances(before), **found} if found else {}
+        wanted = {**thresholds, **{name: max(found[name], thresholds.get(name, 0.0)) for name in found}}
+        if (allowed := vetting.lowered(wanted)) == wanted:
+            break
+    return allowed
+
+
+def _others_affected(after: WorstCase, searched: Sample) -> list[Sample]:
+    """The user's inputs that still have subnormal arithmetic, and an unseen one that may."""
+    pairs = zip(after.counts, after.samples.samples, strict=True)
+    return [*(sample for ops, sample in pairs if ops and sample is not searched), generate_like(searched, 1)]
+
+
+def _curable(subject: Subject, sample: Sample, thresholds: Mapping[str, float], lanes: int) -> bool:
+    """Whether cleaning everything would remove more than these thresholds do."""
+    stage = f"Counting on {sample.source}"
+    now = survey(subject.plan(sample.feeds), sample.feeds, lanes, stage, thresholds)
+    if not now.subnormal_ops:
+        return False
+    everything = dict.fromkeys(suspects(now.plan, now.plan), SMALL)
+    return survey(now.plan, sample.feeds, lanes, stage, everything).subnormal_ops < now.subnormal_ops
+
+
+def _idle_variances(before: WorstCase) -> dict[str, float]:
+    """Their subnormals cost nothing, but they raise the FPU's flag, which tests of a cleaned model watch."""
+    tensors = before.subject.model.checkpoint.tensors
+    names = padded_variances(before.subject.lowered(before.sample.feeds))
+    names -= before.survey.plan.unseen
+    return {name: smallest_normal(tensors[name].dtype) for name in names if can_clean(tensors[name])}
+
+
+def _runnable_plan(subject: Subject, sample: Sample) -> Plan:
+    return survey(subject.plan(sample.feeds), sample.feeds, _UNOPTIMISED_LANES).plan
+
+
+def _first_affected(before: WorstCase) -> Sample | None:
+    """An input with subnormal arithmetic, whether BatchNorm is folded or not."""
+    if before.survey.subnormal_ops:
+        return before.sample
+    for sample in before.samples.samples:
+        plan = before.subject.plan(sample.feeds)
+        other = make_plan(plan.graph, not plan.folds, plan.executor)
+        if survey(other, sample.feeds, _UNOPTIMISED_LANES, "Counting with and without folding").subnormal_ops:
+            return sample
+    return None
+
+
+def _write_and_recount(
+    before: WorstCase, thresholds: Mapping[str, float], lanes: int, out: Path
+) -> tuple[list[Path], WorstCase]:
+    announce("Writing the cleaned copy")
+    shutil.rmtree(out.parent)  # what an earlier search wrote
+    out.parent.mkdir()
+    files = write_cleaned(before.subject.model, thresholds, out)
+    reloaded = Subject(before.subject.source.with_weights(out), tiles=True)
+    return files, study(reloaded, before.samples, lanes) if thresholds else replace(before, subject=reloaded)
+
+
+def _cleanable(before: WorstCase) -> set[str]:
+    plan, tensors = before.survey.plan, before.subject.model.checkpoint.tensors
+    guards = guard_tensors(before.subject.lowered(before.sample.feeds)) | plan.unseen
+    read = {tensor for step in plan.steps for tensor in plan.tensors(step)} - guards
+    return {name for name in read if can_clean(tensors[name])}
+
+
+def _notes(before: WorstCase) -> list[str]:
+    notes = before.notes()
+    if before.samples.synthetic:
+        notes.append("The inputs were synthetic. Real ones, given with --input, make a stronger proof.")
+    if skipped := before.survey.plan.graph.skipped:
+        notes.append(
+            f"{counted(len(skipped), 'layer')} could not run, "
+            f"from {skipped[0].layer} on ({skipped[0].reason}). "
+            "The outputs were compared up to there."
+        )
+    return notes

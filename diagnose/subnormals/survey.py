@@ -1,0 +1,178 @@
+"""One layer-by-layer run on one input: every step's count, flags, work and output census."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from layerlag.diagnose.execution.constants import Thresholds
+from layerlag.diagnose.execution.optimised import as_optimised, wiring
+from layerlag.diagnose.execution.plan import Plan, make_plan
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.execution.walk import Walk
+from layerlag.diagnose.execution.work import Work
+from layerlag.diagnose.model.graph import Lineage
+from layerlag.diagnose.model.values import Feeds, InputSpec, Skipped
+from layerlag.diagnose.report.targets import Target
+from layerlag.diagnose.subnormals.clean_time import Effort, Meter, clean_seconds
+from layerlag.diagnose.subnormals.counting import Count, Counter
+from layerlag.kernels import floatbits
+from layerlag.kernels.census import Census, census
+from layerlag.kernels.counting import holds_below
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.fpmode import Flags
+
+
+@dataclass(frozen=True)
+class Counted:
+    step: Step
+    count: Count
+    flags: Flags
+
+
+@dataclass(frozen=True)
+class Reading(Counted):
+    work: Work
+    effort: Effort
+    shape: tuple[int, ...]  # of the first output
+    census: Census  # of all the outputs
+    zero_channels: np.ndarray | None  # the channels of the first output that are zero throughout
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`plan` and its graph hold only what ran.
+
+    `readings` follow the user's layers. The count follows `engine_plan`, which is `plan` as the runtime
+    fuses and simplifies it, wherever that can change the count.
+    """
+
+    plan: Plan
+    feeds: Feeds
+    readings: Sequence[Reading]
+    values: Mapping[str, InputSpec]  # the type and shape of each activation
+    engine_plan: Plan
+    counted: Sequence[Counted]  # the steps of `engine_plan`
+    unplaced: int = 0  # the stalls of the whole model that no step accounts for
+
+    @cached_property
+    def subnormal_ops(self) -> int:
+        return sum(item.count.ops for item in self.counted) + self.unplaced
+
+    @property
+    def partial(self) -> bool:
+        """Whether a layer with weights was left out."""
+        return any(layer.has_weights for layer in self.plan.graph.skipped)
+
+    @property
+    def affected(self) -> list[Counted]:
+        return [item for item in self.counted if item.count.ops]
+
+    @cached_property
+    def layer_ops(self) -> Mapping[str, int]:
+        """The count of each layer, and 0 for any other name."""
+        totals: defaultdict[str, int] = defaultdict(int)
+        for item in self.affected:
+            totals[item.step.layer] += item.count.ops
+        return totals
+
+    def clean_seconds(self, target: Target) -> float:
+        return clean_seconds([reading.effort for reading in self.readings], target)
+
+    def slowdown(self, target: Target) -> float:
+        return projected_slowdown(target, self.subnormal_ops, self.clean_seconds(target))
+
+
+def projected_slowdown(target: Target, subnormal_ops: int, clean_seconds: float) -> float:
+    return 1 + target.penalty_seconds(subnormal_ops) / clean_seconds if clean_seconds else 1.0
+
+
+def survey(
+    plan: Plan, feeds: Feeds, lanes: int, stage: str = "Counting", thresholds: Thresholds | None = None
+) -> Survey:
+    counter, meter = Counter(plan, lanes), Meter(plan, lanes)
+    readings = []
+    values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
+    failures: dict[Step, str] = {}
+    exposed: set[Step] = set()
+    for call, _ in Walk(plan, feeds, stage, thresholds, on_skip=failures.__setitem__):
+        arrays = {name: value for name, value in call.outputs.items() if isinstance(value, np.ndarray)}
+        values.update({name: InputSpec(name, value.dtype, value.shape) for name, value in arrays.items()})
+        # Widened, a float16 subnormal is an ordinary number.
+        counts = sum((census(value) for value in arrays.values()), Census())
+        if any(value.dtype == np.float16 for value in arrays.values()):
+            counts = replace(counts, subnormal=0)
+        if call.flags or any(holds_below(array, floatbits.TINY) for array in call.arrays):
+            exposed.add(call.step)
+        readings.append(
+            Reading(
+                call.step,
+                counter.count(call),
+                call.flags,
+                *meter.read(call),
+                getattr(call.output, "shape", ()),
+                counts,
+                _zero_channels(call.output, counts),
+            )
+        )
+        del call, arrays, _  # before the next step makes its outputs
+    plan = _without(plan, failures) if failures else plan
+    result = Survey(plan, feeds, readings, values, plan, readings)
+    exposed.update(item.step for item in result.affected)
+    return (
+        _as_the_engine_runs_it(result, exposed, lanes, stage, thresholds)
+        if exposed and plan.folds
+        else result
+    )
+
+
+def _as_the_engine_runs_it(
+    layers: Survey, exposed: set[Step], lanes: int, stage: str, thresholds: Thresholds | None
+) -> Survey:
+    """Counts the steps that the runtime makes anew, if it replaces any that is `exposed` to tiny values."""
+    plan = make_plan(as_optimised(layers.plan.graph, layers.plan.constants), executor=layers.plan.executor)
+    known = {wiring(reading.step.proto): reading for reading in layers.readings}
+    same = {step: known[key] for step in plan.steps if (key := wiring(step.proto)) in known}
+    if exposed <= {reading.step for reading in same.values()}:
+        return layers
+    counted = {step: Counted(step, reading.count, reading.flags) for step, reading in same.items()}
+    counter, new = Counter(plan, lanes), [step for step in plan.steps if step not in same]
+    try:
+        for call, _ in Walk(plan.leading_to(new), layers.feeds, stage, thresholds):
+            if call.step not in same:
+                counted[call.step] = Counted(call.step, counter.count(call), call.flags)
+    except LayerlagError:  # a fused step can't run by itself
+        return layers
+    return replace(layers, engine_plan=plan, counted=[counted[step] for step in plan.steps])
+
+
+def _zero_channels(output: object, counts: Census) -> np.ndarray | None:
+    if not isinstance(output, np.ndarray) or output.ndim < 3 or not floatbits.is_float(output.dtype):
+        return None
+    if not output.size or counts.zero * output.shape[1] < output.size:
+        return np.zeros(0, np.int64)
+    return np.flatnonzero(~floatbits.magnitude_bits(output).any(axis=(0, *range(2, output.ndim))))
+
+
+def _without(plan: Plan, failures: Mapping[Step, str]) -> Plan:
+    ran = [step for step in plan.steps if step not in failures]
+    skipped: dict[str, Skipped] = {}
+    for step, reason in failures.items():
+        for layer in (node.layer for node in (step.node, *step.folded)):
+            first = skipped.get(layer, Skipped(layer, reason, has_weights=False))  # a layer may be many steps
+            skipped[layer] = replace(first, has_weights=first.has_weights or _has_weights(plan, step))
+    made, read = [name for step in ran for name in step.writes], {name for step in ran for name in step.reads}
+    outputs = [name for name in made if name in plan.graph.outputs or name not in read]
+    nodes = Lineage(plan.graph.nodes).making(outputs)
+    graph = replace(
+        plan.graph, nodes=nodes, outputs=outputs, skipped=[*plan.graph.skipped, *skipped.values()]
+    )
+    unseen = frozenset(tensor for step in failures for tensor in plan.tensors(step))
+    return replace(plan, graph=graph, steps=ran, unseen=unseen)
+
+
+def _has_weights(plan: Plan, step: Step) -> bool:
+    specs = [plan.constants.spec(name) for name in step.constants if plan.constants.sources(name)]
+    return any(spec.shape != () and spec.dtype not in (np.int64, np.bool_) for spec in specs)

@@ -1,0 +1,71 @@
+"""The swap experiment: a layer of two models, with each one's weights on each one's activations."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from layerlag.diagnose.engines.onnxruntime.engine import ENGINE
+from layerlag.diagnose.engines.protocol import LayerCase
+from layerlag.diagnose.execution.steps import Call, Step
+from layerlag.diagnose.execution.walk import calls
+from layerlag.diagnose.report.diagnosis import Side, Swap
+from layerlag.diagnose.subnormals.counting import Counter
+from layerlag.diagnose.subnormals.survey import Survey
+from layerlag.probes.timing import time_paired
+
+SIDES: tuple[Side, Side] = ("slow", "fast")
+_SECONDS = 0.15
+# A side explains the cost if, by itself, it brings back this much of it.
+_EXPLAINS = 0.25
+
+
+def swap(
+    surveys: Mapping[Side, Survey], steps: Sequence[Mapping[Side, Step]], lanes: int, threshold: float
+) -> tuple[list[Swap], list[Swap]]:
+    """The 2×2 table of each pair of steps, and the same after clamping."""
+    recorded = {side: _record(surveys[side], [pair[side] for pair in steps]) for side in SIDES}
+    counters = {side: Counter(surveys[side].plan, lanes) for side in SIDES}
+    tables: tuple[list[Swap], list[Swap]] = [], []
+    for pair in steps:
+        cases = {side: surveys[side].plan.case(recorded[side][pair[side]]) for side in SIDES}
+        mixed = {}
+        for weights, activations in itertools.product(SIDES, SIDES):
+            feeds = dict(zip(cases[weights].feeds, cases[activations].feeds.values(), strict=True))
+            mixed[0, weights, activations] = replace(cases[weights], feeds=feeds)
+            mixed[1, weights, activations] = mixed[0, weights, activations].clamped(threshold)
+        arms = {str(key): ENGINE.prepare(case, flush=False).run for key, case in mixed.items()}
+        timings = time_paired(arms, budget=_SECONDS)
+        for key, case in mixed.items():
+            table, weights, activations = key
+            ops = counters[weights].count(_run(surveys[weights], pair[weights], case)).ops
+            seconds = timings.seconds(str(key))
+            tables[table].append(
+                Swap(
+                    layer=pair["slow"].layer,
+                    weights=weights,
+                    activations=activations,
+                    subnormal_ops=ops,
+                    seconds=seconds,
+                )
+            )
+    return tables
+
+
+def cost_follows(swaps: Sequence[Swap], layer: str) -> Literal["weights", "activations", "both"]:
+    """`both` also where neither side is slow without the other."""
+    ops = {(swap.weights, swap.activations): swap.subnormal_ops for swap in swaps if swap.layer == layer}
+    enough = ops["fast", "fast"] + _EXPLAINS * (ops["slow", "slow"] - ops["fast", "fast"])
+    by_weights, by_activations = ops["slow", "fast"] >= enough, ops["fast", "slow"] >= enough
+    return "both" if by_weights == by_activations else "weights" if by_weights else "activations"
+
+
+def _record(survey: Survey, steps: Sequence[Step]) -> dict[Step, Call]:
+    walk = calls(survey.plan.leading_to(steps), survey.feeds, "Swapping weights and activations")
+    return {call.step: call for call in walk if call.step in steps}
+
+
+def _run(survey: Survey, step: Step, case: LayerCase) -> Call:
+    values = {**case.constants, **case.feeds}
+    result = survey.plan.executor.run(step.proto, values)
+    return Call(step, values, result.outputs, result.flags, survey.plan.executor)

@@ -1,0 +1,171 @@
+"""The subnormal evidence, in words."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from layerlag.diagnose.base.wording import counted, times
+from layerlag.diagnose.engines.torch.source import ModuleSource
+from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
+from layerlag.diagnose.formats.source import FileSource, Source
+from layerlag.diagnose.recipes import flush_recipe
+from layerlag.diagnose.report.base import Finding
+from layerlag.diagnose.report.diagnosis import UNSETTLED, Cause
+from layerlag.diagnose.report.targets import Target
+from layerlag.diagnose.subnormals.survey import Survey
+from layerlag.diagnose.timing.whole_model import ModelTime
+
+_NEGLIGIBLE = 0.1
+NO_WEIGHTS = (
+    "This graph has no weights, so it ran on seeded ones: layout and times hold, subnormals are unknown."
+)
+
+
+def verdict(
+    survey: Survey, causes: Sequence[Cause], target: Target, measured: float | None, doubt: str | None
+) -> str:
+    """One sentence. `measured` leads it, so pass it only where this host is really slowed."""
+    slowdown = survey.slowdown(target)
+    projection = f"a projected {times(slowdown)} on {target.name}"
+    if doubt:
+        return f"Whether subnormals slow this model can't be told: {doubt}."
+    if not survey.subnormal_ops:
+        verb = "stalls on" if any(item.flags for item in survey.counted) else "meets"
+        return f"No arithmetic {verb} a subnormal" + (" in the layers that ran." if survey.partial else ".")
+    if slowdown < PROBLEM_SLOWDOWN:
+        return f"Subnormals are no problem: {counted(survey.subnormal_ops, 'operation')} cost {projection}."
+    cost = f"a measured {times(measured)} here and {projection}" if measured else projection
+    return f"Subnormals slow this model by {cost}, {_blame(causes)}."
+
+
+def _blame(causes: Sequence[Cause]) -> str:
+    if not causes:
+        return "for a reason that no layer shows alone"
+    if causes[0].share > 0.5:
+        return f"{'mostly ' if causes[0].share < 0.995 else ''}because of {describe_cause(causes[0])}"
+    return f"with {counted(len(causes), 'cause')} led by {describe_cause(causes[0])}"
+
+
+def describe_cause(cause: Cause) -> str:
+    if cause.kind == "operator":
+        return f"the output of {cause.path[0]}"
+    return cause.tensor if cause.kind == "weight" else f"the input {cause.tensor}"
+
+
+def arithmetic_findings(
+    survey: Survey, causes: Sequence[Cause], target: Target, cure: str, engine: str
+) -> list[Finding]:
+    """A finding for what cleaning can cure, and one for what it can't. `cure` is how to clean."""
+    if not causes:
+        return []
+    serious = survey.slowdown(target) >= PROBLEM_SLOWDOWN
+    groups = {
+        kind: group
+        for kind in ("weight", "input", "operator")
+        if (group := [c for c in causes if c.kind == kind])
+    }
+    # Shares overlap where two causes are factors of one product, but never with what an operator leaves.
+    shares = {kind: sum(cause.share for cause in group) for kind, group in groups.items()}
+    removable = 1 - shares.get("operator", 0)
+    shares = {kind: share if kind == "operator" else min(share, removable) for kind, share in shares.items()}
+    findings = []
+    for kind, group in groups.items():
+        share = shares[kind]
+        leads = share == max(shares.values())
+        matters = leads or 1 + share * (survey.slowdown(target) - 1) >= PROBLEM_SLOWDOWN
+        layers = list(dict.fromkeys(layer for cause in group for layer in cause.layers))
+        findings.append(
+            Finding(
+                kind="subnormal",
+                code=f"subnormal-{kind}",
+                severity="problem" if serious and matters else "note",
+                message=_message(group, layers, round(share * survey.subnormal_ops)),
+                layers=layers,
+                fix=cure if kind == "weight" else _flush_instead(kind, engine),
+            )
+        )
+    return findings
+
+
+def _message(group: Sequence[Cause], layers: Sequence[str], ops: int) -> str:
+    others = f" and {len(group) - 1} more" if len(group) > 1 else ""
+    effect = f"{counted(ops, 'subnormal operation')} in {layers[0]}"
+    effect += f" and {counted(len(layers) - 1, 'other layer')}" if len(layers) > 1 else ""
+    ending = "" if group[0].kind == "weight" else " Cleaning the weights can't fix that."
+    if group[0].spared:
+        ending = f" They start at {group[0].spared[0]}, which is a guard and so is never cleaned."
+    return f"Tiny values in {describe_cause(group[0])}{others} cause {effect}.{ending}"
+
+
+def _flush_instead(kind: str, engine: str) -> str:
+    advice = "Zero the input's tiny values before inference, or turn" if kind == "input" else "Turn"
+    return f"{advice} on flush-to-zero:\n{flush_recipe(engine)}"
+
+
+def stored_finding(survey: Survey, stored: dict[str, int], causes: Sequence[Cause]) -> list[Finding]:
+    """Says that stored subnormals which cause nothing are harmless, since `scan` could only suspect them."""
+    guilty = {cause.tensor for cause in causes}
+    idle = {name: count for name, count in stored.items() if name not in guilty}
+    if not idle or survey.partial or survey.unplaced > _NEGLIGIBLE * survey.subnormal_ops:
+        return []
+    message = (
+        f"{counted(sum(idle.values()), 'stored subnormal')} in {counted(len(idle), 'tensor')} "
+        f"(most in {max(idle, key=lambda name: idle[name])}) cost nothing on this input."
+    )
+    return [Finding(kind="subnormal", code="harmless-subnormals", severity="note", message=message)]
+
+
+def uncounted_finding(engine: str, time: ModelTime, projected: float) -> list[Finding]:
+    """Where an engine's own flag or stopwatch shows more than the count explains."""
+    if projected >= PROBLEM_SLOWDOWN or not time.read_a_subnormal or not time.slowdown:
+        return []
+    if time.slowdown.low < PROBLEM_SLOWDOWN:
+        return []
+    message = (
+        f"Flush-to-zero makes {engine} a measured {times(time.slowdown.value)} faster here, "
+        "which is more than the projection."
+    )
+    return [
+        Finding(
+            kind="subnormal",
+            code="measured-slowdown",
+            severity="suspect",
+            message=message,
+            fix=f"Diagnose with --target host, or turn on flush-to-zero:\n{flush_recipe(engine)}",
+        )
+    ]
+
+
+def unplaced_finding(survey: Survey, target: Target, engine: str) -> list[Finding]:
+    """Where the hardware counts much more in the whole model than its layers show."""
+    if survey.unplaced <= _NEGLIGIBLE * survey.subnormal_ops:
+        return []
+    return [
+        Finding(
+            kind="subnormal",
+            code="uncounted-subnormals",
+            severity="problem" if survey.slowdown(target) >= PROBLEM_SLOWDOWN else "note",
+            message=f"{counted(survey.unplaced, 'subnormal operation')} happen in the whole model "
+            "and in none of its layers alone, so their cause is unknown.",
+            fix=f"Try `layerlag clean --threshold 1e-15`, or turn on flush-to-zero:\n{flush_recipe(engine)}",
+        )
+    ]
+
+
+def doubt_finding(doubt: str | None, engine: str) -> list[Finding]:
+    fix = f"Diagnose with --exact on x86-64 Linux, or turn on flush-to-zero:\n{flush_recipe(engine)}"
+    finding = Finding(kind="subnormal", code=UNSETTLED, severity="suspect", message=f"{doubt}.", fix=fix)
+    return [finding] if doubt else []
+
+
+def clean_command(source: Source, weights: Path, options: Options) -> str:
+    """How to clean this model on these inputs."""
+    if isinstance(source, ModuleSource):
+        return source.clean_command
+    assert isinstance(source, FileSource)
+    # MXNet finds a checkpoint by the epoch at the end of its name.
+    stem, epoch = re.fullmatch(r"(.*?)(-\d{4,})?", weights.stem, re.DOTALL).groups("")  # type: ignore[union-attr]
+    words = ["layerlag", "clean", str(source.path), "-o", f"{stem}-clean{epoch}{weights.suffix}"]
+    words += ["--graph", str(source.graph)] if source.graph else []
+    return f"{shlex.join(words)} {options.input_flags()}".strip()

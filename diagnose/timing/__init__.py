@@ -1,0 +1,1 @@
+"""Models and layers timed in paired rounds, in any engine."""

@@ -1,0 +1,361 @@
+"""The simulated count against the hardware's, in onnxruntime."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+from layerlag.diagnose import assert_fast
+from layerlag.diagnose.engines.onnxruntime.sessions import case_model
+from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.execution.walk import calls
+from layerlag.diagnose.formats.source import FileSource
+from layerlag.diagnose.model.graph import to_onnx
+from layerlag.diagnose.subnormals.worst_case import Subject, study
+from layerlag.kernels.isa import host_lanes
+
+from support.count_cases import CASES
+from support.networks import Net, decayed, hardware_count, normal
+from support.penalty import skip_without_traps
+from support.real_models import real_model
+from support.skylake import RECORD
+
+
+def surveyed(path, inputs, lanes=None):
+    """By the layers alone. A diagnosis has the real session correct this, and so could not fail here."""
+    subject = Subject(FileSource(path))
+    return study(subject, subject.samples(Options(inputs=inputs)), lanes or host_lanes()).survey
+
+
+def assert_close(simulated, hardware, factor=1.25):
+    assert hardware > 0
+    assert hardware / factor <= simulated <= hardware * factor
+
+
+def assert_counted(net, folder, factor=1.25):
+    survey = surveyed(net.save(folder), net.feeds)
+    assert_close(survey.subnormal_ops, hardware_count(net.proto(), net.feeds), factor)
+    return survey
+
+
+PRODUCTS = {
+    "dense": ("Conv", (1, 32, 7, 7), (32, 32, 3, 3), {"pads": [1] * 4}),
+    "first layer": ("Conv", (2, 3, 15, 15), (24, 3, 3, 3), {"strides": [2, 2], "auto_pad": "SAME_UPPER"}),
+    "padded channels": ("Conv", (1, 20, 8, 8), (12, 20, 3, 3), {"dilations": [2, 2], "pads": [2, 0, 1, 1]}),
+    "odd channels": ("Conv", (1, 17, 9, 9), (9, 17, 3, 3), {}),
+    "pointwise": ("Conv", (1, 272, 4, 4), (32, 272, 1, 1), {}),
+    "grouped": ("Conv", (1, 32, 7, 7), (32, 16, 3, 3), {"group": 2}),
+    "narrow groups": ("Conv", (1, 16, 10, 10), (16, 4, 3, 3), {"group": 4}),
+    "depthwise": ("Conv", (1, 48, 12, 12), (48, 1, 3, 3), {"group": 48, "pads": [1] * 4}),
+    "odd depthwise": ("Conv", (1, 10, 18, 18), (10, 1, 3, 3), {"group": 10}),
+    "multiplier": ("Conv", (1, 8, 18, 18), (16, 1, 3, 3), {"group": 8}),
+    "1-D": ("Conv", (1, 16, 66), (16, 16, 3), {}),
+    "3-D": ("Conv", (1, 4, 6, 6, 6), (8, 4, 3, 3, 3), {}),
+    "transposed": ("ConvTranspose", (1, 16, 8, 8), (16, 4, 2, 2), {"strides": [2, 2], "group": 2}),
+    "Gemm": ("Gemm", (5, 300), (40, 300), {"transB": 1}),
+    "one row": ("Gemm", (1, 600), (600, 64), {}),
+    "MatMul": ("MatMul", (2, 6, 48), (48, 48), {}),
+    "one column": ("MatMul", (40, 64), (64,), {}),
+    "one position": ("Conv", (2, 33, 1, 1), (24, 33, 1, 1), {}),
+    "batched rows": ("MatMul", (3, 1, 32), (3, 32, 40), {}),
+    "batched": ("MatMul", (3, 8, 32), (3, 32, 32), {}),
+}
+
+
+def with_fault(fault, x, w):
+    if fault == "every fourth filter":
+        return x, decayed(w, np.s_[::4])
+    if fault == "input channels":
+        return decayed(x, np.s_[:, :3]), w
+    if fault == "products":
+        return x * np.float32(1e-20), w * np.float32(1e-20)
+    if fault == "just to zero":
+        return x * np.float32(1e-23), w * np.float32(1e-23)
+    sparse = np.zeros_like(w)  # the accumulator stays subnormal through the zeros, which are free
+    sparse.reshape(len(w), -1)[:, 0] = decayed(w, ...).reshape(len(w), -1)[:, 0]
+    return x, sparse
+
+
+@pytest.mark.parametrize(
+    "fault", ["every fourth filter", "input channels", "products", "just to zero", "accumulator"]
+)
+@pytest.mark.parametrize("layer", PRODUCTS)
+def test_products(tmp_path, layer, fault):
+    op, x_shape, w_shape, attributes = PRODUCTS[layer]
+    x, w = with_fault(fault, normal(*x_shape), normal(*w_shape, seed=1))
+    survey = assert_counted(Net(x).add("layer", op, w, **attributes), tmp_path)
+    assert survey.affected[0].count.basis == "simulated"
+
+
+SCALES = decayed(normal(16, 1, 1), np.s_[:5])
+ELEMENTWISE = {
+    "Mul": (SCALES,),
+    "Div": (2.0,),
+    "PRelu": (SCALES,),
+    "LeakyRelu": (),
+    "HardSigmoid": (),
+    "HardSwish": (),
+    "BatchNormalization": (SCALES.ravel(), *np.ones((3, 16), np.float32)),
+}
+
+
+@pytest.mark.parametrize("op", ELEMENTWISE)
+def test_elementwise(tmp_path, op):
+    x = decayed(normal(1, 16, 10, 10), np.s_[:, 12:])
+    assert_counted(Net(x).add("layer", op, *ELEMENTWISE[op]), tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("op", ["Sub", "Mul", "Div"])
+def test_results_that_only_just_underflow(tmp_path, op, dtype):
+    least = np.finfo(dtype).tiny
+    x = np.full((8, 64), least * 1.5, dtype)
+    other = {"Sub": least, "Mul": np.finfo(dtype).eps / 16, "Div": 16 / np.finfo(dtype).eps}[op]
+    assert_counted(Net(x).add("layer", op, np.array(other, dtype)), tmp_path)
+
+
+def test_batchnorm_in_the_blocked_layout(tmp_path):
+    gamma = decayed(np.ones(16, np.float32), np.s_[:4])
+    net = Net(normal(1, 16, 12, 12)).conv("conv").add("relu", "Relu")
+    assert_counted(net.batchnorm("bn", gamma, np.ones_like(gamma)), tmp_path)
+
+
+GAMMA = decayed(np.ones(16, np.float32), [0, 9], 1e-20)
+TO_LAST, TO_FIRST = {"perm": [0, 2, 3, 1]}, {"perm": [0, 3, 1, 2]}
+
+
+def tiny_conv(op="Conv", shape=(16, 16, 3, 3), **attributes):
+    return Net(normal(1, 16, 8, 8)).add("product", op, normal(*shape, scale=1e-20), **attributes)
+
+
+def tiny_matmul(*shape):
+    return Net(normal(*shape)).add("product", "MatMul", normal(16, 16, scale=1e-20))
+
+
+def normed(net):
+    return net.batchnorm("bn", GAMMA, np.ones_like(GAMMA))
+
+
+REWRITTEN = {
+    "BatchNorm": lambda: normed(tiny_conv()),
+    "scale": lambda: tiny_conv().add("scale", "Mul", GAMMA.reshape(-1, 1, 1)),
+    "behind a shift": lambda: normed(tiny_conv().add("shift", "Add", normal(16, 1, 1, scale=1e-20))),
+    "behind Dropout and Cast": lambda: normed(tiny_conv().add("a", "Dropout").add("b", "Cast", to=1)),
+    "grouped ConvTranspose": lambda: normed(tiny_conv("ConvTranspose", (16, 8, 2, 2), group=2)),
+    "between transposes": lambda: (
+        tiny_conv()
+        .add("a", "Transpose", **TO_LAST)
+        .add("scale", "Mul", GAMMA)
+        .add("b", "Transpose", **TO_FIRST)
+    ),
+    "MatMul": lambda: normed(tiny_matmul(8, 16)),
+    "MatMul as an image": lambda: normed(tiny_matmul(8, 16).add("a", "Reshape", np.array([-1, 16, 1, 1]))),
+    "scale as alpha": lambda: tiny_matmul(4, 8, 16).add("scale", "Mul", 1e-20),
+    "bias as an addend": lambda: (
+        Net(normal(4, 8, 32)).add("fc", "MatMul", normal(32, 32)).add("bias", "Add", decayed(normal(32), [0]))
+    ),
+    "the same product twice": lambda: (
+        Net(decayed(normal(8, 16), ...))
+        .add("a", "MatMul", normal(16, 16))
+        .add("b", "MatMul", "a.w1", of="x")
+        .add("sum", "Add", "a")
+    ),
+    "SiLU": lambda: Net(normal(8, 64, scale=1e-40)).add("gate", "Sigmoid").add("silu", "Mul", "x"),
+    "not behind a real Reshape": lambda: normed(tiny_conv().add("a", "Reshape", np.array([1, 16, 36]))),
+    "not on three axes": lambda: normed(tiny_matmul(2, 16, 16)),
+    "not a scale of ConvTranspose": lambda: tiny_conv("ConvTranspose").add(
+        "scale", "Mul", GAMMA.reshape(-1, 1, 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_the_count_is_of_the_graph_that_the_runtime_runs(tmp_path, name):
+    assert_counted(REWRITTEN[name](), tmp_path)
+
+
+def test_a_folded_layer_says_where_it_went(tmp_path):
+    report = assert_fast(normed(tiny_conv()).save(tmp_path), None, np.inf)
+    assert [(layer.fused_into, layer.subnormal_ops > 0) for layer in report.layers] == [
+        (None, True),
+        ("product", False),
+    ]
+
+
+def test_a_fused_bias_is_blamed_under_the_users_names(tmp_path):
+    report = assert_fast(REWRITTEN["bias as an addend"]().save(tmp_path), None, np.inf)
+    assert [(cause.tensor, cause.layers) for cause in report.causes] == [("bias.w1", ["fc"])]
+
+
+def test_weights_that_are_listed_as_inputs_are_not_folded(tmp_path):
+    net = normed(tiny_conv())
+    model = net.proto()
+    model.graph.input.extend(
+        helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer
+    )
+    onnx.save(model, path := tmp_path / "listed.onnx")
+    assert_close(surveyed(path, net.feeds).subnormal_ops, hardware_count(model, net.feeds))
+    assert any("as inputs too" in note for note in assert_fast(path, net.feeds, np.inf).notes)
+
+
+@pytest.mark.parametrize(("alpha", "beta", "bias"), [(1.0, 1.0, 1e-40), (1e-39, 1.0, 0), (1.0, 1e-20, 1e-20)])
+def test_the_scales_and_the_addend_of_gemm(tmp_path, alpha, beta, bias):
+    addend = decayed(normal(32), np.s_[:4], bias)
+    assert_counted(
+        Net(normal(8, 300)).add("fc", "Gemm", normal(300, 32), addend, alpha=alpha, beta=beta), tmp_path
+    )
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax"])
+@pytest.mark.parametrize("opset", [11, 13])
+@pytest.mark.parametrize("scale", [1e-40, 30])
+def test_softmax(tmp_path, op, opset, scale):
+    assert_counted(Net(normal(64, 4, 64, scale=scale), opset).add("layer", op), tmp_path)
+
+
+def test_a_mask_stalls_only_the_exponential_of_avx512(tmp_path):
+    x = normal(10, 64)
+    x[:, 32:] = -1e9
+    path = Net(x).add("layer", "Softmax").save(tmp_path)
+    assert surveyed(path, x, 8).subnormal_ops == 0
+    assert surveyed(path, x, 16).subnormal_ops >= 10 * 2  # one scalef for each masked vector
+
+
+def test_a_sampled_layer_is_close(tmp_path):
+    x, w = normal(1, 128, 40, 40), normal(128, 128, 3, 3, seed=1)
+    assert_counted(Net(x).add("conv", "Conv", decayed(w, np.s_[5, :4]), pads=[1] * 4), tmp_path, 1.05)
+
+
+@pytest.mark.parametrize(("target", "vectors"), [("intel-avx2", 8), ("intel-avx512", 4)])
+def test_the_targets_lanes_decide(tmp_path, target, vectors):
+    x = normal(1, 16, 3, 3)
+    path = Net(x).add("conv", "Conv", decayed(normal(64, 16, 3, 3), np.s_[::4])).save(tmp_path)
+    assert assert_fast(path, x, np.inf, target=target).summary.subnormal_ops == vectors * 16 * 9
+
+
+@pytest.mark.parametrize("build", CASES)
+def test_the_cases_that_were_recorded_at_16_lanes(tmp_path, build):
+    case, recorded = build(0), RECORD["counts"][build.__name__]
+    path, inputs = case.write(tmp_path)
+    assert surveyed(path, inputs, 16).subnormal_ops == pytest.approx(recorded["stalls"], rel=0.02)
+    report = assert_fast(path, inputs, np.inf)
+    assert report.summary.subnormal_ops == pytest.approx(recorded["stalls"], rel=0.02)
+    assert report.reaches("problem") == (recorded["slowdown"] >= 1.1)
+    assert not case.causes or report.causes[0].tensor in case.causes
+
+
+@pytest.mark.parametrize("build", CASES)
+def test_the_cases_at_this_cpus_lanes(tmp_path, build):
+    case = build(1)
+    expected = hardware_count(case.model, case.inputs)
+    assert surveyed(*case.write(tmp_path)).subnormal_ops == pytest.approx(expected, rel=0.02)
+
+
+def loop_net():
+    """Tiny state times tiny weights, on each of 30 trips: nothing that goes in or comes out is subnormal."""
+    kinds = {"trip": onnx.TensorProto.INT64, "go": onnx.TensorProto.BOOL, "more": onnx.TensorProto.BOOL}
+    values = [
+        helper.make_tensor_value_info(
+            name, kinds.get(name, onnx.TensorProto.FLOAT), () if name in kinds else None
+        )
+        for name in ("trip", "go", "state", "more", "next")
+    ]
+    nodes = [
+        helper.make_node("Identity", ["go"], ["more"]),
+        helper.make_node("MatMul", ["scaled", "w"], ["product"]),
+        helper.make_node("Add", ["state", "product"], ["next"]),
+    ]
+    net = Net(normal(2, 32))
+    net.weights |= {
+        "trips": np.array(30),
+        "small": normal(2, 32, scale=1e-21),
+        "w": normal(32, 32, scale=1e-21),
+    }
+    net.add("scaled", "Mul", "small")
+    return net.add(
+        "layer", "Loop", "", "x", of="trips", body=helper.make_graph(nodes, "body", values[:3], values[3:])
+    )
+
+
+def fading_lstm():
+    """Its state decays on silence, and only the last one is an output."""
+    x = np.zeros((200, 1, 8), np.float32)
+    x[0] = 1
+    net = Net(x).add("layer", "LSTM", normal(1, 64, 8), normal(1, 64, 16, scale=0.01), hidden_size=16)
+    net.nodes[0].output[:] = ["", "layer"]
+    return net
+
+
+def scan_net():
+    rows = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in ("row", "product")]
+    body = helper.make_graph(
+        [helper.make_node("MatMul", ["row", "w"], ["product"])], "body", rows[:1], rows[1:]
+    )
+    net = Net(normal(20, 1, 64)).add("layer", "Scan", body=body, num_scan_inputs=1)
+    net.weights["w"] = decayed(normal(64, 64), np.s_[:, :16])
+    return net
+
+
+UNSIMULATED = {
+    "Scan": scan_net,
+    "Loop": loop_net,
+    "fading LSTM": fading_lstm,
+    "tiny gates": lambda: Net(normal(10, 1, 32)).add(
+        "layer", "GRU", normal(1, 48, 32, scale=1e-21), normal(1, 48, 16, scale=1e-21), hidden_size=16
+    ),
+    "squares": lambda: Net(normal(16, 64, scale=1e-21)).add("layer", "LayerNormalization", normal(64)),
+    "Sigmoid": lambda: Net(normal(8, 64, scale=1e-20)).add("layer", "Sigmoid"),
+    "LSTM": lambda: Net(decayed(normal(10, 1, 32), ...)).add(
+        "layer", "LSTM", normal(1, 64, 32), normal(1, 64, 16), normal(1, 128), hidden_size=16
+    ),
+    "float64": lambda: Net(np.full((8, 64), 1e-310)).add("layer", "MatMul", np.ones((64, 64))),
+}
+
+
+@pytest.mark.parametrize("op", UNSIMULATED)
+def test_other_layers_are_counted_by_the_hardware(tmp_path, op):
+    assert assert_counted(UNSIMULATED[op](), tmp_path).affected[-1].count.basis == "hardware"
+
+
+@pytest.mark.parametrize("op", UNSIMULATED)
+def test_without_traps_they_are_estimated_to_the_right_order(tmp_path, monkeypatch, op):
+    monkeypatch.setattr("layerlag.diagnose.subnormals.counting.trapped.can_trap", lambda: False)
+    assert assert_counted(UNSIMULATED[op](), tmp_path, 5).affected[-1].count.basis == "estimated"
+
+
+@pytest.mark.parametrize(("op", "attributes"), [("Tanh", {}), ("AveragePool", {"kernel_shape": [2, 2]})])
+def test_a_large_layer_is_trapped_on_a_sample(tmp_path, op, attributes):
+    net = Net(decayed(normal(1, 250, 24, 24), np.s_[:, :100])).add("layer", op, **attributes)
+    assert assert_counted(net, tmp_path, 1.25).affected[0].count.basis == "estimated"
+
+
+def test_a_trapped_count_follows_the_targets_lanes(tmp_path):
+    skip_without_traps()
+    net = UNSIMULATED["float64"]()
+    narrow, wide = (surveyed(net.save(tmp_path), net.feeds, lanes).subnormal_ops for lanes in (8, 16))
+    assert narrow == 2 * wide > 0
+
+
+@pytest.mark.parametrize("name", ["onnx-ppocr-v4-rec", "mx-mobileface-v2", "mx-mobileface-v3"])
+def test_real_models_in_total_and_layer_by_layer(name):
+    folder = real_model(name)
+    survey = surveyed(folder, folder / "inputs.npz")
+    total = hardware_count(to_onnx(survey.plan.graph), survey.feeds)
+    assert_close(survey.subnormal_ops, total, 1.02)
+    large = {item.step: item.count.ops for item in survey.affected if item.count.ops > total / 20}
+    assert sum(large.values()) > total * 0.7
+    for call in calls(survey.engine_plan, survey.feeds, ""):
+        if call.step in large:
+            case = survey.engine_plan.case(call)
+            assert_close(large[call.step], hardware_count(case_model(case), case.feeds))
+
+
+@pytest.mark.parametrize("name", RECORD["models"])
+def test_real_models_as_recorded_on_skylake(name):
+    folder, recorded = real_model(name), RECORD["models"][name]
+    report = assert_fast(folder, folder / "inputs.npz", np.inf, target="intel-skylake")
+    assert report.summary.subnormal_ops == pytest.approx(recorded["stalls"], rel=0.02)
+    assert_close(report.summary.projected_slowdown, recorded["slowdown"], 1.3)
+    assert assert_fast(folder, folder / "inputs.npz", np.inf).reaches("problem") == (
+        recorded["slowdown"] > 1.1
+    )
