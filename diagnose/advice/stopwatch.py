@@ -8,7 +8,6 @@ from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
-import onnxruntime
 
 from layerlag.diagnose.advice.excerpts import Excerpt
 from layerlag.diagnose.advice.profiled import Profiled
@@ -99,9 +98,7 @@ class Stopwatch:
         draft = Editor(self.model)
         for site in sites:
             site.apply(draft)
-        options = options or sessions.session_options()
-        if not draft.blocked_layout:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options = options or sessions.session_options(blocked=draft.blocked_layout)
         with scratch_folder() as folder:  # the session maps the weights from it
             graph = draft.graph(window.steps, window.inputs, window.outputs)
             path = sessions.write_model(graph, folder, overridable=True)

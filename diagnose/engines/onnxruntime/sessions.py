@@ -23,14 +23,19 @@ _LARGEST_INLINE = 4096
 _NEEDLESS_PASSES = ("ConvActivationFusion", "GemmActivationFusion", "ConstantSharing")
 
 
-def session_options(optimise: bool = True, threads: int = 1, hoard: bool = True) -> Any:
-    """A session that may `hoard` keeps its activations' memory from one run to the next."""
+def session_options(optimise: bool = True, threads: int = 1, hoard: bool = True, blocked: bool = True) -> Any:
+    """A session that may `hoard` keeps its activations' memory from one run to the next.
+
+    One that is `blocked` may keep channels in blocks of a vector's size, which depends on the CPU.
+    """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = options.enable_mem_pattern = hoard
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    elif not blocked:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     return options
 
 
@@ -52,8 +57,7 @@ def open_session(model: onnx.ModelProto | Path, options: Any = None, without: Se
 
 def optimised(model: onnx.ModelProto) -> onnx.ModelProto:
     """What the runtime makes of the model on any CPU, so without its blocked layout. Raises CannotRun."""
-    options = session_options(hoard=False)
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options = session_options(hoard=False, blocked=False)
     with scratch_folder() as folder:
         options.optimized_model_filepath = str(folder / "optimised.onnx")
         open_session(model, options, _NEEDLESS_PASSES)
