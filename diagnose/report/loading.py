@@ -4,19 +4,18 @@ Within a schema, keys are only ever added. A field added later needs a default, 
 still open, and keys that this release doesn't know are ignored.
 """
 
-import dataclasses
 import json
 import math
-import types
-import typing
-from collections.abc import Mapping, Sequence
-from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
+
+import msgspec
+from msgspec import inspect
 
 from layerlag.diagnose.report.base import SCHEMA, Report
 from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.text import decode, encode
 
 # Each command's report type, as a module here and a class in it.
 _REPORT_TYPES = {
@@ -30,11 +29,6 @@ _REPORT_TYPES = {
     "scan": "scan.Scan",
 }
 _NEXT_STEP = "Save a report with --json, as in `layerlag diagnose MODEL --json > report.json`."
-_type_hints = cache(typing.get_type_hints)
-
-
-class _MismatchError(Exception):
-    pass
 
 
 def load_report(path: Path) -> Report:
@@ -49,9 +43,10 @@ def load_report(path: Path) -> Report:
     if not isinstance(command, str) or command not in _REPORT_TYPES:
         raise LayerlagError(f"{path}: {command!r} is no command that this layerlag reports on. {_NEXT_STEP}")
     module, _, name = _REPORT_TYPES[command].partition(".")
+    record = getattr(import_module(f"{__package__}.{module}"), name)
     try:
-        return _convert(saved, getattr(import_module(f"{__package__}.{module}"), name), "report")
-    except _MismatchError as error:
+        return msgspec.convert(_restored(saved, inspect.type_info(record)), record, str_keys=True)
+    except msgspec.ValidationError as error:
         raise LayerlagError(f"{path}: the report is damaged: {error}. {_NEXT_STEP}") from None
 
 
@@ -67,63 +62,21 @@ def _read_json(path: Path) -> object:
         raise LayerlagError(f"{path}: not a layerlag report, as it is not whole JSON. {_NEXT_STEP}") from None
 
 
-def _convert(value: Any, hint: Any, where: str) -> Any:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):
-        return _convert_union(value, arguments, where)
-    if dataclasses.is_dataclass(hint) and isinstance(value, dict):
-        return _convert_record(value, hint, where)
-    if origin in (list, tuple, Sequence) and isinstance(value, list):
-        fixed = origin is tuple and arguments[-1] is not ...
-        hints = arguments if fixed else arguments[:1] * len(value)
-        if len(hints) == len(value):
-            items = [_convert(item, hints[index], f"{where}[{index}]") for index, item in enumerate(value)]
-            return tuple(items) if origin is tuple else items
-    if origin in (dict, Mapping) and isinstance(value, dict):
-        return {
-            _convert_key(key, arguments[0], where): _convert(item, arguments[1], f"{where}.{key}")
-            for key, item in value.items()
-        }
-    if hint is float and value is None:
-        return math.nan  # strict JSON has only null for a figure that isn't finite
-    if _is_plain_match(value, hint):
-        return value
-    raise _MismatchError(f"`{where}` can't be {json.dumps(value)[:40]}")
-
-
-def _is_plain_match(value: Any, hint: Any) -> bool:
-    if typing.get_origin(hint) is Literal:
-        return value in typing.get_args(hint)
-    if type(value) is int:
-        return hint in (int, float) and abs(value) < 2**127
-    return type(value) is hint
-
-
-def _convert_union(value: Any, options: tuple[Any, ...], where: str) -> Any:
-    if value is None and types.NoneType in options:
-        return None
-    *others, last = (option for option in options if option is not types.NoneType)
-    for option in others:
-        try:
-            return _convert(value, option, where)
-        except _MismatchError:
-            continue
-    return _convert(value, last, where)
-
-
-def _convert_record(saved: dict[str, Any], record: Any, where: str) -> Any:
-    values = {}
-    for field in dataclasses.fields(record):
-        if field.name in saved:
-            hint = _type_hints(record)[field.name]
-            values[field.name] = _convert(saved[field.name], hint, f"{where}.{field.name}")
-        elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
-            raise _MismatchError(f"`{where}.{field.name}` is missing")
-    return record(**values)
-
-
-def _convert_key(key: str, hint: Any, where: str) -> int | str:
-    try:
-        return int(key) if hint is int else key
-    except ValueError:
-        raise _MismatchError(f"`{where}` can't have the key {key[:40]!r}") from None
+def _restored(value: Any, kind: inspect.Type) -> Any:
+    """Mends what a sound report may hold and msgspec would refuse. It checks all the rest."""
+    match value, kind:
+        case None, inspect.FloatType():
+            return math.nan  # strict JSON has only null for a figure that isn't finite
+        case str(), _:
+            return decode(encode(value))  # a path that is not UTF-8 holds lone surrogates
+        case int(), _ if abs(value) >= 2**127:
+            return str(value)  # to be refused, since it would overflow a renderer's arithmetic
+        case _, inspect.UnionType(types=(present, _)) if value is not None:
+            return _restored(value, present)
+        case dict(), inspect.DataclassType(fields=fields):
+            return {f.name: _restored(value[f.name], f.type) for f in fields if f.name in value}
+        case dict(), inspect.DictType(value_type=item):
+            return {decode(encode(key)): _restored(each, item) for key, each in value.items()}
+        case list(), inspect.ListType(item_type=item) | inspect.TupleType(item_types=(item, *_)):
+            return [_restored(each, item) for each in value]
+    return value

@@ -1,15 +1,17 @@
 """The CPU that a projection is for."""
 
 import json
-import math
+import sys
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Literal
+
+import msgspec
 
 from layerlag.diagnose.report.base import SCHEMA
 from layerlag.kernels.errors import LayerlagError
-from layerlag.probes.machine import host_machine
+from layerlag.probes.machine import Machine, host_machine
 
 DEFAULT_TARGET = "intel-avx512"
 # The share of the peak FMA rate that a good engine sustains in a convolution or a matrix product.
@@ -17,8 +19,8 @@ SUSTAINED = 0.6
 FMA_UNITS = 2
 # Published for Intel cores from Haswell to Emerald Rapids: 120 to 129.
 _STALL_CYCLES = 128
-_LANES = (4, 8, 16)
 _LARGEST_PROFILE = 1 << 20
+_Rate = Annotated[float, msgspec.Meta(ge=0.01, le=sys.float_info.max)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,20 @@ class Target:
         return subnormal_ops * self.ns_per_op / 1e9
 
 
+class _Profile(msgspec.Struct):
+    """What a target needs of a saved machine."""
+
+    lanes: Literal[4, 8, 16]
+    ns_per_op: Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
+    gflops: _Rate
+    gb_per_second: _Rate
+    cpu: str | None = None
+
+
+class _Saved(msgspec.Struct):
+    machine: _Profile
+
+
 def _peak_flops_per_cycle(lanes: int) -> int:
     return 2 * lanes * FMA_UNITS
 
@@ -61,13 +77,13 @@ def _assumed(name: str, lanes: int, gigahertz: float) -> Target:
     )
 
 
-def _measured(name: str, machine: dict[str, Any]) -> Target:
+def _measured(name: str, machine: _Profile | Machine) -> Target:
     return Target(
         name=name,
-        lanes=int(machine["lanes"]),
-        ns_per_op=float(machine["ns_per_op"]),
-        gflops=round(machine["gflops"] * SUSTAINED, 3),
-        gb_per_second=float(machine["gb_per_second"]),
+        lanes=machine.lanes,
+        ns_per_op=machine.ns_per_op,
+        gflops=round(machine.gflops * SUSTAINED, 3),
+        gb_per_second=machine.gb_per_second,
         assumed=False,
     )
 
@@ -78,7 +94,7 @@ BUILT_IN = {
         _assumed("intel-avx512", 16, 2.5),
         _assumed("intel-avx2", 8, 3.0),
         # From `layerlag machine` on a 2.0 GHz Xeon, in a shared virtual machine.
-        _measured("intel-skylake", {"lanes": 16, "ns_per_op": 99.208, "gflops": 110.5, "gb_per_second": 8.1}),
+        _measured("intel-skylake", _Profile(lanes=16, ns_per_op=99.208, gflops=110.5, gb_per_second=8.1)),
     )
 }
 
@@ -88,7 +104,7 @@ def resolve_target(target: "str | PathLike[str] | Target" = DEFAULT_TARGET) -> T
     if isinstance(target, Target):
         return target
     if target == "host":
-        return _measured("host", vars(host_machine()))
+        return _measured("host", host_machine())
     if isinstance(target, str) and target in BUILT_IN:
         return BUILT_IN[target]
     return replace(_from_file(Path(target)), file=str(target))
@@ -102,27 +118,20 @@ def _from_file(path: Path) -> Target:
         )
     try:
         machine = _read_profile(path)
-    except ValueError as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise LayerlagError(
             f"{path}: not a usable machine profile: {error}. "
             "Make one on the target with `layerlag machine --save FILE`."
         ) from None
-    return _measured(f"{machine.get('cpu') or 'profile'} ({path.name})", machine)
+    return _measured(f"{machine.cpu or 'profile'} ({path.name})", machine)
 
 
-def _read_profile(path: Path) -> dict[str, Any]:
+def _read_profile(path: Path) -> _Profile:
     try:
         with path.open("rb") as file:
             saved = json.loads(file.read(_LARGEST_PROFILE))
     except (ValueError, RecursionError):
         raise ValueError("it is not the JSON of a profile") from None
-    if not isinstance(saved, dict) or not isinstance(machine := saved.get("machine"), dict):
-        raise ValueError("it describes no machine")
-    if saved.get("schema", SCHEMA) != SCHEMA:
+    if isinstance(saved, dict) and saved.get("schema", SCHEMA) != SCHEMA:
         raise ValueError(f"its schema is {saved['schema']!r} and this layerlag reads {SCHEMA}")
-    if machine.get("lanes") not in _LANES:
-        raise ValueError("`lanes` must be 4, 8 or 16")
-    for key, least in (("ns_per_op", 0), ("gflops", 0.01), ("gb_per_second", 0.01)):
-        if type(machine.get(key)) not in (int, float) or not least <= machine[key] < math.inf:
-            raise ValueError(f"`{key}` must be a number of at least {least}")
-    return machine
+    return msgspec.convert(saved, _Saved).machine

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 from html.parser import HTMLParser
 from itertools import pairwise
@@ -84,16 +85,44 @@ def test_keys_from_older_and_newer_releases_are_no_obstacle(tmp_path):
     assert 'id="roofline"' not in render_page(loaded)
 
 
+def test_a_figure_that_was_not_finite_opens_as_nan(tmp_path):
+    report = saved("diagnose")
+    report["summary"] |= {"projected_slowdown": None, "seconds": None, "measured_interval": [1, None]}
+    report["summary"] |= {"engine_seconds": {"mxnet": None}}
+    report["explanation"]["roofline"][0]["gflops"] = None
+    loaded = load_report(write(report, tmp_path))
+    summary = loaded.summary
+    figures = summary.projected_slowdown, summary.measured_interval[1], summary.engine_seconds["mxnet"]
+    assert all(map(math.isnan, (*figures, loaded.explanation.roofline[0].gflops)))
+    assert summary.seconds is None
+    assert holds(loaded.to_dict(), report)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_opens_as_a_shell_saved_it_whatever_its_paths_hold(tmp_path, encoding):
+    report = saved("diagnose") | {"model": "模型/caf\udce9.onnx"}
+    (tmp_path / "report.json").write_text(json.dumps(report, indent=1), encoding, newline="\r\n")
+    assert load_report(tmp_path / "report.json").model == "模型/caf\\udce9.onnx"
+
+
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
         (lambda report: report.update(schema=2), "its schema is 2"),
         (lambda report: report.pop("schema"), "no schema number"),
         (lambda report: report.update(command=["x"]), "no command"),
-        (lambda report: report.pop("layers"), r"`report.layers` is missing"),
-        (lambda report: report["layers"][1].update(seconds="1"), r"`report.layers\[1\].seconds` can't be"),
-        (lambda report: report["findings"][0].update(severity="dire"), "severity` can't be"),
-        (lambda report: report["causes"][0].update(exponents={"x": 1}), "can't have the key 'x'"),
+        (lambda report: report.pop("layers"), "missing required field `layers`"),
+        (lambda report: report["layers"][1].update(seconds="1"), r"got `str` - at `\$.layers\[1\].seconds`"),
+        (lambda report: report["layers"][1].update(flops=10**400), r"`\$.layers\[1\].flops`"),
+        (lambda report: report["layers"][1].update(flops=None), r"got `null` - at `\$.layers\[1\].flops`"),
+        (
+            lambda report: report["findings"][0].update(severity="dire"),
+            r"'dire' - at `\$.findings\[0\].severity`",
+        ),
+        (
+            lambda report: report["causes"][0].update(exponents={"x": 1}),
+            r"`key` in `\$.causes\[0\].exponents`",
+        ),
     ],
 )
 def test_a_damaged_report_is_refused(tmp_path, spoil, words):

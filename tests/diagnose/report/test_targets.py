@@ -61,7 +61,7 @@ def test_a_profile_of_the_first_release_is_derated_like_the_built_in_ones():
 def test_a_profile_with_an_impossible_figure_is_refused(tmp_path, fault):
     profile = saved("machine")
     profile["machine"] |= fault
-    with pytest.raises(LayerlagError, match=f"`{next(iter(fault))}` must be"):
+    with pytest.raises(LayerlagError, match=f"not a usable machine profile: .*machine.{next(iter(fault))}`"):
         resolve_target(write(profile, tmp_path))
 
 
@@ -70,7 +70,8 @@ def test_a_profile_with_an_impossible_figure_is_refused(tmp_path, fault):
     [
         (None, "Use host, intel-avx512"),
         (b"\xff", "not the JSON"),
-        (b"[]", "no machine"),
+        (b"[]", "Expected `object`"),
+        (b"{}", "missing required field `machine`"),
         (b'{"schema": 2, "machine": {}}', "schema is 2"),
     ],
 )
