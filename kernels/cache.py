@@ -9,14 +9,3 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("LAYERLAG_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "layerlag"
-
-
-def write_cached(path: Path, text: str) -> None:
-    """Write a cache file whole or not at all."""
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        partial.write_text(text)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -6,6 +6,8 @@ import platform
 import subprocess
 from pathlib import Path, PurePosixPath
 
+from layerlag.kernels.text import decode
+
 _NAME_KEYS = ("model name", "Hardware", "CPU part")
 _MODEL_KEYS = ("vendor_id", "cpu family", "model", "stepping", "CPU implementer", "CPU part")
 
@@ -67,6 +69,6 @@ def _quota_in(folder: Path) -> float | None:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text(errors="replace")
+        return decode(path.read_bytes())
     except OSError:
         return ""

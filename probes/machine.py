@@ -3,13 +3,15 @@
 import contextlib
 import hashlib
 import json
-import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Annotated
 
+import msgspec
 import psutil
 
-from layerlag.kernels.cache import cache_folder, write_cached
+from layerlag.kernels.atomic import write_atomically
+from layerlag.kernels.cache import cache_folder
 from layerlag.kernels.fpmode import Flush, get_flush
 from layerlag.kernels.isa import active_isa, host_lanes
 from layerlag.probes.cpu import allowed_cpus, cpu_identity, cpu_name, cpu_quota
@@ -59,8 +61,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class _Measurements:
-    gflops: float
-    gb_per_second: float
+    gflops: Annotated[float, msgspec.Meta(gt=0)]
+    gb_per_second: Annotated[float, msgspec.Meta(gt=0)]
     penalties: list[Penalty]
 
 
@@ -99,7 +101,8 @@ def cache_path(subject: str) -> Path:
 def store(path: Path, facts: dict) -> None:
     """A cache that can't be written is no error."""
     with contextlib.suppress(OSError):
-        write_cached(path, json.dumps(facts, indent=1))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(facts, indent=1))
 
 
 def _measure_and_store(path: Path) -> _Measurements:
@@ -111,13 +114,10 @@ def _measure_and_store(path: Path) -> _Measurements:
 
 def _load(path: Path) -> _Measurements | None:
     try:
-        stored = json.loads(path.read_text())
-        penalties = [Penalty(**penalty) for penalty in stored["penalties"]]
-        rows = [(penalty.operation, penalty.operand, penalty.counted) for penalty in penalties]
-        if rows != [(case.operation, case.operand, case.counted) for case in host_cases()]:
-            return None
-        measured = _Measurements(stored["gflops"], stored["gb_per_second"], penalties)
-        rates = measured.gflops, measured.gb_per_second, 1 + typical_penalty(penalties)
-        return measured if all(0 < rate < math.inf for rate in rates) else None
-    except (OSError, ValueError, KeyError, TypeError):
+        measured = msgspec.json.decode(path.read_bytes(), type=_Measurements)
+    except (OSError, ValueError, msgspec.DecodeError):
         return None
+    rows = [(penalty.operation, penalty.operand, penalty.counted) for penalty in measured.penalties]
+    return (
+        measured if rows == [(case.operation, case.operand, case.counted) for case in host_cases()] else None
+    )

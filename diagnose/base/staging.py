@@ -11,6 +11,7 @@ from pathlib import Path
 
 from layerlag.diagnose.base.destinations import objection
 from layerlag.diagnose.base.scratch import NoRoom, is_full, is_out_of_space
+from layerlag.kernels.atomic import move_into_place
 from layerlag.kernels.errors import LayerlagError
 
 # Waits for its input to close, which happens however the parent ends, even by SIGKILL. It tries again
@@ -62,10 +63,7 @@ def publish(staged: Sequence[Path], destination: Path, originals: Sequence[Path]
     for companion in staged[1:]:
         if moves[companion].is_file() and filecmp.cmp(companion, moves[companion], shallow=False):
             del moves[companion]  # such as the symbol file that several epochs share
-    for source, target in moves.items():
+    for target in moves.values():
         target.parent.mkdir(parents=True, exist_ok=True)
         check_destination(target, originals, force)
-        with source.open("rb") as file:
-            os.fsync(file.fileno())
-    for source, target in moves.items():
-        source.replace(target)
+    move_into_place(moves)

@@ -12,6 +12,7 @@ import typer
 
 from layerlag.diagnose.base.wording import printable
 from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.text import ESCAPE
 
 # Each is a module here with a function `command`.
 VERBS = ("demo", "scan", "diagnose", "compare", "clean", "replay", "machine", "bench", "report")
@@ -24,7 +25,7 @@ class _Interrupted(BaseException):
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            stream.reconfigure(errors=ESCAPE)
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, _interrupt)
     try:

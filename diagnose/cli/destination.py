@@ -2,13 +2,13 @@
 
 import os
 import re
-import secrets
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from layerlag.diagnose.base.destinations import objection
+from layerlag.kernels.atomic import write_atomically
 from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.text import encode
 
 # What each flag writes, and how that begins. A command reads files that its command line never names, such
 # as a graph or external data, so a flag replaces nothing but an earlier file of its own.
@@ -33,25 +33,13 @@ def check_destinations(destinations: Mapping[str, Path], others: Iterable[Path])
 
 
 def write_whole(path: Path, text: str) -> None:
-    content = text.encode(errors="backslashreplace")
     try:
         if _is_stream(path):
-            path.write_bytes(content)
+            path.write_bytes(encode(text))
         else:
-            _replace(Path(os.path.realpath(path)), content)
+            write_atomically(Path(os.path.realpath(path)), text)
     except OSError as error:
         raise LayerlagError(f"{path}: can't be written: {error.strerror}. Choose another file.") from None
-
-
-def _replace(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".layerlag-{secrets.token_hex(6)}.partial")
-    try:
-        partial.write_bytes(content)
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _objection(path: Path, taken: list[Path], kind: str, opening: bytes) -> str | None:

@@ -25,6 +25,7 @@ from layerlag.diagnose.base import progress
 from layerlag.diagnose.base.scratch import scratch_folder
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flush, set_flush
+from layerlag.kernels.text import decode
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -130,7 +131,7 @@ class _Worker:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         self._log.seek(start)
-        log = self._log.read().decode(errors="replace").strip()
+        log = decode(self._log.read()).strip()
         self.stop()
         code, worker = self._process.returncode, f"The {self._engine} worker"
         if code == -signal.SIGKILL:  # which leaves no last words, so the log is about something else

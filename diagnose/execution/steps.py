@@ -12,6 +12,7 @@ from onnx import helper
 from layerlag.diagnose.execution.executor import Executor, Value
 from layerlag.diagnose.model.graph import Node, values_read
 from layerlag.kernels.fpmode import Flags
+from layerlag.kernels.text import decode
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,5 +86,5 @@ def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
     for entry in node.attribute:
         if entry.name == name:
             value = helper.get_attribute_value(entry)
-            return value.decode(errors="replace") if isinstance(value, bytes) else value
+            return decode(value) if isinstance(value, bytes) else value
     return default

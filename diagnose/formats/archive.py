@@ -15,6 +15,7 @@ from layerlag.diagnose.formats.extents import stream_extents
 from layerlag.diagnose.formats.limits import MAX_TENSORS, check_limit, damaged
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.model.checkpoint import Extent
+from layerlag.kernels.text import decode
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _DIRECTORY_ENTRY = struct.Struct("<28xHHH12x")
@@ -38,7 +39,7 @@ def first_member_name(head: bytes) -> str:
     """Empty where `head` does not start a zip archive."""
     if not head.startswith(b"PK\x03\x04") or len(head) < _LOCAL_HEADER.size:
         return ""
-    return head[_LOCAL_HEADER.size :][: _LOCAL_HEADER.unpack_from(head)[1]].decode(errors="replace")
+    return decode(head[_LOCAL_HEADER.size :][: _LOCAL_HEADER.unpack_from(head)[1]])
 
 
 def is_archive(path: Path) -> bool:

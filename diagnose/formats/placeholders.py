@@ -3,11 +3,10 @@
 import re
 from pathlib import Path
 
-from layerlag.diagnose.formats.reader import decode_text
+from layerlag.diagnose.formats.reader import ascii_of
 from layerlag.kernels.errors import LayerlagError
 
 _PLACEHOLDERS = (
-    (r"\Z", "empty. Download or export it again."),
     (r"version https://git-lfs", "a Git LFS pointer, not the file itself. Run `git lfs pull`."),
     (r"(\.\./)*(\.git)?/annex/objects/", "a git-annex pointer, not the file itself. Run `git annex get`."),
     (
@@ -22,7 +21,9 @@ class PlaceholderError(LayerlagError):
 
 
 def check_not_placeholder(path: Path, head: bytes) -> None:
-    text = decode_text(head)
+    if not head:
+        raise PlaceholderError(f"{path} is empty. Download or export it again.")
+    text = ascii_of(head)
     for pattern, what in _PLACEHOLDERS:
         if re.match(pattern, text, re.IGNORECASE):
             raise PlaceholderError(f"{path} is {what}")

@@ -1,6 +1,5 @@
 """Bounds-checked reading of a file's structure, as bytes or as text."""
 
-import codecs
 import json
 import os
 import struct
@@ -8,6 +7,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from layerlag.diagnose.formats.limits import MAX_TEXT_BYTES, check_limit, damaged, truncated
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.text import ESCAPE
+
+_NOT_ASCII = bytes([0, *range(128, 256)])
 
 
 class Reader:
@@ -45,25 +48,43 @@ class Reader:
         return self.file.read(length)
 
 
-def decode_text(data: bytes) -> str:
-    """Text in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Takes a cut-off head, too."""
-    encoding = json.detect_encoding(data)
-    return codecs.decode(data, encoding, "replace").lstrip("\ufeff")
+def ascii_of(head: bytes) -> str:
+    """The keywords and punctuation by which a text format is told, from any cut of a file."""
+    return head.translate(None, _NOT_ASCII).decode()
 
 
 def read_text(path: Path) -> str:
-    check_limit(path, "bytes of text", path.stat().st_size, MAX_TEXT_BYTES)
-    return decode_text(path.read_bytes())
+    text = _contents(path).decode("utf-8-sig", ESCAPE)
+    if "\0" in text:
+        raise LayerlagError(
+            f"{path} is not UTF-8 text: it has NUL bytes, as UTF-16 does. "
+            "Save it as UTF-8, or download it again."
+        )
+    return text
 
 
-def parse_json(path: Path, text: str) -> Any:
+def read_json(path: Path) -> Any:
+    return parse_json(path, _contents(path))
+
+
+def parse_json(path: Path, data: bytes) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(data)
     except RecursionError:
         raise damaged(path, "its JSON is nested too deeply") from None
+    except UnicodeDecodeError as error:
+        raise LayerlagError(
+            f"{path}: its JSON is not valid {error.encoding.upper()} at byte {error.start:,} "
+            f"({error.reason}). Save it as UTF-8, or download it again."
+        ) from None
     except json.JSONDecodeError as error:
-        cut_off = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        cut_off = error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
         fault = "is truncated" if cut_off else f"is invalid at line {error.lineno}, column {error.colno}"
         raise damaged(path, f"its JSON {fault}") from None
     except ValueError:
         raise damaged(path, "its JSON holds an impossibly long number") from None
+
+
+def _contents(path: Path) -> bytes:
+    check_limit(path, "bytes of text", path.stat().st_size, MAX_TEXT_BYTES)
+    return path.read_bytes()

@@ -6,7 +6,6 @@ NumPy side can't load bfloat16.
 
 import math
 import re
-from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +39,8 @@ write = write_patched
 
 
 def recognises(path: Path, head: bytes) -> bool:
-    is_text = head[:8].isascii() and 0 not in head[:8]
-    return bool(re.match(rb'\{\s*("|\}|$)', head[8:])) and not is_text and not head.startswith(BOM_UTF8)
+    """In a text file, the byte before the brace is text too. Here it is the top of the header's length."""
+    return bool(re.match(rb'[^\t-~]\{\s*("|\}|$)', head[7:]))
 
 
 def read(path: Path) -> Checkpoint:
@@ -49,7 +48,7 @@ def read(path: Path) -> Checkpoint:
         (length,) = reader.unpack("<Q", "the header's length")
         start = reader.skip(length, "the header")
         check_limit(path, "bytes of header", length, MAX_TEXT_BYTES)
-        header = parse_json(path, reader.at(start, length).decode(errors="replace"))
+        header = parse_json(path, reader.at(start, length))
     if not isinstance(header, dict):
         raise damaged(path, "its header is not a JSON object")
     header.pop("__metadata__", None)

@@ -11,7 +11,7 @@ from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.companions import companion
 from layerlag.diagnose.formats.identify import identify
 from layerlag.diagnose.formats.limits import MAX_TENSORS, check_limit, damaged
-from layerlag.diagnose.formats.reader import decode_text, parse_json, read_text
+from layerlag.diagnose.formats.reader import ascii_of, read_json
 from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.kernels.errors import LayerlagError
 
@@ -20,10 +20,10 @@ _SNIFFED_BYTES = 1 << 20
 
 def recognises(path: Path, head: bytes) -> bool:
     """Metadata comes first, and may fill `head`."""
-    if re.match(r'\s*\{\s*"metadata"', decode_text(head)):
+    if re.match(r'\s*\{\s*"metadata"', ascii_of(head)):
         with path.open("rb") as file:
             head = file.read(_SNIFFED_BYTES)
-    return bool(re.match(r'\s*\{.*"weight_map"\s*:', decode_text(head), re.DOTALL))
+    return bool(re.match(r'\s*\{.*"weight_map"\s*:', ascii_of(head), re.DOTALL))
 
 
 def read(path: Path) -> Checkpoint:
@@ -66,7 +66,7 @@ def shard_paths(index: Path) -> list[Path]:
 
 
 def _index(path: Path) -> dict[str, Any]:
-    index = parse_json(path, read_text(path))
+    index = read_json(path)
     match index:
         case {"weight_map": dict(places)} if places and all(
             isinstance(name, str) for name in places.values()

@@ -9,6 +9,7 @@ import numpy as np
 from layerlag.diagnose.formats.limits import damaged, truncated
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.model.checkpoint import CHUNK_BYTES, Extent
+from layerlag.kernels.text import decode
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 _WIDTHS = {FIXED32: 4, FIXED64: 8}
@@ -109,7 +110,7 @@ def payload(reader: Reader, field: Field) -> bytes:
 
 
 def text(reader: Reader, field: Field) -> str:
-    return payload(reader, field).decode(errors="backslashreplace")
+    return decode(payload(reader, field))
 
 
 def integers(reader: Reader, field: Field) -> list[int]:

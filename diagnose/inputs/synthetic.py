@@ -10,6 +10,7 @@ from layerlag.diagnose.inputs.samples import Sample
 from layerlag.diagnose.model.values import Feeds, InputSpec, Shape
 from layerlag.kernels import floatbits
 from layerlag.kernels.fpmode import Flush, flush_mode
+from layerlag.kernels.text import encode
 
 _SAMPLE_RATE = 16000
 # Few vocabularies are smaller.
@@ -95,4 +96,4 @@ def _values(spec: InputSpec, shape: Shape, main: Shape) -> np.ndarray | int:
 
 
 def _generator(name: str, seed: int) -> np.random.Generator:
-    return np.random.default_rng([zlib.crc32(name.encode(errors="replace")), seed])
+    return np.random.default_rng([zlib.crc32(encode(name)), seed])

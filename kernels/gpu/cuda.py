@@ -12,6 +12,7 @@ from layerlag.kernels.conv.operands import Convolution
 from layerlag.kernels.conv.protocol import AS_IS, Kernel, Settings, Unavailable
 from layerlag.kernels.gpu import convolution, nvrtc
 from layerlag.kernels.gpu.device import Buffer, Device, DeviceError, Program
+from layerlag.kernels.text import decode
 
 _DEFAULT_STREAM = 0
 
@@ -67,7 +68,7 @@ def _devices() -> list[Any]:
 
 
 def _label(device: Any) -> str:
-    name = _call("cuDeviceGetName", 256, device).split(b"\0")[0].decode(errors="replace")
+    name = decode(_call("cuDeviceGetName", 256, device).split(b"\0")[0])
     return f"GPU (CUDA: {name.strip()})"
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from layerlag.kernels.conv.protocol import Unavailable
 from layerlag.kernels.gpu.device import DeviceError
+from layerlag.kernels.text import decode
 
 INSTALL = 'In a clone of layerlag, run: pip install ".[cuda]"'
 
@@ -40,7 +41,7 @@ def _compile(source: str, architecture: str, flush: bool, form: str) -> bytes:
         try:
             _call("nvrtcCompileProgram", program, len(options), options)
         except DeviceError as error:
-            log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            log = decode(_fetch(program, "ProgramLog").rstrip(b"\0"))
             raise DeviceError(f"{error}\n{log}") from None
         return _fetch(program, form)
     finally:

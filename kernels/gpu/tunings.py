@@ -6,16 +6,17 @@ import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
-from layerlag.kernels.cache import cache_folder, write_cached
+import msgspec
+
+from layerlag.kernels.atomic import write_atomically
+from layerlag.kernels.cache import cache_folder
 from layerlag.kernels.conv.shape import ConvShape
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.gpu.launch import TILE_FILTERS, TILE_PIXELS, WORK_GROUPS, Launch
 
 # Raise it when a change to the kernels makes old results meaningless.
 VERSION = 1
-_SHAPE_FIELDS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,13 @@ class Tuning:
     shape: ConvShape
     launch: Launch
     seconds: float
+
+    def __post_init__(self) -> None:
+        # Tile sizes go into kernel source, so a file may give only those that the tuner would.
+        launch = self.launch
+        tiled = launch.filters in TILE_FILTERS and launch.pixels in TILE_PIXELS
+        if not (tiled and launch.work_group in WORK_GROUPS and 0 <= self.seconds < math.inf):
+            raise ValueError(self)
 
 
 def cache_file() -> Path:
@@ -49,7 +57,7 @@ def remember(tunings: Iterable[Tuning], *, keep_faster: bool = False) -> None:
             rival = known.get((tuning.device, tuning.shape))
             if not (keep_faster and rival and rival.seconds <= tuning.seconds):
                 known[tuning.device, tuning.shape] = tuning
-        write_cached(path, serialise(known.values()))
+        write_atomically(path, serialise(known.values()))
 
 
 def nearest(tunings: Iterable[Tuning], device: str, shape: ConvShape) -> Tuning | None:
@@ -72,29 +80,13 @@ def read_tunings(path: Path) -> list[Tuning]:
     try:
         content = json.loads(path.read_bytes())
         if (version := content["version"]) == VERSION:
-            return [_parse(entry) for entry in content["tunings"]]
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, LayerlagError):
+            tunings = msgspec.convert(content["tunings"], list[Tuning])
+            if json.loads(serialise(tunings)) != content:  # a misspelt key would take its default
+                raise ValueError
+            return tunings
+    except (ValueError, LookupError, TypeError, msgspec.ValidationError, RecursionError, LayerlagError):
         raise LayerlagError(f"{path} is not a tuning file, or is damaged. {step}") from None
     raise LayerlagError(f"{path} has tuning version {version}, and this layerlag reads {VERSION}. {step}")
-
-
-def _parse(entry: dict[str, Any]) -> Tuning:
-    sizes = {key: tuple(value) if isinstance(value, list) else value for key, value in entry["shape"].items()}
-    tuning = Tuning(**{**entry, "shape": ConvShape(**sizes), "launch": Launch(**entry["launch"])})  # type: ignore[arg-type]
-    launch = tuning.launch
-    # Tile sizes go into kernel source, so a file may give only those that the tuner would.
-    whole = (*tuning.shape.fields(), launch.work_group or 0, launch.filters, launch.pixels)
-    if not (
-        all(type(number) is int for number in whole)
-        and len(tuning.shape.fields()) == _SHAPE_FIELDS
-        and launch.work_group in WORK_GROUPS
-        and launch.filters in TILE_FILTERS
-        and launch.pixels in TILE_PIXELS
-        and isinstance(tuning.device, str)
-        and 0 <= tuning.seconds < math.inf
-    ):
-        raise ValueError(entry)
-    return tuning
 
 
 def _log_sizes(shape: ConvShape) -> list[float]:

@@ -18,8 +18,7 @@ import numpy as np
 from layerlag.diagnose.engines.mxnet.operators import to_symbol
 from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
 from layerlag.diagnose.formats.mxnet.lowering.network import tensors_by_variable
-from layerlag.diagnose.formats.mxnet.symbol import read_symbol
-from layerlag.diagnose.formats.reader import read_text
+from layerlag.diagnose.formats.mxnet.symbol import read_symbol, symbol_json
 from layerlag.diagnose.model.network import Model
 from layerlag.diagnose.model.values import Feeds
 from layerlag.kernels.errors import LayerlagError
@@ -111,7 +110,7 @@ def _bind_model(model: Model, feeds: Feeds) -> _Bound:
     mx, network = _load(), model.network
     if network is None or network.seeded_weights or model.checkpoint.format not in ("mxnet", "npz"):
         raise CannotRun("MXNet runs only MXNet models that have weights")
-    symbol = mx.sym.load_json(read_text(network.path))
+    symbol = mx.sym.load_json(symbol_json(network.path))
     stored = tensors_by_variable(read_symbol(network.path), model.checkpoint.tensors)
     arrays = {name: mx.nd.array(array) for name, array in feeds.items()}
     arrays |= {name: mx.nd.array(t.load(), dtype=t.dtype) for name, t in stored.items() if name not in feeds}

@@ -13,6 +13,7 @@ from layerlag.diagnose.engines.onnxruntime.engine import SessionRunner
 from layerlag.diagnose.engines.onnxruntime.sessions import Session, open_session, session_options, write_model
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds
+from layerlag.kernels.text import decode
 
 _PROFILE_SECONDS = 0.25
 _FEWEST_RUNS, _MOST_RUNS = 3, 15
@@ -54,7 +55,7 @@ class _Profiler:
 
 def _node_seconds(path: Path) -> dict[str, float]:
     durations = defaultdict(list)
-    for event in json.loads(path.read_text(errors="replace"), strict=False):
+    for event in json.loads(decode(path.read_bytes()), strict=False):
         if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
             durations[event["name"].removesuffix("_kernel_time")].append(event["dur"] / 1e6)
     # Noise only ever adds time, and the first run is cold.

@@ -9,7 +9,7 @@ from layerlag.diagnose.formats.caffe import text_format
 from layerlag.diagnose.formats.caffe.lowering.net import CaffeMessage, Net, NetInput, NetLayer
 from layerlag.diagnose.formats.limits import MAX_NODES, check_limit, damaged
 from layerlag.diagnose.formats.lowering.names import Names
-from layerlag.diagnose.formats.reader import decode_text, read_text
+from layerlag.diagnose.formats.reader import ascii_of, read_text
 from layerlag.kernels.errors import LayerlagError
 
 _BLANK = r"(?:\s|#[^\r\n]*+)*+"
@@ -40,10 +40,10 @@ _IGNORED = ("Silence", "Accuracy")
 
 def recognises_graph(path: Path, head: bytes) -> bool:
     """A solver is no graph, nor is a configuration in YAML. A licence in comments may fill `head`."""
-    if not _OPENING.match(decode_text(head)):
+    if not _OPENING.match(ascii_of(head)):
         return False
     with path.open("rb") as file:
-        text = decode_text(file.read(_SNIFFED_BYTES))
+        text = ascii_of(file.read(_SNIFFED_BYTES))
     text = re.sub(r"#[^\r\n]*", "", text)
     if not _OPENING.match(text) or (_BARE_NAME.match(text) and path.suffix.lower() != ".prototxt"):
         return False

@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn
 
 from layerlag.diagnose.formats.caffe.lowering.net import CaffeMessage
 from layerlag.diagnose.formats.limits import MAX_NESTING, damaged
+from layerlag.kernels.text import decode
 
 _TOKEN = re.compile(
     r"""(?P<blank>\s+|\#[^\r\n]*)
@@ -104,5 +105,4 @@ def _unescape(text: str) -> str:
             return {b"n": b"\n", b"r": b"\r", b"t": b"\t"}.get(letter, letter)
         return bytes([(int(octal, 8) if octal else int(hexadecimal, 16)) & 0xFF])
 
-    spelled = re.sub(rb"\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|(.))", replace, text.encode())
-    return spelled.decode(errors="backslashreplace")
+    return decode(re.sub(rb"\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|(.))", replace, text.encode()))

@@ -12,6 +12,7 @@ import numpy as np
 from layerlag.diagnose.model.checkpoint import Tensor
 from layerlag.diagnose.model.graph import Constant, reshaped
 from layerlag.diagnose.model.values import Shape
+from layerlag.kernels.text import encode
 
 FLOAT32 = np.dtype(np.float32)
 _NAMES_SHOWN = 6
@@ -85,7 +86,7 @@ def show(shape: Sequence[int]) -> str:
 
 def seeded_values(name: str, shape: Shape, role: Role) -> np.ndarray:
     """Filters and gains shrink a signal and biases hold it up, so it stays in range at any depth."""
-    random = np.random.default_rng(zlib.crc32(name.encode(errors="replace")))
+    random = np.random.default_rng(zlib.crc32(encode(name)))
     filter_bound = 1.4 / math.sqrt(max(math.prod(shape[1:]), 1))
     low, high = {
         Role.FILTER: (-filter_bound, filter_bound),

@@ -15,6 +15,7 @@ from layerlag.diagnose.formats.limits import check_limit, checked_shape, damaged
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.model.checkpoint import Checkpoint, Extent, Role, Tensor
 from layerlag.kernels.floatbits import BFLOAT16
+from layerlag.kernels.text import decode
 
 _FILE_MAGIC = struct.pack("<Q", 0x112)
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
@@ -154,5 +155,5 @@ def _read_names(reader: Reader, arrays: int) -> list[str]:
     for _ in range(count):
         (length,) = reader.unpack("<Q", "the list of names")
         check_limit(reader.path, "bytes for a name", length, _LONGEST_NAME)
-        names.append(reader.take(length, "the list of names").decode(errors="backslashreplace"))
+        names.append(decode(reader.take(length, "the list of names")))
     return names

@@ -1,5 +1,6 @@
 """MXNet's graph file, from every version since 0.5."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from layerlag.diagnose.formats.limits import MAX_NODES, MAX_TEXT_BYTES, check_limit, damaged
 from layerlag.diagnose.formats.mxnet.lowering.symbol import Attributes, Entry, Symbol, SymbolNode
 from layerlag.diagnose.formats.mxnet.lowering.variables import BATCH_NORMS
-from layerlag.diagnose.formats.reader import decode_text, parse_json, read_text
+from layerlag.diagnose.formats.reader import ascii_of, read_json
+from layerlag.kernels.text import decode, encode
 
 # Where each version of MXNet keeps a node's options.
 _OPTION_KEYS = ("param", "attr", "attrs")
@@ -17,17 +19,17 @@ _TELLTALE = re.compile(r'"arg_nodes"\s*:|"op"\s*:\s*"null"')
 
 def recognises_graph(path: Path, head: bytes) -> bool:
     """A formatter may have sorted the keys, or indented the first node out of `head`."""
-    text = decode_text(head)
+    text = ascii_of(head)
     if _TELLTALE.search(text):
         return text.lstrip().startswith("{")
     if not _FIRST_KEY.match(text) or path.stat().st_size > MAX_TEXT_BYTES:
         return False
-    return bool(_TELLTALE.search(read_text(path)))
+    return bool(_TELLTALE.search(ascii_of(path.read_bytes())))
 
 
 def read_symbol(path: Path) -> Symbol:
     """Options are merged, and a BatchNorm gets the statistics that files before 0.9 leave implicit."""
-    document = parse_json(path, read_text(path))
+    document = read_json(path)
     listed = document.get("nodes") if isinstance(document, dict) else None
     if not isinstance(listed, list) or not listed:
         raise damaged(path, "it has no list of nodes")
@@ -37,7 +39,8 @@ def read_symbol(path: Path) -> Symbol:
     for index, raw in enumerate(listed):
         if not isinstance(raw, dict) or not all(isinstance(raw.get(key), str) for key in ("op", "name")):
             raise damaged(path, f"node {index} has no operator or no name")
-        op, name = _printable(raw["op"]), _printable(raw["name"])
+        # JSON can spell a lone surrogate, which no ONNX string can hold.
+        op, name = decode(encode(raw["op"])), decode(encode(raw["name"]))
         inputs = _entries(path, raw.get("inputs", []), positions, f"the inputs of {name}")
         if op in BATCH_NORMS and len(inputs) == 3:
             inputs += [(len(nodes), 0), (len(nodes) + 1, 0)]
@@ -49,9 +52,9 @@ def read_symbol(path: Path) -> Symbol:
     return Symbol(path, nodes, _entries(path, document.get("heads"), positions, "its outputs"))
 
 
-def _printable(name: str) -> str:
-    """JSON can spell a lone surrogate, which no ONNX string can hold."""
-    return name.encode(errors="backslashreplace").decode()
+def symbol_json(path: Path) -> str:
+    """The file in the form that MXNet's own parser takes, which knows no `\\u` escape."""
+    return json.dumps(read_json(path), ensure_ascii=False)
 
 
 def _entries(path: Path, listed: Any, positions: list[int], what: str) -> list[Entry]:

@@ -1,5 +1,6 @@
 """A patched copy of an ONNX file and of its external data."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -40,6 +41,4 @@ def write(checkpoint: Checkpoint, thresholds: Mapping[str, float], out: Path) ->
 
 
 def _location(number: int, name: str) -> bytes:
-    return encode_bytes(
-        number, encode_bytes(1, b"location") + encode_bytes(2, name.encode(errors="surrogateescape"))
-    )
+    return encode_bytes(number, encode_bytes(1, b"location") + encode_bytes(2, os.fsencode(name)))

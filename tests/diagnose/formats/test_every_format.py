@@ -128,4 +128,4 @@ def test_a_scan_imports_no_framework(tmp_path):
     )
     count, *modules = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split()
     assert int(count) == len(WRITERS)
-    assert not {"onnx", "onnxruntime", "torch", "mxnet", "PIL", "distributed"} & set(modules)
+    assert not {"onnx", "onnxruntime", "torch", "mxnet", "PIL", "distributed", "msgspec"} & set(modules)

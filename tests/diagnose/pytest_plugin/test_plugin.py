@@ -63,7 +63,8 @@ def test_it_imports_nothing_heavy_and_says_nothing(project):
         test_a="""
         import sys
         def test_light(layerlag):
-            assert not {"numpy", "onnx", "onnxruntime", "rich", "threadpoolctl", "torch"} & set(sys.modules)
+            heavy = {"msgspec", "numpy", "onnx", "onnxruntime", "rich", "threadpoolctl", "torch"}
+            assert not heavy & set(sys.modules)
         """
     )
     result = run(project)

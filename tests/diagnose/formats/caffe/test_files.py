@@ -108,7 +108,7 @@ layer { name: "test" type: "Data" top: "data" top: "label" include { phase: TEST
 TEXTS = {
     "old": OLD_NET,
     "bom-crlf": NET.replace("\n", "\r\n").encode("utf-8-sig"),
-    "utf-16": NET.encode("utf-16"),
+    "latin-1-comment": f"# réseau de Müller\n{NET}".encode("latin-1"),
     "one-line": " ".join(NET.split()),
     "punctuated": NET.replace('"', "'").replace(" {", ": <").replace("}", ">;").replace(": 2", ": 2,"),
     "comments": "# licence {\n" * 500 + NET.replace("\n", ' # layer { "\n'),
