@@ -1,8 +1,5 @@
 """The instruction set that the C kernels use."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import layerlag.kernels._native as native
 
 _LANES = {"sse2": 4, "neon": 4, "avx2": 8, "avx512": 16}
@@ -20,14 +17,3 @@ def active_isa() -> str:
 def host_lanes() -> int:
     """The float32 lanes in this CPU's widest vector."""
     return _LANES[available_isas()[-1]]
-
-
-@contextmanager
-def using_isa(name: str) -> Iterator[None]:
-    """Run the whole process's kernels on a narrower instruction set, so that tests reach each variant."""
-    previous = native.get_isa()
-    native.set_isa(available_isas().index(name))
-    try:
-        yield
-    finally:
-        native.set_isa(previous)

@@ -1,25 +1,29 @@
 """Tensors' and files' names."""
 
 import re
-from collections.abc import Container
 from pathlib import Path
 
 _SHARD = r"[0-9]+-of-[0-9]+"
 _EPOCH = r"(?<![a-z])(?:epoch|ep|step|iter|iteration|checkpoint|ckpt)s?[-_= ]?[0-9]+"
 
 
-def unique_name(name: str, taken: Container[str]) -> str:
-    """`name`, or where that is taken, `name#2`, `name#3` and so on."""
-    if name not in taken:
+class Names:
+    """Hands out each name once. A repeat of conv becomes conv#2."""
+
+    def __init__(self) -> None:
+        self._uses: dict[str, int] = {}
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._uses:
+            self._uses[wanted] += 1
+            name = f"{wanted}#{self._uses[wanted]}"
+        self._uses[name] = 1
         return name
-    # Doubling keeps a file with one name many times over from taking quadratic time.
-    low, high = 1, 2
-    while f"{name}#{high}" in taken:
-        low, high = high, 2 * high
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if f"{name}#{middle}" in taken else (low, middle)
-    return f"{name}#{high}"
+
+
+def without_mxnet_prefix(name: str) -> str:
+    return name[4:] if name.startswith(("arg:", "aux:")) else name
 
 
 def natural_key(path: Path) -> tuple[list[str | int], str]:

@@ -15,7 +15,7 @@ from layerlag.diagnose.formats import archive
 from layerlag.diagnose.formats.archive import Member
 from layerlag.diagnose.formats.extents import copy_patched, gather, stored_tensor
 from layerlag.diagnose.formats.limits import damaged, truncated
-from layerlag.diagnose.formats.names import unique_name
+from layerlag.diagnose.formats.names import Names, without_mxnet_prefix
 from layerlag.diagnose.formats.npy import Header, read_header
 from layerlag.diagnose.model.checkpoint import CHUNK_BYTES, Checkpoint, Extent, Tensor
 from layerlag.kernels import floatbits
@@ -50,11 +50,11 @@ def write(checkpoint: Checkpoint, thresholds: Mapping[str, float], out: Path) ->
 
 
 def _named_members(path: Path) -> dict[str, Member]:
-    named: dict[str, Member] = {}
-    for member in archive.members(path):
-        name = member.info.filename.removesuffix(".npy").removeprefix("arg:").removeprefix("aux:")
-        named[unique_name(name, named)] = member
-    return named
+    names = Names()
+    return {
+        names.fresh(without_mxnet_prefix(member.info.filename.removesuffix(".npy"))): member
+        for member in archive.members(path)
+    }
 
 
 def _header(path: Path, name: str, member: Member) -> Header | None:

@@ -11,6 +11,7 @@ import numpy as np
 from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.identify import identify
 from layerlag.diagnose.formats.locating import locate
+from layerlag.diagnose.formats.names import without_mxnet_prefix
 from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.diagnose.model.network import Model
 from layerlag.kernels.errors import LayerlagError
@@ -49,7 +50,7 @@ def read_array(spec: str) -> np.ndarray:
     checkpoint = open_checkpoint(path)
     if key is None and len(checkpoint.tensors) == 1:
         return next(iter(checkpoint.tensors.values())).load()
-    for name in (key, key.removeprefix("arg:").removeprefix("aux:")) if key is not None else ():
+    for name in (key, without_mxnet_prefix(key)) if key is not None else ():
         if name in checkpoint.tensors:
             return checkpoint.tensors[name].load()
     if not checkpoint.tensors:

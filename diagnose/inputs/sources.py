@@ -15,6 +15,7 @@ from layerlag.diagnose.formats.names import natural_key
 from layerlag.diagnose.formats.opening import open_checkpoint, read_array, split_key
 from layerlag.diagnose.formats.registry import is_named_like_a_model
 from layerlag.kernels.errors import LayerlagError
+from layerlag.probes.arrays import as_array
 
 _ARRAY_FORMATS = ("npy", "npz", "mxnet", "safetensors", "torch")
 
@@ -60,10 +61,11 @@ def _is_numbers(given: Any) -> bool:
 
 
 def _as_array(given: Any) -> np.ndarray:
-    if hasattr(given, "asnumpy"):  # MXNet
-        return given.asnumpy()
     try:
-        return np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+        # `as_array` would give their stored values, which are not the input.
+        if getattr(given, "is_quantized", False) or "sparse" in str(getattr(given, "layout", "")):
+            raise TypeError("it is a sparse or quantised tensor")
+        return as_array(given)
     except (TypeError, ValueError) as error:
         raise LayerlagError(f"An input is not an array ({error}). Give a NumPy array or a path.") from None
 

@@ -1,7 +1,6 @@
 """Runs scan jobs on this machine's threads, or on a Dask cluster."""
 
 import dataclasses
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -16,6 +15,7 @@ from layerlag.diagnose.scanning.counting import Piece, scan_file
 from layerlag.diagnose.scanning.discovery import Job
 from layerlag.kernels.census import Census
 from layerlag.kernels.errors import LayerlagError
+from layerlag.probes.cpu import allowed_cpus
 
 # More readers than this only queue for the memory bus or the disk.
 _MOST_THREADS = 8
@@ -26,7 +26,7 @@ Result = FileScan | Unreadable
 
 def scan_here(jobs: Sequence[Job], threads: int | None = None) -> list[Result]:
     """Reading and counting release the GIL. Many files are shared out whole, and a few piece by piece."""
-    threads = threads or min(_usable_cores(), _MOST_THREADS)
+    threads = threads or min(allowed_cpus(), _MOST_THREADS)
     stopping = threading.Event()
 
     def until_stopped(count: Callable[[Piece], Census], pieces: Iterable[Piece]) -> Iterator[Census]:
@@ -93,7 +93,3 @@ def _fetched(future: Any, job: Job) -> Result:
         typed = {str(found.path.absolute()): str(found.path) for found in (job.file, job.graph) if found}
         result = dataclasses.replace(result, graph=typed.get(result.graph or "", result.graph))
     return dataclasses.replace(result, path=path)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -17,10 +17,6 @@ def devices_by_engine() -> dict[str, list[str]]:
     return {name: _labels(name) for name in DRIVERS}
 
 
-def list_devices() -> list[str]:
-    return [label for labels in devices_by_engine().values() for label in labels]
-
-
 def _driver(name: str) -> Driver:
     return import_module(f"{__name__}.{name}")
 

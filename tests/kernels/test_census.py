@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 from layerlag.kernels import floatbits
 from layerlag.kernels.census import Census, census, exponent_histogram
 from layerlag.kernels.fpmode import Flags, Flush, flags_raised_by, flush_mode
-from layerlag.kernels.isa import available_isas, using_isa
+from layerlag.kernels.isa import available_isas
+
+from support.isa import using_isa
 
 DTYPES = [np.dtype(kind) for kind in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)

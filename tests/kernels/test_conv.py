@@ -17,9 +17,10 @@ from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flags, Flush, flush_mode, get_flush
 from layerlag.kernels.gpu import convolution
 from layerlag.kernels.gpu.launch import Launch
-from layerlag.kernels.isa import available_isas, using_isa
+from layerlag.kernels.isa import available_isas
 
 from support.convolutions import DENSE, DEPTHWISE, any_shapes, device_of, filled, odd_shapes, result
+from support.isa import using_isa
 
 CPU = ["native", "sparse", "im2col"]
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)

@@ -5,8 +5,9 @@ import pytest
 
 from layerlag.kernels import counting
 from layerlag.kernels.fpmode import Flags, Flush, flags_raised_by, flush_mode, get_flush
-from layerlag.kernels.isa import available_isas, using_isa
+from layerlag.kernels.isa import available_isas
 
+from support.isa import using_isa
 from support.skylake import INSTRUCTIONS
 
 

@@ -55,7 +55,7 @@ def test_a_cpu_is_never_labelled_as_a_gpu():
     real = [each for platform in pyopencl.get_platforms() for each in platform.get_devices()]
     is_cpu = next(each for each in real if each.name.strip() in device.label).type & pyopencl.device_type.CPU
     assert (device.label[:3], device.is_gpu) == (("CPU", False) if is_cpu else ("GPU", True))
-    assert device.label in gpu.list_devices()
+    assert device.label in gpu.devices_by_engine()["opencl"]
 
 
 def test_a_driver_that_ignores_flushing_is_caught():
@@ -82,7 +82,7 @@ import sys
 sys.modules["pyopencl"] = sys.modules["cuda"] = None
 from layerlag.kernels import gpu
 from layerlag.kernels.errors import LayerlagError
-print(gpu.list_devices())
+print(gpu.devices_by_engine())
 for driver in gpu.DRIVERS:
     try:
         gpu.open_device(driver)
@@ -90,7 +90,7 @@ for driver in gpu.DRIVERS:
         print(error)
 """
     devices, opencl, cuda = python(script).splitlines()
-    assert devices == "[]"
+    assert devices == str({"opencl": [], "cuda": []})
     assert opencl.endswith('pip install ".[opencl]"')
     assert cuda.endswith('pip install ".[cuda]"')
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from layerlag.kernels.fpmode import Flags, Flush, flags_raised_by, flush_mode, get_flags, get_flush, set_flags
-from layerlag.kernels.isa import available_isas, using_isa
+from layerlag.kernels.isa import available_isas
 from layerlag.kernels.microbench import peak_fma, read_memory, repeat_instruction
 from layerlag.probes import count_subnormal_ops, machine
 from layerlag.probes.cpu import cpu_quota
@@ -16,6 +16,7 @@ from layerlag.probes.machine import cache_path, host_machine
 from layerlag.probes.penalty import CASES, host_cases, measure_penalties
 
 from support import skylake
+from support.isa import using_isa
 from support.penalty import penalty_environment, skip_without_traps
 from support.scripts import run_script
 

@@ -11,7 +11,7 @@ from layerlag.diagnose.formats import wire
 from layerlag.diagnose.formats.caffe.lowering.net import CONVOLUTIONS, blob_name
 from layerlag.diagnose.formats.extents import stored_tensor
 from layerlag.diagnose.formats.limits import MAX_TENSORS, check_limit, damaged
-from layerlag.diagnose.formats.lowering.names import Names
+from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.formats.wire import Field
 from layerlag.diagnose.model.checkpoint import Checkpoint, Role, Tensor

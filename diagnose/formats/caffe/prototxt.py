@@ -8,7 +8,7 @@ from pathlib import Path
 from layerlag.diagnose.formats.caffe import text_format
 from layerlag.diagnose.formats.caffe.lowering.net import CaffeMessage, Net, NetInput, NetLayer
 from layerlag.diagnose.formats.limits import MAX_NODES, check_limit, damaged
-from layerlag.diagnose.formats.lowering.names import Names
+from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.reader import ascii_of, read_text
 from layerlag.kernels.errors import LayerlagError
 

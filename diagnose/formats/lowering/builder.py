@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from layerlag.diagnose.formats.lowering.layer import OPSET, SourceLayer, Unsupported, Value
-from layerlag.diagnose.formats.lowering.names import Names
 from layerlag.diagnose.formats.lowering.weights import FLOAT32, Parameter, Weights, show
-from layerlag.diagnose.model.checkpoint import Checkpoint, Tensor
+from layerlag.diagnose.formats.names import Names
+from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.diagnose.model.graph import Constant, Graph, Node
 from layerlag.diagnose.model.values import InputSpec, Shape, Skipped
 from layerlag.kernels.errors import LayerlagError
@@ -25,18 +25,10 @@ Operand = Value | Parameter | CannotLower
 Rule = Callable[[SourceLayer], Value | Sequence[Value]]
 
 
-@dataclass(frozen=True)
-class StoredWeights:
-    """The tensors of a weights file, under the names that the graph uses."""
-
-    path: Path
-    tensors: Mapping[str, Tensor]
-
-
 class GraphBuilder:
-    """Takes layers in topological order. With no `stored` weights it seeds them."""
+    """Takes layers in topological order. `stored` has the graph's names for its tensors. None seeds them."""
 
-    def __init__(self, path: Path, stored: StoredWeights | None, shapes: Mapping[str, Shape]) -> None:
+    def __init__(self, path: Path, stored: Checkpoint | None, shapes: Mapping[str, Shape]) -> None:
         self._path = path
         self._stored = stored
         self._weights = Weights(stored.tensors if stored else None)
@@ -141,7 +133,7 @@ def unread_notes(graph: Path, checkpoint: Checkpoint | None, read: Container[str
     ]
 
 
-def notes_on(stored: StoredWeights | None) -> list[str]:
+def notes_on(stored: Checkpoint | None) -> list[str]:
     if stored is None:
         return [
             "The graph has no weights, so it ran on seeded ones. That shows its layout and speed, "

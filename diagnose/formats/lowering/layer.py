@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper, shape_inference
 
-from layerlag.diagnose.formats.lowering.names import Names
 from layerlag.diagnose.formats.lowering.weights import FLOAT32, Parameter, Role, Weights, show
+from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.model.graph import Constant, Node
 from layerlag.diagnose.model.values import Shape
 

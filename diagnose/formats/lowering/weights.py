@@ -9,13 +9,13 @@ from functools import partial
 
 import numpy as np
 
+from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.model.checkpoint import Tensor
 from layerlag.diagnose.model.graph import Constant, reshaped
 from layerlag.diagnose.model.values import Shape
 from layerlag.kernels.text import encode
 
 FLOAT32 = np.dtype(np.float32)
-_NAMES_SHOWN = 6
 
 
 class Role(Enum):
@@ -74,10 +74,10 @@ class Weights:
             self._misshapen[name] = f"{name} has no place in its layer"
 
     def describe_missing(self) -> str:
-        return _first_few(list(self._missing))
+        return listed(self._missing)
 
     def describe_misshapen(self) -> str:
-        return _first_few(list(self._misshapen.values()))
+        return listed(self._misshapen.values())
 
 
 def show(shape: Sequence[int]) -> str:
@@ -105,8 +105,3 @@ def _same_but_for_padding(stored: Shape, wanted: Shape) -> bool:
         return math.prod(stored) == math.prod(wanted) == max(stored, default=1)
     rank = max(len(stored), len(wanted))
     return (1,) * (rank - len(stored)) + stored == (1,) * (rank - len(wanted)) + wanted
-
-
-def _first_few(items: Sequence[str]) -> str:
-    more = len(items) - _NAMES_SHOWN
-    return ", ".join(items[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

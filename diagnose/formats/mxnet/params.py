@@ -12,6 +12,7 @@ import numpy as np
 from layerlag.diagnose.formats import limits
 from layerlag.diagnose.formats.extents import stored_tensor, stream_extents
 from layerlag.diagnose.formats.limits import check_limit, checked_shape, damaged
+from layerlag.diagnose.formats.names import without_mxnet_prefix
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.model.checkpoint import Checkpoint, Extent, Role, Tensor
 from layerlag.kernels.floatbits import BFLOAT16
@@ -80,7 +81,7 @@ def read(path: Path) -> Checkpoint:
         names = _read_names(reader, count)
     tensors: dict[str, Tensor] = {}
     for index, (stored_name, array) in enumerate(zip(names, arrays, strict=True)):
-        choices = (_without_prefix(stored_name), stored_name, f"{stored_name}#{index}")
+        choices = (without_mxnet_prefix(stored_name), stored_name, f"{stored_name}#{index}")
         name = next((choice for choice in choices if choice not in tensors), choices[-1])
         tensors[name] = array.tensor(name)
     return Checkpoint(path, "mxnet", tensors)
@@ -97,10 +98,6 @@ def save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
         file.write(struct.pack("<Q", len(arrays)))
         for name in map(str.encode, arrays):
             file.write(struct.pack("<Q", len(name)) + name)
-
-
-def _without_prefix(name: str) -> str:
-    return name[4:] if name.startswith(("arg:", "aux:")) else name
 
 
 def _read_record(reader: Reader, what: str) -> _Array | _SparseArray:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from layerlag.diagnose.formats import wire
-from layerlag.diagnose.formats.onnx.contents import read_contents
+from layerlag.diagnose.formats.onnx.contents import data_files, read_entries
 from layerlag.diagnose.formats.onnx.writing import write
 from layerlag.diagnose.model.checkpoint import Checkpoint, Role
 from layerlag.diagnose.model.network import Model
@@ -30,9 +30,9 @@ def recognises(path: Path, head: bytes) -> bool:
 
 
 def read(path: Path) -> Checkpoint:
-    contents = read_contents(path)
-    tensors = {entry.tensor.name: entry.tensor for entry in contents.entries if entry.listed}
-    return Checkpoint(path, "onnx", tensors, tuple(contents.data_files))
+    entries = read_entries(path)
+    tensors = {entry.tensor.name: entry.tensor for entry in entries if entry.listed}
+    return Checkpoint(path, "onnx", tensors, tuple(data_files(entries)))
 
 
 def recognises_graph(path: Path, head: bytes) -> bool:

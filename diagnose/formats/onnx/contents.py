@@ -8,7 +8,7 @@ from typing import Literal
 
 from layerlag.diagnose.formats import wire
 from layerlag.diagnose.formats.limits import MAX_NESTING, MAX_NODES, MAX_TENSORS, check_limit, damaged
-from layerlag.diagnose.formats.names import unique_name
+from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.onnx import tensors
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.formats.wire import Field, Message
@@ -43,16 +43,11 @@ class Entry:
         return bool(self.value)
 
 
-@dataclass(frozen=True)
-class Contents:
-    entries: list[Entry]
-
-    @property
-    def data_files(self) -> list[Path]:
-        return list(dict.fromkeys(entry.external.path for entry in self.entries if entry.external))
+def data_files(entries: list[Entry]) -> list[Path]:
+    return list(dict.fromkeys(entry.external.path for entry in entries if entry.external))
 
 
-def read_contents(path: Path) -> Contents:
+def read_entries(path: Path) -> list[Entry]:
     """Reads the structure, and skips over the values."""
     with Reader(path) as reader:
         model = Message(reader)
@@ -65,14 +60,14 @@ def read_contents(path: Path) -> Contents:
         for function in model.all(_MODEL_FUNCTION):
             for node in Message(reader, function).all(_FUNCTION_NODE):
                 walk.node((function, node), depth=0)
-    return Contents([walk.with_role(entry) for entry in walk.entries])
+    return [walk.with_role(entry) for entry in walk.entries]
 
 
 @dataclass
 class _Walk:
     reader: Reader
     entries: list[Entry] = field(default_factory=list)
-    names: set[str] = field(default_factory=set)
+    names: Names = field(default_factory=Names)
     uses: dict[str, set[Role]] = field(default_factory=lambda: defaultdict(set))
     nodes: int = 0
 
@@ -127,9 +122,7 @@ class _Walk:
     def claim(self, value: str) -> str:
         """A name for the next tensor. Two subgraphs may each use the same one."""
         check_limit(self.reader.path, "tensors or more", len(self.entries) + 1, MAX_TENSORS)
-        name = unique_name(value, self.names) if value else "an attribute"
-        self.names.add(name)
-        return name
+        return self.names.fresh(value) if value else "an attribute"
 
     def with_role(self, entry: Entry) -> Entry:
         uses = self.uses[entry.value]

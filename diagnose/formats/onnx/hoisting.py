@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.limits import damaged
-from layerlag.diagnose.formats.names import unique_name
+from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.onnx.contents import Entry
 from layerlag.diagnose.formats.onnx.skeleton import stands_for
 from layerlag.diagnose.model.graph import Constant, subgraphs, values_read
@@ -37,8 +37,8 @@ class Hoister:
         self.constants: dict[str, Constant] = {}
         self._path = path
         self._entries = entries
-        self._values: set[str] = set()
-        self._layers: set[str] = set()
+        self._values = Names()
+        self._layers = Names()
 
     def hoist(self, graph: onnx.GraphProto, outer: ChainMap[str, str] | None = None) -> None:
         """`outer` gives the new names of the values in the graphs around this one."""
@@ -52,7 +52,7 @@ class Hoister:
             *(name for n in nodes for name in n.output if name),
         ]
         scope = (outer or ChainMap()).new_child(
-            {name: _claim(name, self._values) for name in dict.fromkeys(defined)}
+            {name: self._values.fresh(name) for name in dict.fromkeys(defined)}
         )
         self.constants |= {scope[name]: constant for name, constant in stored.items()}
         for value in (*inputs, *graph.output):
@@ -74,7 +74,7 @@ class Hoister:
                 self.restore(body.node)
 
     def _adopt(self, node: onnx.NodeProto, scope: ChainMap[str, str]) -> None:
-        node.name = _claim(node.name or next(filter(None, node.output), node.op_type), self._layers)
+        node.name = self._layers.fresh(node.name or next(filter(None, node.output), node.op_type))
         node.domain = canonical_domain(node.domain)
         node.input[:] = [scope.get(name, name) if name else "" for name in node.input]
         node.output[:] = [scope[name] if name else "" for name in node.output]
@@ -82,8 +82,8 @@ class Hoister:
 
     def _forward(self, output: onnx.ValueInfoProto) -> onnx.NodeProto:
         """A subgraph may not return a value of the outer scope, which a hoisted constant now is."""
-        source, output.name = output.name, _claim(output.name, self._values)
-        return helper.make_node("Identity", [source], [output.name], _claim(output.name, self._layers))
+        source, output.name = output.name, self._values.fresh(output.name)
+        return helper.make_node("Identity", [source], [output.name], self._layers.fresh(output.name))
 
     def _constant(self, node: onnx.NodeProto) -> Constant:
         attribute = node.attribute[0]
@@ -113,11 +113,6 @@ class Hoister:
 def _is_constant(node: onnx.NodeProto) -> bool:
     well_formed = len(node.output) == len(node.attribute) == 1
     return node.op_type == "Constant" and not canonical_domain(node.domain) and well_formed
-
-
-def _claim(name: str, taken: set[str]) -> str:
-    taken.add(name := unique_name(name, taken))
-    return name
 
 
 def _in_order(path: Path, nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:

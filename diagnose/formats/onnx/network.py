@@ -12,7 +12,7 @@ from onnx import helper
 
 from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.limits import damaged
-from layerlag.diagnose.formats.onnx.contents import read_contents
+from layerlag.diagnose.formats.onnx.contents import read_entries
 from layerlag.diagnose.formats.onnx.hoisting import Hoister, canonical_domain
 from layerlag.diagnose.formats.onnx.skeleton import read_skeleton
 from layerlag.diagnose.model.graph import Graph, Node, values_read
@@ -22,7 +22,7 @@ from layerlag.kernels.errors import LayerlagError
 
 
 def read_network(path: Path) -> Network:
-    entries = read_contents(path).entries
+    entries = read_entries(path)
     model = read_skeleton(path, entries)
     # Before IR version 4, every initializer had to be listed.
     listed_inputs = {value.name for value in model.graph.input} if model.ir_version >= 4 else set()

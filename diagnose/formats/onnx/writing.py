@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from layerlag.diagnose.formats.extents import copy_patched
-from layerlag.diagnose.formats.onnx.contents import read_contents
+from layerlag.diagnose.formats.extents import copy_patched, write_patched
+from layerlag.diagnose.formats.onnx.contents import data_files, read_entries
 from layerlag.diagnose.formats.onnx.splicing import spliced
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.formats.wire import encode_bytes
@@ -13,11 +13,10 @@ from layerlag.diagnose.model.checkpoint import Checkpoint
 
 
 def write(checkpoint: Checkpoint, thresholds: Mapping[str, float], out: Path) -> list[Path]:
-    contents = read_contents(checkpoint.path)
-    sources = contents.data_files
+    entries = read_entries(checkpoint.path)
+    sources = data_files(entries)
     if not sources:
-        copy_patched(checkpoint.path, out, checkpoint, thresholds)
-        return [out]
+        return write_patched(checkpoint, thresholds, out)
     copies = {
         source: out.with_name(f"{out.name}.data" if len(sources) == 1 else f"{out.name}.{number}.data")
         for number, source in enumerate(sources)
@@ -26,7 +25,7 @@ def write(checkpoint: Checkpoint, thresholds: Mapping[str, float], out: Path) ->
         copy_patched(source, copy, checkpoint, thresholds)
     edits = [
         ((*entry.trail, external.entry), _location(external.entry.number, copies[external.path].name))
-        for entry in contents.entries
+        for entry in entries
         if (external := entry.external)
     ]
     # Values are patched first, while their offsets still hold.

@@ -23,7 +23,7 @@ from layerlag.diagnose.formats.limits import (
     checked_shape,
     damaged,
 )
-from layerlag.diagnose.formats.names import unique_name
+from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.torch.loading import load_weights_only
 from layerlag.diagnose.formats.torch.storages import LegacyStorages, ZipStorages
 from layerlag.diagnose.model.checkpoint import Extent, Role, Tensor
@@ -45,9 +45,10 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     offsets = places.offsets([storage.nbytes() for storage in storages])
     offset_of = {s.data_ptr(): offset for s, offset in zip(storages, offsets, strict=True) if s.nbytes()}
     tensors: dict[str, Tensor] = {}
+    names = Names()
     for name, value, role in _named_tensors(path, content, (), set()):
         check_limit(path, "tensors or more", len(tensors) + 1, MAX_TENSORS)
-        name = unique_name(name or path.stem, tensors)
+        name = names.fresh(name or path.stem)
         tensors[name] = _tensor(path, name, _stored_values(value), offset_of, role)
     return tensors
 

@@ -14,7 +14,7 @@ def render(console: Console, report: Comparison, everything: bool) -> None:
     print_experiment(console, report, everything)
     if report.reaches("problem") or everything:
         print_causes(console, report, everything)
-    print_closing(console, report, everything)
+    print_closing(console, report)
 
 
 def print_experiment(console: Console, report: Comparison, everything: bool) -> None:

@@ -29,7 +29,7 @@ def render(console: Console, report: Diagnosis, everything: bool) -> None:
         console.print()
         print_findings(console, shown)
     render_explanation(console, report, everything)
-    print_closing(console, report, everything)
+    print_closing(console, report)
 
 
 def print_verdict(console: Console, report: Diagnosis) -> None:
@@ -159,12 +159,8 @@ def _print_skipped(console: Console, report: Diagnosis, everything: bool) -> Non
         console.print(plain(f"  {layer.layer}: {layer.reason}"))
 
 
-def print_closing(console: Console, report: Diagnosis, everything: bool) -> None:
+def print_closing(console: Console, report: Diagnosis) -> None:
     print_notes(console, report.notes)
-    print_next(console, report)
-
-
-def print_next(console: Console, report: Diagnosis) -> None:
     if report.next_command:
         console.print()
         console.print(plain("Next: ", "bold") + plain(report.next_command), soft_wrap=True)

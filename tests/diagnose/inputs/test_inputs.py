@@ -13,6 +13,7 @@ from layerlag.diagnose.model.values import InputSpec
 from layerlag.kernels.fpmode import Flush, flush_mode
 
 from support.checkpoints import assert_same_bits, conv_model, decayed, save_onnx
+from support.extras import require
 
 
 def spec(name="x", shape=(None, 3, None, None), dtype=np.float32, **options):
@@ -226,3 +227,16 @@ def test_any_other_empty_input_is_named_or_refused():
     assert "axes has no values" in load_samples(specs, {"x": [1.0], "axes": np.int64([])}).notes[0]
     with pytest.raises(LayerlagError, match="nothing would be computed"):
         load_samples([spec()], None, "1,3,0,0")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_torch_tensor_gives_its_values_and_never_just_its_storage():
+    require("torch")
+    import torch
+
+    tensor = torch.from_numpy(BATCH)
+    for given in (torch.nn.Parameter(tensor), tensor.to(torch.bfloat16)):
+        assert_same_bits(feed([spec()], given), BATCH)
+    for given in (tensor.to_sparse(), torch.quantize_per_tensor(tensor, 2.0, 0, torch.quint8)):
+        with pytest.raises(LayerlagError, match="sparse or quantised"):
+            feed([spec(shape=None)], given)

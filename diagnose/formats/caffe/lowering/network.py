@@ -11,7 +11,6 @@ from layerlag.diagnose.formats.lowering.builder import (
     GraphBuilder,
     Operand,
     Rule,
-    StoredWeights,
     notes_on,
     output_of,
     unread_notes,
@@ -27,18 +26,17 @@ _CHANNEL_KEEPING = ("BatchNorm", "Scale", "Bias", "Power", "MVN", "Split", "Drop
 
 
 def bind(net: Net, checkpoint: Checkpoint | None) -> Model:
-    stored = StoredWeights(checkpoint.path, checkpoint.tensors) if checkpoint else None
-    tensors = stored.tensors if stored else {}
+    tensors = checkpoint.tensors if checkpoint else {}
     read = _blobs_read(net)
     inputs = [_input_spec(net, each, tensors) for each in net.inputs if each.name in read]
-    network = Network(net.path, inputs, partial(_lower, net, stored), seeded_weights=not stored)
+    network = Network(net.path, inputs, partial(_lower, net, checkpoint), seeded_weights=not checkpoint)
     layers = {source.name for source in net.layers}
     placed = {name for name in tensors if name.rpartition("[")[0] in layers}
-    notes = [*unread_notes(net.path, checkpoint, placed), *notes_on(stored)]
+    notes = [*unread_notes(net.path, checkpoint, placed), *notes_on(checkpoint)]
     return Model(checkpoint or Checkpoint(net.path, "caffe", {}), network, notes)
 
 
-def _lower(net: Net, stored: StoredWeights | None, shapes: Mapping[str, Shape]) -> Graph:
+def _lower(net: Net, stored: Checkpoint | None, shapes: Mapping[str, Shape]) -> Graph:
     builder = GraphBuilder(net.path, stored, shapes)
     absent = (*net.labels, *(each.name for each in net.inputs))
     blobs: dict[str, Operand] = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from layerlag.diagnose.formats.lowering.builder import (
@@ -9,7 +10,6 @@ from layerlag.diagnose.formats.lowering.builder import (
     GraphBuilder,
     Operand,
     Rule,
-    StoredWeights,
     notes_on,
     output_of,
     unread_notes,
@@ -39,7 +39,7 @@ def bind(symbol: Symbol, checkpoint: Checkpoint | None) -> Model:
             return None
         return tensors[node.name].shape if node.name in tensors else _declared_shape(node)
 
-    stored = StoredWeights(checkpoint.path, tensors) if checkpoint else None
+    stored = replace(checkpoint, tensors=tensors) if checkpoint else None
     inputs = input_specs(symbol, kinds, shape_of)
     network = Network(symbol.path, inputs, partial(_lower, symbol, kinds, stored), seeded_weights=not stored)
     placed = {tensor.name for tensor in tensors.values()}
@@ -70,7 +70,7 @@ def _respelling_notes(tensors: Mapping[str, Tensor]) -> list[str]:
 
 
 def _lower(
-    symbol: Symbol, kinds: Mapping[str, Kind], stored: StoredWeights | None, shapes: Mapping[str, Shape]
+    symbol: Symbol, kinds: Mapping[str, Kind], stored: Checkpoint | None, shapes: Mapping[str, Shape]
 ) -> Graph:
     builder = GraphBuilder(symbol.path, stored, shapes)
     outputs: list[Outputs] = []
