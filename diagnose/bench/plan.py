@@ -23,10 +23,11 @@ class BenchPlan:
     layers: Sequence[ConvShape] = ()  # with none, each suite has its own
     engines: Sequence[str] = ()  # likewise
     settings: Settings = field(default_factory=Settings)
+    cpu_only: bool = False
 
     def devices(self) -> dict[str, Device]:
         """Those of the engines named, or with none named, all that are here."""
-        if self.engines:
+        if self.engines or self.cpu_only:
             return {name: gpu.open_device(name) for name in self.engines if name in gpu.DRIVERS}
         return {name: gpu.open_device(name) for name, labels in gpu.devices_by_engine().items() if labels}
 
@@ -40,3 +41,4 @@ class BenchPlan:
 class Results:
     cases: list[Case]
     conclusions: list[str]
+    notes: Sequence[str] = ()

@@ -65,6 +65,7 @@ def bench(
             notes.append(f"Left out: {error}")
         else:
             cases += results.cases
+            notes += results.notes
             conclusions[suite] = results.conclusions
     return Bench(machine=plan.machine, cases=cases, conclusions=conclusions, notes=notes + _warnings(cases))
 

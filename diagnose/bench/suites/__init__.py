@@ -4,17 +4,29 @@ import time
 from dataclasses import replace
 from importlib import import_module
 
-from layerlag.diagnose.bench.plan import BenchPlan, Results
+from layerlag.diagnose.bench.plan import BenchPlan, NothingToMeasure, Results
+from layerlag.kernels.conv.protocol import Unavailable
+from layerlag.kernels.gpu.device import DeviceError
 
 SUITES = ("conv", "depthwise", "backward-filter", "sparse", "tune", "census")
 _UNDISTURBED = 0.85
 
 
 def run_suite(name: str, plan: BenchPlan) -> Results:
-    """Raises NothingToMeasure."""
+    """Raises NothingToMeasure. A GPU that nobody asked for and that fails is left out, with a note."""
     suite = import_module(f"{__name__}.{name.replace('-', '_')}")
     start, cpu_start = time.perf_counter(), time.process_time()
-    results = suite.run(plan)
+    try:
+        results = suite.run(plan)
+    except (DeviceError, Unavailable) as error:
+        if plan.engines:
+            raise
+        cause = str(error).splitlines()[0]
+        note = f"The {name} suite left out the GPU. {cause}"
+        try:
+            return replace(run_suite(name, replace(plan, cpu_only=True)), notes=[note])
+        except NothingToMeasure:
+            raise NothingToMeasure(f"The {name} suite has no usable GPU. {cause}") from None
     share = (time.process_time() - cpu_start) / (time.perf_counter() - start)
     # Pairing can't cancel preemption, which falls mostly on the longer arm. A GPU leaves the CPU idle anyway.
     if share < _UNDISTURBED and not any(case.device.startswith("GPU") for case in results.cases):

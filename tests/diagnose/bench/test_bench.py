@@ -14,8 +14,10 @@ from layerlag.diagnose.bench.plan import BenchPlan
 from layerlag.diagnose.bench.suites import census, sparse
 from layerlag.diagnose.commands import bench as command
 from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.kernels import gpu
 from layerlag.kernels.conv.shape import ConvShape
 from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.gpu.device import DeviceError
 from layerlag.probes.machine import host_machine
 from layerlag.probes.timing import Timings
 
@@ -91,6 +93,25 @@ def test_with_no_suite_named_one_that_cannot_run_is_a_note(monkeypatch):
     report = command.bench(layers=[dense(4, 4, 5, 3)])
     assert not report.cases
     assert "needs a depthwise layer" in report.notes[0]
+
+
+def test_a_gpu_that_fails_is_a_note_unless_it_was_asked_for(one_run_each, monkeypatch):
+    def refuse(driver):
+        raise DeviceError("The GPU could not start.\nThe driver's log")
+
+    monkeypatch.setattr(gpu, "devices_by_engine", lambda: {"cuda": ["GPU (CUDA: broken)"]})
+    monkeypatch.setattr(gpu, "open_device", refuse)
+    monkeypatch.setattr(command, "run_in_worker", lambda _name, function, *arguments: function(*arguments))
+    monkeypatch.setattr(command, "SUITES", ["backward-filter", "tune"])
+    report = command.bench(layers=[depthwise(4, 5)])
+    assert [case.variant for case in report.cases] == ["native"]
+    assert report.notes == [
+        "The backward-filter suite left out the GPU. The GPU could not start.",
+        "Left out: The tune suite has no usable GPU. The GPU could not start.",
+    ]
+    for asked in ({"suites": ["tune"]}, {"engines": ["cuda"]}):
+        with pytest.raises(LayerlagError, match="could not start"):
+            command.bench(layers=[depthwise(4, 5)], **asked)
 
 
 def test_device_suites_and_tunings_that_move_between_machines(tmp_path):
