@@ -5,6 +5,8 @@ import pytest
 # Tests also load onnxruntime themselves, as a reference.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+pytest_plugins = ["support.real_models"]
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):

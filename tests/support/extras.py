@@ -18,8 +18,12 @@ def require(name):
         unavailable(name, f"the {name} extra is not installed")
 
 
+def is_required(name):
+    return name in os.environ.get("LAYERLAG_REQUIRE", "").replace(",", " ").split()
+
+
 def unavailable(name, reason):
     """Skip, or fail where LAYERLAG_REQUIRE (such as `opencl,cuda,mxnet,torch`) lists `name`."""
-    if name in os.environ.get("LAYERLAG_REQUIRE", "").replace(",", " ").split():
+    if is_required(name):
         pytest.fail(f"{reason}, and LAYERLAG_REQUIRE lists {name}", pytrace=False)
     pytest.skip(reason, allow_module_level=True)
