@@ -96,9 +96,10 @@ class TestEitherWay:
         b[-1, -1] = 1e-40
         with threadpool_limits(2):
             before = threadpool_info()
-            with pytest.raises(AssertionError), no_subnormals():
-                assert {pool["num_threads"] for pool in threadpool_info()} <= {1}
+            with pytest.raises(AssertionError, match="no_subnormals: "), no_subnormals():
+                inside = [pool["num_threads"] for pool in threadpool_info()]
                 b @ a
+            assert inside == [1] * len(before)
             assert threadpool_info() == before
 
     def test_it_names_the_line(self):

@@ -88,10 +88,11 @@ def test_guards_that_overlap_in_threads_hold_blas_until_the_last_ends():
         return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
     with threadpool_limits(2), ThreadPoolExecutor(1) as other, ExitStack() as theirs:
-        before = sizes()
+        if not (before := sizes()):
+            pytest.skip("this BLAS has no pool that can be resized")
         with no_subnormals():
             other.submit(theirs.enter_context, no_subnormals()).result()
-        assert other.submit(sizes).result() <= {1}
+        assert other.submit(sizes).result() == {1} != before
         other.submit(theirs.close).result()
         assert sizes() == before
 

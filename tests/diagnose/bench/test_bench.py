@@ -76,6 +76,8 @@ def test_the_census_suite_checks_its_count(one_run_each, monkeypatch):
     monkeypatch.setattr(census, "_ARRAYS", [("float32", 8 << 20), ("float16", 2 << 20)])
     cases = census.run(BenchPlan(machine=host_machine())).cases
     assert [(case.variant, case.baseline, case.max_error) for case in cases] == [("census", "numpy", 0)] * 2
+    monkeypatch.setattr(census, "census", lambda array: SimpleNamespace(subnormal=0))
+    assert [case.max_error for case in census.run(BenchPlan(machine=host_machine())).cases] == [1, 1]
 
 
 @pytest.mark.parametrize(("cpu_seconds", "warned"), [(9.9, False), (5.0, True)])

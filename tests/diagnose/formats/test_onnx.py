@@ -146,7 +146,7 @@ def test_subgraphs_that_reuse_names(tmp_path):
     )
     graph = graph_of(path)
     assert [constant.tensor for constant in graph.constants.values()] == ["w", "w#2"]
-    assert not any(body.initializer for body in subgraphs(graph.nodes[0].proto))
+    assert [len(body.initializer) for body in subgraphs(graph.nodes[0].proto)] == [0, 0]
     for flag, expected in ((True, [2, 1, 3, 4]), (False, [3, 1e-40, 1, 1])):
         np.testing.assert_array_equal(
             run(to_onnx(graph), {**X, "flag": np.array(flag)})[0], np.float32(expected)

@@ -1,5 +1,7 @@
 """The user's arrays, images and shapes, and synthetic inputs."""
 
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -105,6 +107,11 @@ def test_every_way_to_type_a_shape_gives_the_same_synthetic_input(shapes):
     loaded = load_samples([spec()], None, shapes)
     assert loaded.synthetic
     assert_same_bits(loaded.samples[0].feeds["x"], feed([spec(usual_shape=(1, 3, 6, 8))]))
+
+
+def test_a_synthetic_input_is_seeded_by_its_name_alone():
+    expected = np.random.default_rng([zlib.crc32("entrée".encode()), 0]).standard_normal((2, 3), np.float32)
+    assert_same_bits(feed([spec("entrée", (2, 3))]), expected)
 
 
 def test_synthetic_inputs_suit_their_roles():

@@ -134,7 +134,9 @@ def test_ini_settings_apply_until_a_flag_overrides_them(project):
     result = run(project)
     assert failed(result) == {"test_marked_slow", "test_unmarked_slow"}
     assert len(section(result, "subnormals")) == 3
-    run(project, "--no-layerlag").stdout.no_fnmatch_line("*met subnormals*")
+    result = run(project, "--no-layerlag")
+    result.assert_outcomes(passed=2, failed=2)
+    result.stdout.no_fnmatch_line("*met subnormals*")
 
 
 def test_a_bad_ini_value_is_a_usage_error(project):
@@ -176,7 +178,9 @@ def test_the_mode_check_names_tests_and_fixtures_that_leak_and_no_others(project
         "the fixture untidy left flush-to-zero on",
         "test_a.py::test_leak left flush-to-zero off",
     ]
-    run(project, "--layerlag-fp-mode=off").stdout.no_fnmatch_line("*FP mode*")
+    result = run(project, "--layerlag-fp-mode=off")
+    result.assert_outcomes(passed=6)
+    result.stdout.no_fnmatch_line("*FP mode*")
 
 
 @pytest.mark.parametrize("arguments", [[], ["-n", "2"]], ids=["alone", "xdist"])

@@ -187,7 +187,9 @@ def arrays_of(file):
         import torch
 
         return [tensor.numpy() for tensor in torch.load(file.path, "cpu", weights_only=True).values()]
-    return [tensor.load() for tensor in open_checkpoint(file.path).tensors.values()] if file.tensors else []
+    if file.path.endswith((".json", ".prototxt")):
+        return []
+    return [tensor.load() for tensor in open_checkpoint(file.path).tensors.values()]
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in MODELS.glob("*-*")) or ["onnx-ppocr-v4-rec"])

@@ -1,7 +1,7 @@
 """Caffe's two files: old and new, reformatted, cleaned, mismatched and damaged."""
 
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -200,7 +200,7 @@ def test_corrupt_weights_read_or_are_refused(tmp_path_factory, form, edits):
         content[offset] = value
     path = tmp_path_factory.getbasetemp() / "corrupt.caffemodel"
     path.write_bytes(content)
-    with suppress(LayerlagError):
+    with suppress(LayerlagError) if edits else nullcontext():
         assert all(tensor.load().shape == tensor.shape for tensor in caffe.read(path).tensors.values())
 
 
@@ -224,7 +224,7 @@ REPLACEMENTS = [
 def test_corrupt_prototxt_lowers_or_is_refused(tmp_path_factory, edits):
     path = tmp_path_factory.getbasetemp() / "corrupt.prototxt"
     path.write_text(" ".join(edits.get(index, word) for index, word in enumerate(WORDS)))
-    with suppress(LayerlagError):
+    with suppress(LayerlagError) if edits else nullcontext():
         network = caffe.read_model(path, None).network
         assert network.lower({spec.name: spec.usual_shape or X.shape for spec in network.inputs}).nodes
 

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -126,7 +126,7 @@ ROW_SPARSE = b"".join(
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(st.lists(st.tuples(st.integers(8, 200), st.integers(0, 255)), min_size=1, max_size=4))
+@given(st.lists(st.tuples(st.integers(8, 200), st.integers(0, 255)), max_size=4))
 def test_corrupt_weights_read_or_are_refused(tmp_path_factory, edits):
     content = bytearray(
         file_of(ROW_SPARSE, RECORDS["v1"] + DEVICE_AND_TYPE + DENSE.tobytes(), names=[b"a", b"b"])
@@ -135,7 +135,7 @@ def test_corrupt_weights_read_or_are_refused(tmp_path_factory, edits):
         content[offset] = value
     path = tmp_path_factory.getbasetemp() / "corrupt.params"
     path.write_bytes(content)
-    with suppress(LayerlagError):
+    with suppress(LayerlagError) if edits else nullcontext():
         for tensor in mxnet.read(path).tensors.values():
             assert tensor.size > 10**6 or tensor.load().shape == tensor.shape
 

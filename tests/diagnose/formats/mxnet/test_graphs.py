@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import zlib
 
 import numpy as np
 import pytest
@@ -182,9 +183,12 @@ def test_graph_with_no_weights_runs_on_the_same_seeded_ones_each_time(pair):
     symbol, _ = pair([CONV, NORM, DENSE])
     model = mxnet.read_model(symbol, None)
     assert model.network.seeded_weights and "seeded" in model.notes[0]
-    first, second = (lower(mxnet, symbol, data=X.shape) for _ in range(2))
-    assert stored(first) == set()
-    assert run(first, X)[0].tobytes() == run(second, X)[0].tobytes()
+    graph = lower(mxnet, symbol, data=X.shape)
+    assert stored(graph) == set()
+    # Reports from other runs and releases are compared, so the seed may depend on the name alone.
+    uniform = np.random.default_rng(zlib.crc32(b"bn_beta")).random(4, np.float32)
+    np.testing.assert_allclose(graph.constants["bn_beta"].load(), 0.4 * uniform - 0.2, atol=1e-7)
+    assert np.isfinite(run(graph, X)[0]).all()
 
 
 @pytest.mark.parametrize("residual", [False, True])

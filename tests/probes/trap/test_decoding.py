@@ -65,7 +65,7 @@ def judged(folder, texts, contexts):
     lines = [f".globl at{index}\nat{index}: {text}" for index, text in enumerate([*texts, "ret"])]
     (folder / "code.s").write_text("\n".join(['.section .note.GNU-stack,"",@progbits', ".text", *lines, ""]))
     here = Path(__file__).parent
-    sources = [f"-I{here.parents[1]}/kernels/csrc", here / "judge_harness.c", "code.s"]
+    sources = [f"-I{here.parents[2]}/kernels/csrc", here / "judge_harness.c", "code.s"]
     subprocess.run(
         ["cc", "-O1", "-shared", "-fPIC", *sources, "-o", "code.so", "-lm"], cwd=folder, check=True
     )

@@ -28,7 +28,7 @@ KERNELS = [
 
 
 def python(script, *arguments, **environment):
-    path = {"PYTHONPATH": str(Path(__file__).parents[1])}
+    path = {"PYTHONPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, "-P", "-c", script, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | path | environment)
     assert done.returncode == 0, done.stderr

@@ -1,0 +1,92 @@
+"""Stored reports as terminal text, a page and a trace."""
+
+import io
+import json
+import re
+from dataclasses import replace
+from html.parser import HTMLParser
+from itertools import pairwise
+
+import pytest
+from rich.console import Console
+
+from layerlag.diagnose.render.html import charts, render_page
+from layerlag.diagnose.render.terminal import print_report
+from layerlag.diagnose.render.trace import render_trace
+from layerlag.diagnose.report.base import Finding
+from layerlag.diagnose.report.loading import load_report
+
+from support.saved_reports import COMMANDS, FOLDER, saved, with_hostile_text, with_layers, write
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += "" if self.lasttag in ("script", "style") else data
+
+
+def terminal(report, everything):
+    console = Console(file=io.StringIO(), width=400)
+    print_report(console, report, everything)
+    return console.file.getvalue()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_report_of_the_first_release_is_shown_whole(command):
+    report = load_report(FOLDER / f"{command}.json")
+    added = Finding(kind="subnormal", code="added", severity="suspect", message="Some reports have none.")
+    report = replace(report, findings=[*report.findings, added])
+    page = Page(render_page(report))
+    assert [finding.message for finding in report.findings if finding.message not in page.text] == []
+    assert page.links == ["data:,"]
+    assert not re.search(r"\b(None|nan)\b", page.text)
+    assert json.loads(render_trace(report))["traceEvents"][0]["args"] == {"name": f"layerlag {command}"}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_names_stay_text(tmp_path, command):
+    report = load_report(write(with_hostile_text(saved(command)), tmp_path))
+    page = Page(render_page(report))
+    assert (page.tags.count("script"), page.tags.count("img")) == (1, 0)
+    for text in (page.text, terminal(report, everything=True)):
+        assert "[/bold]" in text
+        assert "\x1b" not in text
+
+
+def test_the_trace_has_each_layer_by_name_and_keeps_projections_apart():
+    report = load_report(FOLDER / "diagnose.json")
+    events = json.loads(render_trace(report))["traceEvents"]
+    tracks = {event["args"]["name"]: event["tid"] for event in events if event["name"] == "thread_name"}
+
+    def spans(track):
+        return [event for event in events if event["ph"] == "X" and event["tid"] == tracks[track]]
+
+    measured = spans("measured: layers in onnxruntime")
+    timed = {layer.name: pytest.approx(layer.seconds * 1e6) for layer in report.layers if layer.seconds}
+    assert {span["name"]: span["dur"] for span in measured} == timed and len(timed) > 1
+    assert all(first["ts"] + first["dur"] < second["ts"] for first, second in pairwise(measured))
+    projected = spans("projected: what subnormals would add on intel-avx512")
+    assert sum(span["dur"] for span in projected) == pytest.approx(
+        report.summary.subnormal_ops * 0.03, rel=1e-3
+    )
+
+
+def test_the_histogram_marks_exactly_the_subnormal_range():
+    chart = charts.histogram({-149: 1, -127: 5, -126: 5, -64: 1, -63: 1, 20: 1000})
+    assert [column.zone for column in chart.columns] == ["subnormal"] * 2 + ["tiny"] * 2 + ["normal"] * 2
+    assert (chart.columns[2].x, chart.columns[4].x) == (chart.subnormal_end, chart.tiny_end)
+    assert chart.columns[-1].x + chart.column_width == pytest.approx(100, abs=0.01)
+
+
+def test_two_thousand_layers_still_fit_a_screen(tmp_path):
+    report = load_report(write(with_layers(2000), tmp_path))
+    assert terminal(report, everything=False).count("\n") < 36
+    assert len(render_page(report)) < 2_500_000
