@@ -1,1 +1,1 @@
-"""Graphs of other frameworks, lowered to ONNX nodes."""
+"""What the MXNet and Caffe lowerings share, in turning their layers into ONNX nodes."""
