@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from layerlag.diagnose.advice.excerpts import whole_model
-from layerlag.diagnose.advice.outcome import Outcome, result_of, worthwhile_saving
-from layerlag.diagnose.advice.stopwatch import Stopwatch, checked_error, experiment, infer
+from layerlag.diagnose.advice.outcome import Outcome, on_whole_model, saving, worthwhile
+from layerlag.diagnose.advice.stopwatch import Stopwatch, infer
 from layerlag.diagnose.base.wording import duration
 from layerlag.diagnose.inputs.caller import ArrayLayout
 from layerlag.probes.timing import RESOLUTION
@@ -19,10 +19,10 @@ _FLOATS = ("float16", "float32", "float64")
 
 
 def awkward_inputs(
-    lab: Stopwatch, conversions: Mapping[str, Sequence[str]], layouts: Sequence[ArrayLayout]
+    stopwatch: Stopwatch, conversions: Mapping[str, Sequence[str]], layouts: Sequence[ArrayLayout]
 ) -> Iterator[Outcome]:
     """`conversions` are a sample's, and `layouts` those of the arrays in the caller's memory."""
-    feeds = lab.model.survey.feeds
+    feeds = stopwatch.model.survey.feeds
     arrays = {
         name: _as_given(feed, conversions.get(name, ()), layouts)
         for name, feed in feeds.items()
@@ -36,25 +36,17 @@ def awkward_inputs(
         copies = {name: np.array(arrays[name], feeds[name].dtype, order="C") for name in faults}
         return {**feeds, **{name: copy.reshape(feeds[name].shape) for name, copy in copies.items()}}
 
-    seconds = lab.time({"convert": lab.arm(convert)}, brief=True).seconds("convert")
+    seconds = stopwatch.time({"convert": stopwatch.arm(convert)}, effort=0).seconds("convert")
     described = "; ".join(f"{name} is {' and '.join(found)}" for name, found in faults.items())
     observation = f"The input {described}. Converting it takes {duration(seconds)} a run (measured)."
-    if seconds < RESOLUTION * lab.model.seconds or not lab.affords_whole_model():
-        yield Outcome(kind="layout", code=_CODE, observation=observation)
+    if seconds < RESOLUTION * stopwatch.model.seconds or not stopwatch.affords_whole_model():
+        yield Outcome(_CODE, observation)
         return
-    with lab.session(whole_model(lab.model)) as session:
-        error = checked_error(infer(session, convert()), infer(session, feeds))
-        timings = lab.race(lambda: infer(session, convert()), lambda: infer(session, feeds))
-    trial = experiment(_CODE, "feeding arrays that need no copy", [], "model", timings, error)
-    yield Outcome(
-        kind="layout",
-        code=_CODE,
-        observation=observation,
-        result=result_of(trial, "the whole model"),
-        fix="Produce the inputs C-contiguous and in the model's own type, so that no run converts them.",
-        saved=worthwhile_saving(trial, lab.model.seconds),
-        experiments=[trial],
-    )
+    with stopwatch.session(whole_model(stopwatch.model)) as session:
+        before, after = lambda: infer(session, convert()), lambda: infer(session, feeds)
+        trial = stopwatch.compare(_CODE, "feeding arrays that need no copy", before, after)
+    fix = "Produce the inputs C-contiguous and in the model's own type, so that no run converts them."
+    yield on_whole_model(trial, observation, fix, worthwhile(saving(trial), stopwatch.model.seconds))
 
 
 def _as_given(feed: np.ndarray, conversions: Sequence[str], layouts: Sequence[ArrayLayout]) -> np.ndarray:

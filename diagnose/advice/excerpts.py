@@ -1,12 +1,13 @@
 """A part of the model that runs by itself: some steps, and the neighbours that settle their layout."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from layerlag.diagnose.advice.profiled import Profiled
 from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.model.graph import Graph, Lineage
 from layerlag.diagnose.model.values import Feeds, InputSpec
 
 _REACH = 4
@@ -14,17 +15,21 @@ _REACH = 4
 
 @dataclass(frozen=True)
 class Excerpt:
-    steps: Sequence[Step]
     inputs: Sequence[InputSpec]
     outputs: Sequence[str]
     feeds: Feeds
     whole: bool
 
+    def cut_from(self, graph: Graph) -> Graph:
+        """A rewrite keeps the names and shapes of the values around its sites."""
+        nodes = graph.nodes if self.whole else Lineage(graph.nodes).making(self.outputs, given=self.feeds)
+        return replace(graph, nodes=nodes, inputs=self.inputs, outputs=self.outputs)
+
 
 def whole_model(model: Profiled) -> Excerpt:
     """With its inputs declared as the file does, since fixed shapes would let the engine do more."""
     graph = model.plan.graph
-    return Excerpt(model.plan.steps, graph.inputs, graph.outputs, model.survey.feeds, whole=True)
+    return Excerpt(graph.inputs, graph.outputs, model.survey.feeds, whole=True)
 
 
 def excerpt_of(model: Profiled, chosen: Iterable[Step]) -> Excerpt:
@@ -47,7 +52,7 @@ def excerpt_of(model: Profiled, chosen: Iterable[Step]) -> Excerpt:
     ]
     outputs = list(dict.fromkeys([*leaving, *(name for name in model.plan.graph.outputs if name in written)]))
     inputs = [InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()]
-    return Excerpt(steps, inputs, outputs, feeds, whole=False)
+    return Excerpt(inputs, outputs, feeds, whole=False)
 
 
 def with_neighbours(model: Profiled, steps: Iterable[Step]) -> set[Step]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from layerlag.diagnose.advice import allocation, arrays, roofline, sparsity, threads
 from layerlag.diagnose.advice.outcome import Outcome, findings_of
 from layerlag.diagnose.advice.profiled import Profiled
-from layerlag.diagnose.advice.proposals import propose
+from layerlag.diagnose.advice.proposals import PROPOSERS
 from layerlag.diagnose.advice.screening import Screening
 from layerlag.diagnose.advice.stopwatch import ENGINE, Stopwatch
 from layerlag.diagnose.base.progress import announce
@@ -20,18 +20,19 @@ def explain(
 ) -> tuple[Explanation, list[Finding]]:
     """`conversions` are the sample's. Findings come in the order of the time that they save."""
     announce("Looking at sparsity and layout")
-    lab = Stopwatch(model, thorough)
+    stopwatch = Stopwatch(model, thorough)
     points = roofline.roofline(model)
-    buffers = allocation.buffer_cost(lab)
+    buffers = allocation.buffer_cost(stopwatch)
     outcomes = [
-        *_unless_refused(arrays.awkward_inputs(lab, conversions, caller.layouts)),
-        *sparsity.scattered_zeros(lab),
-        *Screening(lab).run(propose(model)),
-        *_unless_refused(allocation.fresh_outputs(lab)),
-        *_unless_refused(allocation.engine_pool(lab, buffers)),
+        *_unless_refused(arrays.awkward_inputs(stopwatch, conversions, caller.layouts)),
+        *sparsity.scattered_zeros(stopwatch),
+        *Screening(stopwatch).run([each for propose in PROPOSERS for each in propose(model)]),
+        *_unless_refused(allocation.fresh_outputs(stopwatch)),
+        *_unless_refused(allocation.engine_pool(stopwatch, buffers)),
     ]
-    sweep, on_threads = threads.thread_sweep(lab, caller)
-    outcomes += [*on_threads, *roofline.low_efficiency(model, points, lab.busy), *threads.busy_machine(lab)]
+    sweep, on_threads = threads.thread_sweep(stopwatch, caller)
+    outcomes += [*on_threads, *roofline.low_efficiency(model, points, stopwatch.busy)]
+    outcomes += threads.busy_machine(stopwatch)
     explanation = Explanation(
         engine=ENGINE,
         account=roofline.time_account(model, points),
@@ -40,7 +41,7 @@ def explain(
         experiments=[trial for outcome in outcomes for trial in outcome.experiments],
         threads=sweep,
         buffers=buffers,
-        busy=lab.busy,
+        busy=stopwatch.busy,
     )
     return explanation, findings_of(outcomes)
 

@@ -1,29 +1,43 @@
 """What came of an idea, and the findings that outcomes add up to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from layerlag.diagnose.advice.stopwatch import ENGINE
 from layerlag.diagnose.base.wording import duration, times
 from layerlag.diagnose.report.base import Finding, Kind
 from layerlag.diagnose.report.explanation import Experiment
+from layerlag.diagnose.rewrites.editor import Site
 
 # Advice must save at least this share of the whole model.
 WORTHWHILE = 0.02
 _NOISY = 1.5
+_KINDS: dict[str, Kind] = dict.fromkeys(
+    ("allocation", "busy-machine", "low-efficiency", "threads"), "runtime"
+)
+_KINDS |= {"dead-channels": "sparsity", "unstructured-sparsity": "sparsity"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Outcome:
-    kind: Kind
     code: str
     observation: str
-    result: str = ""
     layers: list[str] = field(default_factory=list)
+    _: KW_ONLY
+    result: str = ""
     fix: str | None = None
     saved: float = 0.0  # seconds of the whole model, for ranking; above 0 only with a measured gain
-    quiet: bool = False  # reported only as advice
+    quiet: bool = False  # ordinary in a healthy model, so reported only if it gains
     experiments: Sequence[Experiment] = ()
+
+
+@dataclass(frozen=True)
+class Proposal(Outcome):
+    """Something that was seen, and a change to time. With no sites, it can only be a note."""
+
+    change: str = ""  # opens a sentence, as "padding them to a multiple of 8"
+    sites: Sequence[Site] = ()
+    blocked: bool = True  # whether the engine may use its blocked layout after the change
 
 
 def findings_of(outcomes: Sequence[Outcome]) -> list[Finding]:
@@ -55,15 +69,22 @@ def saving(trial: Experiment) -> float:
     return max(trial.before_seconds - max(trial.before_seconds / trial.speedup, trial.after_seconds), 0.0)
 
 
-def worthwhile_saving(trial: Experiment, model_seconds: float) -> float:
-    return saving(trial) if saving(trial) >= WORTHWHILE * model_seconds else 0.0
+def worthwhile(saved: float, model_seconds: float) -> float:
+    return saved if saved >= WORTHWHILE * model_seconds else 0.0
+
+
+def on_whole_model(
+    trial: Experiment, observation: str, fix: str | None = None, saved: float = 0.0
+) -> Outcome:
+    result = result_of(trial, "the whole model")
+    return Outcome(trial.code, observation, result=result, fix=fix, saved=saved, experiments=[trial])
 
 
 def _merged(outcomes: list[Outcome]) -> Finding:
     gains = [outcome for outcome in outcomes if outcome.saved > 0]
     sentences = [text for outcome in outcomes for text in (outcome.observation, outcome.result) if text]
     return Finding(
-        kind=outcomes[0].kind,
+        kind=_KINDS.get(outcomes[0].code, "layout"),
         code=outcomes[0].code,
         severity="advice" if gains else "note",
         message=" ".join(sentences),

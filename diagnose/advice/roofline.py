@@ -60,7 +60,7 @@ def low_efficiency(model: Profiled, points: Sequence[RooflinePoint], busy: bool)
             f"{percent(worst.efficiency)} of its {worst.bound} bound, "
             f"at {worst.gflops:.1f} GFLOP/s."
         )
-        yield Outcome(kind="runtime", code="low-efficiency", observation=observation, layers=layers)
+        yield Outcome("low-efficiency", observation, layers)
 
 
 def _point(model: Profiled, layer: str, flops: int, traffic: int, seconds: float) -> RooflinePoint:

@@ -3,20 +3,19 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from layerlag.diagnose.advice.excerpts import excerpt_of
-from layerlag.diagnose.advice.outcome import WORTHWHILE, Outcome, result_of, saving
+from layerlag.diagnose.advice.outcome import Outcome, result_of, saving, worthwhile
 from layerlag.diagnose.advice.profiled import Profiled
 from layerlag.diagnose.advice.stopwatch import ENGINE, Stopwatch, checked_error, experiment, infer
 from layerlag.diagnose.base.wording import named, percent, times
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.report.explanation import Experiment, LayerSparsity
-from layerlag.diagnose.rewrites.editor import Editor, Site
-from layerlag.diagnose.rewrites.mixers import BIAS, WEIGHT
+from layerlag.diagnose.rewrites.editor import Site
+from layerlag.diagnose.rewrites.mixers import WEIGHT
 from layerlag.diagnose.rewrites.zeros import vanishing
 from layerlag.kernels.conv.operands import Convolution
 from layerlag.kernels.conv.protocol import Settings
@@ -53,25 +52,21 @@ def sparsity_table(model: Profiled) -> list[LayerSparsity]:
     return list(rows.values())
 
 
-def scattered_zeros(lab: Stopwatch) -> Iterator[Outcome]:
-    model = lab.model
+def scattered_zeros(stopwatch: Stopwatch) -> Iterator[Outcome]:
+    model = stopwatch.model
     steps = [step for step, zeros in model.zeros.items() if zeros.pattern in _PATTERNS]
     if not steps or model.share(model.seconds_in(steps)) < _LEAST_SHARE:
         return
     steps.sort(key=lambda step: -model.seconds_in([step]))
     layers, zeros = model.costliest_first(steps), model.zeros[steps[0]]
-    outcome = Outcome(
-        kind="sparsity",
-        code=_CODE,
-        observation=(
-            f"Sparse weights in {named(layers)} ({model.cost(model.seconds_in(steps))}): "
-            f"{steps[0].layer} is {percent(zeros.share)} zeros, {_PATTERNS[zeros.pattern]}."
-        ),
-        layers=layers,
-        result="What a kernel gains from that is unknown: it needs --thorough.",
+    observation = (
+        f"Sparse weights in {named(layers)} ({model.cost(model.seconds_in(steps))}): "
+        f"{steps[0].layer} is {percent(zeros.share)} zeros, {_PATTERNS[zeros.pattern]}."
     )
-    affordable = [step for step in steps if lab.fits([step])]
-    trials = [_time_kernels(lab, step) for step in affordable[: 12 if lab.thorough else 2]]
+    unknown = "What a kernel gains from that is unknown: it needs --thorough."
+    outcome = Outcome(_CODE, observation, layers, result=unknown)
+    affordable = [step for step in steps if stopwatch.fits([step])]
+    trials = [_time_kernels(stopwatch, step) for step in affordable[: 12 if stopwatch.thorough else 2]]
     yield _judged(model, outcome, [pair for pair in trials if pair])
 
 
@@ -95,44 +90,48 @@ def _judged(model: Profiled, outcome: Outcome, trials: list[list[Experiment]]) -
         outcome,
         result=" ".join(sentences),
         fix="Run these layers in an engine with sparse kernels, or prune whole channels instead.",
-        saved=saved if saved >= WORTHWHILE * model.seconds else 0.0,
+        saved=worthwhile(saved, model.seconds),
         experiments=[trial for pair in trials for trial in pair],
     )
 
 
-def _time_kernels(lab: Stopwatch, step: Step) -> list[Experiment]:
+def _time_kernels(stopwatch: Stopwatch, step: Step) -> list[Experiment]:
     """The control, which is the dense kernel with the zeros filled in, and then the sparse kernel."""
-    window = excerpt_of(lab.model, [step])
-    filling = Site([step], partial(_fill_zeros, step=step))
+    excerpt = excerpt_of(stopwatch.model, [step])
+    filling = Site([step], lambda editor: editor.transform(step, WEIGHT, _filled))
     try:
-        with lab.session(window) as engine, lab.session(window, [filling]) as control:
+        with stopwatch.session(excerpt) as engine, stopwatch.session(excerpt, [filling]) as control:
             arms = {
-                "zeros": lab.arm(lambda: infer(engine, window.feeds)),
-                "full": lab.arm(lambda: infer(control, window.feeds)),
+                "zeros": stopwatch.arm(lambda: infer(engine, excerpt.feeds)),
+                "full": stopwatch.arm(lambda: infer(control, excerpt.feeds)),
             }
             error = None
-            if conv := _as_convolution(lab.model, step, window.feeds[step.proto.input[0]]):
+            if conv := _as_convolution(stopwatch.model, step, excerpt.feeds[step.proto.input[0]]):
                 kernel = prepare("sparse", conv, Settings(flush=True))
                 kernel.run()
-                expected = _as_feature_map(step, infer(engine, window.feeds)[0])
-                error, arms["sparse"] = checked_error([expected], [kernel.output()]), lab.arm(kernel.run)
-            timings = lab.time(arms)
+                expected = _as_feature_map(step, infer(engine, excerpt.feeds)[0])
+                error, arms["sparse"] = (
+                    checked_error([expected], [kernel.output()]),
+                    stopwatch.arm(kernel.run),
+                )
+            timings = stopwatch.time(arms)
     except (CannotRun, LayerlagError):
         return []
-    trial = partial(experiment, _CODE, layers=[step.layer], scope="layers", timings=timings)
-    trials = [trial("having the zeros, in the dense kernel", error=None, arms=("full", "zeros"))]
+    trials = [experiment(_CODE, "having the zeros, in the dense kernel", timings, None, ("full", "zeros"))]
     if "sparse" in arms:
-        trials.append(trial("using layerlag's sparse kernel", error=error, arms=("zeros", "sparse")))
-    return trials
+        trials.append(
+            experiment(_CODE, "using layerlag's sparse kernel", timings, error, ("zeros", "sparse"))
+        )
+    return [replace(trial, layers=[step.layer], scope="layers") for trial in trials]
 
 
-def _fill_zeros(draft: Editor, step: Step) -> None:
-    draft.transform(step, WEIGHT, lambda weight: np.where(vanishing(weight), weight.dtype.type(0.01), weight))
+def _filled(weight: np.ndarray) -> np.ndarray:
+    return np.where(vanishing(weight), weight.dtype.type(0.01), weight)
 
 
 def _as_convolution(model: Profiled, step: Step, x: np.ndarray) -> Convolution | None:
     """None where the sparse kernel has no such layer."""
-    form, bias = model.projections[step], model.operand(step, BIAS)
+    form = model.mixers[step]
     weight = form.filters_first(model.constant(step.proto.input[WEIGHT]))
     unsupported = step.op_type == "ConvTranspose" or step.attribute("auto_pad", "NOTSET").startswith("SAME")
     if unsupported or weight.ndim > 4 or x.dtype != np.float32:
@@ -142,7 +141,7 @@ def _as_convolution(model: Profiled, step: Step, x: np.ndarray) -> Convolution |
     return Convolution.of(
         _as_feature_map(step, x),
         weight.reshape(*weight.shape[:2], *[1] * missing, *weight.shape[2:]),
-        None if bias is None else bias.ravel(),
+        model.bias(step).astype(np.float32),
         stride=[1, 1, *step.attribute("strides", ())][-2:],
         dilation=[1, 1, *step.attribute("dilations", ())][-2:],
         pads=[*[0] * missing, *pads[: len(pads) // 2], *[0] * missing, *pads[len(pads) // 2 :]],

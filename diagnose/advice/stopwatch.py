@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any, Literal
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +14,13 @@ from layerlag.diagnose.advice.profiled import Profiled
 from layerlag.diagnose.base.scratch import scratch_folder
 from layerlag.diagnose.engines.onnxruntime import sessions
 from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.execution.heap import tight_heap, trim_heap
 from layerlag.diagnose.execution.memory import is_wide
 from layerlag.diagnose.execution.proof.outputs import output_change
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.report.explanation import Experiment
-from layerlag.diagnose.rewrites.editor import Editor, Site
+from layerlag.diagnose.rewrites.editor import Site, rewritten
 from layerlag.kernels.fpmode import Flush, flush_mode
 from layerlag.probes.timing import Arm, Timings, time_paired
 
@@ -29,6 +30,7 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
 _BUSY = 1.25
 # Two checks, two warm-ups and six rounds of three arms.
 _RUNS_IN_A_TRIAL = 22
+_Run = Callable[[], Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -83,33 +85,29 @@ class Stopwatch:
 
         return run
 
-    def time(self, arms: Mapping[str, Arm], brief: bool = False) -> Timings:
-        if brief:
+    def time(self, arms: Mapping[str, Arm], effort: float = 1) -> Timings:
+        """`effort` is the share of the usual time to spend. At 0, there are only the fewest rounds."""
+        if not effort:
             return time_paired(arms, budget=0.0)
         if self.thorough:
             return time_paired(arms, budget=1.0, min_rounds=12, max_rounds=60)
-        return time_paired(arms, budget=0.1)
+        return time_paired(arms, budget=0.1 * effort)
 
-    def race(self, before: Callable[[], object], after: Callable[[], object], brief: bool = False) -> Timings:
-        return self.time({"before": self.arm(before), "after": self.arm(after)}, brief)
+    def race(self, before: Callable[[], object], after: Callable[[], object], effort: float = 1) -> Timings:
+        return self.time({"before": self.arm(before), "after": self.arm(after)}, effort)
 
     @contextmanager
-    def session(self, window: Excerpt, sites: Sequence[Site] = (), options: Any = None) -> Iterator[Any]:
-        draft = Editor(self.model)
-        for site in sites:
-            site.apply(draft)
-        options = options or sessions.session_options(blocked=draft.blocked_layout)
+    def session(self, excerpt: Excerpt, sites: Sequence[Site] = (), options: Any = None) -> Iterator[Any]:
+        graph = excerpt.cut_from(rewritten(self.model, sites))
+        with tight_heap():  # a session's large blocks can't use the holes that earlier ones left
+            trim_heap()
         with scratch_folder() as folder:  # the session maps the weights from it
-            graph = draft.graph(window.steps, window.inputs, window.outputs)
-            path = sessions.write_model(graph, folder, overridable=True)
-            yield sessions.open_session(path, options)
+            yield sessions.open_session(sessions.write_model(graph, folder, overridable=True), options)
 
-    def compare(self, window: Excerpt, sites: Sequence[Site], brief: bool) -> tuple[Timings, float]:
-        """The arms `before` and `after`, and the error. Raises CannotRun unless the change is sound."""
-        with self.session(window) as before, self.session(window, sites) as after:
-            old, new = (partial(infer, session, window.feeds) for session in (before, after))
-            error = checked_error(old(), new())
-            return self.race(old, new, brief), error
+    def compare(self, code: str, change: str, before: _Run, after: _Run, effort: float = 1) -> Experiment:
+        """An experiment on the whole model. Raises CannotRun unless the two give the same outputs."""
+        error = checked_error(before(), after())
+        return experiment(code, change, self.race(before, after, effort), error)
 
 
 def infer(session: Any, feeds: Feeds) -> list[Any]:
@@ -137,20 +135,14 @@ def checked_error(expected: Sequence[Any], actual: Sequence[Any]) -> float:
 
 
 def experiment(
-    code: str,
-    change: str,
-    layers: list[str],
-    scope: Literal["layers", "model"],
-    timings: Timings,
-    error: float | None,
-    arms: tuple[str, str] = ("before", "after"),
+    code: str, change: str, timings: Timings, error: float | None, arms: Sequence[str] = ("before", "after")
 ) -> Experiment:
     ratio = timings.ratio(*arms)
     return Experiment(
         code=code,
         change=change,
-        layers=layers,
-        scope=scope,
+        layers=[],
+        scope="model",
         before_seconds=timings.seconds(arms[0]),
         after_seconds=timings.seconds(arms[1]),
         speedup=ratio.value if ratio.measurable else None,

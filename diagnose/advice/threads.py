@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from layerlag.diagnose.advice.excerpts import whole_model
-from layerlag.diagnose.advice.outcome import Outcome, result_of, saving
+from layerlag.diagnose.advice.outcome import Outcome, on_whole_model, saving
 from layerlag.diagnose.advice.stopwatch import Stopwatch, checked_error, experiment, infer
 from layerlag.diagnose.base.wording import counted, duration
 from layerlag.diagnose.engines.onnxruntime.sessions import session_options
@@ -16,72 +16,75 @@ from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.inputs.caller import Caller
 from layerlag.diagnose.report.explanation import ThreadTiming
 from layerlag.probes.machine import Machine
-from layerlag.probes.timing import Timings, stopwatch
+from layerlag.probes.timing import Timings
+from layerlag.probes.timing import stopwatch as by_wall_clock
 
 _CODE = "threads"
 _MOST_THREADS = 256
 # A quota is enforced every 100 ms, so a much shorter sample can miss the stall.
 _SAMPLE_UNDER_QUOTA = 0.05
+_Timed = tuple[Timings, float]  # with the outputs' error
 
 
 def usable_cpus(machine: Machine) -> int:
     return max(1, min(machine.allowed_cpus or 1, math.ceil(machine.cpu_quota or _MOST_THREADS)))
 
 
-def thread_sweep(lab: Stopwatch, caller: Caller) -> tuple[list[ThreadTiming], list[Outcome]]:
+def thread_sweep(stopwatch: Stopwatch, caller: Caller) -> tuple[list[ThreadTiming], list[Outcome]]:
     """Runs with --thorough, and otherwise only to price too many threads."""
-    machine = lab.model.machine
+    machine = stopwatch.model.machine
     usable = usable_cpus(machine)
     settings = {"the engine's default": machine.cores or 1, **caller.thread_settings}
     source = max(settings, key=settings.__getitem__)
     asked = min(settings[source], _MOST_THREADS)
     counts = {usable, asked} if asked > usable else set()
-    if lab.thorough:
+    if stopwatch.thorough:
         counts |= {usable, *(2**power for power in range(usable.bit_length()))}
     timed = None
-    if counts and _affordable(lab, max(counts) / usable):
+    if counts and _affordable(stopwatch, max(counts) / usable):
         with suppress(CannotRun):
-            timed = _time(lab, sorted(counts))
+            timed = _time(stopwatch, sorted(counts))
     sweep = [_timing(timed[0], count) for count in sorted(counts)] if timed else []
     if asked > usable:
-        return sweep, [_too_many(lab, source, asked, timed)]
-    return sweep, list(_scaling(sweep))
+        return sweep, [_too_many(stopwatch, source, asked, timed)]
+    figures = ", ".join(f"{duration(timing.seconds)} on {timing.threads}" for timing in sweep)
+    return sweep, [Outcome(_CODE, f"By threads, the model takes {figures} (measured).")] if sweep[1:] else []
 
 
-def busy_machine(lab: Stopwatch) -> Iterator[Outcome]:
-    if lab.busy:
+def busy_machine(stopwatch: Stopwatch) -> Iterator[Outcome]:
+    if stopwatch.busy:
         observation = "Other work kept taking the CPU away, so don't trust the times. The counts hold."
-        yield Outcome(kind="runtime", code="busy-machine", observation=observation)
+        yield Outcome("busy-machine", observation)
 
 
-def _affordable(lab: Stopwatch, crowding: float) -> bool:
+def _affordable(stopwatch: Stopwatch, crowding: float) -> bool:
     """Half of the runs are crowded, and can take as many times longer as there are threads to a CPU."""
-    sample = max(lab.model.seconds, _shortest_sample(lab.model.machine))
-    return lab.fits(lab.model.plan.steps) and lab.affords(sample * (1 + crowding) / 2)
+    sample = max(stopwatch.model.seconds, _shortest_sample(stopwatch.model.machine))
+    return stopwatch.fits(stopwatch.model.plan.steps) and stopwatch.affords(sample * (1 + crowding) / 2)
 
 
 def _shortest_sample(machine: Machine) -> float:
     return _SAMPLE_UNDER_QUOTA if usable_cpus(machine) < (machine.allowed_cpus or 1) else 0.0
 
 
-def _time(lab: Stopwatch, counts: Sequence[int]) -> tuple[Timings, float]:
-    window, shortest = whole_model(lab.model), _shortest_sample(lab.model.machine)
-    runs = max(math.ceil(shortest / lab.model.seconds), 1)
+def _time(stopwatch: Stopwatch, counts: Sequence[int]) -> _Timed:
+    excerpt, shortest = whole_model(stopwatch.model), _shortest_sample(stopwatch.model.machine)
+    runs = max(math.ceil(shortest / stopwatch.model.seconds), 1)
 
     def sample(session: Any) -> float:
         """The time of `runs` runs, from fewer where a stall has already used the sample up."""
-        run = stopwatch(partial(infer, session, window.feeds))
+        run = by_wall_clock(partial(infer, session, excerpt.feeds))
         times = [run()]
         while sum(times) < shortest:
             times.append(run())
         return statistics.fmean(times) * runs
 
     with ExitStack() as stack:
-        sessions = {str(n): stack.enter_context(lab.session(window, options=_options(n))) for n in counts}
-        expected, *others = (infer(session, window.feeds) for session in sessions.values())
+        sessions = {str(n): stack.enter_context(stopwatch.session(excerpt, (), _options(n))) for n in counts}
+        expected, *others = (infer(session, excerpt.feeds) for session in sessions.values())
         error = max((checked_error(expected, outputs) for outputs in others), default=0.0)
         arms = {count: partial(sample, session) for count, session in sessions.items()}
-        timings = lab.time(arms, brief=runs > 1)
+        timings = stopwatch.time(arms, effort=0 if runs > 1 else 1)
     samples = {count: [seconds / runs for seconds in each] for count, each in timings.samples.items()}
     return Timings(samples, [seconds / runs for seconds in timings.control]), error
 
@@ -95,17 +98,16 @@ def _options(threads: int) -> Any:
 
 
 def _timing(timings: Timings, threads: int) -> ThreadTiming:
-    arm = str(threads)
-    return ThreadTiming(
-        threads=threads,
-        seconds=timings.seconds(arm),
-        interval=timings.interval(arm),
-        samples=list(timings.samples[arm]),
+    seconds, interval, samples = (
+        timings.seconds(arm := str(threads)),
+        timings.interval(arm),
+        timings.samples[arm],
     )
+    return ThreadTiming(threads=threads, seconds=seconds, interval=interval, samples=list(samples))
 
 
-def _too_many(lab: Stopwatch, source: str, asked: int, timed: tuple[Timings, float] | None) -> Outcome:
-    machine = lab.model.machine
+def _too_many(stopwatch: Stopwatch, source: str, asked: int, timed: _Timed | None) -> Outcome:
+    machine = stopwatch.model.machine
     usable = usable_cpus(machine)
     limit = "its container's quota" if usable < (machine.allowed_cpus or 1) else "its affinity"
     observation = (
@@ -113,29 +115,9 @@ def _too_many(lab: Stopwatch, source: str, asked: int, timed: tuple[Timings, flo
         f"and {limit} lets this process use {counted(usable, 'CPU')}."
     )
     if timed is None:
-        return Outcome(
-            kind="runtime", code=_CODE, observation=observation, result="--thorough measures the cost."
-        )
+        return Outcome(_CODE, observation, result="--thorough measures the cost.")
     change = f"using {counted(usable, 'thread')} in place of {asked}"
-    trial = experiment(_CODE, change, [], "model", *timed, arms=(str(asked), str(usable)))
-    setting = (
-        f"{source} and intra_op_num_threads" if source.isupper() else "SessionOptions.intra_op_num_threads"
-    )
-    return Outcome(
-        kind="runtime",
-        code=_CODE,
-        observation=observation,
-        result=result_of(trial, "the whole model"),
-        fix=f"Set {setting} to {usable}.",
-        # These arms are timed by the wall clock, which other work upsets.
-        saved=0.0 if lab.busy else saving(trial),
-        experiments=[trial],
-    )
-
-
-def _scaling(sweep: Sequence[ThreadTiming]) -> Iterator[Outcome]:
-    if len(sweep) > 1:
-        figures = ", ".join(f"{duration(timing.seconds)} on {timing.threads}" for timing in sweep)
-        yield Outcome(
-            kind="runtime", code=_CODE, observation=f"By threads, the model takes {figures} (measured)."
-        )
+    trial = experiment(_CODE, change, *timed, arms=(str(asked), str(usable)))
+    setting = f"{source} and " if source.isupper() else "SessionOptions."
+    saved = 0.0 if stopwatch.busy else saving(trial)  # other work upsets the wall clock of these arms
+    return on_whole_model(trial, observation, f"Set {setting}intra_op_num_threads to {usable}.", saved)

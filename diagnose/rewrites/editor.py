@@ -1,130 +1,148 @@
-"""A changed copy of some steps. New weights are computed only when the model is written."""
+"""Makes a changed graph. Only the steps that are edited become onnx-ir nodes, and no weight is read."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper
 
-from layerlag.diagnose.advice.profiled import Profiled
 from layerlag.diagnose.execution.steps import Step
-from layerlag.diagnose.model.graph import Constant, Graph, Node, values_read
-from layerlag.diagnose.model.values import InputSpec
-from layerlag.diagnose.report.base import Kind
+from layerlag.diagnose.model.graph import Constant, Graph, Lineage, Node, values_read
+from layerlag.diagnose.rewrites.ir import ir
+from layerlag.diagnose.rewrites.mixers import BIAS
+from layerlag.diagnose.rewrites.structure import Structure
+
+# A value's name, or an array to store.
+Operand = str | np.ndarray
 
 
 class Editor:
-    def __init__(self, model: Profiled) -> None:
-        self.model = model
-        self.blocked_layout = True  # whether the engine may keep channels in vector-sized blocks
-        self.overridable = set(model.plan.graph.overridable)  # the weights that are listed as inputs
-        self._nodes: dict[Step, onnx.NodeProto] = {}
-        self._before: defaultdict[Step, list[onnx.NodeProto]] = defaultdict(list)
-        self._after: defaultdict[Step, list[onnx.NodeProto]] = defaultdict(list)
-        self._constants: dict[str, Callable[[], np.ndarray]] = {}
-        self._names = 0
+    """Every node that is made for a step belongs to that step's layer."""
 
-    def node(self, step: Step) -> onnx.NodeProto:
-        """The step's node in this draft, to change at will."""
-        if step not in self._nodes:
-            self._nodes[step] = onnx.NodeProto()
-            self._nodes[step].CopyFrom(step.proto)
-        return self._nodes[step]
+    def __init__(self, model: Structure) -> None:
+        self.model, graph = model, model.plan.graph
+        self.overridable = set(graph.overridable)  # the weights that are listed as inputs
+        self._own: dict[Step, Any] = {}
+        self._nodes: dict[Step, list[Any]] = {}  # its own, and those added around it
+        self._constants = dict(graph.constants)
+        taken = {*graph.constants, *model.values, *model.plan.producers}  # as by an earlier pass
+        self._names = (name for n in count() if (name := f"layerlag::rewritten::{n}") not in taken)
 
-    def new_name(self) -> str:
-        self._names += 1
-        return f"layerlag::draft::{self._names}"
+    def loader(self, step: Step, index: int) -> Callable[[], np.ndarray]:
+        """Of a constant input, as it is after the edits so far."""
+        name = self._node(step).inputs[index].name
+        known = name in self.model.plan.constants
+        return partial(self.model.constant, name) if known else self._constants[name].load
 
-    def constant(self, value: np.ndarray) -> str:
-        self._constants[name := self.new_name()] = lambda: value
-        return name
+    def ensure_bias(self, step: Step) -> None:
+        if not any(self._node(step).inputs[BIAS:]):
+            output = step.writes[0]
+            self.set_input(step, BIAS, np.zeros(self.model.shape(output)[1], self.model.dtype(output)))
 
-    def loader(self, name: str) -> Callable[[], np.ndarray]:
-        return self._constants.get(name) or partial(self.model.constant, name)
+    def set_input(self, step: Step, index: int, operand: Operand) -> None:
+        node = self._node(step)
+        node.resize_inputs(max(len(node.inputs), index + 1))
+        node.replace_input_with(index, self._value(operand))
 
     def transform(self, step: Step, index: int, change: Callable[[np.ndarray], np.ndarray]) -> None:
         """Give this step its own, changed copy of a constant input."""
-        node = self.node(step)
-        load = self.loader(node.input[index])
-
-        def changed() -> np.ndarray:
-            old = load()
-            return np.ascontiguousarray(change(old), old.dtype)
-
-        self._constants[name := self.new_name()] = changed
-        if node.input[index] in self.overridable:
+        load, name = self.loader(step, index), next(self._names)
+        self._constants[name] = Constant(lambda: np.ascontiguousarray(change(old := load()), old.dtype))
+        if step.overridable.intersection(step.proto.input[index : index + 1]):
             self.overridable.add(name)
-        node.input[index] = name
+        self.set_input(step, index, name)
 
     def set_attribute(self, step: Step, name: str, value: Any) -> None:
-        attributes = self.node(step).attribute
-        kept = [attribute for attribute in attributes if attribute.name != name]
-        del attributes[:]
-        attributes.extend([*kept, helper.make_attribute(name, value)])
+        self._node(step).attributes[name] = ir().convenience.convert_attribute(name, value)
 
-    def replace(self, step: Step, op_type: str, *inputs: str) -> None:
-        node = self.node(step)
-        node.CopyFrom(helper.make_node(op_type, inputs, node.output[:1], node.name))
+    def replace(self, step: Step, op_type: str, *inputs: Operand) -> None:
+        """Another operator, with no attributes, for these first inputs."""
+        node = self._node(step)
+        node.op_type = op_type
+        node.attributes.clear()
+        node.resize_inputs(len(inputs))
+        for index, operand in enumerate(inputs):
+            self.set_input(step, index, operand)
 
     def bypass(self, step: Step) -> None:
         """Pass the step's activation on as it is. The engine drops the Identity."""
         self.replace(step, "Identity", step.activations[0])
 
-    def before(self, step: Step, op_type: str, *inputs: str) -> str:
-        """Add a node ahead of the step, and return its output."""
-        self._before[step].append(helper.make_node(op_type, inputs, [output := self.new_name()]))
+    def before(self, step: Step, op_type: str, *inputs: Operand, **attributes: Any) -> str:
+        """Add a node just ahead of the step's own, and return its output."""
+        own, node = self._node(step), self._make(op_type, inputs, [output := next(self._names)], attributes)
+        self._nodes[step].insert(self._nodes[step].index(own), node)
         return output
 
-    def after(self, step: Step, node: onnx.NodeProto) -> None:
-        self._after[step].append(node)
-
-    def ahead(self, step: Step, op_type: str, *operands: str, **attributes: Any) -> None:
+    def ahead(self, step: Step, op_type: str, *operands: Operand, **attributes: Any) -> None:
         """Pass the step's first input through a new node."""
-        node = self.node(step)
-        added = helper.make_node(op_type, [node.input[0], *operands], [self.new_name()], **attributes)
-        self._before[step].append(added)
-        node.input[0] = added.output[0]
+        source = self._node(step).inputs[0].name
+        self.set_input(step, 0, self.before(step, op_type, source, *operands, **attributes))
 
-    def graph(self, steps: Sequence[Step], inputs: Sequence[InputSpec], outputs: Sequence[str]) -> Graph:
-        nodes = [
-            Node(step.layer, proto.op_type, proto)
-            for step in steps
-            for proto in (*self._before[step], self._nodes.get(step, step.proto), *self._after[step])
-        ]
-        source = self.model.plan
-        read = {name for node in nodes for name in values_read(node.proto)} | set(outputs)
-        constants = {
-            name: Constant(self.loader(name))
-            for name in sorted(read)
-            if name in self._constants or name in source.constants
-        }
-        opsets, functions = source.graph.opsets, source.graph.functions
-        listed = frozenset(self.overridable)
-        return Graph(nodes, constants, inputs, outputs, opsets, functions, overridable=listed)
+    def divert(self, step: Step) -> str:
+        """Give the step's output a new name. If the old one is still read, `after` must make it."""
+        self._node(step).outputs[0].name = name = next(self._names)
+        return name
+
+    def after(self, step: Step, op_type: str, *inputs: Operand, output: str = "", **attributes: Any) -> str:
+        """Add a node behind a step that was diverted, and return its output."""
+        output = output or next(self._names)
+        self._nodes[step].append(self._make(op_type, inputs, [output], attributes))
+        return output
+
+    def graph(self) -> Graph:
+        plan = self.model.plan
+        nodes = [node for step in plan.steps for node in self._written(step)]
+        read = {name for step in plan.steps if step not in self._own for name in step.reads}
+        added = (value for made in self._nodes.values() for node in made for value in node.inputs)
+        read.update(plan.graph.outputs, (value.name for value in added if value))
+        # Arithmetic on stored tensors stays as nodes, so that the tensors can still be blamed and cleaned.
+        ahead = Lineage(plan.graph.nodes).making(name for name in read if name in plan.constants)
+        read.update(name for node in ahead for name in values_read(node.proto))
+        read.difference_update(name for node in ahead for name in node.proto.output)
+        constants = {name: constant for name, constant in self._constants.items() if name in read}
+        for name in sorted(name for name in read - constants.keys() if name in plan.constants):
+            constants[name] = Constant(partial(self.model.constant, name))  # the plan folded it
+        listed = frozenset(self.overridable & constants.keys())
+        return replace(plan.graph, nodes=ahead + nodes, constants=constants, overridable=listed)
+
+    def _written(self, step: Step) -> list[Node]:
+        edited = [replace(step.node, proto=ir().to_proto(node)) for node in self._nodes.get(step, ())]
+        return edited or [step.node]
+
+    def _node(self, step: Step) -> Any:
+        if step not in self._own:  # `from_proto` would log a warning for each input of a lone node
+            attributes = {entry.name: ir().from_proto(entry) for entry in step.proto.attribute}
+            node = self._make(step.proto.op_type, step.proto.input, step.proto.output, attributes)
+            node.name, node.domain = step.proto.name, step.proto.domain
+            self._own[step], self._nodes[step] = node, [node]
+        return self._own[step]
+
+    def _make(self, op_type: str, inputs: Iterable[Operand], outputs: Iterable[str], attributes: Any) -> Any:
+        made = [ir().Value(name=name) for name in outputs]
+        return ir().node(op_type, [self._value(operand) for operand in inputs], attributes, outputs=made)
+
+    def _value(self, operand: Operand) -> Any:
+        if isinstance(operand, str):
+            return ir().Value(name=operand) if operand else None
+        self._constants[name := next(self._names)] = Constant(lambda: operand)
+        return ir().Value(name=name)
 
 
 @dataclass(frozen=True)
 class Site:
-    """One place where a change applies. `steps` are all that it touches."""
+    """One place where a rewrite applies. `steps` are all that it touches."""
 
     steps: Sequence[Step]
-    apply: Callable[[Editor], None]
+    edit: Callable[[Editor], None]
     focus: Sequence[Step] = ()  # those whose time could be saved, if not all
 
 
-@dataclass(frozen=True, kw_only=True)
-class Proposal:
-    """Something that was seen, and a change that may be faster. With no sites, it can only be a note."""
-
-    kind: Kind
-    code: str
-    observation: str  # a sentence
-    layers: list[str]
-    change: str = ""  # opens a sentence, as "padding them to a multiple of 8"
-    fix: str | None = None
-    sites: Sequence[Site] = field(default_factory=tuple)
-    quiet: bool = False  # ordinary in a healthy model, so reported only if it gains
+def rewritten(model: Structure, sites: Iterable[Site]) -> Graph:
+    """The whole graph, changed at any of the sites that one rewrite found in `model`."""
+    editor = Editor(model)
+    for site in sites:
+        site.edit(editor)
+    return editor.graph()

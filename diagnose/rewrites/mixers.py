@@ -26,9 +26,8 @@ class Mixer:
 
 def mixer(step: Step, weight: Shape) -> Mixer | None:
     """None for any other step. `weight` is the shape of the step's second input."""
-    if not step.proto.input or step.activations != [step.proto.input[0]] or len(weight) < 2 or 0 in weight:
-        return None
-    if step.proto.input[0] in step.proto.input[1:]:
+    data, *operands = step.proto.input
+    if step.activations != [data] or data in operands or len(weight) < 2 or 0 in weight:
         return None
     groups = step.attribute("group", 1)
     if step.op_type == "Conv":

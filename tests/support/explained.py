@@ -57,11 +57,13 @@ class Net:
             "BatchNormalization", x, gamma, self.normal(channels), self.normal(channels), variance, name=name
         )
 
-    def save(self, path, *outputs):
+    def save(self, path, *outputs, listed=False):
+        """Weights that are `listed` are also inputs, as in old exports."""
+        shapes = {"x": self.shape} | {name: value.shape for name, value in self.weights.items() if listed}
         graph = helper.make_graph(
             self.nodes,
             "net",
-            [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, self.shape)],
+            [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shapes[name]) for name in shapes],
             [onnx.ValueInfoProto(name=name) for name in outputs or self.nodes[-1].output],
             [numpy_helper.from_array(value, name) for name, value in self.weights.items()],
         )

@@ -1,18 +1,6 @@
-"""Changes to the graph that may be faster. Each module has `propose(model)`, and times nothing."""
+"""What a profile says of each rewrite, and the words for it. Nothing here is timed."""
 
-from layerlag.diagnose.advice.profiled import Profiled
-from layerlag.diagnose.advice.proposals import (
-    batchnorm,
-    grouped,
-    listed_weights,
-    reorders,
-    transposes,
-    widths,
-)
-from layerlag.diagnose.rewrites.editor import Proposal
+from layerlag.diagnose.advice.proposals import batchnorm, conversions, grouped, widths
 
-_PROPOSERS = (widths, batchnorm, listed_weights, grouped, transposes, reorders)
-
-
-def propose(model: Profiled) -> list[Proposal]:
-    return [proposal for proposer in _PROPOSERS for proposal in proposer.propose(model)]
+PROPOSERS = [widths.propose, batchnorm.unfused, batchnorm.listed_weights, grouped.propose]
+PROPOSERS += [conversions.transposes, conversions.reorders]

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from layerlag.diagnose.advice.profiled import Profiled
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.rewrites.channels.operators import ELEMENTWISE, PLANEWISE
 from layerlag.diagnose.rewrites.mixers import WEIGHT
+from layerlag.diagnose.rewrites.structure import Structure
 
 
 @dataclass(eq=False)
@@ -27,12 +27,12 @@ class ChannelGroup:
         return [step.writes[0] for step in (*self.makers, *self.carriers)]
 
 
-def channel_groups(model: Profiled) -> list[ChannelGroup]:
+def channel_groups(model: Structure) -> list[ChannelGroup]:
     owners: dict[str, ChannelGroup] = {}
     groups: dict[ChannelGroup, None] = {}
     for step in model.plan.steps:
-        if step in model.projections:
-            groups.update(dict.fromkeys(_add_projection(model, step, owners)))
+        if step in model.mixers:
+            groups.update(dict.fromkeys(_add_mixer(model, step, owners)))
         elif shared := _carried_groups(model, step, owners):
             for absorbed in shared[1:]:
                 _merge(absorbed, shared[0], owners)
@@ -51,23 +51,23 @@ def channel_groups(model: Profiled) -> list[ChannelGroup]:
     return list(groups)
 
 
-def lone_group(model: Profiled, step: Step) -> ChannelGroup | None:
+def lone_group(model: Structure, step: Step) -> ChannelGroup | None:
     """One layer's output, which every reader gets back at its full width. None for a grouped layer."""
-    form, shape = model.projections[step], model.shape(step.writes[0])
+    form, shape = model.mixers[step], model.shape(step.writes[0])
     if form.groups > 1:
         return None
     axis = form.channel_axis % len(shape) - len(shape)
     return ChannelGroup(shape[axis], axis, makers=[step], exits=[step.writes[0]])
 
 
-def has_channels(model: Profiled, name: str, group: ChannelGroup) -> bool:
+def has_channels(model: Structure, name: str, group: ChannelGroup) -> bool:
     """Whether an elementwise operand differs from channel to channel, and is not broadcast over them."""
     shape = model.shape(name)
     return len(shape) >= -group.axis and shape[group.axis] == group.width
 
 
-def _add_projection(model: Profiled, step: Step, owners: dict[str, ChannelGroup]) -> list[ChannelGroup]:
-    form, data = model.projections[step], step.proto.input[0]
+def _add_mixer(model: Structure, step: Step, owners: dict[str, ChannelGroup]) -> list[ChannelGroup]:
+    form, data = model.mixers[step], step.proto.input[0]
     depthwise = form.is_depthwise(model.shape(step.proto.input[WEIGHT]))
     if form.groups > 1 and not depthwise:
         return []
@@ -84,7 +84,7 @@ def _add_projection(model: Profiled, step: Step, owners: dict[str, ChannelGroup]
     return [source, owners[step.writes[0]]]
 
 
-def _carried_groups(model: Profiled, step: Step, owners: dict[str, ChannelGroup]) -> list[ChannelGroup]:
+def _carried_groups(model: Structure, step: Step, owners: dict[str, ChannelGroup]) -> list[ChannelGroup]:
     """The groups that the step joins. Empty where it mixes channels, or some of them come from outside."""
     found = list(dict.fromkeys(owners[name] for name in step.activations if name in owners))
     if not found or len(step.writes) != 1:

@@ -40,10 +40,6 @@ def _batchnorm(step: Step, inputs: Sequence[np.ndarray]) -> np.ndarray:
     return _product(x - mean, gamma) / np.sqrt(variance + step.attribute("epsilon", 1e-5)) + beta
 
 
-def _average(step: Step, inputs: Sequence[np.ndarray]) -> np.ndarray:
-    return only_zeros(inputs[0]) if step.attribute("count_include_pad") else inputs[0]
-
-
 def only_zeros(x: np.ndarray) -> np.ndarray:
     """What is still constant after an operator that keeps only zero as it is."""
     return np.where(x == 0, 0.0, np.nan)
@@ -79,7 +75,7 @@ ELEMENTWISE: dict[str, Rule] = {
 }
 # These take channels on axis 1, and their other inputs are vectors with one value a channel.
 PLANEWISE: dict[str, Rule] = {
-    "AveragePool": _average,
+    "AveragePool": lambda step, x: only_zeros(x[0]) if step.attribute("count_include_pad") else x[0],
     "BatchNormalization": _batchnorm,
     "GlobalAveragePool": _same,
     "GlobalMaxPool": _same,

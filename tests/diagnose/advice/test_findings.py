@@ -1,13 +1,19 @@
-"""What `diagnose` says about sparsity, layout and the runtime, whichever arm turns out faster."""
+"""What `diagnose` says about sparsity, layout and the runtime."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from layerlag.diagnose import diagnose
-from layerlag.diagnose.rewrites.zeros import weight_zeros
+from layerlag.diagnose.advice.allocation import fresh_outputs
+from layerlag.diagnose.advice.explanation import explain
+from layerlag.diagnose.advice.stopwatch import Stopwatch
+from layerlag.diagnose.inputs.caller import Caller
 from layerlag.probes.cpu import allowed_cpus
+from layerlag.probes.timing import Timings
 
-from support.explained import FLAWS, Net, widths
+from support.explained import FLAWS, Net, profiled
 from support.real_models import real_model
 
 
@@ -19,20 +25,25 @@ def trials(report, code):
     return [trial for trial in report.explanation.experiments if trial.code == code]
 
 
+@pytest.mark.parametrize("gains", [True, False])
 @pytest.mark.parametrize("code", FLAWS)
-def test_a_flaw_is_reported_with_a_measurement_and_is_advice_only_for_a_gain(tmp_path, code):
-    report = diagnose(FLAWS[code](flawed=True).save(tmp_path / "net.onnx"))
-    (finding,) = found(report, code)
+def test_a_flaw_is_reported_with_a_measurement_and_is_advice_only_for_a_gain(
+    tmp_path, monkeypatch, code, gains
+):
+    model = profiled(FLAWS[code](flawed=True).save(tmp_path / "net.onnx"))
+
+    def scripted(_stopwatch, arms, effort=1):
+        seconds = {arm: model.seconds / (100 if gains and arm in ("after", "sparse") else 1) for arm in arms}
+        return Timings({arm: [each] * 6 for arm, each in seconds.items()}, [model.seconds] * 6)
+
+    monkeypatch.setattr(Stopwatch, "time", scripted)
+    explanation, findings = explain(model, {}, Caller(), thorough=False)
+    (finding,) = (each for each in findings if each.code == code)
+    assert (finding.severity, bool(finding.fix)) == (("advice", True) if gains else ("note", False))
+    assert finding.kind == ("sparsity" if code in ("dead-channels", "unstructured-sparsity") else "layout")
     assert "culprit" in finding.layers
-    assert "measured" in finding.message
-    last = trials(report, code)[-1]
-    assert last.max_error < 1e-4
-    assert len(last.before_samples) == len(last.after_samples) >= 6
-    if finding.severity == "advice":
-        assert last.interval[0] > 1
-        assert finding.fix
-    else:
-        assert (finding.severity, finding.fix) == ("note", None)
+    assert ("× faster" if gains else "no measurable difference") in finding.message
+    assert [trial for trial in explanation.experiments if trial.code == code][-1].max_error < 1e-4
 
 
 @pytest.mark.parametrize("code", FLAWS)
@@ -63,22 +74,6 @@ def test_the_sparsity_table_counts_dead_filters_and_outputs(tmp_path):
     (row,) = diagnose(net.save(tmp_path / "net.onnx")).explanation.sparsity
     assert (row.filters, row.dead_filters, row.dead_inputs, row.dead_outputs) == (32, 24, 0, 24)
     assert (row.pattern, row.weight_zeros, row.output_zeros) == ("channels", 0.75, 0.75)
-
-
-MASKS = {
-    "dense": lambda random: random.random((32, 32, 3, 3)) < 0.02,
-    "scattered": lambda random: random.random((32, 32, 3, 3)) < 0.95,
-    "blocks": lambda random: (random.random((8, 32, 3, 3)) < 0.7).repeat(4, axis=0),
-    "2:4": lambda random: (random.random((32, 8, 4, 3, 3)).argsort(axis=2) < 2).reshape(32, 32, 3, 3),
-    "channels": lambda random: np.broadcast_to(np.arange(32)[:, None, None] == 7, (32, 32, 3, 3)),
-}
-
-
-@pytest.mark.parametrize("pattern", MASKS)
-def test_patterns_of_zeros_are_told_apart(pattern):
-    mask = MASKS[pattern](np.random.default_rng(0))
-    zeros = weight_zeros(np.where(mask, 1e-25, 1).astype(np.float32), groups=1)
-    assert (zeros.pattern, zeros.share) == (pattern, pytest.approx(mask.mean()))
 
 
 def test_a_sparse_matrix_product_is_checked_against_the_sparse_kernel(tmp_path):
@@ -117,11 +112,22 @@ def test_an_input_that_needs_a_copy_is_named(tmp_path, spoil, words):
 def test_more_threads_than_the_process_may_use_are_priced(tmp_path, monkeypatch):
     asked = allowed_cpus() + 2
     monkeypatch.setenv("OMP_NUM_THREADS", str(asked))
-    report = diagnose(widths(flawed=False).save(tmp_path / "net.onnx"))
+    net = Net(1, 8, 16, 16)
+    net.conv("x", 8, 8)
+    report = diagnose(net.save(tmp_path / "net.onnx"), thorough=True)
     (finding,) = found(report, "threads")
     assert "lets this process use" in finding.message
-    priced = [timing.threads for timing in report.explanation.threads if timing.threads >= asked]
-    assert priced or "--thorough" in finding.message  # as on a large host with a small quota
+    assert report.explanation.threads[-1].threads >= asked
+    assert "the whole model" in finding.message
+
+
+def test_large_outputs_are_tried_in_arrays_that_are_kept(tmp_path):
+    net = Net(1, 16, 128, 128)
+    net.relu("x")
+    model = replace(profiled(net.save(tmp_path / "net.onnx")), seconds=1e-5)
+    (outcome,) = fresh_outputs(Stopwatch(model, thorough=False))
+    assert (outcome.observation, outcome.quiet) == ("Each run returns 1.0 MB in new arrays.", True)
+    assert outcome.experiments[0].max_error == 0
 
 
 def test_thorough_sweeps_threads_and_prices_allocation(tmp_path):

@@ -1,0 +1,100 @@
+"""Changes of layout: the graph's own transposes, and the engine's reorders to and from its blocks."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from layerlag.diagnose.advice.outcome import Proposal
+from layerlag.diagnose.advice.profiled import Profiled
+from layerlag.diagnose.base.wording import named
+from layerlag.diagnose.engines.onnxruntime.attribution import EngineNode
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.rewrites import prelu
+from layerlag.diagnose.rewrites.editor import Site
+from layerlag.diagnose.rewrites.transposes import LONGEST_STRETCH, sites, undoes
+
+_CODE = "layout-conversion"
+# The share of the model from which any transposes are named.
+_COSTLY_TRANSPOSES = 0.05
+# Shares of the model: a change to PReLU may pay off from the first, and the second is worth telling.
+_NOTICEABLE, _COSTLY = 0.04, 0.15
+
+
+def transposes(model: Profiled) -> Iterator[Proposal]:
+    steps = [step for step in model.plan.steps if step.op_type == "Transpose"]
+    spent = [node for node in model.profile.nodes if node.op_type == "Transpose"]
+    seconds = sum(node.seconds for node in spent)
+    cost = f"Transposes take {model.cost(seconds)}" if spent else "The engine already drops them"
+    if pairs := sites(model):
+        layers = [step.layer for step in steps if any(step in site.steps for site in pairs)]
+        observation = f"The transposes in {named(layers)} undo each other. {cost}."
+        fix = "Remove each pair, and run what is between on the original axes (a MatMul as a 1×1 Conv)."
+        yield Proposal(_CODE, observation, layers, "removing the transposes", pairs, fix=fix)
+    elif detours := _between_convolutions(model, steps):
+        layers = [step.layer for step in detours]
+        beside = model.cost(model.seconds_in(filter(None, map(model.mixer_before, detours))))
+        observation = (
+            f"The transposes in {named(layers)} go there and back between convolutions. {cost}. "
+            f"The layers before them take {beside}."
+        )
+        yield Proposal(_CODE, observation, layers)
+    elif steps and model.share(seconds) >= _COSTLY_TRANSPOSES:
+        layers = model.costliest_first(steps)
+        observation = f"The transposes in {named(layers)} take {model.cost(seconds)}."
+        yield Proposal(_CODE, observation, layers)
+
+
+def _between_convolutions(model: Profiled, steps: Sequence[Step]) -> list[Step]:
+    """Pairs that leave a convolution's order and return to it. Attention and channel shuffles don't."""
+    paired: list[Step] = []
+    for opening, closing in pairwise(steps):
+        if (
+            (source := model.mixer_before(opening))
+            and source.op_type == "Conv"
+            and opening not in paired
+            and closing.writes[0] in model.hidden_values
+            and undoes(model, closing, opening)
+            and len(model.shape(closing.writes[0])) == len(model.shape(source.writes[0]))
+            and _leads_to(model, opening, closing)
+        ):
+            paired += [opening, closing]
+    return paired
+
+
+def _leads_to(model: Profiled, start: Step, end: Step) -> bool:
+    edge = {start}
+    for _ in range(LONGEST_STRETCH):
+        edge = {reader for step in edge for name in step.writes for reader in model.readers(name)}
+        if end in edge:
+            return True
+    return False
+
+
+def reorders(model: Profiled) -> Iterator[Proposal]:
+    """The engine leaves its blocked layout for a layer that lacks a blocked kernel, and comes back."""
+    nodes = _between_layers(model.profile.nodes)
+    seconds = sum(node.seconds for node in nodes)
+    if model.share(seconds) < _NOTICEABLE:
+        return
+    observation = (
+        f"The engine reorders activations {len(nodes):,} times between layers, to and from its "
+        f"blocked layout ({model.cost(seconds)})."
+    )
+    layers = list(dict.fromkeys(node.layer for node in sorted(nodes, key=lambda n: -n.seconds) if node.layer))
+    quiet = model.share(seconds) < _COSTLY
+    if prelus := prelu.sites(model):
+        change = "writing PReLU with operators that have blocked kernels"
+        fix = "Write each PReLU as slope·x + (1 − slope)·Relu(x), with BatchNormalization for the scales."
+        yield Proposal(_CODE, observation, layers, change, prelus, fix=fix, quiet=quiet)
+    if not quiet:
+        change, as_it_is = "turning the blocked layout off", Site(model.plan.steps, lambda _editor: None)
+        fix = "Set SessionOptions.graph_optimization_level to ORT_ENABLE_EXTENDED."
+        yield Proposal(_CODE, observation, layers, change, [as_it_is], fix=fix, blocked=False)
+
+
+def _between_layers(nodes: Sequence[EngineNode]) -> list[EngineNode]:
+    """Every model converts its inputs and outputs once, and no change to its layers avoids that."""
+    entering = [index for index, node in enumerate(nodes) if node.op_type == "ReorderInput"]
+    leaving = [index for index, node in enumerate(nodes) if node.op_type == "ReorderOutput"]
+    if not entering or not leaving:
+        return []
+    return [nodes[index] for index in sorted(entering + leaving) if leaving[0] <= index <= entering[-1]]

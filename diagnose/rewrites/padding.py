@@ -1,0 +1,32 @@
+"""Pads channel counts to a multiple of the lanes, with channels that every reader ignores."""
+
+from functools import partial
+
+from layerlag.diagnose.rewrites.channels.groups import ChannelGroup, channel_groups
+from layerlag.diagnose.rewrites.channels.resizing import widen
+from layerlag.diagnose.rewrites.editor import Site
+from layerlag.diagnose.rewrites.structure import Structure
+from layerlag.kernels.conv.packing import round_up
+
+# Images and other inputs this narrow have kernels of their own.
+_NARROW = 4
+
+
+def sites(model: Structure) -> list[Site]:
+    return [site(model, group) for group in ragged_groups(model)]
+
+
+def ragged_groups(model: Structure) -> list[ChannelGroup]:
+    ragged = (group for group in channel_groups(model) if group.width % model.lanes and group.width > _NARROW)
+    return [
+        group for group in ragged if is_convolved(group) or model.hidden_values.intersection(group.values)
+    ]
+
+
+def site(model: Structure, group: ChannelGroup) -> Site:
+    return Site(group.steps, partial(widen, group=group, width=round_up(group.width, model.lanes)))
+
+
+def is_convolved(group: ChannelGroup) -> bool:
+    """Whether a convolution reads the group. An engine pads a convolution's outputs by itself."""
+    return any(step.op_type == "Conv" for step in (*group.carriers, *group.users))

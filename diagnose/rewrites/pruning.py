@@ -1,0 +1,40 @@
+"""Removes channels that are constant or unread, and filters that are zero, by whole vectors."""
+
+from functools import partial
+
+import numpy as np
+
+from layerlag.diagnose.rewrites.channels.groups import ChannelGroup, channel_groups, lone_group
+from layerlag.diagnose.rewrites.channels.liveness import constant_levels, needed_channels
+from layerlag.diagnose.rewrites.channels.resizing import narrow, stand_in
+from layerlag.diagnose.rewrites.editor import Site
+from layerlag.diagnose.rewrites.structure import Structure
+from layerlag.kernels.conv.packing import round_up
+
+
+def channel_sites(model: Structure) -> list[Site]:
+    return [site for group in channel_groups(model) if (site := narrowing(model, group)[1])]
+
+
+def filter_sites(model: Structure) -> list[Site]:
+    """Each layer by itself, for where a shortcut revives the channels of its dead filters."""
+    groups = (lone_group(model, step) for step, zeros in model.zeros.items() if zeros.dead_filters.any())
+    return [site for group in groups if group and (site := narrowing(model, group)[1])]
+
+
+def narrowing(model: Structure, group: ChannelGroup) -> tuple[int, Site | None]:
+    """The number of idle channels, and the site if they free a whole vector."""
+    if not (group.users or group.exits):
+        return 0, None
+    levels = constant_levels(model, group)
+    kept = needed_channels(model, group, levels)
+    idle = int(np.count_nonzero(~kept))
+    for user in group.users:
+        if (channel := stand_in(levels[user.proto.input[0]])) is not None:
+            kept[channel] = True
+    # A ragged width can cost more than the channels that it saves.
+    width = round_up(max(int(np.count_nonzero(kept)), 1), model.lanes)
+    kept[np.flatnonzero(~kept)[: width - np.count_nonzero(kept)]] = True
+    if kept.all():
+        return idle, None
+    return idle, Site(group.steps, partial(narrow, group=group, kept=kept, levels=levels))

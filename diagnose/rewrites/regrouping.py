@@ -1,0 +1,64 @@
+"""Reshapes grouped and depthwise convolutions to suit vector kernels."""
+
+from functools import partial
+
+import numpy as np
+
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.rewrites.editor import Editor, Site
+from layerlag.diagnose.rewrites.mixers import WEIGHT
+from layerlag.diagnose.rewrites.structure import Structure
+
+
+def sites(model: Structure) -> list[Site]:
+    return [Site([step], partial(_regroup, step=step)) for step in model.mixers if changes(model, step)]
+
+
+def changes(model: Structure, step: Step) -> list[str]:
+    """What would put the layer on a fast path."""
+    groups = model.mixers[step].groups
+    filters, inputs, *kernel = model.shape(step.proto.input[WEIGHT])
+    needs = {
+        "repeat": inputs == 1 and filters > groups,
+        "merge": inputs > 1 and (inputs % model.lanes or filters // groups % model.lanes),
+        "lift": len(kernel) == 1,
+    }
+    return [change for change, needed in needs.items() if needed and groups > 1]
+
+
+def _regroup(editor: Editor, step: Step) -> None:
+    needed, groups = changes(editor.model, step), editor.model.mixers[step].groups
+    if "repeat" in needed:
+        filters = editor.model.shape(step.proto.input[WEIGHT])[0]
+        editor.ahead(step, "Gather", np.arange(groups, dtype=np.int64).repeat(filters // groups), axis=1)
+        editor.set_attribute(step, "group", filters)
+    if "merge" in needed:
+        _merge_groups(editor, step, groups)
+    if "lift" in needed:
+        _lift(editor, step)
+
+
+def _merge_groups(editor: Editor, step: Step, groups: int) -> None:
+    filters, inputs, *_ = editor.model.shape(step.proto.input[WEIGHT])
+    lanes, outputs = editor.model.lanes, filters // groups
+    fitting = (n for n in range(2, groups) if not (groups % n or n * inputs % lanes or n * outputs % lanes))
+    factor = next(fitting, groups)
+
+    def block_diagonal(weight: np.ndarray) -> np.ndarray:
+        merged = np.zeros((filters, factor, *weight.shape[1:]), weight.dtype)
+        merged[np.arange(filters), np.arange(filters) // outputs % factor] = weight
+        return merged.reshape(filters, factor * inputs, *weight.shape[2:])
+
+    editor.transform(step, WEIGHT, block_diagonal)
+    editor.set_attribute(step, "group", groups // factor)
+
+
+def _lift(editor: Editor, step: Step) -> None:
+    editor.ahead(step, "Reshape", np.array([0, 0, 1, -1], np.int64))
+    editor.transform(step, WEIGHT, lambda weight: weight[:, :, None])
+    for name in ("dilations", "kernel_shape", "strides"):
+        if values := step.attribute(name):
+            editor.set_attribute(step, name, [1, *values])
+    if pads := step.attribute("pads"):
+        editor.set_attribute(step, "pads", [0, pads[0], 0, pads[1]])
+    editor.after(step, "Reshape", editor.divert(step), np.array([0, 0, -1], np.int64), output=step.writes[0])

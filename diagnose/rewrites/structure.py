@@ -1,0 +1,92 @@
+"""All that a rewrite knows of a graph: its steps, what flows between them, and its constants."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+
+from layerlag.diagnose.execution.plan import Plan, make_plan
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.execution.walk import calls
+from layerlag.diagnose.model.graph import Graph
+from layerlag.diagnose.model.values import Feeds, InputSpec, Shape
+from layerlag.diagnose.rewrites.mixers import BIAS, WEIGHT, Mixer, mixer
+from layerlag.diagnose.rewrites.zeros import WeightZeros, weight_zeros
+
+
+class Structure:
+    def __init__(self, plan: Plan, values: Mapping[str, InputSpec], lanes: int) -> None:
+        self.plan, self.values, self.lanes = plan, values, lanes
+        self._readers = defaultdict[str, list[Step]](list)
+        for step in plan.steps:
+            for name in step.activations:
+                self._readers[name].append(step)
+
+    @cached_property
+    def mixers(self) -> dict[Step, Mixer]:
+        return {step: form for step in self.plan.steps if (form := self._mixer(step))}
+
+    @cached_property
+    def zeros(self) -> dict[Step, WeightZeros]:
+        return {
+            step: weight_zeros(form.filters_first(self.constant(step.proto.input[WEIGHT])), form.groups)
+            for step, form in self.mixers.items()
+        }
+
+    @cached_property
+    def hidden_values(self) -> set[str]:
+        """The values that a later mixer depends on. The task sets the widths of the others."""
+        hidden: set[str] = set()
+        for step in reversed(self.plan.steps):
+            if step in self.mixers or not hidden.isdisjoint(step.writes):
+                hidden.update(step.activations)
+        return hidden
+
+    def readers(self, value: str) -> list[Step]:
+        return self._readers.get(value, [])
+
+    def only_reader(self, value: str) -> Step | None:
+        """The step that reads `value`, if no other does and it is no output of the model."""
+        readers = self.readers(value)
+        return readers[0] if len(readers) == 1 and value not in self.plan.graph.outputs else None
+
+    def shape(self, value: str) -> Shape:
+        """Empty for a value that is no tensor."""
+        return tuple(length or 0 for length in self._spec(value).shape or ())
+
+    def dtype(self, value: str) -> np.dtype:
+        return self._spec(value).dtype
+
+    def constant(self, name: str) -> np.ndarray:
+        return self.plan.constants.value(name)
+
+    def bias(self, step: Step) -> np.ndarray:
+        """A mixer's, with one value for each filter."""
+        names = [name for name in step.proto.input[BIAS:] if name]
+        return self.constant(names[0]).ravel() if names else np.zeros(len(self.zeros[step].dead_filters))
+
+    def _spec(self, value: str) -> InputSpec:
+        if value in self.plan.constants:
+            return self.plan.constants.spec(value)
+        return self.values.get(value) or InputSpec(value, np.dtype(object), None)
+
+    def _mixer(self, step: Step) -> Mixer | None:
+        inputs = step.proto.input
+        form = mixer(step, self.shape(inputs[WEIGHT])) if len(inputs) > WEIGHT else None
+        if not (form and self.dtype(inputs[WEIGHT]).kind == "f" and math.prod(self.shape(step.writes[0]))):
+            return None
+        filters = self.shape(inputs[WEIGHT])[form.filter_axis]
+        biases = [self.shape(name) for name in inputs[BIAS:] if name]
+        return form if all(shape in ((filters,), (1, filters)) for shape in biases) else None
+
+
+def structure_of(graph: Graph, feeds: Feeds, lanes: int) -> Structure:
+    """Runs the graph once, layer by layer, since shape inference gives up on many real ones."""
+    plan = make_plan(graph, folds=False)
+    values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
+    for call in calls(plan, feeds, "Finding the shapes"):
+        arrays = {name: value for name, value in call.outputs.items() if isinstance(value, np.ndarray)}
+        values |= {name: InputSpec(name, value.dtype, value.shape) for name, value in arrays.items()}
+    return Structure(plan, values, lanes)
