@@ -58,7 +58,7 @@ class Editor:
         self._node(step).attributes[name] = ir().convenience.convert_attribute(name, value)
 
     def replace(self, step: Step, op_type: str, *inputs: Operand) -> None:
-        """Another operator, with no attributes, for these first inputs."""
+        """Another operator, with these inputs and no attributes."""
         node = self._node(step)
         node.op_type = op_type
         node.attributes.clear()

@@ -95,6 +95,5 @@ def _between_layers(nodes: Sequence[EngineNode]) -> list[EngineNode]:
     """Every model converts its inputs and outputs once, and no change to its layers avoids that."""
     entering = [index for index, node in enumerate(nodes) if node.op_type == "ReorderInput"]
     leaving = [index for index, node in enumerate(nodes) if node.op_type == "ReorderOutput"]
-    if not entering or not leaving:
-        return []
-    return [nodes[index] for index in sorted(entering + leaving) if leaving[0] <= index <= entering[-1]]
+    indices = sorted(entering + leaving) if entering and leaving else []
+    return [nodes[index] for index in indices if leaving[0] <= index <= entering[-1]]

@@ -75,8 +75,7 @@ def _unaligned_channels(model: Profiled, ragged: Sequence[ChannelGroup]) -> Iter
     steps = [step for group in ragged for step in group.steps if step in model.mixers]
     layers, widths = model.costliest_first(steps), sorted({group.width for group in ragged})
     listed = ", ".join(map(str, widths[:5])) + (" and more" if widths[5:] else "")
-    lanes, seconds = model.lanes, model.seconds_in(steps)
-    cost = model.cost(seconds)
+    lanes, cost = model.lanes, model.cost(seconds := model.seconds_in(steps))
     observation = f"Channel counts of {listed} miss this CPU's {lanes} lanes in {named(layers)} ({cost})."
     change, sites = f"padding the channels to a multiple of {lanes}", [padding.site(model, g) for g in ragged]
     fix = f"Round those widths up to a multiple of {lanes}, with zero weights on the new channels."
