@@ -17,9 +17,10 @@ test: .venv/.development
 lint: .venv/.development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@# mypy finds the packages only under their import names.
+	@# mypy and import-linter find the packages only under their import names.
 	@mkdir -p build/typing/layerlag && ln -sf ../../../kernels ../../../probes ../../../diagnose build/typing/layerlag/
 	MYPYPATH=build/typing $(BIN)/mypy -p layerlag.kernels -p layerlag.probes -p layerlag.diagnose
+	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache --no-logo
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from layerlag.diagnose.engines.kernels import as_convolution
 from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
+from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.execution.walk import Walk
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Shapes, load_samples
-from layerlag.diagnose.subnormals.worst_case import Subject
 from layerlag.kernels.conv.shape import ConvShape
 from layerlag.kernels.errors import LayerlagError
 

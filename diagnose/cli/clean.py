@@ -6,14 +6,12 @@ from typing import Annotated
 
 import typer
 
-from layerlag.diagnose import torch_module
 from layerlag.diagnose.cli import input_options as given
 from layerlag.diagnose.cli import output as out
 from layerlag.diagnose.cli import run_options as run
 from layerlag.diagnose.cli.module_option import ModuleOption, check_one_graph
-from layerlag.diagnose.commands.clean import clean_file
+from layerlag.diagnose.commands.clean import clean_model
 from layerlag.diagnose.execution.options import Options
-from layerlag.diagnose.formats.source import FileSource
 from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
 from layerlag.diagnose.subnormals.cure.changes import DEFAULT_TOLERANCE
 from layerlag.kernels.errors import LayerlagError
@@ -59,11 +57,7 @@ def command(
     output = out.Output(as_json, everything, html, trace)
     output.check(model, destination, graph, target, *options.files_read())
     with out.showing_progress():
-        request = destination, options, threshold, tolerance, force
-        if module is None:
-            report = clean_file(FileSource(model, graph), *request)
-        else:
-            report = torch_module.clean_stored_module(module, model, *request)
+        report = clean_model(model, graph, destination, options, threshold, tolerance, force, module)
     output.check(*report.companions)  # their names are known only now
     output.emit(report)
     out.exit_on(report, fail_on)

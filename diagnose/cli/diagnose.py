@@ -5,14 +5,12 @@ from typing import Annotated
 
 import typer
 
-from layerlag.diagnose import torch_module
 from layerlag.diagnose.cli import input_options as given
 from layerlag.diagnose.cli import output as out
 from layerlag.diagnose.cli import run_options as run
 from layerlag.diagnose.cli.module_option import ModuleOption, check_one_graph
-from layerlag.diagnose.commands.diagnose import diagnose_source
+from layerlag.diagnose.commands.diagnose import diagnose_model
 from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options
-from layerlag.diagnose.formats.source import FileSource
 from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
 
 
@@ -58,9 +56,6 @@ def command(
     output = out.Output(as_json, everything, html, trace)
     output.check(model, graph, target, *options.files_read())
     with out.showing_progress():
-        if module is None:
-            report = diagnose_source(FileSource(model, graph), options)
-        else:
-            report = torch_module.diagnose_stored_module(module, model, options)
+        report = diagnose_model(model, graph, options, module)
     output.emit(report)
     run.exit_on_diagnosis(report, fail_on, allow_partial)

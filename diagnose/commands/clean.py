@@ -7,14 +7,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from layerlag.diagnose.base.scratch import scratch_folder
 from layerlag.diagnose.base.staging import check_destination, publish, staging
 from layerlag.diagnose.base.wording import counted
-from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
-from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.commands.opening import Opened, is_module, opening
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
 from layerlag.diagnose.execution.options import Options, check_magnitude
 from layerlag.diagnose.execution.proof.outputs import ESTIMATE_SLACK, Proof
 from layerlag.diagnose.formats import open_checkpoint, write_cleaned
-from layerlag.diagnose.formats.source import FileSource, Source, file_source, is_module
+from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
 from layerlag.diagnose.model.network import Model
 from layerlag.diagnose.report.base import Finding
@@ -60,62 +61,69 @@ def clean(
         target=resolve_target(target),
         allow_partial=allow_partial,
     )
-    if is_module(model):
-        from layerlag.diagnose.torch_module import clean_module
-
-        check_limits(threshold, tolerance)
-        return clean_module(model, Path(output) if output else None, options, threshold, tolerance, force)
-    if not isinstance(output, str | PathLike):
+    if not isinstance(output, str | PathLike) and not is_module(model):
         raise LayerlagError("Name the new weights file: clean(model, output, inputs).")
-    return clean_file(file_source(model, graph), Path(output), options, threshold, tolerance, force)
+    return clean_model(model, graph, Path(output) if output else None, options, threshold, tolerance, force)
 
 
-def clean_file(
-    source: FileSource, output: Path, options: Options, threshold: float | None, tolerance: float, force: bool
-) -> Cleaning:
-    check_limits(threshold, tolerance)
-    model = source.open()
-    if model.network and model.network.seeded_weights:
-        raise LayerlagError(f"{source.name} is a graph with no weights to clean. Give the weights file.")
-    originals = [model.checkpoint.path, *model.checkpoint.companions, *options.files_read()]
-    check_destination(output, originals, force)
-    with staging(output) as staged:
-        if model.network is None:
-            files, report = _clean_weights(model, source.name, staged, output, threshold)
-        else:
-            request = source, options, threshold, staged, True, tolerance
-            cleaned = run_in_worker(DEFAULT_ENGINE, clean_in_worker, *request)
-            assert cleaned.proof
-            files, report = cleaned.files, judge(cleaned, cleaned.proof, tolerance, source.name, output)
-        publish(files, output, originals, force)
-    beside = [str(output.parent / file.relative_to(staged.parent)) for file in files[1:]]
-    notes = report.notes
-    if model.checkpoint.format == "mxnet" and beside and not re.fullmatch(r".*-\d{4,}\.params", output.name):
-        notes = [*notes, "MXNet's load_checkpoint looks for a name like PREFIX-0000.params."]
-    return replace(report, companions=beside, notes=notes)
-
-
-def check_limits(threshold: float | None, tolerance: float) -> None:
-    check_magnitude("--tolerance", tolerance)
-    check_magnitude("--threshold", threshold or 0)
-
-
-def clean_in_worker(
-    source: Source,
+def clean_model(
+    model: Any,
+    graph: str | PathLike[str] | None,
+    output: Path | None,
     options: Options,
     threshold: float | None,
-    out: Path,
-    prove: bool = True,
-    tolerance: float = DEFAULT_TOLERANCE,
-) -> Cleaned:
-    # The analysis imports onnxruntime, which the caller's process must not.
-    from layerlag.diagnose.subnormals.cure.search import clean_into
+    tolerance: float,
+    force: bool,
+    factory: str | None = None,
+) -> Cleaning:
+    """Check, stage, prove and publish. With no `output`, a module is changed in place."""
+    check_magnitude("--tolerance", tolerance)
+    check_magnitude("--threshold", threshold or 0)
+    with opening(model, graph, factory, options) as opened:
+        if output is None:
+            return _proven(opened, opened.source.open(), None, threshold, tolerance)[1]
+        stored = opened.source.open()
+        originals = [stored.checkpoint.path, *stored.checkpoint.companions, *opened.files]
+        check_destination(output, originals, force)
+        with staging(output) as staged:
+            files, report = _proven(opened, stored, staged, threshold, tolerance)
+            publish(files, output, originals, force)
+    beside = [str(output.parent / file.relative_to(staged.parent)) for file in files[1:]]
+    notes = report.notes
+    if stored.checkpoint.format == "mxnet" and beside and not re.fullmatch(r".*-\d{4,}\.params", output.name):
+        notes = [*notes, "MXNet's load_checkpoint looks for a name like PREFIX-0000.params."]
+    return replace(report, output=str(output), companions=beside, notes=notes)
 
-    return clean_into(source, options, threshold, out, prove, tolerance)
+
+def _proven(
+    opened: Opened, model: Model, staged: Path | None, threshold: float | None, tolerance: float
+) -> tuple[list[Path], Cleaning]:
+    """The staged files. Raises LayerlagError, and changes nothing, where the outputs move."""
+    source = opened.source
+    if model.network and model.network.seeded_weights:
+        raise LayerlagError(f"{source.name} is a graph with no weights to clean. Give the weights file.")
+    if staged and not model.network:
+        return _clean_weights(model, source.name, staged, threshold)
+    with scratch_folder() as folder:
+        copy = staged if staged and not opened.save else folder / model.checkpoint.path.name
+        cleaned = call_in_engine(DEFAULT_ENGINE, _clean, source, opened.options, threshold, copy, tolerance)
+    report = _judge(cleaned, tolerance, source.name)
+    if not opened.save:
+        return cleaned.files, report
+    files = opened.save({change.tensor: change.threshold for change in report.changes}, staged)
+    changes = [replace(c, tensor=opened.saved_names.get(c.tensor, c.tensor)) for c in report.changes]
+    return files, replace(report, changes=changes)
 
 
-def judge(cleaned: Cleaned, proof: Proof, tolerance: float, model: str, output: Path | None) -> Cleaning:
+def _clean(source: Source, options: Options, threshold: float | None, out: Path, tolerance: float) -> Cleaned:
+    from layerlag.diagnose.subnormals.cure.search import clean_into  # imports onnxruntime
+
+    return clean_into(source, options, threshold, out, tolerance)
+
+
+def _judge(cleaned: Cleaned, tolerance: float, model: str) -> Cleaning:
     """The report of a cleaning whose outputs are within the tolerance. Raises LayerlagError for any other."""
+    proof = cleaned.proof
     if cleaned.changes and proof.max_output_change > tolerance:
         raise LayerlagError(_failure(cleaned.changes, proof, tolerance, model))
     outputs = "are bit-identical" if proof.bit_identical else f"move by at most {proof.max_output_change:.2g}"
@@ -136,11 +144,11 @@ def judge(cleaned: Cleaned, proof: Proof, tolerance: float, model: str, output: 
     )
     return Cleaning(
         model=model,
-        output=str(output) if output else None,
+        output=None,
         changes=cleaned.changes,
         findings=[*cleaned.findings, *_withheld_finding(cleaned.withheld)],
         withheld=cleaned.withheld,
-        proven=_proven(proof, tolerance) if cleaned.changes else [],
+        proven=_what_was_shown(proof, tolerance) if cleaned.changes else [],
         notes=cleaned.notes,
         summary=CleanSummary(
             verdict=verdict,
@@ -153,7 +161,7 @@ def judge(cleaned: Cleaned, proof: Proof, tolerance: float, model: str, output: 
     )
 
 
-def _proven(proof: Proof, tolerance: float) -> list[str]:
+def _what_was_shown(proof: Proof, tolerance: float) -> list[str]:
     return [
         f"Run: on {counted(proof.inputs, 'input')}, no output element moved by more "
         f"than {tolerance:g} of its size.",
@@ -189,7 +197,7 @@ def _failure(changes: list[Change], proof: Proof, tolerance: float, model: str) 
 
 
 def _clean_weights(
-    model: Model, name: str, staged: Path, output: Path, threshold: float | None
+    model: Model, name: str, staged: Path, threshold: float | None
 ) -> tuple[list[Path], Cleaning]:
     """With no graph there is nothing to run, so only true subnormals go, unless the user says otherwise."""
     wanted = {
@@ -204,7 +212,7 @@ def _clean_weights(
     files = write_cleaned(model, thresholds, staged)
     if left := changes_made(open_checkpoint(staged), thresholds):
         raise LayerlagError(
-            f"{output} was not written: {left[0].tensor} still had small values when it was read back."
+            f"{staged.name} was not written: {left[0].tensor} still had small values when it was read back."
         )
     done = f"Zeroed {_extent(changes)}" if changes else "No value needed zeroing"
     summary = CleanSummary(
@@ -225,7 +233,7 @@ def _clean_weights(
     ]
     return files, Cleaning(
         model=name,
-        output=str(output),
+        output=None,
         changes=changes,
         summary=summary,
         notes=notes,

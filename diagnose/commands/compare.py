@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from os import PathLike
 
 from layerlag.diagnose.commands.diagnose import check_can_run
-from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, require
-from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
 from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options
 from layerlag.diagnose.formats.source import Source, file_source
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
@@ -47,11 +46,10 @@ def compare(
 
 def compare_sources(slow: Source, fast: Source, options: Options) -> Comparison:
     check_can_run(options)
-    return run_in_worker(DEFAULT_ENGINE, _compare, slow, fast, options, host_machine())
+    return call_in_engine(DEFAULT_ENGINE, _compare, slow, fast, options, host_machine())
 
 
 def _compare(slow: Source, fast: Source, options: Options, machine: Machine) -> Comparison:
     from layerlag.diagnose.commands.worker import comparison  # imports onnxruntime
 
-    require(options.engines)
     return comparison.compare_sources(slow, fast, options, machine)

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from layerlag.diagnose.base.wording import counted
-from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, require
-from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.commands.opening import opening
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
 from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options
-from layerlag.diagnose.formats.source import Source, file_source, is_module
+from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
 from layerlag.diagnose.report.diagnosis import UNSETTLED, Diagnosis
 from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
@@ -26,6 +26,7 @@ def diagnose(
     image: ImageOptions | None = None,
     target: str | PathLike[str] = DEFAULT_TARGET,
     engines: Sequence[str] = (),
+    deploy: str | None = None,
     threshold: float = DEFAULT_THRESHOLD,
     exact: bool = False,
     thorough: bool = False,
@@ -43,6 +44,7 @@ def diagnose(
         image=image or ImageOptions(),
         target=resolve_target(target),
         engines=engines,
+        deploy=deploy,
         threshold=threshold,
         exact=exact,
         thorough=thorough,
@@ -52,17 +54,12 @@ def diagnose(
     return diagnose_model(model, graph, options)
 
 
-def diagnose_model(model: Any, graph: str | PathLike[str] | None, options: Options) -> Diagnosis:
-    if is_module(model):
-        from layerlag.diagnose.torch_module import diagnose_module
-
-        return diagnose_module(model, options)
-    return diagnose_source(file_source(model, graph), options)
-
-
-def diagnose_source(source: Source, options: Options) -> Diagnosis:
+def diagnose_model(
+    model: Any, graph: str | PathLike[str] | None, options: Options, factory: str | None = None
+) -> Diagnosis:
     check_can_run(options)
-    return run_in_worker(DEFAULT_ENGINE, _diagnose, source, options, host_machine())
+    with opening(model, graph, factory, options) as opened:
+        return call_in_engine(DEFAULT_ENGINE, _diagnose, opened.source, opened.options, host_machine())
 
 
 def check_can_run(options: Options) -> None:
@@ -85,13 +82,9 @@ def check_can_run(options: Options) -> None:
 
 
 def _diagnose(source: Source, options: Options, machine: Machine) -> Diagnosis:
-    # The analysis imports onnxruntime, which the caller's process must not.
-    from layerlag.diagnose.commands.worker.diagnosis import diagnose_study
-    from layerlag.diagnose.subnormals.worst_case import Subject, study
+    from layerlag.diagnose.commands.worker.diagnosis import diagnose_source  # imports onnxruntime
 
-    require(options.engines)
-    subject = Subject(source)
-    return diagnose_study(study(subject, subject.samples(options), options.target.lanes), options, machine)
+    return diagnose_source(source, options, machine)
 
 
 def require_complete(report: Diagnosis, override: str) -> None:

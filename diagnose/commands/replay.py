@@ -1,7 +1,6 @@
 """`replay`: one convolution from saved tensors, as it is, flushed and clamped."""
 
-from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
-from layerlag.diagnose.engines.worker import run_in_worker
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.report.diagnosis import ReplayReport
 from layerlag.probes.machine import Machine, host_machine
@@ -11,7 +10,7 @@ def replay(
     weight: str, activation: str, stride: int, pad: int, groups: int, options: Options
 ) -> ReplayReport:
     """`weight` and `activation` are FILE[:KEY]."""
-    return run_in_worker(
+    return call_in_engine(
         DEFAULT_ENGINE, _replay, weight, activation, stride, pad, groups, options, host_machine()
     )
 

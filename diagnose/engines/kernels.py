@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from layerlag.diagnose.engines.padding import explicit_pads
-from layerlag.diagnose.engines.protocol import CannotRun, LayerCase, Runner
+from layerlag.diagnose.engines.protocol import CannotRun, Engine, LayerCase, Runner
 from layerlag.kernels import gpu
 from layerlag.kernels.conv import registry
 from layerlag.kernels.conv.compiled import cpu_label
@@ -18,7 +18,7 @@ from layerlag.kernels.isa import active_isa
 
 
 @dataclass(frozen=True)
-class KernelEngine:
+class KernelEngine(Engine):
     backend: str
 
     def device(self) -> str:

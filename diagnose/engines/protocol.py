@@ -1,12 +1,16 @@
-"""What an engine offers. Each engine's module has an `ENGINE`, and loads only in that engine's worker."""
+"""What an engine offers. Its module has an `ENGINE`, and leaves an optional library to its methods."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, runtime_checkable
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
 
+from layerlag.diagnose.formats.source import Source
+from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.network import Model
 from layerlag.diagnose.model.values import Feeds
 from layerlag.kernels.floatbits import clamp
@@ -14,7 +18,7 @@ from layerlag.kernels.fpmode import Flags
 
 
 class CannotRun(Exception):
-    """The engine has no kernel for this layer. The message says what it lacks."""
+    """The engine refuses this layer, model or input. The message says why, as a clause."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,67 @@ class LayerCase:
         )
 
 
+@dataclass(frozen=True)
+class Job:
+    """A whole model to load, for inputs of the shapes of `feeds`."""
+
+    source: Source
+    feeds: Feeds
+    # The stored tensors to replace, each by itself with the values below its threshold made zero.
+    thresholds: Mapping[str, float] = field(default_factory=dict)
+    timed: bool = False  # whether its layers' times will be asked for
+    frugal: bool = False  # whether its activations are so large that memory matters more than speed
+    lowered: Graph | None = None  # what `graph` would otherwise make
+
+    @cached_property
+    def model(self) -> Model:
+        return self.source.open()
+
+    def tensor(self, name: str) -> np.ndarray:
+        """For an engine that loads the model's own format: a stored tensor's values, replaced or not."""
+        values = self.model.checkpoint.tensors[name].load()
+        return clamp(values, self.thresholds[name]) if name in self.thresholds else values
+
+    def graph(self) -> Graph:
+        """For any other: the model as ONNX, with its weights replaced."""
+        if self.lowered:
+            return self.lowered.cleaned(self.thresholds)
+        assert self.model.network
+        shapes = {name: value.shape for name, value in self.feeds.items()}
+        return self.model.network.lower(shapes).cleaned(self.thresholds)
+
+
+@dataclass(frozen=True)
+class EngineNode:
+    """A node of the graph that an engine really runs, and the layer that its time goes to."""
+
+    name: str
+    op_type: str
+    seconds: float
+    layer: str | None
+
+
+@dataclass(frozen=True)
+class Profile:
+    seconds: Mapping[str, float]  # for each layer that the engine runs by itself
+    fused_into: Mapping[str, str] = field(default_factory=dict)
+    nodes: Sequence[EngineNode] = ()
+
+
+class Instance:
+    """A loaded model. It computes on the calling thread, and so in that thread's floating-point mode."""
+
+    def infer(self, feeds: Feeds) -> Sequence[Any]:
+        """The outputs, with no NumPy arithmetic after the last kernel. Raises CannotRun."""
+        raise NotImplementedError
+
+    def observe(self, feeds: Feeds) -> None:
+        """One more run for `profile`, in an engine that can time its layers."""
+
+    def profile(self) -> Profile | None:
+        return None
+
+
 class Runner(Protocol):
     """A layer or model, ready to run on one thread in one FP mode. Several may exist side by side."""
 
@@ -57,20 +122,26 @@ class Runner(Protocol):
         """The flags that a run raises; None where the device has none."""
 
 
-class Engine(Protocol):
+class Engine:
+    """It has `load` to give a verdict, `prepare` to replay a layer, or both."""
+
+    # Python that turns on flush-to-zero in it, with any catch as a comment.
+    recipe = ""
+    # Whether it folds BatchNorm and scales into the weights before them.
+    folds = True
+    # Whether the simulated count follows its kernels. Any other engine is counted by the hardware.
+    simulated = False
+
     def device(self) -> str:
         """What it computes on. Raises LayerlagError, with the install command, where it is missing."""
+        raise NotImplementedError
 
     def on_gpu(self) -> bool:
-        """Whether that device is a real GPU."""
+        return False
+
+    def load(self, job: Job) -> AbstractContextManager[Instance]:
+        raise CannotRun("it runs only single layers")
 
     def prepare(self, case: LayerCase, flush: bool) -> Runner:
-        """Do all that a timing should not include. Raises CannotRun."""
-
-
-@runtime_checkable
-class ModelEngine(Protocol):
-    """An engine that also runs whole models of its own format."""
-
-    def prepare_model(self, model: Model, feeds: Feeds, flush: bool) -> Runner:
-        """Raises CannotRun."""
+        """Do all that a timing should not include."""
+        raise CannotRun("it runs only whole models")

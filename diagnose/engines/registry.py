@@ -1,8 +1,9 @@
 """The engines by name. To add one, write its module and add its line here."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
@@ -20,44 +21,47 @@ DEFAULT_ENGINE = "onnxruntime"
 
 
 @dataclass(frozen=True)
-class _Entry:
-    module: str
+class Entry:
+    module: str  # in this package, if it starts with a dot
     attribute: str = "ENGINE"
     library: str | None = None  # the optional package that it needs
     gpu: bool = False
 
 
 ENGINES = {
-    "onnxruntime": _Entry("onnxruntime.engine"),
-    "mxnet": _Entry("mxnet.engine", library="mxnet"),
-    "torch": _Entry("torch.engine", library="torch"),
-    "native": _Entry("kernels", "NATIVE"),
-    "im2col": _Entry("kernels", "IM2COL"),
-    "opencl": _Entry("kernels", "OPENCL", library="pyopencl", gpu=True),
-    "cuda": _Entry("kernels", "CUDA", library="cuda", gpu=True),
+    "onnxruntime": Entry(".onnxruntime.engine"),
+    "mxnet": Entry(".mxnet.engine", library="mxnet"),
+    "torch": Entry(".torch.engine", library="torch"),
+    "native": Entry(".kernels", "NATIVE"),
+    "im2col": Entry(".kernels", "IM2COL"),
+    "opencl": Entry(".kernels", "OPENCL", library="pyopencl", gpu=True),
+    "cuda": Entry(".kernels", "CUDA", library="cuda", gpu=True),
 }
 
 
 def load_engine(name: str) -> "Engine":
-    """Only for use in that engine's worker."""
-    return getattr(import_module(f"{__package__}.{ENGINES[name].module}"), ENGINES[name].attribute)
+    """Its traits can be read in any worker. It computes only in its own."""
+    return getattr(import_module(ENGINES[name].module, __package__), ENGINES[name].attribute)
 
 
 def call_in_engine(name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Call `function` in the engine's worker, which may be this process."""
-    return (
-        function(*args, **kwargs)
-        if current_worker() == name
-        else run_in_worker(name, function, *args, **kwargs)
-    )
+    if current_worker() == name:
+        return function(*args, **kwargs)
+    return run_in_worker(name, _with_engines, ENGINES, partial(function, *args, **kwargs))
 
 
-def check_names(names: Sequence[str]) -> None:
+def _with_engines(engines: Mapping[str, Entry], work: Callable[[], T]) -> T:
+    ENGINES.update(engines)  # the caller may know more than a fresh process does
+    return work()
+
+
+def check_names(names: Sequence[str], flag: str = "--engine") -> None:
     if isinstance(names, str):
         raise LayerlagError(f"`engines` takes a list of names, such as [{names!r}].")
     for name in names:
         if name not in ENGINES:
-            raise LayerlagError(f"--engine {name}: no such engine. Choose from {', '.join(ENGINES)}.")
+            raise LayerlagError(f"{flag} {name}: no such engine. Choose from {', '.join(ENGINES)}.")
 
 
 def require(names: Sequence[str]) -> None:

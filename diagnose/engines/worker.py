@@ -48,7 +48,7 @@ _NO_MEMORY = re.compile(
 )
 _workers: dict[tuple[int, str], "_Worker"] = {}
 _lock = threading.RLock()
-_serving: str | None = None
+_serving: tuple[str, Connection] | None = None
 
 
 def run_in_worker(engine: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -65,7 +65,15 @@ def run_in_worker(engine: str, function: Callable[P, T], /, *args: P.args, **kwa
 
 def current_worker() -> str | None:
     """The engine whose worker this process is."""
-    return _serving
+    return _serving[0] if _serving else None
+
+
+def call_in_caller(function: Callable[[], T]) -> T:
+    """From a worker, call a module-level function in the process that is waiting for it."""
+    if not _serving:
+        return function()
+    _serving[1].send(("call", (function, (), {})))
+    return _unpacked(_serving[1].recv())
 
 
 @atexit.register
@@ -107,16 +115,17 @@ class _Worker:
         try:
             # The environment may hold secrets, so it is kept out of the locals that a traceback shows.
             self._channel.send((function, args, kwargs, folder, dict(os.environ), scratch))
-            while (message := self._channel.recv())[0] == "progress":
-                progress.announce(*message[1])
+            while (message := self._channel.recv())[0] in ("progress", "call"):
+                if message[0] == "progress":
+                    progress.announce(*message[1])
+                else:
+                    self._channel.send(_outcome(*message[1]))
         except (EOFError, OSError):  # a plain OSError where it died in the middle of a message
             raise LayerlagError(self._describe_crash(said)) from None
         except BaseException:
             self.stop()
             raise
-        if message[0] == "error":
-            raise message[1]
-        return message[1]
+        return _unpacked(message)
 
     def stop(self) -> None:
         self._process.kill()
@@ -150,23 +159,33 @@ def means_no_memory(message: str) -> bool:
 def serve(engine: str, descriptor: int) -> None:
     """The worker's main function."""
     global _serving
-    _serving = engine
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     channel = Connection(descriptor)
+    _serving = engine, channel
     reporting = progress.listening(lambda *update: channel.send(("progress", update)))
     with reporting, contextlib.suppress(EOFError, ConnectionError):
         while True:
             function, args, kwargs, folder, environment, tempfile.tempdir = channel.recv()
-            try:
-                os.chdir(folder)
-                os.environ.clear()
-                os.environ.update({**environment, **_SETTINGS})
-                set_flush(Flush.OFF)
-                channel.send(("result", function(*args, **kwargs)))
-            except Exception as error:
-                channel.send(("error", _portable(error)))
-            del args, kwargs
+            os.environ.clear()
+            os.environ.update({**environment, **_SETTINGS})
+            set_flush(Flush.OFF)
+            moved = _outcome(os.chdir, (folder,), {})
+            channel.send(_outcome(function, args, kwargs) if moved[0] == "result" else moved)
+            del function, args, kwargs
+
+
+def _outcome(function: Callable, args: tuple, kwargs: dict) -> tuple[str, Any]:
+    try:
+        return "result", function(*args, **kwargs)
+    except Exception as error:
+        return "error", _portable(error)
+
+
+def _unpacked(outcome: tuple[str, Any]) -> Any:
+    if outcome[0] == "error":
+        raise outcome[1]
+    return outcome[1]
 
 
 def _exit_with_parent() -> None:
@@ -178,7 +197,7 @@ def _exit_with_parent() -> None:
 
 def _portable(error: Exception) -> Exception:
     """An error that the parent can unpickle without importing the engine."""
-    if isinstance(error, LayerlagError | OSError):
+    if isinstance(error, OSError) or type(error).__module__.startswith("layerlag."):
         return error
     if isinstance(error, MemoryError) or means_no_memory(str(error)):
         return MemoryError()

@@ -10,10 +10,17 @@ from onnx import helper, numpy_helper
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.executor import Executor, NodeFailed
 from layerlag.diagnose.execution.plan import make_plan
-from layerlag.diagnose.execution.steps import attribute, standard_op
 from layerlag.diagnose.execution.tiles.splitting import tiled
 from layerlag.diagnose.execution.walk import Walk
-from layerlag.diagnose.model.graph import Constant, Graph, Lineage, Node, rename_values
+from layerlag.diagnose.model.graph import (
+    Constant,
+    Graph,
+    Lineage,
+    Node,
+    attribute,
+    rename_values,
+    standard_op,
+)
 from layerlag.diagnose.model.values import Feeds
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.executor import NodeFailed, Value
-from layerlag.diagnose.execution.heap import is_tight
+from layerlag.diagnose.execution.memory import is_tight
 from layerlag.diagnose.model.graph import Constant
 from layerlag.diagnose.model.values import InputSpec, Shape
 from layerlag.kernels.counting import holds_below

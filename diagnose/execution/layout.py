@@ -4,8 +4,9 @@ from collections import Counter
 from typing import NamedTuple
 
 from layerlag.diagnose.execution.plan import Plan
-from layerlag.diagnose.execution.steps import Step, standard_op
+from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.model import operators
+from layerlag.diagnose.model.graph import standard_op
 
 _NARROWEST_BLOCK = 8  # the layout exists for AVX2 and AVX-512
 _CHANNEL_ALIGNMENT = 4

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from layerlag.diagnose.engines.registry import check_names
-from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes, input_files
+from layerlag.diagnose.inputs import ImageOptions, Shapes, input_files
 from layerlag.diagnose.inputs.caller import Caller, observe_caller
 from layerlag.diagnose.report.targets import BUILT_IN, DEFAULT_TARGET, Target
 from layerlag.kernels.errors import LayerlagError
-from layerlag.probes.trap.tally import TrapCount
 
 # The square root of the smallest normal float32: a product of two larger values cannot underflow.
 DEFAULT_THRESHOLD = 1.08e-19
@@ -22,14 +21,14 @@ PROBLEM_SLOWDOWN = 1.10
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    inputs: Inputs = None
+    inputs: Any = None  # `Inputs`, or the `Samples` made of them
     shape: Shapes = None
     image: ImageOptions = field(default_factory=ImageOptions)
     target: Target = BUILT_IN[DEFAULT_TARGET]
     engines: Sequence[str] = ()  # beside the ones that are always used
+    deploy: str | None = None  # the engine that gives the verdict, if not the model's own
     threshold: float = DEFAULT_THRESHOLD
     exact: bool = False
-    exact_counts: Sequence[TrapCount] = ()  # for each input, where the caller has counted in its own engine
     thorough: bool = False
     export: Path | None = None  # the folder for a reproducer
     export_layer: str | None = None  # the worst one, by default
@@ -39,8 +38,14 @@ class Options:
 
     def __post_init__(self) -> None:
         check_names(self.engines)
+        check_names([self.deploy] if self.deploy else [], "--deploy")
         check_magnitude("--threshold", self.threshold)
         object.__setattr__(self, "caller", observe_caller(self.inputs))
+
+    @property
+    def all_engines(self) -> list[str]:
+        """Those that were asked for by name."""
+        return [*self.engines, *filter(None, [self.deploy])]
 
     def input_paths(self) -> list[Path]:
         return [Path(item) for item in _listed(self.inputs) if isinstance(item, str | os.PathLike)]

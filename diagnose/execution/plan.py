@@ -1,6 +1,6 @@
 """A graph as an engine would run it: constants computed ahead, and BatchNorm folded."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -10,9 +10,10 @@ from layerlag.diagnose.engines.protocol import LayerCase
 from layerlag.diagnose.execution.constants import Constants
 from layerlag.diagnose.execution.executor import Executor, Value
 from layerlag.diagnose.execution.folding import fold
-from layerlag.diagnose.execution.steps import Call, Step, standard_op
+from layerlag.diagnose.execution.steps import Call, Step
 from layerlag.diagnose.model import operators
-from layerlag.diagnose.model.graph import Graph, Node, values_read
+from layerlag.diagnose.model.graph import Graph, Lineage, Node, standard_op, values_read
+from layerlag.diagnose.model.values import Skipped
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,29 @@ def make_plan(graph: Graph, folds: bool = True, executor: Executor | None = None
         for name in filter(None, node.proto.output):
             constants.derive(name, reads, partial(_evaluate, executor, node, name))
     return Plan(graph, fold(steps, graph, constants) if folds else steps, constants, executor, folds)
+
+
+def without(plan: Plan, failures: Mapping[Step, str]) -> Plan:
+    """The part that runs. The others are listed as skipped, each with its reason."""
+    ran = [step for step in plan.steps if step not in failures]
+    skipped: dict[str, Skipped] = {}
+    for step, reason in failures.items():
+        for layer in (node.layer for node in (step.node, *step.folded)):
+            first = skipped.get(layer, Skipped(layer, reason, has_weights=False))  # a layer may be many steps
+            skipped[layer] = replace(first, has_weights=first.has_weights or _has_weights(plan, step))
+    made, read = [name for step in ran for name in step.writes], {name for step in ran for name in step.reads}
+    outputs = [name for name in made if name in plan.graph.outputs or name not in read]
+    nodes = Lineage(plan.graph.nodes).making(outputs)
+    graph = replace(
+        plan.graph, nodes=nodes, outputs=outputs, skipped=[*plan.graph.skipped, *skipped.values()]
+    )
+    unseen = frozenset(tensor for step in failures for tensor in plan.tensors(step))
+    return replace(plan, graph=graph, steps=ran, unseen=unseen)
+
+
+def _has_weights(plan: Plan, step: Step) -> bool:
+    specs = [plan.constants.spec(name) for name in step.constants if plan.constants.sources(name)]
+    return any(spec.shape != () and spec.dtype not in (np.int64, np.bool_) for spec in specs)
 
 
 def _evaluate(executor: Executor, node: Node, output: str, *values: Value) -> Value:

@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from layerlag.diagnose.execution.executor import Executor, Value
-from layerlag.diagnose.model.graph import Node, values_read
+from layerlag.diagnose.model.graph import Node, attribute, standard_op, values_read
 from layerlag.kernels.fpmode import Flags
-from layerlag.kernels.text import decode
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,16 +73,3 @@ class Call:
     def arrays(self) -> list[np.ndarray]:
         """Every tensor that it reads or writes."""
         return [v for v in (*self.values.values(), *self.outputs.values()) if isinstance(v, np.ndarray)]
-
-
-def standard_op(node: onnx.NodeProto) -> str:
-    """The operator's name, with its domain in front unless it is ONNX's own."""
-    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-
-
-def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
-    for entry in node.attribute:
-        if entry.name == name:
-            value = helper.get_attribute_value(entry)
-            return decode(value) if isinstance(value, bytes) else value
-    return default

@@ -15,7 +15,7 @@ from layerlag.diagnose.base.progress import tracked
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.constants import Thresholds
 from layerlag.diagnose.execution.executor import NodeFailed, Result, Value
-from layerlag.diagnose.execution.heap import trim_heap
+from layerlag.diagnose.execution.memory import trim_heap
 from layerlag.diagnose.execution.plan import Plan
 from layerlag.diagnose.execution.steps import Call, Step
 from layerlag.diagnose.model.values import Feeds

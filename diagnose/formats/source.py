@@ -1,11 +1,13 @@
 """Where a model comes from, in a form that can be sent to a worker process."""
 
-import sys
+import re
+import shlex
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Protocol
 
+from layerlag.diagnose.formats.opening import open_model
 from layerlag.diagnose.model.network import Model
 from layerlag.kernels.errors import LayerlagError
 
@@ -16,34 +18,46 @@ class Source(Protocol):
         """What a report calls the model."""
 
     @property
-    def folds(self) -> bool:
-        """Whether its default engine folds BatchNorm and scales into the weights."""
+    def engine(self) -> str | None:
+        """The engine that gives the verdict unless another is named, where that isn't the default one."""
+
+    @property
+    def is_live(self) -> bool:
+        """Whether that engine runs an object in the caller's process."""
 
     def open(self) -> Model: ...
 
     def with_weights(self, path: Path) -> "Source":
         """The same model, as `formats.write_cleaned` wrote it to `path`."""
 
+    def clean_command(self, weights: Path, flags: str) -> str:
+        """How to clean it. `flags` give the inputs."""
+
 
 @dataclass(frozen=True)
 class FileSource:
     path: Path
     graph: Path | None = None
-    folds: bool = True
+    engine = None
+    is_live = False
 
     @property
     def name(self) -> str:
         return str(self.path)
 
     def open(self) -> Model:
-        from layerlag.diagnose.formats import open_model
-
         return open_model(self.path, self.graph)
 
     def with_weights(self, path: Path) -> "FileSource":
         model = self.open()
         graph = model.network.path if model.network else model.checkpoint.path
         return FileSource(path, None if graph == model.checkpoint.path else graph)
+
+    def clean_command(self, weights: Path, flags: str) -> str:
+        # MXNet finds a checkpoint by the epoch at the end of its name.
+        name = re.sub(r"(-\d{4,})?$", r"-clean\g<0>", weights.stem, count=1) + weights.suffix
+        graph = ["--graph", str(self.graph)] if self.graph else []
+        return f"{shlex.join(['layerlag', 'clean', str(self.path), '-o', name, *graph])} {flags}".strip()
 
 
 def file_source(model: object, graph: str | PathLike[str] | None) -> FileSource:
@@ -54,8 +68,3 @@ def file_source(model: object, graph: str | PathLike[str] | None) -> FileSource:
             "clean and assert_fast also take a torch.nn.Module."
         )
     return FileSource(Path(model), Path(graph) if graph else None)
-
-
-def is_module(model: object) -> bool:
-    """Whether this is a live torch module. Never imports torch."""
-    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,6 +12,8 @@ from onnx import helper, numpy_helper
 
 from layerlag.diagnose.model.checkpoint import Tensor
 from layerlag.diagnose.model.values import InputSpec, Shape, Skipped
+from layerlag.kernels.floatbits import clamp
+from layerlag.kernels.text import decode
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,21 @@ class Graph:
     # The constants that the file also lists as inputs. An engine can neither fold nor rearrange those.
     overridable: frozenset[str] = frozenset()
 
+    def cleaned(self, thresholds: Mapping[str, float]) -> "Graph":
+        """With the values of each named stored tensor that are below its threshold made zero."""
+        changed = {
+            name: Constant(
+                partial(_clamped, item.load, thresholds[item.tensor]), item.tensor, shape=item.shape
+            )
+            for name, item in self.constants.items()
+            if item.tensor and item.tensor in thresholds
+        }
+        return replace(self, constants={**self.constants, **changed})
+
+
+def _clamped(load: Callable[[], np.ndarray], threshold: float) -> np.ndarray:
+    return clamp(load(), threshold)
+
 
 class Lineage:
     """Which nodes a value comes from."""
@@ -97,11 +115,24 @@ def reshaped(load: Callable[[], np.ndarray], shape: Shape) -> np.ndarray:
     return load().reshape(shape)
 
 
+def standard_op(node: onnx.NodeProto) -> str:
+    """The operator's name, with its domain in front unless it is ONNX's own."""
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
+    for entry in node.attribute:
+        if entry.name == name:
+            value = helper.get_attribute_value(entry)
+            return decode(value) if isinstance(value, bytes) else value
+    return default
+
+
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
+    for entry in node.attribute:
+        if entry.HasField("g"):
+            yield entry.g
+        yield from entry.graphs
 
 
 def values_read(node: onnx.NodeProto) -> list[str]:

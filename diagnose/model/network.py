@@ -22,6 +22,8 @@ class Network:
     lower: Callable[[Mapping[str, Shape]], "Graph"]
     # True where the file has no weights, and the graph's constants are seeded random ones.
     seeded_weights: bool = False
+    # The engine of the framework that wrote it, where that isn't the default one.
+    engine: str | None = None
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import onnx
 
 from layerlag.diagnose.execution.plan import Plan
-from layerlag.diagnose.execution.steps import attribute, standard_op
 from layerlag.diagnose.model import operators
-from layerlag.diagnose.model.graph import subgraphs
+from layerlag.diagnose.model.graph import attribute, standard_op, subgraphs
 from layerlag.kernels.counting import holds_below
 
 # The input at which zero is a pole.

@@ -1,28 +1,30 @@
-"""The real session has the last word: the hardware counts one run of it, and the layers' sum must agree."""
+"""The real engine has the last word: the hardware counts one run of it, and the layers' sum must agree."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from layerlag.diagnose.base.progress import announce
-from layerlag.diagnose.base.scratch import scratch_folder
 from layerlag.diagnose.base.wording import counted
-from layerlag.diagnose.engines.onnxruntime.engine import ENGINE, SessionRunner
-from layerlag.diagnose.engines.onnxruntime.sessions import Session, open_session, session_options, write_model
-from layerlag.diagnose.engines.protocol import CannotRun, Runner
+from layerlag.diagnose.engines.deployment import Deployment
+from layerlag.diagnose.engines.onnxruntime.engine import ENGINE
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.engines.runner import can_trap
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
 from layerlag.diagnose.execution.walk import calls
 from layerlag.diagnose.model import operators
-from layerlag.diagnose.model.graph import Graph
-from layerlag.diagnose.model.values import Feeds
+from layerlag.diagnose.report.diagnosis import Cause
+from layerlag.diagnose.subnormals.causes import trace_causes
 from layerlag.diagnose.subnormals.counting import Count
-from layerlag.diagnose.subnormals.counting.trapped import at_lanes, can_trap, trap
+from layerlag.diagnose.subnormals.counting.trapped import at_lanes
+from layerlag.diagnose.subnormals.recounting import recounted_causes
 from layerlag.diagnose.subnormals.survey import Survey, survey
-from layerlag.diagnose.subnormals.worst_case import WorstCase
+from layerlag.diagnose.subnormals.worst_case import WorstCase, surveys
+from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.isa import host_lanes
 from layerlag.probes.trap.tally import TrapCount
 
-# Traps, of some microseconds each: to check a count, to settle one that is in doubt, and for --exact.
-_CHECK, _SETTLE, _EXACT = 10_000, 200_000, 3_000_000
+# Traps, of some microseconds each: to check a count, to settle one that is in doubt, to count an engine that
+# isn't simulated, and for --exact.
+_CHECK, _SETTLE, _UNSIMULATED, _EXACT = 10_000, 200_000, 1_000_000, 3_000_000
 # Counts within this factor agree.
 _AGREEMENT = 1.15
 # Beyond this factor, the stalls that were missed need not be where the others are.
@@ -31,154 +33,121 @@ _WIDEST_SCALING = 2.5
 
 @dataclass(frozen=True)
 class Ruling:
-    study: WorstCase
-    hardware_ops: int | None = None  # with --exact
+    case: WorstCase
+    lanes: int  # that its count is at
+    hardware_ops: int | None = None  # where the count is the hardware's
+    overruled: bool = False  # whether the layers were too far off to say what the causes are
     notes: list[str] = field(default_factory=list)
     doubt: str | None = None  # why a low count is no all-clear
 
-
-class _Sessions:
-    """The session of the graph last asked for."""
-
-    def __init__(self) -> None:
-        self._latest: tuple[Graph, Session] | None = None
-
-    def runner(self, graph: Graph, feeds: Feeds) -> Runner:
-        if self._latest is None or self._latest[0] is not graph:
-            self._latest = None
-            with scratch_folder() as folder:
-                path = write_model(graph, folder, overridable=True)
-                self._latest = graph, open_session(path, session_options(hoard=False))
-        return SessionRunner(self._latest[1], feeds, flush=False)
+    def causes(self) -> list[Cause]:
+        ran = self.case.survey
+        simulated = trace_causes(ran, self.case.subject.model.checkpoint, self.lanes)
+        return recounted_causes(self.case, simulated) if self.overruled and ran.subnormal_ops else simulated
 
 
-def referee(study: WorstCase, options: Options) -> Ruling:
-    if options.exact_counts:  # of a torch module, in torch
-        return _exactly(_worst(study, options.exact_counts, options), options.exact_counts, options)
-    if not study.survey.readings or not study.survey.plan.folds:
-        return Ruling(study)
-    announce("Checking the count in onnxruntime")
-    sessions = _Sessions()
+def referee(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
+    if not case.survey.readings:
+        return Ruling(case, options.target.lanes)
+    announce(f"Counting in {engine.engine}")
     try:
-        return _exact(study, options, sessions) if options.exact else _checked(study, options, sessions)
+        if options.exact or (can_trap() and not case.subject.simulated):
+            return _by_the_hardware(case, engine, options)
+        return _checked(case, engine, options)
     except CannotRun as error:
-        return Ruling(
-            study, notes=[f"The whole model doesn't run, so only its layers were counted: {error}."]
-        )
+        if not case.subject.simulated:
+            raise LayerlagError(
+                f"{case.subject.source.name} doesn't run in {engine.engine}: {error}."
+            ) from None
+        note = f"The whole model doesn't run, so only its layers were counted: {error}."
+        return Ruling(case, options.target.lanes, notes=[note])
 
 
-def _checked(study: WorstCase, options: Options, sessions: _Sessions) -> Ruling:
-    ruling = _rule_on(study, options, sessions.runner(study.survey.plan.graph, study.survey.feeds))
-    for index, sample in enumerate(study.samples.samples):
-        if ruling.doubt or ruling.study.survey.slowdown(options.target) >= PROBLEM_SLOWDOWN:
+def _checked(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
+    """The worst input, and then any other on which the layers counted nothing."""
+    ruling = _rule_on(case, engine, options)
+    for index, sample in enumerate(case.samples.samples):
+        if ruling.doubt or ruling.case.survey.slowdown(options.target) >= PROBLEM_SLOWDOWN:
             break
-        if sample is not study.sample and not study.counts[index] and not study.survey.plan.graph.skipped:
-            runner = sessions.runner(study.subject.plan(sample.feeds).graph, sample.feeds)
-            if trap(runner.run, 1, _CHECK).total if can_trap() else runner.flags():
-                other = _rule_on(_showing(ruling.study, index, options.target.lanes), options, runner)
-                if other.doubt or other.study.survey.subnormal_ops > ruling.study.survey.subnormal_ops:
-                    ruling = other
+        unchecked = sample is not case.sample and not case.counts[index]
+        if unchecked and engine.count(sample.feeds, 1, _CHECK).capped:
+            other = _rule_on(_showing(ruling.case, index, options.target.lanes), engine, options)
+            if other.doubt or other.case.survey.subnormal_ops > ruling.case.survey.subnormal_ops:
+                ruling = other
     return ruling
 
 
-def _rule_on(study: WorstCase, options: Options, runner: Runner) -> Ruling:
-    ran, lanes = study.survey, options.target.lanes
-    reading = _count(runner, ran, options) if can_trap() else TrapCount(capped=bool(runner.flags()))
-    if reading.capped and reading.total <= _AGREEMENT * ran.subnormal_ops:
-        return _unsettled(study, options)
-    if not reading.total and not ran.subnormal_ops:
-        return Ruling(study)
-    at_host = (
-        ran if lanes == host_lanes() else survey(ran.plan, ran.feeds, host_lanes(), "Checking the count")
-    )
-    ours, real = at_host.subnormal_ops, reading.total
-    if reading.capped and real <= _AGREEMENT * ours:
-        return _unsettled(study, options)
-    if _agree(ours, real):
-        return Ruling(study)
-    if reading.capped:
-        reading = trap(runner.run, _SETTLE, _SETTLE)
-    if lanes == host_lanes():
-        total = reading.total
-    elif ours > reading.total:  # what only the target's kernels stall on is still there
-        total = round(ran.subnormal_ops * reading.total / ours)
-    else:
-        total = round(ran.subnormal_ops + at_lanes(reading, lanes) * (1 - ours / reading.total))
-    note = f"{_sentence(reading, 'onnxruntime')} Layer by layer there are {ours:,}, which was corrected."
-    return Ruling(_with_survey(study, _adding_up_to(total, ran)), notes=[note])
-
-
-def _count(runner: Runner, ran: Survey, options: Options) -> TrapCount:
-    """An all-clear is worth more traps than a problem, and flags with nothing counted are worth the most."""
-    runner.run()
+def _rule_on(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
+    ran, lanes = case.survey, options.target.lanes
     clear = ran.slowdown(options.target) < PROBLEM_SLOWDOWN
-    reading = trap(runner.run, _SETTLE if clear else _CHECK, _CHECK if ran.subnormal_ops else _SETTLE)
-    may_be_phantom = ran.subnormal_ops and reading.capped and not reading.total and not clear
-    return trap(runner.run, _CHECK, _SETTLE) if may_be_phantom else reading
+    # An all-clear is worth more traps than a problem, and flags with nothing counted are worth the most.
+    real = engine.count(ran.feeds, _SETTLE if clear else _CHECK, _CHECK if ran.subnormal_ops else _SETTLE)
+    if real.capped and not real.total and not clear:
+        real = engine.count(ran.feeds, _CHECK, _SETTLE)
+    if real.capped and real.total <= _AGREEMENT * ran.subnormal_ops:
+        return _unsettled(Ruling(case, lanes), engine, options)
+    if not real.total and not ran.subnormal_ops:
+        return Ruling(case, lanes)
+    ours = (ran if lanes == host_lanes() else survey(ran.plan, ran.feeds, host_lanes())).subnormal_ops
+    if _agree(ours, real.total) or (real.capped and real.total < ours):
+        return Ruling(case, lanes)
+    if real.capped:
+        real = engine.count(ran.feeds, _SETTLE, _SETTLE)
+    if ours > real.total:  # what only the target's kernels stall on is still there
+        total = round(ran.subnormal_ops * real.total / ours)
+    else:
+        total = round(ran.subnormal_ops + at_lanes(real, lanes) * (1 - ours / real.total))
+    note = f"{_sentence(real, engine)} Layer by layer there are {ours:,}, which was corrected."
+    overruled = max(ours, real.total) > _WIDEST_SCALING * min(ours, real.total)
+    return Ruling(_with_total(case, total), lanes, overruled=overruled, notes=[note])
 
 
-def _unsettled(study: WorstCase, options: Options) -> Ruling:
-    """The real session meets subnormals, and the hardware couldn't judge them all."""
-    ran = study.survey
+def _unsettled(ruling: Ruling, engine: Deployment, options: Options) -> Ruling:
+    """The real run meets subnormals, and the hardware couldn't judge them all."""
+    ran, meets = ruling.case.survey, f"{engine.engine} meets subnormals"
     why = "there are too many to trap" if can_trap() else "this host can't trap them"
     if any(item.flags for item in ran.counted):
-        note = f"onnxruntime meets subnormals, and {why}: that none stalls is known only from the layers."
-        return Ruling(study, notes=[] if ran.subnormal_ops else [note])
-    doubt = f"onnxruntime meets subnormals that none of its layers meets alone, and {why}"
-    return Ruling(study, doubt=doubt if ran.slowdown(options.target) < PROBLEM_SLOWDOWN else None)
+        note = f"{meets}, and {why}: that none stalls is known only from the layers."
+        return ruling if ran.subnormal_ops else replace(ruling, notes=[*ruling.notes, note])
+    doubt = f"{meets} that none of its layers meets alone, and {why}"
+    return replace(ruling, doubt=doubt) if ran.slowdown(options.target) < PROBLEM_SLOWDOWN else ruling
 
 
-def _exact(study: WorstCase, options: Options, sessions: _Sessions) -> Ruling:
-    def count(feeds: Feeds) -> TrapCount:
-        own = feeds is study.survey.feeds or study.survey.plan.graph.skipped
-        graph = (study.survey.plan if own else study.subject.plan(feeds)).graph
-        return _counted(sessions.runner(graph, feeds).run, _EXACT)
-
-    readings = [count(sample.feeds) for sample in study.samples.samples]
-    study = _worst(study, readings, options)
-    return _exactly(replace(study, survey=_with_trapped_products(study.survey)), readings, options)
-
-
-def _worst(study: WorstCase, readings: Sequence[TrapCount], options: Options) -> WorstCase:
-    """The study of the input on which the hardware counted the most, at this CPU's lanes."""
-    counts = [reading.total for reading in readings]
-    index, study = counts.index(max(counts)), replace(study, counts=counts)
-    same = study.samples.samples[index] is study.sample and options.target.lanes == host_lanes()
-    return study if same else _showing(study, index, host_lanes())
-
-
-def _exactly(study: WorstCase, readings: Sequence[TrapCount], options: Options) -> Ruling:
-    reading = max(readings, key=lambda reading: reading.total)
-    ran, target = study.survey, options.target
-    engine = "torch" if options.exact_counts else "onnxruntime"
-    notes = [f"{_sentence(reading, engine)} Layer by layer there are {ran.subnormal_ops:,}."]
-    if target.lanes != host_lanes():
-        notes.append(
-            f"The counts are at this CPU's {host_lanes()} lanes, and {target.name} has {target.lanes}."
-        )
-    total = max(reading.total, ran.subnormal_ops) if reading.capped else reading.total
-    return Ruling(_with_survey(study, _adding_up_to(total, ran)), reading.total, notes)
+def _by_the_hardware(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
+    """Of the input on which it counts the most, at this CPU's lanes."""
+    traps, lanes, target = _EXACT if options.exact else _UNSIMULATED, host_lanes(), options.target
+    counts = [engine.count(sample.feeds, traps, traps) for sample in case.samples.samples]
+    real = max(counts, key=lambda count: (count.total, count.capped))
+    case = replace(case, counts=[count.total for count in counts])
+    if case.samples.samples[counts.index(real)] is not case.sample or target.lanes != lanes:
+        case = _showing(case, counts.index(real), lanes)
+    if case.subject.simulated:
+        case = replace(case, survey=_with_trapped_products(case.survey))
+    ours = case.survey.subnormal_ops
+    total = max(real.total, ours) if real.capped else real.total
+    notes = (
+        [f"{_sentence(real, engine)} Layer by layer there are {ours:,}."] if options.exact or total else []
+    )
+    if notes and target.lanes != lanes:
+        notes.append(f"The counts are at this CPU's {lanes} lanes, and {target.name} has {target.lanes}.")
+    ruling = Ruling(_with_total(case, total), lanes, real.total, not _agree(ours, total), notes)
+    return _unsettled(ruling, engine, options) if real.capped else ruling
 
 
-def _counted(run: Callable[[], object], traps: int) -> TrapCount:
-    run()
-    return trap(run, traps, traps)
+def _sentence(count: TrapCount, engine: Deployment) -> str:
+    ops = f"{'at least ' * count.capped}{counted(count.total, 'subnormal operation')}"
+    return f"In {engine.engine}, the hardware counted {ops} at this CPU's {host_lanes()} lanes."
 
 
-def _sentence(reading: TrapCount, engine: str) -> str:
-    ops = f"{'at least ' * reading.capped}{counted(reading.total, 'subnormal operation')}"
-    return f"In {engine}, the hardware counted {ops} at this CPU's {host_lanes()} lanes."
+def _showing(case: WorstCase, index: int, lanes: int) -> WorstCase:
+    sample = case.samples.samples[index]
+    return replace(case, sample=sample, survey=next(surveys(case.subject, [sample], lanes)))
 
 
-def _showing(study: WorstCase, index: int, lanes: int) -> WorstCase:
-    sample = study.samples.samples[index]
-    return replace(study, sample=sample, survey=next(study.subject.surveys([sample], lanes)))
-
-
-def _with_survey(study: WorstCase, ran: Survey) -> WorstCase:
-    pairs = zip(study.samples.samples, study.counts, strict=True)
-    counts = [ran.subnormal_ops if sample is study.sample else ops for sample, ops in pairs]
-    return replace(study, survey=ran, counts=counts)
+def _with_total(case: WorstCase, total: int) -> WorstCase:
+    pairs = zip(case.samples.samples, case.counts, strict=True)
+    counts = [total if sample is case.sample else ops for sample, ops in pairs]
+    return replace(case, survey=_adding_up_to(total, case.survey), counts=counts)
 
 
 def _adding_up_to(total: int, ran: Survey) -> Survey:
@@ -214,7 +183,7 @@ def _with_trapped_products(ran: Survey) -> Survey:
     counts, allowance = {}, _EXACT
     for call in calls(ran.engine_plan.leading_to(chosen), ran.feeds, "Counting each layer in hardware"):
         if call.step in chosen and allowance > 0:
-            reading = _counted(ENGINE.prepare(ran.engine_plan.case(call), flush=False).run, allowance)
+            reading = ENGINE.prepare(ran.engine_plan.case(call), flush=False).count(allowance, allowance)
             allowance -= reading.total + reading.free
             if not reading.capped:
                 counts[call.step] = Count(reading.total, "hardware")

@@ -9,12 +9,11 @@ import numpy as np
 
 from layerlag.diagnose.execution.constants import Thresholds
 from layerlag.diagnose.execution.optimised import as_optimised, wiring
-from layerlag.diagnose.execution.plan import Plan, make_plan
+from layerlag.diagnose.execution.plan import Plan, make_plan, without
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.execution.walk import Walk
 from layerlag.diagnose.execution.work import Work
-from layerlag.diagnose.model.graph import Lineage
-from layerlag.diagnose.model.values import Feeds, InputSpec, Skipped
+from layerlag.diagnose.model.values import Feeds, InputSpec
 from layerlag.diagnose.report.targets import Target
 from layerlag.diagnose.subnormals.clean_time import Effort, Meter, clean_seconds
 from layerlag.diagnose.subnormals.counting import Count, Counter
@@ -118,7 +117,7 @@ def survey(
             )
         )
         del call, arrays, _  # before the next step makes its outputs
-    plan = _without(plan, failures) if failures else plan
+    plan = without(plan, failures) if failures else plan
     result = Survey(plan, feeds, readings, values, plan, readings)
     exposed.update(item.step for item in result.affected)
     return (
@@ -154,25 +153,3 @@ def _zero_channels(output: object, counts: Census) -> np.ndarray | None:
     if not output.size or counts.zero * output.shape[1] < output.size:
         return np.zeros(0, np.int64)
     return np.flatnonzero(~floatbits.magnitude_bits(output).any(axis=(0, *range(2, output.ndim))))
-
-
-def _without(plan: Plan, failures: Mapping[Step, str]) -> Plan:
-    ran = [step for step in plan.steps if step not in failures]
-    skipped: dict[str, Skipped] = {}
-    for step, reason in failures.items():
-        for layer in (node.layer for node in (step.node, *step.folded)):
-            first = skipped.get(layer, Skipped(layer, reason, has_weights=False))  # a layer may be many steps
-            skipped[layer] = replace(first, has_weights=first.has_weights or _has_weights(plan, step))
-    made, read = [name for step in ran for name in step.writes], {name for step in ran for name in step.reads}
-    outputs = [name for name in made if name in plan.graph.outputs or name not in read]
-    nodes = Lineage(plan.graph.nodes).making(outputs)
-    graph = replace(
-        plan.graph, nodes=nodes, outputs=outputs, skipped=[*plan.graph.skipped, *skipped.values()]
-    )
-    unseen = frozenset(tensor for step in failures for tensor in plan.tensors(step))
-    return replace(plan, graph=graph, steps=ran, unseen=unseen)
-
-
-def _has_weights(plan: Plan, step: Step) -> bool:
-    specs = [plan.constants.spec(name) for name in step.constants if plan.constants.sources(name)]
-    return any(spec.shape != () and spec.dtype not in (np.int64, np.bool_) for spec in specs)

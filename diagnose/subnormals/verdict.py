@@ -1,20 +1,13 @@
 """The subnormal evidence, in words."""
 
-import re
-import shlex
 from collections.abc import Sequence
-from pathlib import Path
 
 from layerlag.diagnose.base.wording import counted, times
-from layerlag.diagnose.engines.torch.source import ModuleSource
-from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
-from layerlag.diagnose.formats.source import FileSource, Source
-from layerlag.diagnose.recipes import flush_recipe
+from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.diagnosis import UNSETTLED, Cause
 from layerlag.diagnose.report.targets import Target
 from layerlag.diagnose.subnormals.survey import Survey
-from layerlag.diagnose.timing.whole_model import ModelTime
 
 _NEGLIGIBLE = 0.1
 NO_WEIGHTS = (
@@ -54,7 +47,7 @@ def describe_cause(cause: Cause) -> str:
 
 
 def arithmetic_findings(
-    survey: Survey, causes: Sequence[Cause], target: Target, cure: str, engine: str
+    survey: Survey, causes: Sequence[Cause], target: Target, cure: str, recipe: str
 ) -> list[Finding]:
     """A finding for what cleaning can cure, and one for what it can't. `cure` is how to clean."""
     if not causes:
@@ -82,7 +75,7 @@ def arithmetic_findings(
                 severity="problem" if serious and matters else "note",
                 message=_message(group, layers, round(share * survey.subnormal_ops)),
                 layers=layers,
-                fix=cure if kind == "weight" else _flush_instead(kind, engine),
+                fix=cure if kind == "weight" else _flush_instead(kind, recipe),
             )
         )
     return findings
@@ -98,9 +91,9 @@ def _message(group: Sequence[Cause], layers: Sequence[str], ops: int) -> str:
     return f"Tiny values in {describe_cause(group[0])}{others} cause {effect}.{ending}"
 
 
-def _flush_instead(kind: str, engine: str) -> str:
+def _flush_instead(kind: str, recipe: str) -> str:
     advice = "Zero the input's tiny values before inference, or turn" if kind == "input" else "Turn"
-    return f"{advice} on flush-to-zero:\n{flush_recipe(engine)}"
+    return f"{advice} on flush-to-zero:\n{recipe}"
 
 
 def stored_finding(survey: Survey, stored: dict[str, int], causes: Sequence[Cause]) -> list[Finding]:
@@ -116,56 +109,24 @@ def stored_finding(survey: Survey, stored: dict[str, int], causes: Sequence[Caus
     return [Finding(kind="subnormal", code="harmless-subnormals", severity="note", message=message)]
 
 
-def uncounted_finding(engine: str, time: ModelTime, projected: float) -> list[Finding]:
-    """Where an engine's own flag or stopwatch shows more than the count explains."""
-    if projected >= PROBLEM_SLOWDOWN or not time.read_a_subnormal or not time.slowdown:
-        return []
-    if time.slowdown.low < PROBLEM_SLOWDOWN:
-        return []
-    message = (
-        f"Flush-to-zero makes {engine} a measured {times(time.slowdown.value)} faster here, "
-        "which is more than the projection."
-    )
-    return [
-        Finding(
-            kind="subnormal",
-            code="measured-slowdown",
-            severity="suspect",
-            message=message,
-            fix=f"Diagnose with --target host, or turn on flush-to-zero:\n{flush_recipe(engine)}",
-        )
-    ]
-
-
-def unplaced_finding(survey: Survey, target: Target, engine: str) -> list[Finding]:
-    """Where the hardware counts much more in the whole model than its layers show."""
-    if survey.unplaced <= _NEGLIGIBLE * survey.subnormal_ops:
+def unplaced_finding(survey: Survey, causes: Sequence[Cause], target: Target, recipe: str) -> list[Finding]:
+    """Where the hardware counts stalls in the whole model that no layer shows and no suspect causes."""
+    unexplained = min(survey.unplaced, round(survey.subnormal_ops * (1 - sum(c.share for c in causes))))
+    if unexplained <= _NEGLIGIBLE * survey.subnormal_ops and (causes or not survey.subnormal_ops):
         return []
     return [
         Finding(
             kind="subnormal",
             code="uncounted-subnormals",
             severity="problem" if survey.slowdown(target) >= PROBLEM_SLOWDOWN else "note",
-            message=f"{counted(survey.unplaced, 'subnormal operation')} happen in the whole model "
-            "and in none of its layers alone, so their cause is unknown.",
-            fix=f"Try `layerlag clean --threshold 1e-15`, or turn on flush-to-zero:\n{flush_recipe(engine)}",
+            message=f"{counted(unexplained or survey.subnormal_ops, 'subnormal operation')} happen in the "
+            "whole model and in none of its layers alone, so their cause is unknown.",
+            fix=f"Try `layerlag clean --threshold 1e-15`, or turn on flush-to-zero:\n{recipe}",
         )
     ]
 
 
-def doubt_finding(doubt: str | None, engine: str) -> list[Finding]:
-    fix = f"Diagnose with --exact on x86-64 Linux, or turn on flush-to-zero:\n{flush_recipe(engine)}"
+def doubt_finding(doubt: str | None, recipe: str) -> list[Finding]:
+    fix = f"Diagnose with --exact on x86-64 Linux, or turn on flush-to-zero:\n{recipe}"
     finding = Finding(kind="subnormal", code=UNSETTLED, severity="suspect", message=f"{doubt}.", fix=fix)
     return [finding] if doubt else []
-
-
-def clean_command(source: Source, weights: Path, options: Options) -> str:
-    """How to clean this model on these inputs."""
-    if isinstance(source, ModuleSource):
-        return source.clean_command
-    assert isinstance(source, FileSource)
-    # MXNet finds a checkpoint by the epoch at the end of its name.
-    stem, epoch = re.fullmatch(r"(.*?)(-\d{4,})?", weights.stem, re.DOTALL).groups("")  # type: ignore[union-attr]
-    words = ["layerlag", "clean", str(source.path), "-o", f"{stem}-clean{epoch}{weights.suffix}"]
-    words += ["--graph", str(source.graph)] if source.graph else []
-    return f"{shlex.join(words)} {options.input_flags()}".strip()

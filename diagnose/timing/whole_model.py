@@ -1,86 +1,51 @@
-"""The whole model's time on this host, as it is and flushed."""
+"""A whole model's time on this host, in any engine: as it is, flushed, and layer by layer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from layerlag.diagnose.base.progress import announce
-from layerlag.diagnose.engines.onnxruntime.attribution import Profile
-from layerlag.diagnose.engines.onnxruntime.engine import SessionRunner
-from layerlag.diagnose.engines.onnxruntime.profile import profile
-from layerlag.diagnose.engines.onnxruntime.sessions import Session
-from layerlag.diagnose.engines.protocol import CannotRun, ModelEngine, Runner
-from layerlag.diagnose.engines.registry import load_engine
-from layerlag.diagnose.execution.memory import is_wide
-from layerlag.diagnose.formats.source import Source
+from layerlag.diagnose.engines.protocol import Instance, Profile
+from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.model.values import Feeds
-from layerlag.diagnose.subnormals.survey import Survey
 from layerlag.kernels.fpmode import Flags
 from layerlag.probes.timing import Ratio, time_paired
 
-_SECONDS = 0.3
+_SECONDS, _PROFILE_SECONDS = 0.3, 0.25
+_FEWEST_RUNS, _MOST_RUNS = 3, 15
 
 
 @dataclass(frozen=True)
 class ModelTime:
     seconds: float
-    slowdown: Ratio | None  # None where there was nothing for a flush to change
-    read_a_subnormal: bool
+    profile: Profile | None
+    slowdown: Ratio | None = None  # None where there was nothing for a flush to change
+    read_a_subnormal: bool = False
 
 
-@dataclass(frozen=True)
-class Timing:
-    """In ONNX Runtime, on one thread."""
-
-    model: ModelTime
-    profile: Profile
-    session: Session
-
-
-def time_in_onnxruntime(survey: Survey) -> Timing:
-    """Raises CannotRun."""
-    announce("Profiling in onnxruntime")
-    ((layers, session),) = _profile(survey)
-    as_is, flushed = (SessionRunner(session, survey.feeds, flush) for flush in (False, True))
-    return Timing(_time(as_is, flushed, bool(survey.affected)), layers, session)
-
-
-def time_side_by_side(slow: Survey, fast: Survey) -> tuple[Timing, Timing, Ratio]:
-    """Both models in the same rounds, and the time of the first over that of the second. Raises CannotRun."""
-    announce("Timing the two side by side")
-    surveys = {"slow": slow, "fast": fast}
-    profiles = dict(zip(surveys, _profile(slow, fast), strict=True))
-    arms = {side: SessionRunner(profiles[side][1], surveys[side].feeds, flush=False).run for side in surveys}
-    timings = time_paired(arms, budget=_SECONDS)
-    first, second = (
-        Timing(ModelTime(timings.seconds(side), None, False), *profiles[side]) for side in surveys
-    )
-    return first, second, timings.ratio("slow", "fast")
-
-
-def time_in_engine(name: str, source: Source, feeds: Feeds, affected: bool) -> ModelTime | str:
-    """Runs in that engine's worker. Returns the reason where the engine can't run the model."""
-    announce(f"Timing in {name}")
-    engine, model = load_engine(name), source.open()
-    assert isinstance(engine, ModelEngine)
-    try:
-        as_is, flushed = (engine.prepare_model(model, feeds, flush) for flush in (False, True))
-        return _time(as_is, flushed, affected)
-    except CannotRun as error:
-        return str(error)
-
-
-def _profile(*surveys: Survey) -> list[tuple[Profile, Session]]:
-    wide = any(is_wide(survey.plan.steps, survey.values) for survey in surveys)
-    try:
-        return profile(*((survey.plan.graph, survey.feeds) for survey in surveys), wide=wide)
-    except MemoryError:  # the layers ran one by one, so there is a verdict to keep
-        raise CannotRun("it ran out of memory") from None
-
-
-def _time(as_is: Runner, flushed: Runner, affected: bool) -> ModelTime:
-    read_a_subnormal = Flags.OPERAND in (as_is.flags() or Flags.NONE)
+def time_model(instance: Instance, feeds: Feeds, affected: bool) -> ModelTime:
+    (profile,) = _profiles([(instance, feeds)])
+    as_is, flushed = (CpuRunner.of(instance, feeds, flush) for flush in (False, True))
+    read_a_subnormal = Flags.OPERAND in as_is.flags()
     if not (affected or read_a_subnormal):
-        return ModelTime(
-            time_paired({"as-is": as_is.run}, budget=_SECONDS / 2, min_rounds=2).seconds("as-is"), None, False
-        )
+        timings = time_paired({"as-is": as_is.run}, budget=_SECONDS / 2, min_rounds=2)
+        return ModelTime(timings.seconds("as-is"), profile)
     timings = time_paired({"as-is": as_is.run, "ftz": flushed.run}, budget=_SECONDS)
-    return ModelTime(timings.seconds("as-is"), timings.ratio("as-is", "ftz"), read_a_subnormal)
+    return ModelTime(timings.seconds("as-is"), profile, timings.ratio("as-is", "ftz"), read_a_subnormal)
+
+
+def time_side_by_side(
+    first: tuple[Instance, Feeds], second: tuple[Instance, Feeds]
+) -> tuple[ModelTime, ModelTime, Ratio]:
+    """Both in the same rounds, and the time of the first over that of the second."""
+    profiles = _profiles([first, second])
+    timings = time_paired({"0": CpuRunner.of(*first).run, "1": CpuRunner.of(*second).run}, budget=_SECONDS)
+    a, b = (ModelTime(timings.seconds(str(index)), profile) for index, profile in enumerate(profiles))
+    return a, b, timings.ratio("0", "1")
+
+
+def _profiles(models: Sequence[tuple[Instance, Feeds]]) -> list[Profile | None]:
+    """Several models take turns, so that a change in the machine's load reaches them all."""
+    cold = max(CpuRunner.of(*model).run() for model in models)
+    for _ in range(min(max(round(_PROFILE_SECONDS / cold), _FEWEST_RUNS), _MOST_RUNS)):
+        for instance, feeds in models:
+            instance.observe(feeds)
+    return [instance.profile() for instance, _ in models]

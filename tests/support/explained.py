@@ -5,10 +5,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 from layerlag.diagnose.advice.profiled import Profiled
-from layerlag.diagnose.engines.onnxruntime.profile import profile
+from layerlag.diagnose.engines.onnxruntime.profiler import profile
 from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.formats.source import file_source
-from layerlag.diagnose.subnormals.worst_case import Subject, study
+from layerlag.diagnose.subnormals.worst_case import worst_case
 from layerlag.probes.machine import Machine
 
 MACHINE = Machine(
@@ -133,6 +134,6 @@ FLAWS = {
 def profiled(path, machine=MACHINE):
     """The model as the explanation gets it, in this process."""
     subject = Subject(file_source(path, None))
-    survey = study(subject, subject.samples(Options()), machine.lanes).survey
+    survey = worst_case(subject, subject.samples(Options()), machine.lanes).survey
     ((layers, _),) = profile((survey.plan.graph, survey.feeds))
     return Profiled(survey, layers, sum(node.seconds for node in layers.nodes), machine)

@@ -11,8 +11,9 @@ from types import SimpleNamespace
 import numpy as np
 
 from layerlag.diagnose.engines.mxnet.engine import ENGINE
-from layerlag.diagnose.engines.protocol import CannotRun
-from layerlag.diagnose.formats import open_model
+from layerlag.diagnose.engines.protocol import CannotRun, Job
+from layerlag.diagnose.engines.runner import CpuRunner
+from layerlag.diagnose.formats.source import FileSource
 
 from support.extras import require
 from support.mxnet_cases import CASES
@@ -102,7 +103,11 @@ def run_engine_on_layers(mx, cases):
 
 
 def run_engine_on_model(mx, path, data):
-    return _in_both_modes(ENGINE.prepare_model, open_model(path), {"data": data})
+    def prepare(flush):
+        with ENGINE.load(Job(FileSource(path), {"data": data})) as instance:
+            return CpuRunner.of(instance, {"data": data}, flush)
+
+    return _in_both_modes(prepare)
 
 
 def _in_both_modes(prepare, *arguments):

@@ -2,22 +2,24 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
+from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.wording import counted
-from layerlag.diagnose.commands.worker.diagnosis import diagnose_study, summarise
+from layerlag.diagnose.commands.worker.diagnosis import diagnose_case, summarise
 from layerlag.diagnose.commands.worker.measurements import Measurements
-from layerlag.diagnose.engines.onnxruntime.attribution import Profile
-from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.engines.protocol import CannotRun, Profile
+from layerlag.diagnose.engines.registry import require
 from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.report.diagnosis import Comparison, LayerPair, Swap
-from layerlag.diagnose.subnormals.causes import trace_causes
 from layerlag.diagnose.subnormals.referee import referee
 from layerlag.diagnose.subnormals.survey import Reading, Survey
 from layerlag.diagnose.subnormals.swaps import cost_follows, swap
-from layerlag.diagnose.subnormals.worst_case import Subject, WorstCase, study
-from layerlag.diagnose.timing.whole_model import time_side_by_side
+from layerlag.diagnose.subnormals.worst_case import WorstCase, worst_case
+from layerlag.diagnose.timing.whole_model import ModelTime, time_side_by_side
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.machine import Machine
 from layerlag.probes.timing import Ratio
@@ -35,8 +37,9 @@ _Match = tuple[Reading, Reading]
 def compare_sources(
     slow_source: Source, fast_source: Source, options: Options, machine: Machine
 ) -> Comparison:
+    require(options.all_engines)
     lanes, subject, other = options.target.lanes, Subject(slow_source), Subject(fast_source)
-    slow = study(subject, subject.samples(options), lanes)
+    slow = worst_case(subject, subject.samples(options), lanes)
     fast = _on_same_input(other, slow, lanes)
     matches = _match(slow.survey, fast.survey)
     if not any(a.step.constants for a, _ in matches) and len(matches) < len(slow.survey.readings):
@@ -44,10 +47,10 @@ def compare_sources(
             f"{slow_source.name} and {fast_source.name} have no weighted layer of the same type and shape. "
             "`compare` takes two checkpoints of one network; use `diagnose` on each."
         )
-    diagnosis = diagnose_study(slow, options, machine)
-    slow_times, fast_times, ratio = _side_by_side(slow.survey, fast.survey)
-    fast_ruling = referee(fast, options)
-    fast_causes = trace_causes(fast_ruling.study.survey, other.model.checkpoint, lanes)
+    diagnosis = diagnose_case(slow, options, machine)
+    slow_time, fast_time, ratio = _side_by_side(slow, fast)
+    with fast.deployed() as engine:
+        fast_ruling = referee(fast, engine, options)
     worst = {a.step.layer: (a, b) for a, b in sorted(matches, key=_excess) if _excess((a, b)) > 0}
     chosen = sorted(worst.values(), key=_excess, reverse=True)[:_MOST_SWAPPED]
     swaps, clamped = swap(
@@ -69,13 +72,20 @@ def compare_sources(
     return Comparison(
         **{**vars(diagnosis), "command": "compare", "notes": diagnosis.notes + notes},
         fast_model=fast_source.name,
-        fast_summary=summarise(fast_ruling, fast_causes, fast_times, options, machine),
-        paired_seconds=[
-            times.times["onnxruntime"].seconds for times in (slow_times, fast_times) if times.times
-        ],
+        fast_summary=summarise(
+            fast_ruling,
+            fast_ruling.causes(),
+            Measurements({other.engine: fast_time} if fast_time else {}),
+            options,
+            machine,
+        ),
+        paired_seconds=[time.seconds for time in (slow_time, fast_time) if time],
         measured_ratio=ratio.value if ratio and ratio.measurable else None,
         pairs=_pairs(
-            matches, slow.survey.layer_ops, fast.survey.layer_ops, slow_times.profile, fast_times.profile
+            matches,
+            slow.survey.layer_ops,
+            fast.survey.layer_ops,
+            *(time.profile if time else None for time in (slow_time, fast_time)),
         ),
         first_difference=next((a.step.layer for a, b in matches if _part(a, b)), None),
         swaps=swaps,
@@ -100,18 +110,18 @@ def _on_same_input(subject: Subject, slow: WorstCase, lanes: int) -> WorstCase:
         if set(names) == set(feeds)
         else replace(slow.sample, feeds=dict(zip(names, feeds.values(), strict=True)))
     )
-    return study(subject, replace(slow.samples, samples=[sample]), lanes)
+    return worst_case(subject, replace(slow.samples, samples=[sample]), lanes)
 
 
-def _side_by_side(slow: Survey, fast: Survey) -> tuple[Measurements, Measurements, Ratio | None]:
-    if len(slow.plan.graph.skipped) != len(fast.plan.graph.skipped):  # they would not do the same work
-        return Measurements(), Measurements(), None
-    try:
-        *timings, ratio = time_side_by_side(slow, fast)
-    except CannotRun:
-        return Measurements(), Measurements(), None
-    first, second = (Measurements({"onnxruntime": timing.model}, timing.profile) for timing in timings)
-    return first, second, ratio
+def _side_by_side(
+    slow: WorstCase, fast: WorstCase
+) -> tuple[ModelTime | None, ModelTime | None, Ratio | None]:
+    a, b = slow.survey, fast.survey
+    if len(a.plan.graph.skipped) == len(b.plan.graph.skipped):  # or they would not do the same work
+        announce("Timing the two side by side")
+        with suppress(CannotRun), slow.deployed(timed=True) as first, fast.deployed(timed=True) as second:
+            return time_side_by_side((first.instance(a.feeds), a.feeds), (second.instance(b.feeds), b.feeds))
+    return None, None, None
 
 
 def _match(slow: Survey, fast: Survey) -> list[_Match]:

@@ -1,38 +1,54 @@
-"""The whole diagnosis, from a study to its report. Runs in the onnxruntime worker."""
+"""The whole diagnosis, from a case to its report. Runs in the onnxruntime worker."""
 
 from layerlag.diagnose.commands.worker.layers import layer_table
-from layerlag.diagnose.commands.worker.measurements import Measurements, measure
+from layerlag.diagnose.commands.worker.measurements import (
+    Measurements,
+    measure_further,
+    slowdown_findings,
+    time_in,
+)
 from layerlag.diagnose.commands.worker.reproducer import export_layer
+from layerlag.diagnose.engines.registry import require
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
+from layerlag.diagnose.execution.subject import Subject
+from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.report.base import SEVERITIES
 from layerlag.diagnose.report.diagnosis import Cause, Diagnosis, Inputs, Summary
 from layerlag.diagnose.subnormals import verdict
-from layerlag.diagnose.subnormals.causes import trace_causes
 from layerlag.diagnose.subnormals.referee import Ruling, referee
-from layerlag.diagnose.subnormals.worst_case import WorstCase
+from layerlag.diagnose.subnormals.worst_case import WorstCase, worst_case
 from layerlag.kernels.census import census
 from layerlag.kernels.counting import holds_below
 from layerlag.probes.machine import Machine
 
 
-def diagnose_study(study: WorstCase, options: Options, machine: Machine) -> Diagnosis:
-    ruling = referee(study, options)
-    target, study, subject = options.target, ruling.study, study.subject
-    survey, checkpoint = study.survey, subject.model.checkpoint
-    causes = trace_causes(survey, checkpoint, target.lanes)
+def diagnose_source(source: Source, options: Options, machine: Machine) -> Diagnosis:
+    require(options.all_engines)
+    subject = Subject(source, options.deploy)
+    return diagnose_case(
+        worst_case(subject, subject.samples(options), options.target.lanes), options, machine
+    )
+
+
+def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagnosis:
+    measured = Measurements()
+    with case.deployed(timed=options.measure) as engine:
+        ruling = referee(case, engine, options)
+        if options.measure and case.survey.readings:
+            time_in(ruling.case, engine, measured)
+    target, case, subject = options.target, ruling.case, case.subject
+    survey, checkpoint, causes = case.survey, subject.model.checkpoint, ruling.causes()
     exported = [export_layer(survey, options.export, options.export_layer)] if options.export else []
-    measured = measure(study, options, machine) if options.measure else Measurements()
-    cure = verdict.clean_command(subject.source, checkpoint.path, options)
+    if options.measure:
+        measure_further(case, options, machine, measured)
+    own = measured.times.get(subject.engine)
+    cure = subject.source.clean_command(checkpoint.path, options.input_flags())
     findings = [
-        *verdict.arithmetic_findings(survey, causes, target, cure, subject.engine),
-        *verdict.unplaced_finding(survey, target, subject.engine),
-        *verdict.doubt_finding(ruling.doubt, subject.engine),
-        *([] if ruling.doubt else verdict.stored_finding(survey, _stored_subnormals(study), causes)),
-        *(
-            finding
-            for engine, time in measured.times.items()
-            for finding in verdict.uncounted_finding(engine, time, survey.slowdown(target))
-        ),
+        *verdict.arithmetic_findings(survey, causes, target, cure, subject.recipe),
+        *verdict.unplaced_finding(survey, causes, target, subject.recipe),
+        *verdict.doubt_finding(ruling.doubt, subject.recipe),
+        *([] if ruling.doubt else verdict.stored_finding(survey, _stored_subnormals(case), causes)),
+        *slowdown_findings(measured, survey.slowdown(target)),
         *measured.findings,
     ]
     curable = any(
@@ -44,18 +60,18 @@ def diagnose_study(study: WorstCase, options: Options, machine: Machine) -> Diag
         machine=machine,
         target=target,
         inputs=Inputs(
-            synthetic=study.samples.synthetic,
-            sources=[sample.source for sample in study.samples.samples],
-            subnormal_ops=study.counts,
-            shown=study.sample.source,
+            synthetic=case.samples.synthetic,
+            sources=[sample.source for sample in case.samples.samples],
+            subnormal_ops=case.counts,
+            shown=case.sample.source,
             shapes={name: list(value.shape) for name, value in survey.feeds.items()},
         ),
         summary=summarise(ruling, causes, measured, options, machine),
         findings=sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity)),
         skipped=list(survey.plan.graph.skipped),
-        layers=layer_table(survey, target, measured.profile, measured.replays),
+        layers=layer_table(survey, target, own.profile if own else None, measured.replays),
         causes=causes,
-        notes=list(dict.fromkeys([*study.notes(), *ruling.notes, *measured.notes, *exported])),
+        notes=list(dict.fromkeys([*case.notes(), *ruling.notes, *measured.notes, *exported])),
         next_command=cure if curable else None,
         explanation=measured.explanation,
     )
@@ -64,24 +80,22 @@ def diagnose_study(study: WorstCase, options: Options, machine: Machine) -> Diag
 def summarise(
     ruling: Ruling, causes: list[Cause], measured: Measurements, options: Options, machine: Machine
 ) -> Summary:
-    study, survey, target = ruling.study, ruling.study.survey, options.target
+    case, survey, target = ruling.case, ruling.case.survey, options.target
     slowdowns = {
         engine: time.slowdown.value if time.slowdown and time.slowdown.measurable else None
         for engine, time in measured.times.items()
     }
-    own = measured.times.get("onnxruntime")
-    slowdown = slowdowns.pop("onnxruntime", None)
+    own = measured.times.get(name := case.subject.engine)
+    slowdown = slowdowns.pop(name, None)
     leading = (
         slowdown
         if slowdown and slowdown > 1 and (machine.has_penalty or slowdown >= PROBLEM_SLOWDOWN)
         else None
     )
-    if study.subject.engine == "torch":  # torch's own figure is put in front, in the caller's process
-        leading = None
     return Summary(
-        engine="onnxruntime",
+        engine=name,
         verdict=verdict.NO_WEIGHTS
-        if study.subject.network.seeded_weights
+        if case.subject.network.seeded_weights
         else verdict.verdict(survey, causes, target, leading, ruling.doubt),
         subnormal_ops=survey.subnormal_ops,
         projected_slowdown=survey.slowdown(target),
@@ -95,8 +109,8 @@ def summarise(
     )
 
 
-def _stored_subnormals(study: WorstCase) -> dict[str, int]:
-    plan = study.survey.plan
+def _stored_subnormals(case: WorstCase) -> dict[str, int]:
+    plan = case.survey.plan
     return {
         constant.tensor: census(value).subnormal
         for name, constant in plan.graph.constants.items()

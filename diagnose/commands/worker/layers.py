@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from layerlag.diagnose.engines.onnxruntime.attribution import Profile
+from layerlag.diagnose.engines.protocol import Profile
 from layerlag.diagnose.report.diagnosis import Basis, Layer, Replay
 from layerlag.diagnose.report.targets import Target
 from layerlag.diagnose.subnormals.survey import Counted, Reading, Survey

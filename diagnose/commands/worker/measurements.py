@@ -1,17 +1,19 @@
 """Everything in a diagnosis that needs a stopwatch or the real engine."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from layerlag.diagnose.advice.explanation import explain
 from layerlag.diagnose.advice.profiled import Profiled
-from layerlag.diagnose.base.wording import listed
+from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.base.wording import listed, times
 from layerlag.diagnose.engines import registry
-from layerlag.diagnose.engines.onnxruntime.attribution import Profile
+from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.protocol import CannotRun
-from layerlag.diagnose.execution.memory import is_wide
-from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
+from layerlag.diagnose.execution.activation_sizes import is_wide
+from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.execution.walk import calls
 from layerlag.diagnose.report.base import Finding
@@ -20,8 +22,7 @@ from layerlag.diagnose.report.explanation import Explanation
 from layerlag.diagnose.subnormals.survey import Survey
 from layerlag.diagnose.subnormals.worst_case import WorstCase
 from layerlag.diagnose.timing.replays import replay
-from layerlag.diagnose.timing.whole_model import ModelTime, time_in_engine, time_in_onnxruntime
-from layerlag.kernels.errors import LayerlagError
+from layerlag.diagnose.timing.whole_model import ModelTime, time_model
 from layerlag.probes.machine import Machine
 
 # For all of a model's replays on one engine, shared out by each layer's count, beyond the fewest rounds.
@@ -32,80 +33,86 @@ _TO_SAVE_MEMORY = "to save memory on activations this large. Add --thorough for 
 @dataclass
 class Measurements:
     times: dict[str, ModelTime] = field(default_factory=dict)
-    profile: Profile | None = None
     replays: dict[str, list[Replay]] = field(default_factory=dict)
     explanation: Explanation | None = None
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def measure(study: WorstCase, options: Options, machine: Machine) -> Measurements:
-    measured = Measurements()
-    engines = [registry.DEFAULT_ENGINE, *options.engines]
-    if study.survey.readings:
-        _in_onnxruntime(study, measured)
-    if measured.profile:
-        model = Profiled(study.survey, measured.profile, measured.times["onnxruntime"].seconds, machine)
-        _explain(study, model, options, measured)
-    if study.subject.engine == "mxnet" and _in_mxnet(study, options, measured):
-        engines.append("mxnet")
-    if study.subject.engine == "torch":
-        engines.append("torch")
-    if study.survey.affected:
+def time_in(case: WorstCase, engine: Deployment, measured: Measurements) -> None:
+    announce(f"Timing in {engine.engine}")
+    try:
+        ran = case.survey
+        measured.times[engine.engine] = engine.call(time_model, ran.feeds, ran.subnormal_ops > 0)
+    except CannotRun as error:
+        measured.notes.append(f"The whole model was not timed in {engine.engine}: {error}.")
+
+
+def measure_further(case: WorstCase, options: Options, machine: Machine, measured: Measurements) -> None:
+    """After the verdict's own engine: advice, the time where the model is at home, and the replays."""
+    ran, subject = case.survey, case.subject
+    if ran.readings and not subject.simulated:
+        with case.deployed(DEFAULT_ENGINE, timed=True) as engine:
+            time_in(case, engine, measured)
+        measured.notes.append(
+            f"Layer and model times are {subject.engine}'s. "
+            f"Any advice was measured on its graph in {DEFAULT_ENGINE}."
+        )
+    if (time := measured.times.get(DEFAULT_ENGINE)) and time.profile:
+        _explain(case, Profiled(ran, time.profile, time.seconds, machine), options, measured)
+    engines = [DEFAULT_ENGINE, *options.engines, subject.engine]
+    if subject.home_engine != subject.engine and _time_at_home(case, options, measured):
+        engines.append(subject.home_engine)
+    if ran.affected:
         gpus, failures = registry.gpu_engines()
         measured.notes += (
             failures if gpus or failures else ["No GPU was found, so no layer was replayed on one."]
         )
-        _replay_affected(study.survey, list(dict.fromkeys(engines + gpus)), options, measured)
-    return measured
+        _replay_affected(ran, list(dict.fromkeys(engines + gpus)), options, measured)
 
 
-def _in_onnxruntime(study: WorstCase, measured: Measurements) -> None:
-    try:
-        timing = time_in_onnxruntime(study.survey)
-    except CannotRun as error:
-        measured.notes.append(
-            f"onnxruntime runs the layers but not the whole model, so there are no times: {error}."
-        )
-        return
-    measured.times["onnxruntime"], measured.profile = timing.model, timing.profile
+def slowdown_findings(measured: Measurements, projected: float) -> Iterator[Finding]:
+    """Where an engine's own flag and stopwatch show more than the count explains."""
+    for engine, time in measured.times.items():
+        if time.read_a_subnormal and time.slowdown and projected < PROBLEM_SLOWDOWN <= time.slowdown.low:
+            recipe = registry.load_engine(engine).recipe
+            yield Finding(
+                kind="subnormal",
+                code="measured-slowdown",
+                severity="suspect",
+                message=f"Flush-to-zero makes {engine} a measured {times(time.slowdown.value)} faster here, "
+                "which is more than the projection.",
+                fix=f"Diagnose with --target host, or turn on flush-to-zero:\n{recipe}",
+            )
 
 
-def _explain(study: WorstCase, model: Profiled, options: Options, measured: Measurements) -> None:
+def _explain(case: WorstCase, model: Profiled, options: Options, measured: Measurements) -> None:
     try:
         measured.explanation, findings = explain(
-            model, study.sample.conversions, options.caller, options.thorough
+            model, case.sample.conversions, options.caller, options.thorough
         )
     except Exception as error:  # an odd graph must not cost the user the verdict on subnormals
         if os.environ.get("LAYERLAG_DEBUG"):
             raise
         measured.notes.append(f"Sparsity and layout were left out, after a {type(error).__name__}: {error}.")
         return
-    if study.subject.engine == "torch":  # a gain in onnxruntime says little about eager PyTorch
+    if not case.subject.simulated:  # a gain in one engine says little about another
         findings = [replace(finding, severity="note", fix=None) for finding in findings]
     measured.findings += findings
 
 
-def _in_mxnet(study: WorstCase, options: Options, measured: Measurements) -> bool:
-    """Times the model, and says whether MXNet is there to be used."""
-    survey = study.survey
-    if not registry.is_installed("mxnet"):
+def _time_at_home(case: WorstCase, options: Options, measured: Measurements) -> bool:
+    """Times the model in its own framework, and says whether that is there to be used."""
+    home = case.subject.home_engine
+    if not registry.is_installed(home):
         return False
-    if _too_wide(survey, survey.plan.steps, options):
-        measured.notes.append(f"The model was not timed in MXNet, {_TO_SAVE_MEMORY}")
+    if _too_wide(case.survey, case.survey.plan.steps, options):
+        measured.notes.append(f"The model was not timed in {home}, {_TO_SAVE_MEMORY}")
         return False
-    try:
-        time = registry.call_in_engine(
-            "mxnet", time_in_engine, "mxnet", study.subject.source, survey.feeds, bool(survey.affected)
-        )
-    except LayerlagError as error:  # nobody asked for it, so it must not stop the diagnosis
-        measured.notes.append(f"MXNet was left out. {error}")
-        return False
-    if isinstance(time, str):
-        measured.notes.append(f"The model was not timed in MXNet: {time}.")
-    else:
-        measured.times["mxnet"] = time
-    return True
+    with registry.unasked(home, measured.notes), case.deployed(home, timed=True) as engine:
+        time_in(case, engine, measured)
+        return True
+    return False
 
 
 def _replay_affected(survey: Survey, engines: list[str], options: Options, measured: Measurements) -> None:
@@ -115,7 +122,7 @@ def _replay_affected(survey: Survey, engines: list[str], options: Options, measu
         measured.notes.append(f"No replay was made of {listed(wide, 3)}, {_TO_SAVE_MEMORY}")
     shares = {r.step: r.count.ops / survey.subnormal_ops for layer, r in worst.items() if layer not in wide}
     budget = _REPLAY_SECONDS * (10 if options.thorough else 1)
-    optional = set(engines) - {registry.DEFAULT_ENGINE, *options.engines}
+    optional = set(engines) - {DEFAULT_ENGINE, *options.engines}
     for call in calls(survey.engine_plan.leading_to(shares), survey.feeds, "Replaying the affected layers"):
         if call.step in shares:
             replays, notes = replay(

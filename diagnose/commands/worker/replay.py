@@ -7,7 +7,7 @@ from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.engines import registry
 from layerlag.diagnose.engines.protocol import LayerCase
-from layerlag.diagnose.execution.memory import check_activation_sizes
+from layerlag.diagnose.execution.activation_sizes import check_activation_sizes
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
 from layerlag.diagnose.execution.plan import make_plan
 from layerlag.diagnose.formats import read_array

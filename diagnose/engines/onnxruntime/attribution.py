@@ -3,33 +3,16 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import onnx
 
-from layerlag.diagnose.execution.steps import standard_op
+from layerlag.diagnose.engines.protocol import EngineNode, Profile
 from layerlag.diagnose.model import operators
-from layerlag.diagnose.model.graph import Graph, Node, values_read
+from layerlag.diagnose.model.graph import Graph, Node, standard_op, values_read
 
 _BLOCKED_NAME = re.compile(r"(.*?)(_bn|_mul)?_nchwc(_token_\d+)?", re.DOTALL)
 _HEAVY = operators.PRODUCTS | {"FusedConv", "FusedGemm", "FusedMatMul"}
-
-
-@dataclass(frozen=True)
-class EngineNode:
-    """A node of the optimised graph, and the layer that its time goes to."""
-
-    name: str
-    op_type: str
-    seconds: float
-    layer: str | None
-
-
-@dataclass(frozen=True)
-class Profile:
-    nodes: Sequence[EngineNode]
-    seconds: Mapping[str, float]  # for each layer that the engine runs by itself
-    fused_into: Mapping[str, str]
 
 
 def numbered(graph: Graph) -> Graph:
@@ -75,7 +58,7 @@ class Attribution:
         for timed in nodes:
             if timed.layer is not None:
                 totals[timed.layer] += timed.seconds
-        return Profile(nodes, dict(totals), self._fusions(totals))
+        return Profile(dict(totals), self._fusions(totals), nodes)
 
     def _anchor(self, node: onnx.NodeProto) -> Node | None:
         """The original node that an optimised one stands for."""

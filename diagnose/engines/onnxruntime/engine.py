@@ -1,59 +1,91 @@
-"""ONNX Runtime as a replay engine: one thread, default optimisation."""
+"""ONNX Runtime on one thread, at its default optimisation."""
 
-import time
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
-import numpy as np
+import onnx
 import onnxruntime
 
-from layerlag.diagnose.engines.onnxruntime.sessions import (
-    Session,
-    as_feed,
-    case_model,
-    open_session,
-    runtime_message,
-)
-from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
+from layerlag.diagnose.base.scratch import scratch_folder
+from layerlag.diagnose.engines.onnxruntime import sessions
+from layerlag.diagnose.engines.onnxruntime.attribution import Attribution, numbered
+from layerlag.diagnose.engines.protocol import CannotRun, Engine, Instance, Job, LayerCase, Profile
+from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.model.values import Feeds
-from layerlag.kernels.fpmode import Flags, Flush, flags_raised_by, flush_mode
+from layerlag.kernels.text import decode
 
 
-class SessionRunner:
-    def __init__(self, session: Session, feeds: Feeds, flush: bool) -> None:
-        self._session = session
-        self._feeds = {spec.name: as_feed(feeds[spec.name]) for spec in session.get_inputs()}
-        self._mode = Flush.ON if flush else Flush.OFF
-        self._outputs: list[np.ndarray] = []
+class SessionInstance(Instance):
+    def __init__(self, session: sessions.Session) -> None:
+        self._session, self._inputs = session, [spec.name for spec in session.get_inputs()]
 
-    def run(self) -> float:
-        with flush_mode(self._mode):
-            start = time.perf_counter()
-            self._infer()
-            return time.perf_counter() - start
-
-    def outputs(self) -> list[np.ndarray]:
-        return self._outputs
-
-    def flags(self) -> Flags:
-        with flush_mode(self._mode):
-            return flags_raised_by(self._infer)
-
-    def _infer(self) -> None:
-        self._outputs = []  # or two sets are alive at once
+    def infer(self, feeds: Feeds) -> Sequence[Any]:
         try:
-            self._outputs = self._session.run(None, self._feeds)
+            return self._session.run(None, {name: sessions.as_feed(feeds[name]) for name in self._inputs})
         except Exception as error:
-            raise CannotRun(runtime_message(error)) from None
+            raise CannotRun(sessions.runtime_message(error)) from None
 
 
-class OnnxRuntime:
+class _ProfiledInstance(SessionInstance):
+    """Each layer's own time, from the runtime's profile of the whole optimised graph."""
+
+    def __init__(self, job: Job, folder: Path) -> None:
+        self._graph, self._optimised = numbered(job.graph()), folder / "optimised.onnx"
+        options = sessions.session_options()
+        # The pattern's one block comes on top of the first run's, and saves nothing on large values.
+        options.enable_mem_pattern = not job.frugal
+        options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+        options.optimized_model_filepath = str(self._optimised)
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "unread")
+        super().__init__(sessions.open_session(sessions.write_model(self._graph, folder, True), options))
+        self._observed = 0
+
+    def observe(self, feeds: Feeds) -> None:
+        self.infer(feeds)
+        self._observed += 1
+
+    def profile(self) -> Profile:
+        durations = defaultdict(list)
+        for event in json.loads(decode(Path(self._session.end_profiling()).read_bytes()), strict=False):
+            if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
+                durations[event["name"].removesuffix("_kernel_time")].append(event["dur"] / 1e6)
+        # Earlier runs were for a count. Noise only ever adds time.
+        observed = {name: sorted(runs[-self._observed :]) for name, runs in durations.items()}
+        seconds = {name: runs[len(runs) // 4] for name, runs in observed.items()}
+        optimised = onnx.load(self._optimised, load_external_data=False).graph.node
+        return Attribution(self._graph, optimised).profile(seconds)
+
+
+class OnnxRuntime(Engine):
+    simulated = True
+    recipe = """\
+import onnxruntime
+options = onnxruntime.SessionOptions()
+options.add_session_config_entry("session.set_denormal_as_zero", "1")
+# Make this the first session in the process, and run it from the thread that made it:
+# on any later session the option reaches the worker threads but not the caller.
+session = onnxruntime.InferenceSession("model.onnx", options)"""
+
     def device(self) -> str:
         return f"CPU, onnxruntime {onnxruntime.__version__}"
 
-    def on_gpu(self) -> bool:
-        return False
+    @contextmanager
+    def load(self, job: Job) -> Iterator[Instance]:
+        with scratch_folder() as folder:
+            if job.timed:
+                yield _ProfiledInstance(job, folder)
+            else:
+                path = sessions.write_model(job.graph(), folder, overridable=True)
+                yield SessionInstance(sessions.open_session(path, sessions.session_options(hoard=False)))
 
-    def prepare(self, case: LayerCase, flush: bool) -> SessionRunner:
-        return SessionRunner(open_session(case_model(case)), case.feeds, flush)
+    def prepare(self, case: LayerCase, flush: bool) -> CpuRunner:
+        return CpuRunner.of(
+            SessionInstance(sessions.open_session(sessions.case_model(case))), case.feeds, flush
+        )
 
 
 ENGINE = OnnxRuntime()

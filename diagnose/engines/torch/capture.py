@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,58 +18,43 @@ from layerlag.diagnose.engines.torch.source import ModuleSource, Trace
 from layerlag.diagnose.engines.torch.state import evaluating
 from layerlag.diagnose.engines.torch.tensors import stored_tensors, tensors_in
 from layerlag.diagnose.engines.torch.tracing import trace
-from layerlag.diagnose.execution.options import Options
-from layerlag.diagnose.inputs import ImageOptions, Sample, Samples
-from layerlag.diagnose.model.values import Feeds
+from layerlag.diagnose.inputs import ImageOptions, Inputs, Sample, Samples, Shapes
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flush, flush_mode
-from layerlag.probes.arrays import as_array
 from layerlag.probes.sighting import unobserved
 
-
-@dataclass(frozen=True)
-class Capture:
-    module: Any
-    call: Arguments
-    samples: Samples
-    source: ModuleSource
-    folder: Path
-
-    def worker_options(self, options: Options) -> Options:
-        """The same choices, with the inputs as plain arrays."""
-        feeds = [sample.feeds for sample in self.samples.samples]
-        return replace(options, inputs=feeds, shape=None, image=ImageOptions(), exact=False)
+# The modules that are being diagnosed, each under its source's `captured`.
+LIVE: dict[Path, tuple[Any, Arguments]] = {}
 
 
 @contextmanager
-def capturing(module: Any, options: Options, name: str | None = None) -> Iterator[Capture]:
-    module = _unwrapped(module)
+def capturing(
+    module: Any, inputs: Inputs, shape: Shapes, image: ImageOptions, name: str | None = None
+) -> Iterator[tuple[ModuleSource, Samples]]:
+    module = unwrapped(module)
     name = name or type(module).__name__
     _check_can_run(module, name)
-    with unobserved(), flush_mode(Flush.OFF), scratch_folder() as scratch:
+    with unobserved(), flush_mode(Flush.OFF), scratch_folder() as folder:
         announce(f"Tracing {name}")
-        folder = scratch
-        call, samples = module_samples(module, options)
+        call, samples = module_samples(module, inputs, shape, image)
         by_shape = {tuple(map(np.shape, sample.feeds.values())): sample for sample in samples.samples}
         traces = [
             _trace(module, name, call, sample, folder / f"{index}.onnx")
             for index, sample in enumerate(by_shape.values())
         ]
-        source = ModuleSource(name, _save_weights(module, traces, folder / "weights.safetensors"), traces)
-        yield Capture(module, call, samples, source, folder)
+        weights = _save_weights(module, traces, folder / "weights.safetensors")
+        LIVE[weights] = module, call
+        try:
+            yield ModuleSource(name, weights, weights, traces), samples
+        finally:
+            del LIVE[weights]
 
 
-def outputs_of(module: Any, call: Arguments, feeds: Feeds) -> list[np.ndarray]:
-    """Each run starts from the same buffers and random state, so that two can be compared."""
-    with evaluating(module):
-        return [np.array(as_array(tensor)) for tensor in tensors_in(call(module, tensors_of(feeds)))]
-
-
-def _unwrapped(module: Any) -> Any:
+def unwrapped(module: Any) -> Any:
     """The module inside torch.compile or a data-parallel wrapper."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return _unwrapped(module.module)
-    return _unwrapped(module._orig_mod) if "_orig_mod" in module._modules else module
+        return unwrapped(module.module)
+    return unwrapped(module._orig_mod) if "_orig_mod" in module._modules else module
 
 
 def _check_can_run(module: Any, name: str) -> None:
@@ -93,7 +77,8 @@ def _check_can_run(module: Any, name: str) -> None:
 
 def _trace(module: Any, name: str, call: Arguments, sample: Sample, path: Path) -> Trace:
     try:
-        outputs = outputs_of(module, call, sample.feeds)
+        with evaluating(module):
+            outputs = tensors_in(call(module, tensors_of(sample.feeds)))
     except Exception as error:
         shapes = ", ".join(f"{key}: {value.dtype}{list(value.shape)}" for key, value in sample.feeds.items())
         raise LayerlagError(

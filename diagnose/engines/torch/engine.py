@@ -1,55 +1,51 @@
-"""Eager PyTorch as a replay engine, on one thread."""
+"""Eager PyTorch on one thread. Every process imports this file, so it leaves torch to its methods."""
 
-import time
-from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
+from importlib.util import find_spec
 
-import numpy as np
-
-from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
-from layerlag.diagnose.torch_module import require_torch
-from layerlag.kernels.fpmode import Flags, Flush, flags_raised_by, flush_mode
-from layerlag.probes.arrays import as_array
+from layerlag.diagnose.engines.protocol import CannotRun, Engine, Instance, Job, LayerCase
+from layerlag.diagnose.engines.runner import CpuRunner
+from layerlag.diagnose.engines.torch.source import ModuleSource
+from layerlag.kernels.errors import LayerlagError
 
 
-class _TorchRunner:
-    def __init__(self, compute: Callable[[], Any], flush: bool) -> None:
-        self._compute = compute
-        self._mode = Flush.ON if flush else Flush.OFF
-        self.run()
-
-    def run(self) -> float:
-        with flush_mode(self._mode):
-            start = time.perf_counter()
-            self._output = self._compute()
-            return time.perf_counter() - start
-
-    def outputs(self) -> list[np.ndarray]:
-        return [as_array(self._output)]
-
-    def flags(self) -> Flags:
-        with flush_mode(self._mode):
-            return flags_raised_by(self._compute)
+def require_torch() -> None:
+    if not find_spec("torch"):
+        raise LayerlagError('PyTorch is not installed. In a clone of layerlag, run: pip install ".[torch]"')
 
 
-class Torch:
+class Torch(Engine):
+    folds = False
+    recipe = """\
+import torch
+# Before the first tensor operation, on the thread that will run the model:
+# worker threads keep the mode that they started with.
+torch.set_flush_denormal(True)"""
+
     def device(self) -> str:
         require_torch()
         import torch
 
         return f"CPU, torch {torch.__version__}"
 
-    def on_gpu(self) -> bool:
-        return False
+    def load(self, job: Job) -> AbstractContextManager[Instance]:
+        if not isinstance(job.source, ModuleSource):
+            raise CannotRun("torch runs only modules: name one with --module")
+        from layerlag.diagnose.engines.torch.instance import loaded
 
-    def prepare(self, case: LayerCase, flush: bool) -> _TorchRunner:
+        return loaded(job, job.source)
+
+    def prepare(self, case: LayerCase, flush: bool) -> CpuRunner:
         require_torch()
         from layerlag.diagnose.engines.torch.operators import bind
 
         try:
-            return _TorchRunner(bind(case), flush)
+            compute = bind(case)
+            runner = CpuRunner(lambda: [compute()], flush)
+            runner.run()
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             raise CannotRun(str(error).strip().partition("\n")[0]) from None
+        return runner
 
 
 ENGINE = Torch()

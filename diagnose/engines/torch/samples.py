@@ -8,19 +8,20 @@ import numpy as np
 import torch
 
 from layerlag.diagnose.engines.torch.calling import Arguments, argument_names, call_with, keyword_names, split
-from layerlag.diagnose.execution.options import Options
-from layerlag.diagnose.inputs import Sample, Samples, load_samples
+from layerlag.diagnose.inputs import ImageOptions, Inputs, Sample, Samples, Shapes, load_samples
 from layerlag.diagnose.inputs.sources import sources
 from layerlag.diagnose.model.values import InputSpec
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.arrays import as_array
 
 
-def module_samples(module: Any, options: Options) -> tuple[Arguments, Samples]:
+def module_samples(
+    module: Any, inputs: Inputs, shape: Shapes, image: ImageOptions
+) -> tuple[Arguments, Samples]:
     """A list is several examples. A tuple is the arguments of one call."""
-    examples = options.inputs if isinstance(options.inputs, list) else [options.inputs]
+    examples = inputs if isinstance(inputs, list) else [inputs]
     if not examples or any(map(_needs_loading, examples)):
-        return _loaded(module, options)
+        return _loaded(module, inputs, shape, image)
     calls, feeds = zip(*(split(module, example, _float_dtype(module)) for example in examples), strict=True)
     if not feeds[0]:
         raise LayerlagError(
@@ -41,14 +42,14 @@ def _needs_loading(example: Any) -> bool:
     return example is None or isinstance(example, str | os.PathLike)
 
 
-def _loaded(module: Any, options: Options) -> tuple[Arguments, Samples]:
+def _loaded(module: Any, inputs: Inputs, shape: Shapes, image: ImageOptions) -> tuple[Arguments, Samples]:
     """`forward` declares no types, and its optional arguments are used only where a file names them."""
     required = argument_names(module)
-    found = sources(options.inputs, [*required, *keyword_names(module)]) if options.inputs else ()
+    found = sources(inputs, [*required, *keyword_names(module)]) if inputs else ()
     given = {name or required[0]: value for source in found for name, value in source.values.items()}
     names = list(dict.fromkeys([*required, *given]))
     specs = [InputSpec(name, _dtype(module, given.get(name), name == names[0]), None) for name in names]
-    samples = load_samples(specs, options.inputs or None, options.shape, options.image)
+    samples = load_samples(specs, inputs or None, shape, image)
     return call_with(required, names[len(required) :]), samples
 
 

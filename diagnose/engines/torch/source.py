@@ -34,19 +34,26 @@ class Trace:
 @dataclass(frozen=True)
 class ModuleSource:
     name: str
-    weights: Path
+    captured: Path  # a copy of its weights, by which the caller's process knows the module
+    weights: Path  # that, or a cleaned copy
     traces: Sequence[Trace]
-    clean_command: str = "layerlag.diagnose.clean(module, inputs)"
-    folds: bool = False  # eager torch runs each BatchNorm by itself
+    format: str = "torch"
+    notes: Sequence[str] = ()
+    cure: str = "layerlag.diagnose.clean(module, inputs)"
+    engine = "torch"
+    is_live = True
 
     def open(self) -> Model:
         checkpoint = open_checkpoint(self.weights)
         inputs = [self._declared(spec) for spec in self.traces[0].inputs]
         network = Network(Path(self.name), inputs, partial(self._lower, checkpoint))
-        return Model(checkpoint, network)
+        return Model(replace(checkpoint, format=self.format), network, self.notes)
 
     def with_weights(self, path: Path) -> "ModuleSource":
         return replace(self, weights=path)
+
+    def clean_command(self, weights: Path, flags: str) -> str:
+        return self.cure
 
     def _declared(self, spec: InputSpec) -> InputSpec:
         agreed = all(trace.shapes[spec.name] == spec.shape for trace in self.traces)

@@ -1,15 +1,16 @@
 """Runs a user's module for inference, and leaves it as it was found."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from layerlag.diagnose.engines.torch.tensors import plain_tensors
+from layerlag.diagnose.engines.torch.tensors import plain_tensors, stored_tensors, to_tensor
 from layerlag.kernels.fpmode import Flush, flush_mode
+from layerlag.probes.arrays import as_array
 from layerlag.probes.pools import one_thread
 
 
@@ -30,6 +31,27 @@ def evaluating(module: Any) -> Iterator[None]:
         stack.enter_context(flush_mode(Flush.OFF))
         module.eval()
         yield
+
+
+@contextmanager
+def holding(module: Any, values: Mapping[str, np.ndarray]) -> Iterator[None]:
+    """Gives the named tensors other values for a while."""
+    tensors = stored_tensors(module)
+    originals = {name: as_array(tensors[name]).copy() for name in values}
+    try:
+        assign(module, values)
+        yield
+    finally:
+        assign(module, originals)
+
+
+def assign(module: Any, values: Mapping[str, np.ndarray]) -> None:
+    """In the tensors' own memory, which views of them may share."""
+    tensors = stored_tensors(module)
+    # Inference mode may write to tensors made in any mode. Through .data, autograd sees no change.
+    with torch.inference_mode():
+        for name, value in values.items():
+            tensors[name].data.copy_(to_tensor(value))
 
 
 def _remember(part: Any, stack: ExitStack) -> None:

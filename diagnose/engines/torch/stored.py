@@ -15,6 +15,7 @@ import torch
 from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.engines.torch.capture import summarise
 from layerlag.diagnose.engines.torch.tensors import to_tensor
+from layerlag.diagnose.formats import open_model
 from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.diagnose.model.network import Model
 from layerlag.kernels.errors import LayerlagError
@@ -27,14 +28,16 @@ _USUAL_PREFIXES = ("", "state_dict.", "model.", "model_state_dict.", "net.")
 @dataclass(frozen=True)
 class StoredModule:
     module: Any
+    weights: Model
     # The file's names for each of the module's tensors. One that is tied may have several.
     keys: Mapping[str, list[str]]
     notes: list[str]
 
 
 @contextmanager
-def stored_module(factory: str, model: Model) -> Iterator[StoredModule]:
+def stored_module(factory: str, path: Path) -> Iterator[StoredModule]:
     """The factory's code runs, since the user named it. The weights file's never does."""
+    model = open_model(path)
     # What the user's code prints must not land in a JSON report.
     with redirect_stdout(sys.stderr), flush_mode(Flush.OFF):
         module = _build(factory)
@@ -97,7 +100,7 @@ def _load(module: Any, factory: str, model: Model) -> StoredModule:
     notes = [f"The module's weights are the file's tensors under `{prefix}`."] if prefix else []
     if unused := [key for key in checkpoint.tensors if key.startswith(prefix) and key not in used]:
         notes.append(f"The module has no use for the file's {listed(unused)}.")
-    return StoredModule(module, keys, [*model.notes, *notes])
+    return StoredModule(module, model, keys, [*model.notes, *notes])
 
 
 def _aliases(module: Any) -> dict[str, list[str]]:

@@ -1,24 +1,26 @@
 """The inputs on which a cleaned model must match the original, and its outputs on them."""
 
 import contextlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from layerlag.diagnose.base.progress import tracked
 from layerlag.diagnose.base.scratch import scratch_folder
+from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.protocol import CannotRun
-from layerlag.diagnose.execution.plan import Plan
+from layerlag.diagnose.execution.plan import Plan, without
 from layerlag.diagnose.execution.proof import segments
 from layerlag.diagnose.execution.proof.outputs import GENERATED, Proof, compare_outputs
 from layerlag.diagnose.execution.proof.segments import Outputs
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.execution.subject import Subject
+from layerlag.diagnose.execution.walk import Walk
 from layerlag.diagnose.inputs import Sample, generate_like, shuffle_integers
 from layerlag.diagnose.model.values import Feeds
-from layerlag.diagnose.subnormals.survey import survey
-from layerlag.diagnose.subnormals.worst_case import Subject
 from layerlag.kernels.errors import LayerlagError
-from layerlag.kernels.isa import host_lanes
 
 _STAGE = "Comparing outputs"
 
@@ -42,7 +44,10 @@ def compare_models(original: Subject, cleaned: Subject, samples: Sequence[Sample
 
 
 def _model_outputs(subject: Subject, samples: Sequence[Sample], folder: Path) -> list[Outputs | None]:
-    """None where the model refuses the sample."""
+    """None where the model refuses the sample. Only the simulated engine runs it in segments."""
+    if not subject.simulated:
+        with subject.deployed() as engine:
+            return [_in_engine(engine, sample.feeds, folder) for sample in tracked(samples, _STAGE)]
     by_shape: defaultdict[tuple, list[int]] = defaultdict(list)
     for index, sample in enumerate(samples):
         by_shape[tuple(value.shape for value in sample.feeds.values())].append(index)
@@ -50,6 +55,17 @@ def _model_outputs(subject: Subject, samples: Sequence[Sample], folder: Path) ->
     for indices in by_shape.values():
         outputs.update(zip(indices, _run(subject, [samples[i].feeds for i in indices], folder), strict=True))
     return [outputs[index] for index in range(len(samples))]
+
+
+def _in_engine(engine: Deployment, feeds: Feeds, folder: Path) -> Outputs | None:
+    try:
+        values = {str(index): value for index, value in enumerate(engine.outputs(feeds))}
+    except CannotRun:
+        return None
+    shelf = segments.Shelf(folder)
+    for name, value in values.items():
+        shelf.put(name, value)
+    return Outputs(shelf, list(values))
 
 
 def _run(subject: Subject, samples: Sequence[Feeds], folder: Path) -> list[Outputs | None]:
@@ -82,4 +98,6 @@ def _run_its_branches(subject: Subject, feeds: Feeds, folder: Path) -> Outputs |
 
 
 def _runnable(plan: Plan, feeds: Feeds) -> Plan:
-    return survey(plan, feeds, host_lanes()).plan
+    failures: dict[Step, str] = {}
+    deque(Walk(plan, feeds, _STAGE, on_skip=failures.__setitem__), maxlen=0)
+    return without(plan, failures) if failures else plan

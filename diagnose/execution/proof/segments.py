@@ -12,10 +12,11 @@ import numpy as np
 
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.onnxruntime import sessions
-from layerlag.diagnose.engines.onnxruntime.engine import SessionRunner
+from layerlag.diagnose.engines.onnxruntime.engine import SessionInstance
 from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.execution.executor import Value
-from layerlag.diagnose.execution.heap import trim_heap
+from layerlag.diagnose.execution.memory import trim_heap
 from layerlag.diagnose.execution.plan import Plan
 from layerlag.diagnose.execution.shapes import infer_values
 from layerlag.diagnose.execution.steps import Step
@@ -165,7 +166,7 @@ class _Runner(AbstractContextManager["_Runner"]):
         if not self._segment.graph.outputs:
             return True
         feeds = self._open(shelf)
-        runner = SessionRunner(self._session, feeds, flush=False)
+        runner = CpuRunner.of(SessionInstance(self._session), feeds)
         try:
             runner.run()
         except CannotRun:
@@ -186,7 +187,7 @@ class _Runner(AbstractContextManager["_Runner"]):
             self._inputs, self._session = inputs, None  # it maps the file that is about to be rewritten
             path = sessions.write_model(replace(graph, inputs=inputs), Path(self._scratch.name))
             self._session = sessions.open_session(path, sessions.session_options(hoard=False))
-        return {name: sessions.as_feed(value) for name, value in values.items()}
+        return values
 
 
 def _fitted(spec: InputSpec, value: np.ndarray) -> InputSpec:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import onnx
 
-from layerlag.diagnose.execution.steps import attribute, standard_op
 from layerlag.diagnose.model import operators
+from layerlag.diagnose.model.graph import attribute, standard_op
 from layerlag.diagnose.model.values import Shape
 
 # For each input, the axis that is cut along with the output's. None leaves the input whole.

@@ -17,7 +17,6 @@ from onnx import helper
 from layerlag.diagnose.execution.folding import fold
 from layerlag.diagnose.execution.plan import make_plan
 from layerlag.diagnose.execution.shapes import infer_values
-from layerlag.diagnose.execution.steps import attribute, standard_op
 from layerlag.diagnose.execution.tiles.axes import (
     PACKED_PRODUCT,
     Cut,
@@ -27,7 +26,7 @@ from layerlag.diagnose.execution.tiles.axes import (
     product_cut,
 )
 from layerlag.diagnose.model import operators
-from layerlag.diagnose.model.graph import Constant, Graph, Lineage, Node, values_read
+from layerlag.diagnose.model.graph import Constant, Graph, Lineage, Node, attribute, standard_op, values_read
 
 TILE_BYTES = 6 << 20
 # Tiles end where the widest vectors do, so that their counts add up to the layer's.

@@ -1,20 +1,19 @@
 """Counts by the hardware, in the runtime's own kernel, for layers whose arithmetic is not simulated."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from layerlag.diagnose.engines.onnxruntime.engine import ENGINE
 from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
+from layerlag.diagnose.engines.runner import can_trap
 from layerlag.diagnose.execution.steps import Call
 from layerlag.diagnose.model import operators
 from layerlag.diagnose.subnormals.counting.sampling import spread
 from layerlag.kernels.isa import host_lanes
-from layerlag.probes.trap.tally import Tally, TrapCount, obstacle
+from layerlag.probes.trap.tally import TrapCount
 
 # These have a kernel of 8 lanes, and none of 16.
 _NEVER_WIDER = operators.names("Erf Sigmoid Tanh com.microsoft.BiasGelu com.microsoft.FastGelu")
@@ -27,20 +26,6 @@ class Trapped(NamedTuple):
     ops: float
     exact: bool  # neither sampled, nor taken from another lane count
     capped: bool = False  # `ops` is then a lower bound
-
-
-@cache
-def can_trap() -> bool:
-    return obstacle() is None
-
-
-def trap(run: Callable[[], object], stalls: int, free: int) -> TrapCount:
-    """Counting stops at either that many stalls, or that many instructions that meet a subnormal for free."""
-    tally = Tally(stalls, free, alone=True)
-    with tally.running():
-        run()
-    reading = tally.read()
-    return reading._replace(capped=reading.capped or bool(reading.missed))
 
 
 def at_lanes(reading: TrapCount, lanes: int) -> float:
@@ -67,8 +52,7 @@ def count_trapped(call: Call, case: LayerCase, lanes: int, traps: int) -> Trappe
 
 def _run(case: LayerCase, traps: int) -> tuple[TrapCount, np.ndarray]:
     runner = ENGINE.prepare(case, flush=False)
-    runner.run()
-    return trap(runner.run, traps, traps), runner.outputs()[0]
+    return runner.count(traps, traps), runner.outputs()[0]
 
 
 def _sampled(call: Call, case: LayerCase, lanes: int, traps: int) -> Trapped | None:

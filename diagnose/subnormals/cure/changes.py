@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from layerlag.diagnose.execution.proof.outputs import Proof
-from layerlag.diagnose.inputs import Sample
 from layerlag.diagnose.model.checkpoint import Checkpoint, Tensor
 from layerlag.diagnose.model.packing import is_packed
 from layerlag.diagnose.report.base import Finding
@@ -28,8 +27,7 @@ class Cleaned:
     ops_after: int
     findings: list[Finding]  # what remains
     notes: list[str]
-    proof_inputs: list[Sample]
-    proof: Proof | None
+    proof: Proof
     withheld: list[Withheld]
 
 

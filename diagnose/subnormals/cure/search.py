@@ -8,15 +8,15 @@ from pathlib import Path
 
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.wording import counted
-from layerlag.diagnose.execution.heap import tight_heap
+from layerlag.diagnose.execution.memory import tight_heap
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.execution.plan import Plan, make_plan
 from layerlag.diagnose.execution.proof.runs import compare_models, generated_inputs
+from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.execution.walk import SMALL
 from layerlag.diagnose.formats import write_cleaned
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Sample, generate_like
-from layerlag.diagnose.recipes import flush_recipe
 from layerlag.diagnose.subnormals import verdict
 from layerlag.diagnose.subnormals.causes import trace_causes
 from layerlag.diagnose.subnormals.cure.changes import DEFAULT_TOLERANCE, Cleaned, can_clean, changes_made
@@ -25,7 +25,7 @@ from layerlag.diagnose.subnormals.cure.vetting import Vetting
 from layerlag.diagnose.subnormals.guards import guard_tensors, padded_variances
 from layerlag.diagnose.subnormals.survey import survey
 from layerlag.diagnose.subnormals.suspects import suspects
-from layerlag.diagnose.subnormals.worst_case import Subject, WorstCase, study
+from layerlag.diagnose.subnormals.worst_case import WorstCase, worst_case
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.floatbits import smallest_normal
 
@@ -41,12 +41,11 @@ def clean_into(
     options: Options,
     threshold: float | None,
     out: Path,
-    prove: bool = True,
     tolerance: float = DEFAULT_TOLERANCE,
 ) -> Cleaned:
-    """Write the cleaned copy at `out`. Without `prove`, the caller compares the outputs in its own engine."""
-    subject, lanes = Subject(source, tiles=True), options.target.lanes
-    before = study(subject, subject.samples(options), lanes)
+    """Write the cleaned copy at `out`, and compare its outputs with the original's."""
+    subject, lanes = Subject(source, options.deploy, tiles=True), options.target.lanes
+    before = worst_case(subject, subject.samples(options), lanes)
     _check_provable(before, options)
     checkpoint, vetting = subject.model.checkpoint, Vetting(before, tolerance)
     samples = [*before.samples.samples, *generated_inputs(before.sample)]
@@ -61,28 +60,27 @@ def clean_into(
         wanted = {**thresholds, **vetting.doubted}
         with tempfile.TemporaryDirectory(dir=out.parent) as folder:
             write_cleaned(subject.model, wanted, trial := Path(folder, out.name))
-            harm = compare_models(subject, Subject(source.with_weights(trial), tiles=True), samples)
+            harm = compare_models(subject, subject.with_source(source.with_weights(trial)), samples)
         if harm.max_output_change > tolerance:
             ops = before.survey.subnormal_ops
-            return Cleaned(files, changes_made(checkpoint, wanted), ops, ops, [], [], [], harm, [])
+            return Cleaned(files, changes_made(checkpoint, wanted), ops, ops, [], [], harm, [])
     changes, withheld = changes_made(checkpoint, thresholds), vetting.withheld(thresholds)
     causes = trace_causes(after.survey, after.subject.model.checkpoint, lanes)
     cure = (
-        f"Cleaning can't be proven harmless here. Turn on flush-to-zero:\n{flush_recipe(subject.engine)}"
+        f"Cleaning can't be proven harmless here. Turn on flush-to-zero:\n{subject.recipe}"
         if withheld
         else "Use a higher --threshold, or none."
         if threshold is not None
         else "Turn on flush-to-zero, or try --threshold."
     )
-    proof = compare_models(subject, after.subject if changes else subject, samples) if prove else None
+    proof = compare_models(subject, after.subject if changes else subject, samples)
     return Cleaned(
         files=files,
         changes=changes,
         ops_before=before.survey.subnormal_ops,
         ops_after=after.survey.subnormal_ops,
-        findings=verdict.arithmetic_findings(after.survey, causes, options.target, cure, subject.engine),
+        findings=verdict.arithmetic_findings(after.survey, causes, options.target, cure, subject.recipe),
         notes=_notes(before),
-        proof_inputs=[] if prove else samples,
         proof=proof,
         withheld=withheld,
     )
@@ -179,8 +177,10 @@ def _write_and_recount(
     shutil.rmtree(out.parent)  # what an earlier search wrote
     out.parent.mkdir()
     files = write_cleaned(before.subject.model, thresholds, out)
-    reloaded = Subject(before.subject.source.with_weights(out), tiles=True)
-    return files, study(reloaded, before.samples, lanes) if thresholds else replace(before, subject=reloaded)
+    reloaded = before.subject.with_source(before.subject.source.with_weights(out))
+    return files, worst_case(reloaded, before.samples, lanes) if thresholds else replace(
+        before, subject=reloaded
+    )
 
 
 def _cleanable(before: WorstCase) -> set[str]:
@@ -194,6 +194,8 @@ def _notes(before: WorstCase) -> list[str]:
     notes = before.notes()
     if before.samples.synthetic:
         notes.append("The inputs were synthetic. Real ones, given with --input, make a stronger proof.")
+    if before.subject.source.is_live:
+        notes.append("A branch of the module's Python code that the example didn't take was not checked.")
     if skipped := before.survey.plan.graph.skipped:
         notes.append(
             f"{counted(len(skipped), 'layer')} could not run, "

@@ -64,15 +64,14 @@ def test_exact_counts_in_torch():
     with count_subnormal_ops() as counted, torch.no_grad():
         module(image())
     torch.set_num_threads(threads)
-    assert summary.hardware_ops == counted.total
-    assert counted.total / 4 < summary.subnormal_ops < counted.total * 4
+    assert summary.hardware_ops == summary.subnormal_ops == counted.total > 0
 
 
 def test_a_real_penalty_is_measured_in_torch():
     with penalty():
         summary = diagnose(decayed(), image(12)).summary
     assert summary.measured_slowdown is not None
-    assert summary.verdict.startswith("Here torch runs a measured")
+    assert summary.verdict.index("measured") < summary.verdict.index("projected")
 
 
 class Restless(nn.Module):

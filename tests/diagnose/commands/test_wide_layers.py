@@ -21,8 +21,9 @@ def test_memory_follows_the_widest_layer(tmp_path):
     script = """
         import re
         from pathlib import Path
-        from layerlag.diagnose.commands.worker.measurements import measure
-        from layerlag.diagnose.subnormals.worst_case import Subject, study
+        from layerlag.diagnose.commands.worker.diagnosis import diagnose_case
+        from layerlag.diagnose.subnormals.worst_case import worst_case
+        from layerlag.diagnose.execution.subject import Subject
         from layerlag.diagnose.engines import worker
         from layerlag.diagnose.execution.options import Options
         from layerlag.diagnose.formats.source import FileSource
@@ -31,13 +32,13 @@ def test_memory_follows_the_widest_layer(tmp_path):
         def peak():
             return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
-        worker._serving = "onnxruntime"
+        worker._serving = "onnxruntime", None
         subject, options, machine = Subject(FileSource(Path("net.onnx"))), Options(), host_machine()
-        counted = study(subject, subject.samples(options), 16)
+        counted = worst_case(subject, subject.samples(options), 16)
         Path("/proc/self/clear_refs").write_text("5")
         before = peak()
-        measured = measure(counted, options, machine)
-        assert measured.times and "No replay was made" in str(measured.notes), measured.notes
+        measured = diagnose_case(counted, options, machine)
+        assert measured.summary.seconds and "No replay was made" in str(measured.notes), measured.notes
         print(peak() - before)
     """
     assert int(run_script(script, cwd=tmp_path).stdout) < 4 * WIDEST

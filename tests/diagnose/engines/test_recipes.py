@@ -11,8 +11,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from layerlag.diagnose import LayerlagError
-from layerlag.diagnose.recipes import flush_recipe
+from layerlag.diagnose.engines.registry import load_engine
 
 from support.extras import require
 
@@ -73,13 +72,15 @@ def folder_with_model(tmp_path):
 
 @x86_only
 def test_the_onnxruntime_recipe_flushes_both_threads(folder_with_model):
-    shares = unflushed_shares(ORT_TWO_THREADS, flush_recipe("onnxruntime"), ORT_WORK, cwd=folder_with_model)
+    shares = unflushed_shares(
+        ORT_TWO_THREADS, load_engine("onnxruntime").recipe, ORT_WORK, cwd=folder_with_model
+    )
     assert shares == [[0] * 5]
 
 
 @x86_only
 def test_the_onnxruntime_recipe_misses_the_caller_after_another_session(folder_with_model):
-    parts = ORT_TWO_THREADS, ORT_PLAIN, ORT_WORK, flush_recipe("onnxruntime"), ORT_WORK
+    parts = ORT_TWO_THREADS, ORT_PLAIN, ORT_WORK, load_engine("onnxruntime").recipe, ORT_WORK
     without, too_late = unflushed_shares(*parts, cwd=folder_with_model)
     assert without == [1] * 5
     assert max(too_late) > 0
@@ -87,35 +88,31 @@ def test_the_onnxruntime_recipe_misses_the_caller_after_another_session(folder_w
 
 def test_the_torch_recipe_flushes_both_threads():
     require("torch")
-    assert unflushed_shares(flush_recipe("torch"), TORCH_WORK) == [[0, 0, 0]]
+    assert unflushed_shares(load_engine("torch").recipe, TORCH_WORK) == [[0, 0, 0]]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it describes libgomp's threads")
 def test_the_torch_recipe_misses_a_worker_that_has_started():
     require("torch")
-    without, too_late = unflushed_shares(TORCH_WORK, flush_recipe("torch"), TORCH_WORK)
+    without, too_late = unflushed_shares(TORCH_WORK, load_engine("torch").recipe, TORCH_WORK)
     assert without == [1, 1, 1]
     assert too_late[1] == 0.5
 
 
 def test_the_mxnet_recipe_flushes_its_threads_and_leaves_the_caller_alone():
     require("mxnet")
-    shares = unflushed_shares("np.bool = bool", flush_recipe("mxnet"), MXNET_WORK, "show(x * x)")
+    shares = unflushed_shares("np.bool = bool", load_engine("mxnet").recipe, MXNET_WORK, "show(x * x)")
     assert shares == [[0, 0, 0], [1]]
 
 
 def test_the_mxnet_recipe_does_nothing_after_the_first_operation():
     require("mxnet")
     assert (
-        unflushed_shares("np.bool = bool", MXNET_WORK, flush_recipe("mxnet"), MXNET_WORK) == [[1, 1, 1]] * 2
+        unflushed_shares("np.bool = bool", MXNET_WORK, load_engine("mxnet").recipe, MXNET_WORK)
+        == [[1, 1, 1]] * 2
     )
-
-
-def test_an_engine_with_no_recipe_is_told_the_choices():
-    with pytest.raises(LayerlagError, match="onnxruntime, torch, mxnet"):
-        flush_recipe("cuda")
 
 
 @pytest.mark.parametrize("engine", ["onnxruntime", "torch", "mxnet"])
 def test_the_manual_shows_the_lines_that_are_tested(engine):
-    assert flush_recipe(engine) in (Path(__file__).parents[3] / "docs" / "flush-to-zero.md").read_text()
+    assert load_engine(engine).recipe in (Path(__file__).parents[3] / "docs" / "flush-to-zero.md").read_text()

@@ -31,7 +31,7 @@ def test_a_crash_is_one_error_and_the_next_job_runs():
 def test_an_interrupted_parent_leaves_no_process_and_no_file(tmp_path, ending):
     script = """
 import os
-from layerlag.diagnose import progress
+from layerlag.diagnose.base import progress
 from layerlag.diagnose.engines.worker import run_in_worker
 pid = run_in_worker("test", os.getpid)
 job = "import tempfile, time, layerlag.diagnose.base.progress as p; tempfile.mkstemp(); p.announce('go')"

@@ -7,13 +7,13 @@ import pytest
 from onnx import helper
 
 from layerlag.diagnose import LayerlagError
+from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.execution.tiles import splitting
 from layerlag.diagnose.formats.extents import load_part
 from layerlag.diagnose.formats.source import FileSource
 from layerlag.diagnose.model.checkpoint import Extent
 from layerlag.diagnose.model.graph import to_onnx, values_read
 from layerlag.diagnose.subnormals.survey import survey
-from layerlag.diagnose.subnormals.worst_case import Subject
 from layerlag.kernels.isa import host_lanes
 
 from support.networks import Net, decayed, hardware_count, normal, session

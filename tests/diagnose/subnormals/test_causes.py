@@ -6,9 +6,10 @@ from onnx import helper, numpy_helper
 from layerlag.diagnose import assert_fast
 from layerlag.diagnose.execution.executor import Executor
 from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.formats.source import FileSource
 from layerlag.diagnose.subnormals.causes import trace_causes
-from layerlag.diagnose.subnormals.worst_case import Subject, study
+from layerlag.diagnose.subnormals.worst_case import worst_case
 from layerlag.kernels.floatbits import clamp
 
 from support.networks import Net, decayed, hardware_count, host_target, normal, slope_net
@@ -106,7 +107,7 @@ def test_many_guilty_tensors_cost_a_few_runs(tmp_path, monkeypatch):
         slopes = decayed(np.full((16, 1, 1), 0.25, np.float32), [block % 16])
         net.add(f"prelu{block}", "PRelu", slopes).conv(f"conv{block}", seed=block)
     subject = Subject(FileSource(net.save(tmp_path)))
-    survey = study(subject, subject.samples(Options(inputs=net.feeds)), 8).survey
+    survey = worst_case(subject, subject.samples(Options(inputs=net.feeds)), 8).survey
     runs, run = [], Executor.run
     monkeypatch.setattr(Executor, "run", lambda *arguments: runs.append(1) or run(*arguments))
     causes = trace_causes(survey, subject.model.checkpoint, 8)

@@ -11,10 +11,10 @@ from onnx import helper
 from layerlag.diagnose.engines.onnxruntime.sessions import open_session, session_options
 from layerlag.diagnose.execution.layout import engine_layout
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
+from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.formats.source import FileSource
 from layerlag.diagnose.report.targets import BUILT_IN
 from layerlag.diagnose.subnormals.survey import projected_slowdown, survey
-from layerlag.diagnose.subnormals.worst_case import Subject
 from layerlag.kernels.isa import host_lanes
 
 from support import count_cases, skylake

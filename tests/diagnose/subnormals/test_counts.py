@@ -8,10 +8,11 @@ from onnx import helper
 from layerlag.diagnose import assert_fast
 from layerlag.diagnose.engines.onnxruntime.sessions import case_model
 from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.execution.walk import calls
 from layerlag.diagnose.formats.source import FileSource
 from layerlag.diagnose.model.graph import to_onnx
-from layerlag.diagnose.subnormals.worst_case import Subject, study
+from layerlag.diagnose.subnormals.worst_case import worst_case
 from layerlag.kernels.isa import host_lanes
 
 from support.count_cases import CASES
@@ -24,7 +25,7 @@ from support.skylake import RECORD
 def surveyed(path, inputs, lanes=None):
     """By the layers alone. A diagnosis has the real session correct this, and so could not fail here."""
     subject = Subject(FileSource(path))
-    return study(subject, subject.samples(Options(inputs=inputs)), lanes or host_lanes()).survey
+    return worst_case(subject, subject.samples(Options(inputs=inputs)), lanes or host_lanes()).survey
 
 
 def assert_close(simulated, hardware, factor=1.25):

@@ -5,12 +5,11 @@ import pytest
 
 from layerlag.diagnose import LayerlagError, assert_fast, diagnose
 from layerlag.diagnose.commands.diagnose import require_complete
-from layerlag.diagnose.commands.worker.diagnosis import diagnose_study
+from layerlag.diagnose.commands.worker.diagnosis import diagnose_source
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.formats.source import FileSource
 from layerlag.diagnose.report.targets import resolve_target
 from layerlag.diagnose.subnormals.counting import Count, Counter
-from layerlag.diagnose.subnormals.worst_case import Subject, study
 from layerlag.kernels.isa import host_lanes
 from layerlag.probes.machine import host_machine
 
@@ -21,13 +20,12 @@ from support.penalty import skip_without_traps
 
 def in_process(net, folder, inputs=None):
     options = Options(inputs=inputs or net.feeds, target=resolve_target(host_target()), measure=False)
-    subject = Subject(FileSource(net.save(folder)))
-    return diagnose_study(study(subject, subject.samples(options), host_lanes()), options, host_machine())
+    return diagnose_source(FileSource(net.save(folder)), options, host_machine())
 
 
 def without_traps(monkeypatch):
-    for module in ("referee", "counting.trapped"):
-        monkeypatch.setattr(f"layerlag.diagnose.subnormals.{module}.can_trap", lambda: False)
+    for module in ("subnormals.referee", "subnormals.counting.trapped", "engines.runner"):
+        monkeypatch.setattr(f"layerlag.diagnose.{module}.can_trap", lambda: False)
 
 
 def weights_unpacked_on_every_run():

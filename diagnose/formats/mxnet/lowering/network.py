@@ -41,7 +41,9 @@ def bind(symbol: Symbol, checkpoint: Checkpoint | None) -> Model:
 
     stored = replace(checkpoint, tensors=tensors) if checkpoint else None
     inputs = input_specs(symbol, kinds, shape_of)
-    network = Network(symbol.path, inputs, partial(_lower, symbol, kinds, stored), seeded_weights=not stored)
+    network = Network(
+        symbol.path, inputs, partial(_lower, symbol, kinds, stored), seeded_weights=not stored, engine="mxnet"
+    )
     placed = {tensor.name for tensor in tensors.values()}
     notes = [*_respelling_notes(tensors), *unread_notes(symbol.path, checkpoint, placed), *notes_on(stored)]
     return Model(checkpoint or Checkpoint(symbol.path, "mxnet", {}), network, notes)

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 import onnx
 
-from layerlag.diagnose.execution.steps import attribute
+from layerlag.diagnose.model.graph import attribute
 from layerlag.diagnose.subnormals.cure.drift.envelope import ONE, ZERO, Envelope, Origin, exact, merged
 
 Operands = Sequence[Envelope]

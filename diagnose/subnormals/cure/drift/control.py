@@ -7,8 +7,7 @@ import numpy as np
 import onnx
 
 from layerlag.diagnose.engines.protocol import CannotRun
-from layerlag.diagnose.execution.steps import attribute
-from layerlag.diagnose.model.graph import rename_values
+from layerlag.diagnose.model.graph import attribute, rename_values
 from layerlag.diagnose.subnormals.cure.drift.envelope import ZERO, Envelope, Origin, either, fitted, observed
 
 OPERATORS = frozenset({"If", "Loop", "Scan"})

@@ -9,8 +9,8 @@ import onnx
 
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.executor import Executor, NodeFailed, Value
-from layerlag.diagnose.execution.steps import attribute
 from layerlag.diagnose.model import operators
+from layerlag.diagnose.model.graph import attribute
 from layerlag.diagnose.subnormals.cure.drift.arithmetic import MANY
 from layerlag.diagnose.subnormals.cure.drift.envelope import ZERO, Envelope, Origin, either, is_real
 

@@ -13,11 +13,10 @@ from layerlag.diagnose.base.progress import tracked
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.constants import Thresholds
 from layerlag.diagnose.execution.executor import NodeFailed, Value
-from layerlag.diagnose.execution.heap import trim_heap
+from layerlag.diagnose.execution.memory import trim_heap
 from layerlag.diagnose.execution.plan import Plan, make_plan
 from layerlag.diagnose.execution.proof.outputs import ESTIMATE_SLACK, negligible, typical
-from layerlag.diagnose.execution.steps import standard_op
-from layerlag.diagnose.model.graph import values_read
+from layerlag.diagnose.model.graph import standard_op, values_read
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.subnormals.cure.drift import control, rules
 from layerlag.diagnose.subnormals.cure.drift.envelope import (

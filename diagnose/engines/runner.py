@@ -1,0 +1,57 @@
+"""Anything that computes on the calling thread: timed, flagged and counted, in a floating-point mode."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, Self
+
+from layerlag.diagnose.engines.protocol import Instance
+from layerlag.diagnose.model.values import Feeds
+from layerlag.kernels.fpmode import Flags, Flush, flags_raised_by, flush_mode
+from layerlag.probes.arrays import as_array
+from layerlag.probes.trap.tally import Tally, TrapCount, obstacle
+
+
+class CpuRunner:
+    def __init__(self, compute: Callable[[], Sequence[Any]], flush: bool = False) -> None:
+        self._compute = compute
+        self._mode = Flush.ON if flush else Flush.OFF
+        self._outputs: Sequence[Any] = []
+
+    @classmethod
+    def of(cls, instance: Instance, feeds: Feeds, flush: bool = False) -> Self:
+        return cls(partial(instance.infer, feeds), flush)
+
+    def run(self) -> float:
+        self._outputs = []  # or two sets of them would be held
+        with flush_mode(self._mode):
+            start = time.perf_counter()
+            self._outputs = self._compute()
+            return time.perf_counter() - start
+
+    def outputs(self) -> list[Any]:
+        """An ONNX output may also be a sequence, a map or absent."""
+        return [out if isinstance(out, list | dict | None) else as_array(out) for out in self._outputs]
+
+    def flags(self) -> Flags:
+        with flush_mode(self._mode):
+            return flags_raised_by(self._compute)
+
+    def count(self, stalls: int, free: int) -> TrapCount:
+        """Stops at that many stalls, or at that many instructions that meet a subnormal for free.
+
+        Without traps there are only the flags: a run that raises one is `capped` at 0.
+        """
+        if not can_trap():
+            return TrapCount(capped=bool(self.flags()))
+        self.run()  # what an engine does only once is no part of a run
+        tally = Tally(stalls, free, alone=True)
+        with tally.running():
+            self.run()
+        counted = tally.read()
+        return counted._replace(capped=counted.capped or bool(counted.missed))
+
+
+@cache
+def can_trap() -> bool:
+    return obstacle() is None

@@ -1,0 +1,70 @@
+"""A model opened for one engine, and planned for any input."""
+
+from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.engines.deployment import Deployment
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, load_engine
+from layerlag.diagnose.execution.activation_sizes import check_activation_sizes
+from layerlag.diagnose.execution.branches import inline_branches
+from layerlag.diagnose.execution.executor import Executor
+from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.execution.plan import Plan, make_plan
+from layerlag.diagnose.execution.tiles.splitting import tiled
+from layerlag.diagnose.formats.source import Source
+from layerlag.diagnose.inputs import Samples, load_samples
+from layerlag.diagnose.model.graph import Graph
+from layerlag.diagnose.model.network import Network
+from layerlag.diagnose.model.values import Feeds, Shape
+from layerlag.kernels.errors import LayerlagError
+
+
+class Subject:
+    """It is lowered once for each set of shapes. `deploy` names the engine, if not the source's own.
+
+    With `tiles`, a large layer becomes several, which bounds memory but can't be timed as the layer.
+    """
+
+    def __init__(self, source: Source, deploy: str | None = None, tiles: bool = False) -> None:
+        announce(f"Reading {source.name}")
+        self.source, self._deploy, self._tiles = source, deploy, tiles
+        self.model = source.open()
+        if self.model.network is None:
+            paired = self.model.checkpoint.format in ("caffe", "mxnet")
+            step = "Name its graph with --graph FILE" if paired else "Name its PyTorch model with --module"
+            raise LayerlagError(
+                f"{source.name} holds weights and no graph, so there are no layers to run. "
+                f"{step}, or use `layerlag scan`."
+            )
+        self.network: Network = self.model.network
+        self.engine = deploy or source.engine or DEFAULT_ENGINE
+        # Where its owner most likely runs it, which need not be where the verdict is reached.
+        self.home_engine = deploy or self.network.engine or self.engine
+        self.recipe = load_engine(self.home_engine).recipe
+        self.simulated = load_engine(self.engine).simulated
+        self._latest: tuple[dict[str, Shape], Plan] | None = None
+
+    def with_source(self, source: Source) -> "Subject":
+        return Subject(source, self._deploy, self._tiles)
+
+    def samples(self, options: Options) -> Samples:
+        if isinstance(options.inputs, Samples):
+            return options.inputs
+        return load_samples(self.network.inputs, options.inputs, options.shape, options.image)
+
+    def lowered(self, feeds: Feeds) -> Plan:
+        """The plan for these shapes, with every branch still in it."""
+        shapes = {name: value.shape for name, value in feeds.items()}
+        if self._latest is None or self._latest[0] != shapes:
+            self._latest = shapes, self._planned(self.network.lower(shapes))
+            check_activation_sizes(self._latest[1], feeds)
+        return self._latest[1]
+
+    def plan(self, feeds: Feeds) -> Plan:
+        plan = self.lowered(feeds)
+        graph = inline_branches(plan.graph, feeds, plan.executor)
+        return plan if graph is plan.graph else self._planned(graph, plan.executor)
+
+    def deployed(self) -> Deployment:
+        return Deployment(self.engine, self.source, lambda feeds: self.plan(feeds).graph)
+
+    def _planned(self, graph: Graph, executor: Executor | None = None) -> Plan:
+        return make_plan(tiled(graph) if self._tiles else graph, load_engine(self.engine).folds, executor)

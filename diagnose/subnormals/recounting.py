@@ -1,0 +1,106 @@
+"""Causes from the engine alone: load it with some suspects cleaned, and count again.
+
+It takes a load and a trapped run for each trial, so it is for where the simulation can't be trusted.
+"""
+
+import contextlib
+import heapq
+from collections.abc import Sequence
+from dataclasses import replace
+
+from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.execution.walk import SMALL
+from layerlag.diagnose.report.diagnosis import Cause
+from layerlag.diagnose.subnormals.suspects import decayed_channels, suspects
+from layerlag.diagnose.subnormals.worst_case import WorstCase
+from layerlag.kernels.census import exponent_histogram
+from layerlag.kernels.counting import holds_below
+from layerlag.kernels.floatbits import clamp
+
+_MOST_TRIALS, _MOST_TRAPS = 40, 4_000_000
+_LEAST_SHARE = 0.01
+
+# Each suspect's name, and whether it is an input.
+_Group = tuple[tuple[str, bool], ...]
+
+
+def recounted_causes(case: WorstCase, simulated: Sequence[Cause]) -> list[Cause]:
+    """Halves the suspects, the guiltiest group first. `simulated` orders them, and names the operators."""
+    plan, feeds = case.survey.plan, case.survey.feeds
+    rank = {cause.tensor: index for index, cause in enumerate(simulated)}
+    found = [(name, False) for name in suspects(plan, plan)]
+    found += [(name, True) for name, value in feeds.items() if holds_below(value, SMALL)]
+    everyone = tuple(sorted(found, key=lambda suspect: rank.get(suspect[0], len(rank))))
+    trials = _Trials(case)
+    curable = trials.removed(everyone) if everyone else 0.0
+    waiting, causes = [(-curable, everyone)] if curable > _LEAST_SHARE else [], []
+    while waiting:
+        share, group = heapq.heappop(waiting)
+        if len(group) == 1:
+            causes.append(_cause(case, group[0], -share, -share, []))
+        elif trials.may_go_on():
+            halves = group[: len(group) // 2], group[len(group) // 2 :]
+            guilty = [(-part, half) for half in halves if (part := trials.removed(half)) > _LEAST_SHARE]
+            for entry in guilty:
+                heapq.heappush(waiting, entry)
+            if not guilty:  # they feed the same values, so only cleaning them together helps
+                needed = trials.without_the_idle(group, -share)
+                names = [name for name, _ in needed]
+                causes += [_cause(case, suspect, -share / len(needed), 0.0, names) for suspect in needed]
+    operators = [cause for cause in simulated if cause.kind == "operator"]
+    total = sum(cause.share for cause in operators)
+    if curable < 1 - _LEAST_SHARE:
+        causes += [replace(cause, share=(1 - curable) * cause.share / total) for cause in operators]
+    return sorted(causes, key=lambda cause: -cause.share)
+
+
+class _Trials:
+    def __init__(self, case: WorstCase) -> None:
+        self._case, self._made, self._traps = case, 0, 0
+        self._total = max(self._count(()), 1)
+
+    def may_go_on(self) -> bool:
+        return self._made < _MOST_TRIALS and self._traps < _MOST_TRAPS
+
+    def removed(self, group: _Group) -> float:
+        with contextlib.suppress(CannotRun):  # it may refuse a zero there
+            return 1 - self._count(group) / self._total
+        return 0.0
+
+    def without_the_idle(self, group: _Group, share: float) -> _Group:
+        for suspect in reversed(group):
+            others = tuple(other for other in group if other != suspect)
+            if others and self.may_go_on() and self.removed(others) > share - _LEAST_SHARE:
+                group = others
+        return group
+
+    def _count(self, group: _Group) -> int:
+        announce("Counting with suspects cleaned", self._made, _MOST_TRIALS)
+        feeds = dict(self._case.survey.feeds)
+        feeds.update({name: clamp(feeds[name], SMALL) for name, is_input in group if is_input})
+        with self._case.deployed(
+            thresholds={name: SMALL for name, is_input in group if not is_input}
+        ) as engine:
+            counted = engine.count(feeds, _MOST_TRAPS // 4, _MOST_TRAPS // 4)
+        self._made, self._traps = self._made + 1, self._traps + counted.total + counted.free
+        return counted.total
+
+
+def _cause(case: WorstCase, suspect: tuple[str, bool], share: float, alone: float, group: list[str]) -> Cause:
+    (name, is_input), plan = suspect, case.survey.plan
+    values = case.survey.feeds[name] if is_input else case.subject.model.checkpoint.tensors[name].load()
+    axis, channels = decayed_channels(values, (1,) if is_input else (0, 1))
+    readers = [step.layer for step in plan.steps if name in (step.reads if is_input else plan.tensors(step))]
+    return Cause(
+        tensor=name,
+        kind="input" if is_input else "weight",
+        channels=channels,
+        axis=axis,
+        share=share,
+        removed_alone=alone,
+        together_with=[other for other in group if other != name],
+        layers=list(dict.fromkeys(readers)) or [name],
+        path=readers[:1],
+        exponents=exponent_histogram(values),
+    )

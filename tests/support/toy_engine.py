@@ -1,0 +1,36 @@
+"""A whole engine in one file: chains of MatMul in NumPy.
+
+It drops any column of weights that is all subnormal, so neither its count nor its causes are onnxruntime's.
+"""
+
+from contextlib import nullcontext
+
+from layerlag.diagnose.engines.protocol import Engine, Instance
+from layerlag.kernels.floatbits import SMALLEST_NORMAL, nonzero_below
+
+
+class Chain(Instance):
+    def __init__(self, graph):
+        self.weights = [graph.constants[node.proto.input[1]].load().copy() for node in graph.nodes]
+        for matrix in self.weights:
+            matrix[:, nonzero_below(matrix, SMALLEST_NORMAL).all(axis=0)] = 0
+
+    def infer(self, feeds):
+        (x,) = feeds.values()
+        for matrix in self.weights:
+            x = sum(x[:, [index]] * row for index, row in enumerate(matrix))
+        return [x]
+
+
+class Toy(Engine):
+    recipe = "toy.flush()"
+    folds = False
+
+    def device(self):
+        return "CPU, a toy"
+
+    def load(self, job):
+        return nullcontext(Chain(job.graph()))
+
+
+ENGINE = Toy()
