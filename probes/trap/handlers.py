@@ -36,7 +36,7 @@ class _Handlers:
         unmasked = 0  # by the program itself, which gets them back with its handlers
         try:
             with self._lock:
-                if trapping and not self._scopes and not self.unreached:
+                if trapping and self._idle:
                     unmasked = native.trap_unmask(0)
                 changes = trapping or self._trapping
                 self._scopes.append(scope)
@@ -50,7 +50,7 @@ class _Handlers:
                     self._scopes.remove(scope)
                 if trapping or self._trapping:
                     self._apply(bystanders)
-                if unmasked and not self._scopes and not self.unreached:
+                if unmasked and self._idle:
                     native.trap_unmask(unmasked)
 
     def refresh(self) -> None:
@@ -62,6 +62,10 @@ class _Handlers:
     @property
     def _trapping(self) -> bool:
         return bool(self._scopes) and self._scopes[-1].trapping
+
+    @property
+    def _idle(self) -> bool:
+        return not self.unreached and not any(scope.trapping for scope in self._scopes)
 
     def _apply(self, bystanders: Collection[int]) -> None:
         tallies = [scope for scope in self._scopes if scope.trapping]

@@ -21,7 +21,7 @@ def test_memory_follows_the_widest_layer(tmp_path):
     script = """
         import re
         from pathlib import Path
-        from layerlag.diagnose.commands.worker.diagnosis import diagnose_case
+        from layerlag.diagnose.commands.worker.measurements import Measurements, measure_further, time_in
         from layerlag.diagnose.subnormals.worst_case import worst_case
         from layerlag.diagnose.execution.subject import Subject
         from layerlag.diagnose.engines import worker
@@ -37,8 +37,11 @@ def test_memory_follows_the_widest_layer(tmp_path):
         counted = worst_case(subject, subject.samples(options), 16)
         Path("/proc/self/clear_refs").write_text("5")
         before = peak()
-        measured = diagnose_case(counted, options, machine)
-        assert measured.summary.seconds and "No replay was made" in str(measured.notes), measured.notes
+        measured = Measurements()
+        with counted.deployed(timed=True) as engine:
+            time_in(counted, engine, measured)
+        measure_further(counted, options, machine, measured)
+        assert measured.times and "No replay was made" in str(measured.notes), measured.notes
         print(peak() - before)
     """
     assert int(run_script(script, cwd=tmp_path).stdout) < 4 * WIDEST
