@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from layerlag.diagnose.base.wording import duration, percent
-from layerlag.diagnose.engines.onnxruntime.attribution import Profile
+from layerlag.diagnose.engines.protocol import Profile
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.rewrites.structure import Structure
 from layerlag.diagnose.subnormals.survey import Survey

@@ -14,8 +14,8 @@ from layerlag.diagnose.advice.profiled import Profiled
 from layerlag.diagnose.base.scratch import scratch_folder
 from layerlag.diagnose.engines.onnxruntime import sessions
 from layerlag.diagnose.engines.protocol import CannotRun
-from layerlag.diagnose.execution.heap import tight_heap, trim_heap
-from layerlag.diagnose.execution.memory import is_wide
+from layerlag.diagnose.execution.activation_sizes import is_wide
+from layerlag.diagnose.execution.memory import tight_heap, trim_heap
 from layerlag.diagnose.execution.proof.outputs import output_change
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.model.values import Feeds

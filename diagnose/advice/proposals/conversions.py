@@ -6,7 +6,7 @@ from itertools import pairwise
 from layerlag.diagnose.advice.outcome import Proposal
 from layerlag.diagnose.advice.profiled import Profiled
 from layerlag.diagnose.base.wording import named
-from layerlag.diagnose.engines.onnxruntime.attribution import EngineNode
+from layerlag.diagnose.engines.protocol import EngineNode
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.rewrites import prelu
 from layerlag.diagnose.rewrites.editor import Site

@@ -8,7 +8,7 @@ import pytest
 from layerlag.diagnose.advice.excerpts import whole_model
 from layerlag.diagnose.advice.proposals import PROPOSERS
 from layerlag.diagnose.advice.stopwatch import Stopwatch
-from layerlag.diagnose.engines.onnxruntime.attribution import EngineNode, Profile
+from layerlag.diagnose.engines.protocol import EngineNode, Profile
 
 from support.explained import Net, profiled
 
