@@ -5,10 +5,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 from layerlag.diagnose.advice.profiled import Profiled
-from layerlag.diagnose.engines.onnxruntime.profiler import profile
+from layerlag.diagnose.engines.onnxruntime.engine import ENGINE
+from layerlag.diagnose.engines.protocol import Job
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.execution.subject import Subject
-from layerlag.diagnose.formats.source import file_source
+from layerlag.diagnose.formats.source import FileSource, file_source
 from layerlag.diagnose.subnormals.worst_case import worst_case
 from layerlag.probes.machine import Machine
 
@@ -135,5 +136,8 @@ def profiled(path, machine=MACHINE):
     """The model as the explanation gets it, in this process."""
     subject = Subject(file_source(path, None))
     survey = worst_case(subject, subject.samples(Options()), machine.lanes).survey
-    ((layers, _),) = profile((survey.plan.graph, survey.feeds))
+    with ENGINE.load(Job(FileSource(path), survey.feeds, timed=True, lowered=survey.plan.graph)) as model:
+        for _ in range(4):
+            model.observe(survey.feeds)
+        layers = model.profile()
     return Profiled(survey, layers, sum(node.seconds for node in layers.nodes), machine)

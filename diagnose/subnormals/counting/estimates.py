@@ -18,7 +18,7 @@ _NARROW = NARROW_BYTES // 4
 _LEAST_SQUARED = 2.0**-79
 
 
-class _Profile(NamedTuple):
+class _PerVector(NamedTuple):
     """Instructions for each vector, from the hardware count of ONNX Runtime's kernel."""
 
     lanes: int | None  # None is the target's own
@@ -27,20 +27,20 @@ class _Profile(NamedTuple):
 
 
 _PROFILES = {
-    "Sigmoid": _Profile(8, 3, 10),
-    "Tanh": _Profile(8, 3, 10),
-    "Erf": _Profile(8, 2, 6),
-    "Gelu": _Profile(None, 8, 6),
-    "Exp": _Profile(_NARROW, 5, 0),
-    "Elu": _Profile(_NARROW, 3, 5),
-    "Selu": _Profile(_NARROW, 4, 5),
-    "Softplus": _Profile(_NARROW, 6, 10),
-    "Mul": _Profile(None, 1, 0),
-    "Pow": _Profile(1, 1, 1),
-    "ReduceL2": _Profile(_NARROW, 1, 1),
-    "ReduceSumSquare": _Profile(_NARROW, 1, 1),
-    "LpNormalization": _Profile(_NARROW, 2, 2),
-    "LRN": _Profile(_NARROW, 2, 2),
+    "Sigmoid": _PerVector(8, 3, 10),
+    "Tanh": _PerVector(8, 3, 10),
+    "Erf": _PerVector(8, 2, 6),
+    "Gelu": _PerVector(None, 8, 6),
+    "Exp": _PerVector(_NARROW, 5, 0),
+    "Elu": _PerVector(_NARROW, 3, 5),
+    "Selu": _PerVector(_NARROW, 4, 5),
+    "Softplus": _PerVector(_NARROW, 6, 10),
+    "Mul": _PerVector(None, 1, 0),
+    "Pow": _PerVector(1, 1, 1),
+    "ReduceL2": _PerVector(_NARROW, 1, 1),
+    "ReduceSumSquare": _PerVector(_NARROW, 1, 1),
+    "LpNormalization": _PerVector(_NARROW, 2, 2),
+    "LRN": _PerVector(_NARROW, 2, 2),
 }
 _AVERAGES = operators.names("AveragePool GlobalAveragePool Mean ReduceMean")
 _NORMALISATIONS = operators.names(

@@ -23,7 +23,7 @@ def test_transposes_that_follow_no_convolution_are_named_if_they_cost_much(tmp_p
     x = net.add("Transpose", "x", perm=[0, 2, 3, 1], name="there")
     net.conv(net.add("Transpose", net.add("CumSum", x, np.array(3)), perm=[0, 3, 1, 2], name="back"), 16, 16)
     nodes = [EngineNode("", "Transpose", share, "there"), EngineNode("", "Conv", 1 - share, "conv0")]
-    model = replace(profiled(net.save(tmp_path / "net.onnx")), profile=Profile(nodes, {"there": share}, {}))
+    model = replace(profiled(net.save(tmp_path / "net.onnx")), profile=Profile({"there": share}, {}, nodes))
     assert [layer for proposal in propose(model) for layer in proposal.layers] == named
 
 
@@ -35,7 +35,7 @@ def test_costly_reorders_call_for_another_prelu_and_then_for_another_layout(tmp_
     net.conv(net.add("PRelu", net.conv("x", 16, 16, 1), net.normal(16, 1, 1), name="act"), 16, 16, 1)
     nodes = [EngineNode("", op, share / 2, "act") for op in ("ReorderInput", "ReorderOutput") * 2]
     nodes.append(EngineNode("", "Conv", 1 - 2 * share, "conv0"))
-    proposals = propose(replace(profiled(net.save(tmp_path / "net.onnx")), profile=Profile(nodes, {}, {})))
+    proposals = propose(replace(profiled(net.save(tmp_path / "net.onnx")), profile=Profile({}, {}, nodes)))
     assert [(each.blocked, each.quiet) for each in proposals] == expected
     assert all("2 times between layers" in each.observation for each in proposals)
 
