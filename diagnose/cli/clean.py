@@ -23,6 +23,8 @@ def command(
     inputs: given.InputOption = None,
     shape: given.ShapeOption = None,
     graph: given.GraphOption = None,
+    state: given.StateOption = None,
+    steps: given.StepsOption = None,
     module: ModuleOption = None,
     resize: given.ResizeOption = None,
     layout: given.LayoutOption = None,
@@ -51,7 +53,13 @@ def command(
     destination = Path(name)
     image = given.image_options(resize, layout, mean, scale, bgr)
     options = Options(
-        inputs=inputs, shape=shape, image=image, target=resolve_target(target), allow_partial=allow_partial
+        inputs=inputs,
+        shape=shape,
+        state=state,
+        steps=steps,
+        image=image,
+        target=resolve_target(target),
+        allow_partial=allow_partial,
     )
     check_one_graph(module, graph)
     output = out.Output(as_json, everything, html, trace)

@@ -19,6 +19,8 @@ def command(
     inputs: given.InputOption = None,
     shape: given.ShapeOption = None,
     graph: given.GraphOption = None,
+    state: given.StateOption = None,
+    steps: given.StepsOption = None,
     module: ModuleOption = None,
     resize: given.ResizeOption = None,
     layout: given.LayoutOption = None,
@@ -43,6 +45,8 @@ def command(
     options = Options(
         inputs=inputs,
         shape=shape,
+        state=state,
+        steps=steps,
         image=given.image_options(resize, layout, mean, scale, bgr),
         target=resolve_target(target),
         engines=engines or (),

@@ -28,6 +28,13 @@ GraphOption = Annotated[
     Path | None,
     _option("--graph", "FILE", "The MXNet symbol or Caffe prototxt, if it isn't found.", "Inputs"),
 ]
+StateOption = Annotated[
+    list[str] | None,
+    _option("--state", "OUTPUT=INPUT", "Feed this output back to that input. Repeatable.", "Inputs"),
+]
+StepsOption = Annotated[
+    int | None, _option("--steps", "N", "How many calls to follow the state for.", "Inputs")
+]
 ResizeOption = Annotated[str | None, _option("--resize", "HxW", "The size to give images.")]
 LayoutOption = Annotated[
     str | None, _option("--layout", "nchw|nhwc", "The model's layout, if it is not clear.")

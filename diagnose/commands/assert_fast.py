@@ -5,7 +5,7 @@ from typing import Any
 
 from layerlag.diagnose.base.wording import counted, percent, printable, times
 from layerlag.diagnose.commands.diagnose import diagnose_model, require_complete
-from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
+from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options, States
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
 from layerlag.diagnose.report.diagnosis import Diagnosis
 from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
@@ -22,6 +22,8 @@ def assert_fast(
     shape: Shapes = None,
     graph: str | PathLike[str] | None = None,
     image: ImageOptions | None = None,
+    state: States = None,
+    steps: int | None = None,
     target: str | PathLike[str] = DEFAULT_TARGET,
     allow_partial: bool = False,
 ) -> Diagnosis:
@@ -37,6 +39,8 @@ def assert_fast(
         inputs=inputs,
         shape=shape,
         image=image or ImageOptions(),
+        state=state,
+        steps=steps,
         target=resolve_target(target),
         measure=False,
     )
@@ -54,6 +58,8 @@ def _failure(report: Diagnosis, limit: float) -> list[str]:
         f"{report.model} has a projected slowdown of {slowdown} on {report.target.name}; "
         f"the limit is {times(limit)}."
     ]
+    if (step := report.summary.worst_step) is not None:
+        lines.append(f"  at step {step}; the cost begins at step {report.summary.first_costly_step}")
     worst = sorted(report.layers, key=lambda layer: -layer.subnormal_ops)[:_MOST_NAMED]
     lines += [
         f"  layer {layer.name} ({layer.op}): {counted(layer.subnormal_ops, 'subnormal operation')}"

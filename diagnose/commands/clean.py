@@ -12,7 +12,7 @@ from layerlag.diagnose.base.staging import check_destination, publish, staging
 from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.commands.opening import Opened, is_module, opening
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
-from layerlag.diagnose.execution.options import Options, check_magnitude
+from layerlag.diagnose.execution.options import Options, States, check_magnitude
 from layerlag.diagnose.execution.proof.outputs import ESTIMATE_SLACK, Proof
 from layerlag.diagnose.formats import open_checkpoint, write_cleaned
 from layerlag.diagnose.formats.source import Source
@@ -40,6 +40,8 @@ def clean(
     shape: Shapes = None,
     graph: str | PathLike[str] | None = None,
     image: ImageOptions | None = None,
+    state: States = None,
+    steps: int | None = None,
     target: str | PathLike[str] = DEFAULT_TARGET,
     threshold: float | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
@@ -58,6 +60,8 @@ def clean(
         inputs=inputs,
         shape=shape,
         image=image or ImageOptions(),
+        state=state,
+        steps=steps,
         target=resolve_target(target),
         allow_partial=allow_partial,
     )

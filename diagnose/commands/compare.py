@@ -5,7 +5,7 @@ from os import PathLike
 
 from layerlag.diagnose.commands.diagnose import check_can_run
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
-from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options
+from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options, States
 from layerlag.diagnose.formats.source import Source, file_source
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
 from layerlag.diagnose.report.diagnosis import Comparison
@@ -21,6 +21,8 @@ def compare(
     shape: Shapes = None,
     graph: str | PathLike[str] | None = None,
     image: ImageOptions | None = None,
+    state: States = None,
+    steps: int | None = None,
     target: str | PathLike[str] = DEFAULT_TARGET,
     engines: Sequence[str] = (),
     threshold: float = DEFAULT_THRESHOLD,
@@ -35,6 +37,8 @@ def compare(
         inputs=inputs,
         shape=shape,
         image=image or ImageOptions(),
+        state=state,
+        steps=steps,
         target=resolve_target(target),
         engines=engines,
         threshold=threshold,

@@ -8,7 +8,7 @@ from typing import Any
 from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.commands.opening import opening
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
-from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options
+from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options, States
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
 from layerlag.diagnose.report.diagnosis import UNSETTLED, Diagnosis
@@ -24,6 +24,8 @@ def diagnose(
     shape: Shapes = None,
     graph: str | PathLike[str] | None = None,
     image: ImageOptions | None = None,
+    state: States = None,
+    steps: int | None = None,
     target: str | PathLike[str] = DEFAULT_TARGET,
     engines: Sequence[str] = (),
     deploy: str | None = None,
@@ -42,6 +44,8 @@ def diagnose(
         inputs=inputs,
         shape=shape,
         image=image or ImageOptions(),
+        state=state,
+        steps=steps,
         target=resolve_target(target),
         engines=engines,
         deploy=deploy,

@@ -17,6 +17,10 @@ from layerlag.kernels.errors import LayerlagError
 # The square root of the smallest normal float32: a product of two larger values cannot underflow.
 DEFAULT_THRESHOLD = 1.08e-19
 PROBLEM_SLOWDOWN = 1.10
+_MOST_STEPS = 1_000_000
+
+# `OUTPUT=INPUT`, several of those, or the input for each output.
+States = str | Sequence[str] | Mapping[str | int, str] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,8 @@ class Options:
     inputs: Any = None  # `Inputs`, or the `Samples` made of them
     shape: Shapes = None
     image: ImageOptions = field(default_factory=ImageOptions)
+    state: States = None
+    steps: int | None = None
     target: Target = BUILT_IN[DEFAULT_TARGET]
     engines: Sequence[str] = ()  # beside the ones that are always used
     deploy: str | None = None  # the engine that gives the verdict, if not the model's own
@@ -40,12 +46,26 @@ class Options:
         check_names(self.engines)
         check_names([self.deploy] if self.deploy else [], "--deploy")
         check_magnitude("--threshold", self.threshold)
+        if not self.fed_back and self.steps is not None:
+            raise LayerlagError("--steps needs --state OUTPUT=INPUT, or every call would be the same.")
+        if self.steps is not None and not 1 <= self.steps <= _MOST_STEPS:
+            raise LayerlagError(f"--steps {self.steps}: it must be from 1 to {_MOST_STEPS:,}.")
         object.__setattr__(self, "caller", observe_caller(self.inputs))
 
     @property
     def all_engines(self) -> list[str]:
         """Those that were asked for by name."""
         return [*self.engines, *filter(None, [self.deploy])]
+
+    @property
+    def fed_back(self) -> dict[str, str]:
+        """For each input that is a state, the output that feeds it."""
+        if isinstance(self.state, Mapping):
+            return {name: str(output) for output, name in self.state.items()}
+        pairs = [(text, *str(text).rpartition("=")[::2]) for text in _listed(self.state or [])]
+        if malformed := [text for text, output, name in pairs if not output or not name]:
+            raise LayerlagError(f"--state {malformed[0]}: write it as OUTPUT=INPUT.")
+        return {name: output for _, output, name in pairs}
 
     def input_paths(self) -> list[Path]:
         return [Path(item) for item in _listed(self.inputs) if isinstance(item, str | os.PathLike)]
@@ -58,6 +78,8 @@ class Options:
         """The flags that give another command the same inputs."""
         words = [word for path in self.input_paths() for word in ("--input", str(path))]
         words += [word for shape in _shape_texts(self.shape) for word in ("--shape", shape)]
+        words += [word for name, output in self.fed_back.items() for word in ("--state", f"{output}={name}")]
+        words += ["--steps", str(self.steps)] if self.steps else []
         for name, value in vars(self.image).items():
             if value is True:
                 words.append(f"--{name}")

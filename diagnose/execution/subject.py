@@ -9,6 +9,7 @@ from layerlag.diagnose.execution.executor import Executor
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.execution.plan import Plan, make_plan
 from layerlag.diagnose.execution.tiles.splitting import tiled
+from layerlag.diagnose.execution.workload import with_later_steps
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Samples, load_samples
 from layerlag.diagnose.model.graph import Graph
@@ -46,9 +47,17 @@ class Subject:
         return Subject(source, self._deploy, self._tiles)
 
     def samples(self, options: Options) -> Samples:
-        if isinstance(options.inputs, Samples):
-            return options.inputs
-        return load_samples(self.network.inputs, options.inputs, options.shape, options.image)
+        given = options.inputs
+        if not isinstance(given, Samples):
+            given = load_samples(self.network.inputs, given, options.shape, options.image)
+        if not options.fed_back:
+            return given
+
+        def graph_for(feeds: Feeds) -> Graph:  # later steps may take other branches
+            return self.lowered(feeds).graph
+
+        with Deployment(self.engine, self.source, graph_for) as engine:
+            return with_later_steps(given, engine, graph_for, options.fed_back, options.steps or 1)
 
     def lowered(self, feeds: Feeds) -> Plan:
         """The plan for these shapes, with every branch still in it."""

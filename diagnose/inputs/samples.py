@@ -14,6 +14,9 @@ class Sample:
     # For each input that the user gave in another form: its dtype's name ("float64"), "byte-swapped",
     # "strided", "misaligned", or the layout that it came in ("nhwc", "nchw").
     conversions: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # Where a state is fed back: which call this is, and the hardware's count of each, or None if unknown.
+    step: int | None = None
+    history: tuple[int | None, ...] = ()
 
 
 @dataclass(frozen=True)

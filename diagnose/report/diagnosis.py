@@ -79,6 +79,12 @@ class Inputs:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StepCount:
+    step: int
+    subnormal_ops: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Summary:
     engine: str
     verdict: str
@@ -90,6 +96,8 @@ class Summary:
     seconds: float | None  # the whole model on this host, one thread
     engine_seconds: dict[str, float] = field(default_factory=dict)  # the same in other engines
     engine_slowdowns: dict[str, float | None] = field(default_factory=dict)  # measured, in other engines
+    worst_step: int | None = None  # with a state: the step that the report describes
+    first_costly_step: int | None = None
     hardware_ops: int | None = None  # with --exact
 
 
@@ -108,6 +116,7 @@ class Diagnosis(Report):
     notes: list[str]  # what was assumed or left out
     next_command: str | None
     explanation: Explanation | None = None
+    steps: list[StepCount] = field(default_factory=list)  # with a state
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.report.base import SEVERITIES
 from layerlag.diagnose.report.diagnosis import Cause, Diagnosis, Inputs, Summary
-from layerlag.diagnose.subnormals import verdict
+from layerlag.diagnose.subnormals import course, verdict
 from layerlag.diagnose.subnormals.referee import Ruling, referee
 from layerlag.diagnose.subnormals.worst_case import WorstCase, worst_case
 from layerlag.kernels.census import census
@@ -51,6 +51,7 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
         *slowdown_findings(measured, survey.slowdown(target)),
         *measured.findings,
     ]
+    findings = [course.with_state_fix(item, causes, options.fed_back, subject.recipe) for item in findings]
     curable = any(
         finding.code == "subnormal-weight" and finding.severity == "problem" for finding in findings
     )
@@ -74,6 +75,7 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
         notes=list(dict.fromkeys([*case.notes(), *ruling.notes, *measured.notes, *exported])),
         next_command=cure if curable else None,
         explanation=measured.explanation,
+        steps=course.step_counts(case),
     )
 
 
@@ -92,11 +94,13 @@ def summarise(
         if slowdown and slowdown > 1 and (machine.has_penalty or slowdown >= PROBLEM_SLOWDOWN)
         else None
     )
+    first_costly = course.first_costly(course.step_counts(case), case, target)
     return Summary(
         engine=name,
         verdict=verdict.NO_WEIGHTS
         if case.subject.network.seeded_weights
-        else verdict.verdict(survey, causes, target, leading, ruling.doubt),
+        else verdict.verdict(survey, causes, target, leading, ruling.doubt)
+        + course.sentence(case, first_costly),
         subnormal_ops=survey.subnormal_ops,
         projected_slowdown=survey.slowdown(target),
         projected_clean_seconds=survey.clean_seconds(target),
@@ -105,6 +109,8 @@ def summarise(
         seconds=own.seconds if own else None,
         engine_seconds={engine: measured.times[engine].seconds for engine in slowdowns},
         engine_slowdowns=slowdowns,
+        worst_step=case.sample.step,
+        first_costly_step=first_costly,
         hardware_ops=ruling.hardware_ops,
     )
 

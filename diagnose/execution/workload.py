@@ -1,0 +1,63 @@
+"""`--state` and `--steps`: from each given input, the later calls that are worth a diagnosis."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from layerlag.diagnose.base.wording import listed
+from layerlag.diagnose.engines.deployment import Deployment
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.engines.stepping import Wiring, count_steps, feeds_at
+from layerlag.diagnose.inputs import Sample, Samples
+from layerlag.diagnose.model.graph import Graph
+from layerlag.diagnose.model.values import Feeds
+from layerlag.kernels.errors import LayerlagError
+
+# Where the hardware can't rank the steps, this many of those that meet subnormals are simulated.
+_MOST_UNRANKED = 12
+
+
+def with_later_steps(
+    samples: Samples,
+    engine: Deployment,
+    graph_for: Callable[[Feeds], Graph],
+    state: Mapping[str, str],
+    steps: int,
+) -> Samples:
+    """`state` has the output that feeds each input."""
+    first = samples.samples[0].feeds
+    wiring = {name: _place(output, name, first, graph_for) for name, output in state.items()}
+    try:
+        chosen = [later for sample in samples.samples for later in _steps_of(sample, engine, wiring, steps)]
+    except CannotRun as error:
+        raise LayerlagError(
+            f"The state can't be fed back in {engine.engine}: {error}. Check that --state names each output "
+            "with the input of its shape."
+        ) from None
+    notes = ["The state was fed back for one step only. Add --steps N to follow it."] if steps == 1 else []
+    if unknown := sum(ops is None for sample in chosen if not sample.step for ops in sample.history):
+        notes.append(f"{unknown:,} of the steps meet subnormals and were not counted by the hardware.")
+    return replace(samples, samples=chosen, notes=[*samples.notes, *notes])
+
+
+def _place(output: str, name: str, feeds: Feeds, graph_for: Callable[[Feeds], Graph]) -> int:
+    if name not in feeds:
+        raise LayerlagError(
+            f"--state {output}={name}: the model has no input {name}. It has {listed(feeds)}."
+        )
+    outputs = list(graph_for(feeds).outputs)
+    if output not in outputs and not output.isdecimal():
+        raise LayerlagError(
+            f"--state {output}={name}: the model has no output {output}. "
+            f"Give one of {listed(outputs)}, or its place, from 0."
+        )
+    return outputs.index(output) if output in outputs else int(output)
+
+
+def _steps_of(sample: Sample, engine: Deployment, wiring: Wiring, steps: int) -> Iterator[Sample]:
+    counts = engine.call(count_steps, sample.feeds, wiring, steps)
+    worst = max(range(steps), key=lambda step: counts[step] or 0)
+    unranked = [] if counts[worst] else [step for step, ops in enumerate(counts) if ops is None]
+    chosen = {0, worst, *unranked[:: -(-len(unranked) // _MOST_UNRANKED) or 1], *unranked[-1:]}
+    for step, feeds in engine.call(feeds_at, sample.feeds, wiring, chosen).items():
+        label = f"step {step} of {sample.source}"
+        yield replace(sample, source=label, feeds=dict(feeds), step=step, history=tuple(counts))

@@ -1,0 +1,53 @@
+"""How the count runs over the steps of a workload with a state."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN
+from layerlag.diagnose.execution.walk import SMALL
+from layerlag.diagnose.report.base import Finding
+from layerlag.diagnose.report.diagnosis import Cause, StepCount
+from layerlag.diagnose.report.targets import Target
+from layerlag.diagnose.subnormals.survey import projected_slowdown
+from layerlag.diagnose.subnormals.worst_case import WorstCase
+
+
+def step_counts(case: WorstCase) -> list[StepCount]:
+    """For the run that has the worst step. The hardware's counts are scaled to the lanes of that step's."""
+    worst, history = case.sample.step, case.sample.history
+    if worst is None:
+        return []
+    scale = case.survey.subnormal_ops / real if (real := history[worst]) else 1
+    counts = {step: round(ops * scale) for step, ops in enumerate(history) if ops is not None}
+    for sample, ops in zip(case.samples.samples, case.counts, strict=True):
+        if sample.history == history and sample.step is not None and not history[sample.step]:
+            counts[sample.step] = ops
+    return [StepCount(step=step, subnormal_ops=counts[step]) for step in sorted(counts)]
+
+
+def first_costly(steps: Sequence[StepCount], case: WorstCase, target: Target) -> int | None:
+    """The first step that is a problem or, where none is, the first that stalls at all."""
+    seconds = case.survey.clean_seconds(target)
+    stalling = [item for item in steps if item.subnormal_ops]
+    costly = [s for s in stalling if projected_slowdown(target, s.subnormal_ops, seconds) >= PROBLEM_SLOWDOWN]
+    return next((item.step for item in costly or stalling), None)
+
+
+def sentence(case: WorstCase, first: int | None) -> str:
+    """To follow the verdict."""
+    if case.sample.step is None or first is None:
+        return f" That holds over {len(case.sample.history):,} steps." if case.sample.history[1:] else ""
+    return f" That is at step {case.sample.step}, the worst; the cost begins at step {first}."
+
+
+def with_state_fix(
+    finding: Finding, causes: Sequence[Cause], states: Collection[str], recipe: str
+) -> Finding:
+    guilty = [cause.tensor for cause in causes if cause.kind == "input" and cause.tensor in states]
+    if finding.code != "subnormal-input" or not guilty:
+        return finding
+    return replace(
+        finding,
+        fix=f"Clamp {' and '.join(guilty)} between calls, as in `state[abs(state) < {SMALL:g}] = 0`, "
+        f"or turn on flush-to-zero:\n{recipe}",
+    )
