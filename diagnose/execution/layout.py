@@ -75,6 +75,9 @@ def _blocked_channels(step: Step, plan: Plan, layout: Layout, lanes: int) -> int
         shape = plan.constants.shape(step.proto.input[1]) if step.is_constant(1) else ()
         return shape[0] if runs_blocked(step, shape, lanes) else 0
     channels = [layout.blocked.get(name, 0) for name in step.proto.input]
+    if op == "Mul" and len(step.constants) == 1 and not step.overridable:  # as a depthwise convolution
+        scale = plan.constants.shape(*step.constants)
+        return max(channels) if scale in ((max(channels), 1, 1), (1, max(channels), 1, 1)) else 0
     if not channels or not channels[0] or len(step.writes) != 1:
         return 0
     whole_blocks = all(count and count % lanes == 0 for count in channels)

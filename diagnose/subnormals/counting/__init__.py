@@ -77,7 +77,8 @@ class Counter:
         # An exact result raises no flag, however small it is.
         if not call.flags and not any(holds_below(value, 0.0) for value in call.outputs.values()):
             return Count(0, "hardware")
-        trapped = count_trapped(call, self._plan.case(call), self._lanes, self._budget // _TRAP)
+        blocked = call.step.writes[0] in self._blocked
+        trapped = count_trapped(call, self._plan.case(call), self._lanes, blocked, self._budget // _TRAP)
         if trapped and not trapped.capped:
             return Count(round(trapped.ops), "hardware" if trapped.exact else "estimated")
         op = call.step.op_type

@@ -31,7 +31,11 @@ def count(call: Call, lanes: int, blocked: bool) -> int:
         hits = np.broadcast_to(hits, call.output.shape)
         if blocked and hits.ndim == 4:
             hits = hits.transpose(0, 2, 3, 1)
-        total += _in_loops(hits.reshape(-1, _span(call)), 1 if op == "PRelu" else NARROW_BYTES // x.itemsize)
+        if blocked and op == "Mul" and call.step.constants:  # it runs as a depthwise convolution
+            total += count_vectors(hits, lanes)
+        else:
+            narrow = 1 if op == "PRelu" else NARROW_BYTES // x.itemsize
+            total += _in_loops(hits.reshape(-1, _span(call)), narrow)
     return total
 
 
@@ -86,4 +90,6 @@ def _count_batchnorm(call: Call, lanes: int, blocked: bool) -> int:
     if not x.size or products_are_safe(x, scale):
         return total
     hits = stalls(Operation.FMA, x.reshape(len(x), scale.size, -1), scale.reshape(-1, 1), dtype=x.dtype)
-    return total + (count_vectors(hits.transpose(0, 2, 1), lanes) if blocked else _in_loops(hits, narrow))
+    if blocked:
+        return total + count_vectors(hits.transpose(0, 2, 1), lanes)
+    return total + _in_loops(hits[:, :, 0] if hits.shape[2] == 1 else hits, narrow)

@@ -30,9 +30,8 @@ def count_gemm(call: Call, lanes: int, budget: int) -> float:
     if bias is not None and beta not in (0, 1):
         hits = np.broadcast_to(stalls(Operation.FMA, bias, beta), call.output.shape)
         scaling, bias = count_vectors(hits, NARROW_BYTES // bias.itemsize), bias * np.float32(beta)
-    addends = bias if beta and holds_below(bias, 0.0) else None
     alpha = step.attribute("alpha", 1.0)
-    return scaling + count_product(a, b, lanes, budget, step.is_constant(1), alpha, addends)
+    return scaling + count_product(a, b, lanes, budget, step.is_constant(1), alpha, bias if beta else None)
 
 
 def count_matmul(call: Call, lanes: int, budget: int) -> float:
@@ -74,7 +73,7 @@ def count_product(
     addends: np.ndarray | None = None,
 ) -> float:
     """The count for `alpha * a @ b + addends`. A `packed` `b` is a weight, rearranged at load."""
-    if not a.size or not b.size or (addends is None and products_are_safe(a, b, alpha)):
+    if not a.size or not b.size or (not holds_below(addends, 0.0) and products_are_safe(a, b, alpha)):
         return 0
     if not packed and alpha == 1 and 1 in (len(a), b.shape[1]):
         matrix, vector = (b, a.T) if len(a) == 1 else (a, b.T)

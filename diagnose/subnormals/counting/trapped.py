@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from onnx import helper
 
-from layerlag.diagnose.engines.onnxruntime.engine import ENGINE
+from layerlag.diagnose.engines.onnxruntime import sessions
+from layerlag.diagnose.engines.onnxruntime.engine import SessionInstance
 from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
-from layerlag.diagnose.engines.runner import can_trap
+from layerlag.diagnose.engines.runner import CpuRunner, can_trap
 from layerlag.diagnose.execution.steps import Call
 from layerlag.diagnose.model import operators
 from layerlag.diagnose.subnormals.counting.sampling import spread
@@ -36,37 +38,45 @@ def at_lanes(reading: TrapCount, lanes: int) -> float:
     return reading.total + reading.wide * (growth - 1)
 
 
-def count_trapped(call: Call, case: LayerCase, lanes: int, traps: int) -> Trapped | None:
+def count_trapped(call: Call, case: LayerCase, lanes: int, blocked: bool, traps: int) -> Trapped | None:
     """Takes some multiple of `traps`. None where this host or this layer can't be trapped."""
     if not can_trap():
         return None
     lanes = min(lanes, 8) if call.step.op_type in _NEVER_WIDER and host_lanes() == 8 else lanes
     try:
-        if sampled := _sampled(call, case, lanes, traps):
+        if sampled := _sampled(call, case, lanes, blocked, traps):
             return sampled
-        reading, _ = _run(case, _WHOLE * traps)
+        reading, _ = _run(case, blocked, _WHOLE * traps)
     except CannotRun:
         return None
     return Trapped(at_lanes(reading, lanes), lanes == host_lanes() or not reading.wide, reading.capped)
 
 
-def _run(case: LayerCase, traps: int) -> tuple[TrapCount, np.ndarray]:
-    runner = ENGINE.prepare(case, flush=False)
+def _run(case: LayerCase, blocked: bool, traps: int) -> tuple[TrapCount, np.ndarray]:
+    model = sessions.case_model(case)
+    if blocked:  # a pool of one value costs no stall, and hands its input on in the blocked layout
+        (node,) = model.graph.node
+        pool = helper.make_node("MaxPool", node.input[:1], ["::blocked"], kernel_shape=[1, 1])
+        node.input[0] = pool.output[0]
+        model.graph.node.insert(0, pool)
+    runner = CpuRunner.of(SessionInstance(sessions.open_session(model)), case.feeds)
     return runner.count(traps, traps), runner.outputs()[0]
 
 
-def _sampled(call: Call, case: LayerCase, lanes: int, traps: int) -> Trapped | None:
+def _sampled(call: Call, case: LayerCase, lanes: int, blocked: bool, traps: int) -> Trapped | None:
     """For a large layer that treats each row, plane or image by itself, as a run on some of them shows."""
     x, output = call.operand(0), call.output
     if not isinstance(x, np.ndarray) or not isinstance(output, np.ndarray) or x.size <= traps:
         return None
     for axes in range(x.ndim - 1, 0, -1):
+        if blocked and axes > 2:  # it would split the vectors, which run across the channels
+            continue
         rows, wanted = math.prod(x.shape[:axes]), _FIRST_ROWS
         while output.shape[:axes] == x.shape[:axes] and wanted * 2 <= rows:
             # The runtime picks its kernel by whether the channels fill whole vectors.
             chosen = spread(rows, wanted + x.shape[axes - 1] % _FIRST_ROWS)
             try:
-                reading, result = _run(_rows_of(case, x.shape[:axes], chosen), _WHOLE * traps)
+                reading, result = _run(_rows_of(case, x.shape[:axes], chosen), blocked, _WHOLE * traps)
             except CannotRun:
                 break
             expected = _pick(output, axes, chosen)

@@ -8,6 +8,7 @@ from layerlag.diagnose.formats import caffe, mxnet
 
 from support import mxnet_reference
 from support.caffe_files import run_in_opencv, write_net
+from support.extras import require
 from support.lowered import assert_matches, lower, run
 from support.mxnet_files import CONV, write_symbol
 from support.mxnet_reference import in_mxnet
@@ -77,3 +78,10 @@ def test_real_mxnet_loads_a_cleaned_checkpoint(tmp_path):
     assert [change.tensor for change in report.changes] == ["prelu_gamma"]
     cleaned = in_mxnet(mxnet_reference.run_checkpoint, tmp_path / "clean", X)
     assert_matches(cleaned, run(lower(mxnet, *files, data=X.shape), X))
+
+
+def test_mxnet_weights_saved_as_npz_are_timed_in_mxnet(tmp_path):
+    require("mxnet")
+    symbol = write_symbol(tmp_path / "net-symbol.json", [CONV])
+    np.savez(tmp_path / "net-0000.npz", **{"arg:conv_weight": FIRST})
+    assert diagnose(tmp_path / "net-0000.npz", X, graph=symbol).summary.engine_seconds["mxnet"] > 0

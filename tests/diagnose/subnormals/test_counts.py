@@ -133,6 +133,10 @@ def tiny_matmul(*shape):
     return Net(normal(*shape)).add("product", "MatMul", normal(16, 16, scale=1e-20))
 
 
+def blocked():
+    return Net(normal(1, 16, 8, 8)).conv("conv").add("relu", "Relu")
+
+
 def normed(net):
     return net.batchnorm("bn", GAMMA, np.ones_like(GAMMA))
 
@@ -162,6 +166,13 @@ REWRITTEN = {
         .add("sum", "Add", "a")
     ),
     "SiLU": lambda: Net(normal(8, 64, scale=1e-40)).add("gate", "Sigmoid").add("silu", "Mul", "x"),
+    "a scale as a convolution": lambda: blocked().add("scale", "Mul", normal(16, 1, 1, scale=1e-39)),
+    "a blocked Resize": lambda: (
+        blocked()
+        .add("scale", "Mul", normal(16, 1, 1, scale=1e-39))
+        .add("up", "Resize", "", np.float32([1, 1, 2, 2]), mode="linear")
+    ),
+    "not behind Flatten": lambda: normed(tiny_matmul(64, 16).add("a", "Flatten")),
     "not behind a real Reshape": lambda: normed(tiny_conv().add("a", "Reshape", np.array([1, 16, 36]))),
     "not on three axes": lambda: normed(tiny_matmul(2, 16, 16)),
     "not a scale of ConvTranspose": lambda: tiny_conv("ConvTranspose").add(
@@ -199,11 +210,20 @@ def test_weights_that_are_listed_as_inputs_are_not_folded(tmp_path):
     assert any("as inputs too" in note for note in assert_fast(path, net.feeds, np.inf).notes)
 
 
-@pytest.mark.parametrize(("alpha", "beta", "bias"), [(1.0, 1.0, 1e-40), (1e-39, 1.0, 0), (1.0, 1e-20, 1e-20)])
+@pytest.mark.parametrize(
+    ("alpha", "beta", "bias"), [(1.0, 1.0, 1e-40), (1e-39, 1.0, 0), (1e-39, 1.0, 1e-40), (1.0, 1e-20, 1e-20)]
+)
 def test_the_scales_and_the_addend_of_gemm(tmp_path, alpha, beta, bias):
     addend = decayed(normal(32), np.s_[:4], bias)
     assert_counted(
         Net(normal(8, 300)).add("fc", "Gemm", normal(300, 32), addend, alpha=alpha, beta=beta), tmp_path
+    )
+
+
+def test_an_ordinary_addend_absorbs_a_tiny_alpha(tmp_path):
+    net = Net(normal(8, 32)).add("fc", "Gemm", normal(32, 32, scale=1e-11), normal(32), alpha=1e-30)
+    assert (
+        surveyed(net.save(tmp_path), net.feeds).subnormal_ops == hardware_count(net.proto(), net.feeds) == 0
     )
 
 
