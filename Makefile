@@ -30,5 +30,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.development: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install -q -e ".[dev,mxnet,opencl,cuda,dask]"
+	$(BIN)/pip install -q -e ".[dev,mxnet,openvino,opencv,opencl,cuda,dask]"
 	@touch $@ .venv/.product

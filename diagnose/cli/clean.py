@@ -32,6 +32,7 @@ def command(
     scale: given.ScaleOption = None,
     bgr: given.BgrOption = False,
     target: run.TargetOption = DEFAULT_TARGET,
+    deploy: run.DeployOption = None,
     threshold: Annotated[
         float | None, typer.Option(metavar="X", help="Zero values below this, in place of the search.")
     ] = None,
@@ -59,6 +60,7 @@ def command(
         steps=steps,
         image=image,
         target=resolve_target(target),
+        deploy=deploy,
         allow_partial=allow_partial,
     )
     check_one_graph(module, graph)

@@ -12,6 +12,11 @@ from layerlag.diagnose.report.diagnosis import Diagnosis
 
 MODEL_HELP = "A model file, either file of a pair, an MXNet prefix or a folder."
 
+
+def _names(work: str) -> str:
+    return ", ".join(name for name, entry in ENGINES.items() if work in entry.runs)
+
+
 TargetOption = Annotated[
     str,
     typer.Option(
@@ -21,7 +26,18 @@ TargetOption = Annotated[
 ]
 EngineOption = Annotated[
     list[str] | None,
-    typer.Option("--engine", metavar="E", help=f"Replay on this engine: {', '.join(ENGINES)}. Repeatable."),
+    typer.Option("--engine", metavar="E", help=f"Replay on this engine: {_names('layers')}. Repeatable."),
+]
+DeployOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="E",
+        help=f"The engine that you deploy in: {_names('models')}. Repeated, the first gives the verdict.",
+    ),
+]
+FlushedOption = Annotated[
+    bool,
+    typer.Option("--flushed", help="Run the engine by its flush-to-zero recipe, and count what remains."),
 ]
 ThresholdOption = Annotated[float, typer.Option(metavar="X", help="The clamp mode zeroes values below this.")]
 ExactOption = Annotated[

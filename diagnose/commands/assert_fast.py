@@ -1,5 +1,6 @@
 """`assert_fast`: a test of speed that rests on counts, so that it means the same on every machine."""
 
+from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
@@ -7,7 +8,7 @@ from layerlag.diagnose.base.wording import counted, percent, printable, times
 from layerlag.diagnose.commands.diagnose import diagnose_model, require_complete
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options, States
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
-from layerlag.diagnose.report.diagnosis import Diagnosis
+from layerlag.diagnose.report.diagnosis import UNFLUSHED, Diagnosis
 from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
 from layerlag.kernels.errors import LayerlagError
 
@@ -25,6 +26,8 @@ def assert_fast(
     state: States = None,
     steps: int | None = None,
     target: str | PathLike[str] = DEFAULT_TARGET,
+    deploy: str | Sequence[str] | None = None,
+    flushed: bool = False,
     allow_partial: bool = False,
 ) -> Diagnosis:
     """Raise AssertionError, naming the layer, the tensor and the fix, if the projected slowdown is too high.
@@ -42,6 +45,8 @@ def assert_fast(
         state=state,
         steps=steps,
         target=resolve_target(target),
+        deploy=deploy,
+        flushed=flushed,
         measure=False,
     )
     report = diagnose_model(model, graph, options)
@@ -56,7 +61,9 @@ def _failure(report: Diagnosis, limit: float) -> list[str]:
     slowdown = times(report.summary.projected_slowdown)
     lines = [
         f"{report.model} has a projected slowdown of {slowdown} on {report.target.name}; "
-        f"the limit is {times(limit)}."
+        f"the limit is {times(limit)}.",
+        f"  engine {report.summary.setting}",
+        *(f"  {finding.message}" for finding in report.findings if finding.code == UNFLUSHED),
     ]
     if (step := report.summary.worst_step) is not None:
         lines.append(f"  at step {step}; the cost begins at step {report.summary.first_costly_step}")

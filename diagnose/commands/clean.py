@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -43,6 +44,7 @@ def clean(
     state: States = None,
     steps: int | None = None,
     target: str | PathLike[str] = DEFAULT_TARGET,
+    deploy: str | Sequence[str] | None = None,
     threshold: float | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
     force: bool = False,
@@ -63,6 +65,7 @@ def clean(
         state=state,
         steps=steps,
         target=resolve_target(target),
+        deploy=deploy,
         allow_partial=allow_partial,
     )
     if not isinstance(output, str | PathLike) and not is_module(model):
@@ -134,7 +137,7 @@ def _judge(cleaned: Cleaned, tolerance: float, model: str) -> Cleaning:
     gain = (
         f"counted subnormal operations went from {cleaned.ops_before:,} to {cleaned.ops_after:,}"
         if cleaned.ops_before
-        else "none of them is met by a default run, which folds BatchNorm"
+        else f"none of them is met by a default run in {cleaned.engine}"
     )
     verdict = (
         f"Zeroed {_extent(cleaned.changes)}: {gain}, "
@@ -155,6 +158,7 @@ def _judge(cleaned: Cleaned, tolerance: float, model: str) -> Cleaning:
         proven=_what_was_shown(proof, tolerance) if cleaned.changes else [],
         notes=cleaned.notes,
         summary=CleanSummary(
+            engine=cleaned.engine,
             verdict=verdict,
             subnormal_ops_before=cleaned.ops_before,
             subnormal_ops_after=cleaned.ops_after,

@@ -28,7 +28,8 @@ def diagnose(
     steps: int | None = None,
     target: str | PathLike[str] = DEFAULT_TARGET,
     engines: Sequence[str] = (),
-    deploy: str | None = None,
+    deploy: str | Sequence[str] | None = None,
+    flushed: bool = False,
     threshold: float = DEFAULT_THRESHOLD,
     exact: bool = False,
     thorough: bool = False,
@@ -49,6 +50,7 @@ def diagnose(
         target=resolve_target(target),
         engines=engines,
         deploy=deploy,
+        flushed=flushed,
         threshold=threshold,
         exact=exact,
         thorough=thorough,
@@ -78,11 +80,12 @@ def check_can_run(options: Options) -> None:
         raise LayerlagError(
             f"--export {options.export}: it exists and is not an empty folder. Choose another."
         )
-    if options.exact:
+    if options.exact or options.flushed:
         from layerlag.probes.trap.tally import obstacle
 
         if reason := obstacle():
-            raise LayerlagError(f"--exact can't count here: {reason}. Leave it out to use the simulation.")
+            flag = "--exact" if options.exact else "--flushed"
+            raise LayerlagError(f"{flag} can't count here: {reason}. Leave it out to use the simulation.")
 
 
 def _diagnose(source: Source, options: Options, machine: Machine) -> Diagnosis:

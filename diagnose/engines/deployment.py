@@ -1,14 +1,15 @@
 """A model in an engine, wherever that engine lives: this worker, one of its own, or the caller's process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from layerlag.diagnose.engines.flushed import THREADS, FlushedRun, run_by_recipe, run_on_a_new_thread
 from layerlag.diagnose.engines.protocol import Instance, Job
-from layerlag.diagnose.engines.registry import call_in_engine, load_engine
-from layerlag.diagnose.engines.runner import CpuRunner
+from layerlag.diagnose.engines.registry import call_in_engine, call_in_fresh_engine, load_engine
+from layerlag.diagnose.engines.runner import CpuRunner, copied
 from layerlag.diagnose.engines.worker import call_in_caller, current_worker
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.model.graph import Graph
@@ -38,6 +39,7 @@ class Deployment(AbstractContextManager["Deployment"]):
         self._job = Job(source, {}, thresholds or {}, timed, frugal)
         self._stack = ExitStack()
         self._loaded: tuple[Graph, Instance] | None = None
+        self.notes: Sequence[str] = ()  # the instance's, once it has run
 
     def __exit__(self, *_: object) -> None:
         self._loaded = None
@@ -52,11 +54,37 @@ class Deployment(AbstractContextManager["Deployment"]):
     ) -> T:
         """`function`, which is at the top of a module that imports no engine, on the loaded model."""
         work = partial(_load_and_call, self.engine, replace(self._job, feeds=feeds), function, args, kw)
-        if load_engine(self.engine).simulated or current_worker() == self.engine:
+        if self._is_here:
             return function(self.instance(feeds), feeds, *args, **kw)
-        if self._job.source.is_live and self._job.source.engine == self.engine:
-            return call_in_caller(work)
-        return call_in_engine(self.engine, work)
+        result, self.notes = call_in_caller(work) if self._is_live else call_in_engine(self.engine, work)
+        return result
+
+    def call_beside(
+        self,
+        function: Callable[[tuple[Instance, Feeds], tuple[Instance, Feeds]], T],
+        feeds: Feeds,
+        other: "Deployment",
+        its_feeds: Feeds,
+    ) -> T:
+        """`function` on this model and on another of the same engine, loaded in one process."""
+        if self._is_here:
+            return function((self.instance(feeds), feeds), (other.instance(its_feeds), its_feeds))
+        return self.call(_beside, feeds, function, self.engine, replace(other._job, feeds=its_feeds))
+
+    def flushed(self, inputs: Sequence[Feeds], shown: int, traps: int) -> FlushedRun:
+        """Loads it anew, by the engine's recipe. The outputs are those of input number `shown`."""
+        arguments = self.engine, replace(self._job, timed=False), inputs, shown, traps
+        if self._is_live:
+            return call_in_caller(partial(run_on_a_new_thread, *arguments))
+        return call_in_fresh_engine(self.engine, THREADS, partial(run_by_recipe, *arguments))
+
+    @property
+    def _is_here(self) -> bool:
+        return load_engine(self.engine).simulated or current_worker() == self.engine
+
+    @property
+    def _is_live(self) -> bool:
+        return self._job.source.is_live and self._job.source.engine == self.engine
 
     def instance(self, feeds: Feeds) -> Instance:
         """Loads it in this process."""
@@ -74,9 +102,16 @@ class Deployment(AbstractContextManager["Deployment"]):
         return self.call(_outputs, feeds)
 
 
-def _load_and_call(engine: str, job: Job, function: Callable[..., T], args: tuple, kwargs: dict) -> T:
+def _load_and_call(
+    engine: str, job: Job, function: Callable[..., T], args: tuple, kwargs: dict
+) -> tuple[T, Sequence[str]]:
     with load_engine(engine).load(job) as instance:
-        return function(instance, job.feeds, *args, **kwargs)
+        return function(instance, job.feeds, *args, **kwargs), instance.notes
+
+
+def _beside(instance: Instance, feeds: Feeds, function: Callable[..., T], engine: str, job: Job) -> T:
+    with load_engine(engine).load(job) as other:
+        return function((instance, feeds), (other, job.feeds))
 
 
 def _count(instance: Instance, feeds: Feeds, stalls: int, free: int) -> TrapCount:
@@ -84,7 +119,6 @@ def _count(instance: Instance, feeds: Feeds, stalls: int, free: int) -> TrapCoun
 
 
 def _outputs(instance: Instance, feeds: Feeds) -> list[Any]:
-    """Copies, since an output may be a view of weights that are about to be put back."""
     runner = CpuRunner.of(instance, feeds)
     runner.run()
-    return [output if output is None else output.copy() for output in runner.outputs()]
+    return copied(runner.outputs())

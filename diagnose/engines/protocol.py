@@ -1,9 +1,10 @@
 """What an engine offers. Its module has an `ENGINE`, and leaves an optional library to its methods."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, chdir, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -58,6 +59,7 @@ class Job:
     thresholds: Mapping[str, float] = field(default_factory=dict)
     timed: bool = False  # whether its layers' times will be asked for
     frugal: bool = False  # whether its activations are so large that memory matters more than speed
+    threads: int = 1  # more only in `load_by_recipe`
     lowered: Graph | None = None  # what `graph` would otherwise make
 
     @cached_property
@@ -97,6 +99,8 @@ class Profile:
 
 class Instance:
     """A loaded model. It computes on the calling thread, and so in that thread's floating-point mode."""
+
+    notes: Sequence[str] = ()  # the engine's choices that bear on its count, as sentences
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
         """The outputs, with no NumPy arithmetic after the last kernel. Raises CannotRun."""
@@ -141,6 +145,22 @@ class Engine:
 
     def load(self, job: Job) -> AbstractContextManager[Instance]:
         raise CannotRun("it runs only single layers")
+
+    def load_by_recipe(self, job: Job) -> AbstractContextManager[Instance]:
+        """As a program that follows `recipe` loads it, on `job.threads` threads. It sets no mode itself."""
+        self.follow_recipe()
+        return self.load(job)
+
+    def follow_recipe(self, folder: Path | None = None) -> dict[str, Any]:
+        """Runs those very lines, in the folder that holds model.onnx, and returns their variables."""
+        variables: dict[str, Any] = {}
+        try:
+            with chdir(folder) if folder else nullcontext():
+                exec(self.recipe, variables)
+        except Exception as error:
+            cause = " ".join(str(error).split())[:300].rstrip(".")
+            raise CannotRun(f"its flush-to-zero recipe raised {type(error).__name__}: {cause}") from None
+        return variables
 
     def prepare(self, case: LayerCase, flush: bool) -> Runner:
         """Do all that a timing should not include."""

@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from layerlag.diagnose.engines.worker import current_worker, run_in_worker
+from layerlag.diagnose.engines.worker import current_worker, run_in_fresh_process, run_in_worker
 from layerlag.kernels.errors import LayerlagError
 
 if TYPE_CHECKING:
@@ -26,12 +26,17 @@ class Entry:
     attribute: str = "ENGINE"
     library: str | None = None  # the optional package that it needs
     gpu: bool = False
+    runs: tuple[str, ...] = ("layers",)  # what the help offers it for
 
 
 ENGINES = {
-    "onnxruntime": Entry(".onnxruntime.engine"),
-    "mxnet": Entry(".mxnet.engine", library="mxnet"),
-    "torch": Entry(".torch.engine", library="torch"),
+    "onnxruntime": Entry(".onnxruntime.engine", runs=("layers", "models")),
+    "mxnet": Entry(".mxnet.engine", library="mxnet", runs=("layers", "models")),
+    "torch": Entry(".torch.engine", library="torch", runs=("layers", "models")),
+    "openvino": Entry(".openvino.engine", library="openvino", runs=("models",)),
+    "opencv": Entry(".opencv.engine", library="cv2", runs=("models",)),
+    "litert": Entry(".unread", "LITERT", runs=()),
+    "ncnn": Entry(".unread", "NCNN", runs=()),
     "native": Entry(".kernels", "NATIVE"),
     "im2col": Entry(".kernels", "IM2COL"),
     "opencl": Entry(".kernels", "OPENCL", library="pyopencl", gpu=True),
@@ -49,6 +54,11 @@ def call_in_engine(name: str, function: Callable[P, T], /, *args: P.args, **kwar
     if current_worker() == name:
         return function(*args, **kwargs)
     return run_in_worker(name, _with_engines, ENGINES, partial(function, *args, **kwargs))
+
+
+def call_in_fresh_engine(name: str, threads: int, work: Callable[[], T]) -> T:
+    """In a process that has run nothing before, and whose libraries use that many threads."""
+    return run_in_fresh_process(name, threads, partial(_with_engines, ENGINES, work))
 
 
 def _with_engines(engines: Mapping[str, Entry], work: Callable[[], T]) -> T:

@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any, Self
 
+import layerlag.kernels._native as native
 from layerlag.diagnose.engines.protocol import Instance
 from layerlag.diagnose.model.values import Feeds
 from layerlag.kernels.fpmode import Flags, Flush, flags_raised_by, flush_mode
@@ -30,8 +32,7 @@ class CpuRunner:
             return time.perf_counter() - start
 
     def outputs(self) -> list[Any]:
-        """An ONNX output may also be a sequence, a map or absent."""
-        return [out if isinstance(out, list | dict | None) else as_array(out) for out in self._outputs]
+        return _arrays(self._outputs)
 
     def flags(self) -> Flags:
         with flush_mode(self._mode):
@@ -44,12 +45,33 @@ class CpuRunner:
         """
         if not can_trap():
             return TrapCount(capped=bool(self.flags()))
-        self.run()  # what an engine does only once is no part of a run
+        with trapped(1):  # what an engine does only once, or once in each FP mode, is no part of a run
+            self.run()
         tally = Tally(stalls, free, alone=True)
         with tally.running():
             self.run()
         counted = tally.read()
         return counted._replace(capped=counted.capped or bool(counted.missed))
+
+
+def _arrays(outputs: Sequence[Any]) -> list[Any]:
+    """An ONNX output may also be a sequence, a map or absent."""
+    return [out if isinstance(out, list | dict | None) else as_array(out) for out in outputs]
+
+
+def copied(outputs: Sequence[Any]) -> list[Any]:
+    """An output may be a view of weights that are about to be put back."""
+    return [output if output is None else output.copy() for output in _arrays(outputs)]
+
+
+def trapped(traps: int) -> AbstractContextManager[None]:
+    """Arms the calling thread for that many traps."""
+    return Tally(traps, traps, alone=True).running()
+
+
+def is_trapped() -> bool:
+    """Whether the calling thread is armed now."""
+    return can_trap() and bool(native.trap_unmask(0))
 
 
 @cache

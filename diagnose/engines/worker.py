@@ -30,15 +30,6 @@ from layerlag.kernels.text import decode
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_SETTINGS = {
-    # Its official builds otherwise report each session to their maker, and leave files behind.
-    "ORT_DISABLE_TELEMETRY": "1",
-    # The FP mode and flags belong to a thread, so every library must compute on the calling one.
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "MXNET_ENGINE_TYPE": "NaiveEngine",
-}
 LESS_MEMORY = "Try a smaller input, or allow more memory."
 # How C++, the loader, OpenBLAS and the engines say it.
 _NO_MEMORY = re.compile(
@@ -63,6 +54,16 @@ def run_in_worker(engine: str, function: Callable[P, T], /, *args: P.args, **kwa
         return _workers[key].call(function, args, kwargs, str(scratch))
 
 
+def run_in_fresh_process(engine: str, threads: int, function: Callable[[], T]) -> T:
+    """The same, in a worker that serves this one call."""
+    with scratch_folder() as scratch:
+        worker = _Worker(engine, threads)
+        try:
+            return worker.call(function, (), {}, str(scratch))
+        finally:
+            worker.stop()
+
+
 def current_worker() -> str | None:
     """The engine whose worker this process is."""
     return _serving[0] if _serving else None
@@ -84,9 +85,20 @@ def stop_workers(*engines: str) -> None:
             _workers.pop((process, engine)).stop()
 
 
+def _environment(threads: int) -> dict[str, str]:
+    """The FP mode and flags belong to a thread, so with one, every library computes on the calling one."""
+    return {
+        **os.environ,
+        # Its official builds otherwise report each session to their maker, and leave files behind.
+        "ORT_DISABLE_TELEMETRY": "1",
+        **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)),
+        "MXNET_ENGINE_TYPE": "NaiveEngine" if threads == 1 else "ThreadedEnginePerDevice",
+    }
+
+
 class _Worker:
-    def __init__(self, engine: str) -> None:
-        self._engine = engine
+    def __init__(self, engine: str, threads: int = 1) -> None:
+        self._engine, self._threads = engine, threads
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
         ours, theirs = socket.socketpair()
         with theirs:
@@ -102,7 +114,7 @@ class _Worker:
                 stdout=self._log,
                 stderr=None if os.environ.get("LAYERLAG_DEBUG") else self._log,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **_SETTINGS},
+                env=_environment(threads),
             )
         self._channel = Connection(ours.detach())
 
@@ -114,7 +126,7 @@ class _Worker:
         said, folder = os.fstat(self._log.fileno()).st_size, Path.cwd()
         try:
             # The environment may hold secrets, so it is kept out of the locals that a traceback shows.
-            self._channel.send((function, args, kwargs, folder, dict(os.environ), scratch))
+            self._channel.send((function, args, kwargs, folder, _environment(self._threads), scratch))
             while (message := self._channel.recv())[0] in ("progress", "call"):
                 if message[0] == "progress":
                     progress.announce(*message[1])
@@ -168,7 +180,7 @@ def serve(engine: str, descriptor: int) -> None:
         while True:
             function, args, kwargs, folder, environment, tempfile.tempdir = channel.recv()
             os.environ.clear()
-            os.environ.update({**environment, **_SETTINGS})
+            os.environ.update(environment)
             set_flush(Flush.OFF)
             moved = _outcome(os.chdir, (folder,), {})
             channel.send(_outcome(function, args, kwargs) if moved[0] == "result" else moved)

@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from layerlag.diagnose.engines.onnxruntime.attribution import Attribution, numbered
+from layerlag.diagnose.engines.exporting import numbered
+from layerlag.diagnose.engines.onnxruntime.attribution import Attribution
 from layerlag.diagnose.engines.onnxruntime.sessions import optimised
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.constants import Constants

@@ -32,7 +32,8 @@ class Options:
     steps: int | None = None
     target: Target = BUILT_IN[DEFAULT_TARGET]
     engines: Sequence[str] = ()  # beside the ones that are always used
-    deploy: str | None = None  # the engine that gives the verdict, if not the model's own
+    deploy: str | Sequence[str] | None = None  # the first gives the verdict, if not the model's own engine
+    flushed: bool = False  # whether they run by their flush-to-zero recipes
     threshold: float = DEFAULT_THRESHOLD
     exact: bool = False
     thorough: bool = False
@@ -44,7 +45,7 @@ class Options:
 
     def __post_init__(self) -> None:
         check_names(self.engines)
-        check_names([self.deploy] if self.deploy else [], "--deploy")
+        check_names(self.deployed, "--deploy")
         check_magnitude("--threshold", self.threshold)
         if not self.fed_back and self.steps is not None:
             raise LayerlagError("--steps needs --state OUTPUT=INPUT, or every call would be the same.")
@@ -55,7 +56,11 @@ class Options:
     @property
     def all_engines(self) -> list[str]:
         """Those that were asked for by name."""
-        return [*self.engines, *filter(None, [self.deploy])]
+        return [*self.engines, *self.deployed]
+
+    @property
+    def deployed(self) -> list[str]:
+        return list(dict.fromkeys(_listed(self.deploy or [])))
 
     @property
     def fed_back(self) -> dict[str, str]:
@@ -75,7 +80,7 @@ class Options:
         return [*input_files(self.inputs), *map(Path, filter(None, [self.target.file]))]
 
     def input_flags(self) -> str:
-        """The flags that give another command the same inputs."""
+        """The flags that give another command the same inputs and engines."""
         words = [word for path in self.input_paths() for word in ("--input", str(path))]
         words += [word for shape in _shape_texts(self.shape) for word in ("--shape", shape)]
         words += [word for name, output in self.fed_back.items() for word in ("--state", f"{output}={name}")]
@@ -87,6 +92,7 @@ class Options:
                 words.append(
                     f"--{name}={','.join(map(str, value)) if isinstance(value, tuple | list) else value}"
                 )
+        words += [word for name in self.deployed for word in ("--deploy", name)]
         return shlex.join(words)
 
 

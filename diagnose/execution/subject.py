@@ -41,6 +41,8 @@ class Subject:
         self.home_engine = deploy or self.network.engine or self.engine
         self.recipe = load_engine(self.home_engine).recipe
         self.simulated = load_engine(self.engine).simulated
+        # Whether only the hardware knows its kernels: they are neither simulated nor the source's own.
+        self.is_foreign = not self.simulated and self.engine != source.engine
         self._latest: tuple[dict[str, Shape], Plan] | None = None
 
     def with_source(self, source: Source) -> "Subject":
@@ -77,3 +79,9 @@ class Subject:
 
     def _planned(self, graph: Graph, executor: Executor | None = None) -> Plan:
         return make_plan(tiled(graph) if self._tiles else graph, load_engine(self.engine).folds, executor)
+
+
+def subject_for(source: Source, options: Options, tiles: bool = False) -> Subject:
+    """A flushed run follows the recipe that is printed, so that must be the one of the verdict's engine."""
+    implied = [source.engine or DEFAULT_ENGINE] if options.flushed else []
+    return Subject(source, next(iter([*options.deployed, *implied]), None), tiles)

@@ -31,6 +31,7 @@ class CleanSummary:
     max_output_change: float | None  # of an element, against itself or its output's typical one
     bit_identical: bool | None
     inputs_checked: int
+    engine: str | None = None  # that the counts and the outputs are from
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,8 @@ Mode = Literal["as-is", "ftz", "clamp"]
 Side = Literal["slow", "fast"]
 # The code of the finding that says that there is no verdict.
 UNSETTLED = "unsettled-subnormals"
+# And of the one that says that an engine's flush-to-zero recipe left stalls.
+UNFLUSHED = "unflushed-subnormals"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +100,26 @@ class Summary:
     engine_slowdowns: dict[str, float | None] = field(default_factory=dict)  # measured, in other engines
     worst_step: int | None = None  # with a state: the step that the report describes
     first_costly_step: int | None = None
-    hardware_ops: int | None = None  # with --exact
+    hardware_ops: int | None = None  # where the count is the hardware's, and so at this CPU's lanes
+    flushed: bool = False  # whether the engine ran by its flush-to-zero recipe
+
+    @property
+    def setting(self) -> str:
+        return self.engine + " with flush-to-zero" * self.flushed
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeploymentSummary:
+    """The model in one engine, on the input that is worst there."""
+
+    engine: str
+    flushed: bool
+    subnormal_ops: int
+    projected_slowdown: float
+    seconds: float | None
+    lanes: int
+    basis: Basis
+    max_output_change: float | None  # that flushing makes, relative to the output's largest magnitude
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +138,7 @@ class Diagnosis(Report):
     next_command: str | None
     explanation: Explanation | None = None
     steps: list[StepCount] = field(default_factory=list)  # with a state
+    deployments: list[DeploymentSummary] = field(default_factory=list)  # the first gives the verdict
 
 
 @dataclass(frozen=True, kw_only=True)

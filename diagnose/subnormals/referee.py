@@ -5,13 +5,15 @@ from dataclasses import dataclass, field, replace
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.engines.deployment import Deployment
+from layerlag.diagnose.engines.flushed import THREADS
 from layerlag.diagnose.engines.onnxruntime.engine import ENGINE
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.engines.runner import can_trap
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
+from layerlag.diagnose.execution.proof.outputs import output_change
 from layerlag.diagnose.execution.walk import calls
 from layerlag.diagnose.model import operators
-from layerlag.diagnose.report.diagnosis import Cause
+from layerlag.diagnose.report.diagnosis import Basis, Cause
 from layerlag.diagnose.subnormals.causes import trace_causes
 from layerlag.diagnose.subnormals.counting import Count
 from layerlag.diagnose.subnormals.counting.trapped import at_lanes
@@ -39,6 +41,18 @@ class Ruling:
     overruled: bool = False  # whether the layers were too far off to say what the causes are
     notes: list[str] = field(default_factory=list)
     doubt: str | None = None  # why a low count is no all-clear
+    flush_change: float | None = None  # where it ran by the engine's recipe, what that does to the outputs
+
+    @property
+    def flushes(self) -> bool:
+        """Whether it ran by the engine's recipe, and that took."""
+        return self.flush_change is not None and not self.hardware_ops
+
+    @property
+    def basis(self) -> Basis:
+        if self.doubt or (self.hardware_ops is None and not self.case.subject.simulated):
+            return "estimated"
+        return "simulated" if self.hardware_ops is None else "hardware"
 
     def causes(self) -> list[Cause]:
         ran = self.case.survey
@@ -51,11 +65,15 @@ def referee(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
         return Ruling(case, options.target.lanes)
     announce(f"Counting in {engine.engine}")
     try:
+        if options.flushed:
+            return _flushed(case, engine, options)
         if options.exact or (can_trap() and not case.subject.simulated):
-            return _by_the_hardware(case, engine, options)
-        return _checked(case, engine, options)
+            traps = _EXACT if options.exact else _UNSIMULATED
+            counts = [engine.count(sample.feeds, traps, traps) for sample in case.samples.samples]
+            return _by_the_hardware(case, counts, engine, options)
+        return (_guessed if case.subject.is_foreign else _checked)(case, engine, options)
     except CannotRun as error:
-        if not case.subject.simulated:
+        if options.flushed or not case.subject.simulated:
             raise LayerlagError(
                 f"{case.subject.source.name} doesn't run in {engine.engine}: {error}."
             ) from None
@@ -113,25 +131,63 @@ def _unsettled(ruling: Ruling, engine: Deployment, options: Options) -> Ruling:
     return replace(ruling, doubt=doubt) if ran.slowdown(options.target) < PROBLEM_SLOWDOWN else ruling
 
 
-def _by_the_hardware(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
+def _guessed(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
+    """Without traps, there is only the simulation of other kernels. Any flag bars an all-clear."""
+    ran, why = case.survey, f"this host can't count in {engine.engine}"
+    meets = any(engine.count(sample.feeds, 1, 1).capped for sample in case.samples.samples)
+    meets = meets or any(item.flags or item.count.ops for item in (*ran.readings, *ran.counted))
+    clear = ran.slowdown(options.target) < PROBLEM_SLOWDOWN
+    return Ruling(
+        replace(case, survey=_as_estimates(ran)),
+        options.target.lanes,
+        notes=[f"The counts are estimates, from a simulation of other kernels: {why}."],
+        doubt=f"it meets subnormals, and {why}" if meets and clear else None,
+    )
+
+
+def _flushed(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
+    shown = next(index for index, sample in enumerate(case.samples.samples) if sample is case.sample)
+    run = engine.flushed([sample.feeds for sample in case.samples.samples], shown, _EXACT)
+    change = output_change(engine.outputs(case.sample.feeds), run.outputs)
+    ruling = _by_the_hardware(case, run.counts, engine, options)
+    effect = (
+        f"moves the outputs by {change:.2g} of their size" if change else "leaves the outputs as they are"
+    )
+    note = f"{engine.engine} ran by its flush-to-zero recipe on {THREADS} threads, which {effect}."
+    unseen = any(count.capped for count in run.counts) and not ruling.hardware_ops
+    doubt = f"the hardware could not watch all of the flushed run in {engine.engine}" if unseen else None
+    return replace(ruling, notes=[note, *ruling.notes], doubt=doubt, flush_change=change)
+
+
+def _by_the_hardware(
+    case: WorstCase, counts: list[TrapCount], engine: Deployment, options: Options
+) -> Ruling:
     """Of the input on which it counts the most, at this CPU's lanes."""
-    traps, lanes, target = _EXACT if options.exact else _UNSIMULATED, host_lanes(), options.target
-    counts = [engine.count(sample.feeds, traps, traps) for sample in case.samples.samples]
-    real = max(counts, key=lambda count: (count.total, count.capped))
-    case = replace(case, counts=[count.total for count in counts])
-    if case.samples.samples[counts.index(real)] is not case.sample or target.lanes != lanes:
-        case = _showing(case, counts.index(real), lanes)
-    if case.subject.simulated:
+    lanes, target, samples = host_lanes(), options.target, case.samples.samples
+    worst = max(
+        range(len(counts)), key=lambda i: (counts[i].total, counts[i].capped, samples[i] is case.sample)
+    )
+    real, case = counts[worst], replace(case, counts=[count.total for count in counts])
+    if samples[worst] is not case.sample or target.lanes != lanes:
+        case = _showing(case, worst, lanes)
+    if case.subject.simulated and options.exact:
         case = replace(case, survey=_with_trapped_products(case.survey))
     ours = case.survey.subnormal_ops
-    total = max(real.total, ours) if real.capped else real.total
+    total = max(real.total, ours) if real.capped and not options.flushed else real.total
     notes = (
         [f"{_sentence(real, engine)} Layer by layer there are {ours:,}."] if options.exact or total else []
     )
     if notes and target.lanes != lanes:
         notes.append(f"The counts are at this CPU's {lanes} lanes, and {target.name} has {target.lanes}.")
-    ruling = Ruling(_with_total(case, total), lanes, real.total, not _agree(ours, total), notes)
-    return _unsettled(ruling, engine, options) if real.capped else ruling
+    case, foreign = _with_total(case, total), case.subject.is_foreign
+    case = replace(case, survey=_as_estimates(case.survey)) if foreign else case
+    ruling = Ruling(case, lanes, real.total, foreign or not _agree(ours, total), notes)
+    return _unsettled(ruling, engine, options) if real.capped and not options.flushed else ruling
+
+
+def _as_estimates(ran: Survey) -> Survey:
+    items = [replace(i, count=Count(i.count.ops, "estimated")) if i.count.ops else i for i in ran.counted]
+    return replace(ran, counted=items)
 
 
 def _sentence(count: TrapCount, engine: Deployment) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from layerlag.diagnose.base.wording import counted, times
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN
 from layerlag.diagnose.report.base import Finding
-from layerlag.diagnose.report.diagnosis import UNSETTLED, Cause
+from layerlag.diagnose.report.diagnosis import UNFLUSHED, UNSETTLED, Cause
 from layerlag.diagnose.report.targets import Target
 from layerlag.diagnose.subnormals.survey import Survey
 
@@ -124,6 +124,19 @@ def unplaced_finding(survey: Survey, causes: Sequence[Cause], target: Target, re
             fix=f"Try `layerlag clean --threshold 1e-15`, or turn on flush-to-zero:\n{recipe}",
         )
     ]
+
+
+def unflushed_finding(survey: Survey, target: Target, engine: str) -> list[Finding]:
+    """For a run by the engine's recipe."""
+    finding = Finding(
+        kind="subnormal",
+        code=UNFLUSHED,
+        severity="problem" if survey.slowdown(target) >= PROBLEM_SLOWDOWN else "note",
+        message=f"Flush-to-zero did not take on every thread of {engine}: "
+        f"{counted(survey.subnormal_ops, 'subnormal operation')} remain.",
+        fix="Remove the cause instead.",
+    )
+    return [finding] if survey.subnormal_ops else []
 
 
 def doubt_finding(doubt: str | None, recipe: str) -> list[Finding]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from layerlag.diagnose.engines.protocol import Instance, Profile
 from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.model.values import Feeds
-from layerlag.kernels.fpmode import Flags
+from layerlag.kernels.fpmode import Flags, Flush, flush_mode
 from layerlag.probes.timing import Ratio, time_paired
 
 _SECONDS, _PROFILE_SECONDS = 0.3, 0.25
@@ -32,20 +32,29 @@ def time_model(instance: Instance, feeds: Feeds, affected: bool) -> ModelTime:
     return ModelTime(timings.seconds("as-is"), profile, timings.ratio("as-is", "ftz"), read_a_subnormal)
 
 
+def time_flushed(instance: Instance, feeds: Feeds) -> ModelTime:
+    (profile,) = _profiles([(instance, feeds)], flush=True)
+    timings = time_paired({"ftz": CpuRunner.of(instance, feeds, True).run}, budget=_SECONDS / 2, min_rounds=2)
+    return ModelTime(timings.seconds("ftz"), profile)
+
+
 def time_side_by_side(
-    first: tuple[Instance, Feeds], second: tuple[Instance, Feeds]
+    first: tuple[Instance, Feeds], second: tuple[Instance, Feeds], flush: bool = False
 ) -> tuple[ModelTime, ModelTime, Ratio]:
     """Both in the same rounds, and the time of the first over that of the second."""
-    profiles = _profiles([first, second])
-    timings = time_paired({"0": CpuRunner.of(*first).run, "1": CpuRunner.of(*second).run}, budget=_SECONDS)
+    profiles = _profiles([first, second], flush)
+    timings = time_paired(
+        {"0": CpuRunner.of(*first, flush).run, "1": CpuRunner.of(*second, flush).run}, budget=_SECONDS
+    )
     a, b = (ModelTime(timings.seconds(str(index)), profile) for index, profile in enumerate(profiles))
     return a, b, timings.ratio("0", "1")
 
 
-def _profiles(models: Sequence[tuple[Instance, Feeds]]) -> list[Profile | None]:
+def _profiles(models: Sequence[tuple[Instance, Feeds]], flush: bool = False) -> list[Profile | None]:
     """Several models take turns, so that a change in the machine's load reaches them all."""
-    cold = max(CpuRunner.of(*model).run() for model in models)
+    cold = max(CpuRunner.of(*model, flush).run() for model in models)
     for _ in range(min(max(round(_PROFILE_SECONDS / cold), _FEWEST_RUNS), _MOST_RUNS)):
         for instance, feeds in models:
-            instance.observe(feeds)
+            with flush_mode(Flush.ON if flush else Flush.OFF):
+                instance.observe(feeds)
     return [instance.profile() for instance, _ in models]

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-_MODULES = {"opencl": "pyopencl", "cuda": "cuda.bindings", "dask": "distributed"}
+_MODULES = {"opencl": "pyopencl", "cuda": "cuda.bindings", "dask": "distributed", "opencv": "cv2"}
 
 
 def require(name):

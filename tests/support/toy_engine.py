@@ -34,3 +34,13 @@ class Toy(Engine):
 
 
 ENGINE = Toy()
+
+
+def with_recipe(recipe):
+    engine = Toy()
+    engine.recipe = f"from layerlag.kernels.fpmode import *\n{recipe}"
+    return engine
+
+
+FLUSHING = with_recipe("set_flush(Flush.ON)")
+FORGETFUL = with_recipe("with flush_mode(Flush.ON): pass")

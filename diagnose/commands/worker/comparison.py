@@ -1,18 +1,20 @@
 """Two checkpoints of one network on the same input. Runs in the onnxruntime worker."""
 
 import difflib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.commands.worker.diagnosis import diagnose_case, summarise
 from layerlag.diagnose.commands.worker.measurements import Measurements
 from layerlag.diagnose.engines.protocol import CannotRun, Profile
-from layerlag.diagnose.engines.registry import require
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, require
 from layerlag.diagnose.execution.options import Options
-from layerlag.diagnose.execution.subject import Subject
+from layerlag.diagnose.execution.subject import Subject, subject_for
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.report.diagnosis import Comparison, LayerPair, Swap
 from layerlag.diagnose.subnormals.referee import referee
@@ -38,7 +40,8 @@ def compare_sources(
     slow_source: Source, fast_source: Source, options: Options, machine: Machine
 ) -> Comparison:
     require(options.all_engines)
-    lanes, subject, other = options.target.lanes, Subject(slow_source), Subject(fast_source)
+    subject, other = subject_for(slow_source, options), subject_for(fast_source, options)
+    lanes = options.target.lanes
     slow = worst_case(subject, subject.samples(options), lanes)
     fast = _on_same_input(other, slow, lanes)
     matches = _match(slow.survey, fast.survey)
@@ -48,11 +51,15 @@ def compare_sources(
             "`compare` takes two checkpoints of one network; use `diagnose` on each."
         )
     diagnosis = diagnose_case(slow, options, machine)
-    slow_time, fast_time, ratio = _side_by_side(slow, fast)
+    slow_time, fast_time, ratio = _side_by_side(
+        slow, fast, options.flushed and not diagnosis.summary.subnormal_ops
+    )
     with fast.deployed() as engine:
         fast_ruling = referee(fast, engine, options)
+    # The layers were simulated, so they stand for another engine only where that stalls too.
+    ruled, idle = subject.is_foreign or options.flushed, not diagnosis.summary.subnormal_ops
     worst = {a.step.layer: (a, b) for a, b in sorted(matches, key=_excess) if _excess((a, b)) > 0}
-    chosen = sorted(worst.values(), key=_excess, reverse=True)[:_MOST_SWAPPED]
+    chosen = [] if ruled and idle else sorted(worst.values(), key=_excess, reverse=True)[:_MOST_SWAPPED]
     swaps, clamped = swap(
         {"slow": slow.survey, "fast": fast.survey},
         [{"slow": a.step, "fast": b.step} for a, b in chosen],
@@ -63,6 +70,8 @@ def compare_sources(
     notes = [f"{unmatched} of the slow model's operators have no counterpart in the fast one."] * bool(
         unmatched
     )
+    if ruled and swaps:
+        notes.append(f"The swaps are counted and timed in {DEFAULT_ENGINE}, which can run one layer alone.")
     if left_out := fast.survey.plan.graph.skipped:
         notes.append(
             f"{counted(len(left_out), 'layer')} of {fast_source.name} did not run "
@@ -83,15 +92,23 @@ def compare_sources(
         measured_ratio=ratio.value if ratio and ratio.measurable else None,
         pairs=_pairs(
             matches,
-            slow.survey.layer_ops,
-            fast.survey.layer_ops,
+            Counter({layer.name: layer.subnormal_ops for layer in diagnosis.layers})
+            if ruled
+            else slow.survey.layer_ops,
+            (fast_ruling.case if ruled else fast).survey.layer_ops,
             *(time.profile if time else None for time in (slow_time, fast_time)),
         ),
         first_difference=next((a.step.layer for a, b in matches if _part(a, b)), None),
         swaps=swaps,
         clamped_swaps=clamped,
         follows=cost_follows(swaps, swaps[0].layer) if swaps else None,
-        conclusion=_conclusion(swaps, clamped, slow.survey, fast.survey),
+        conclusion=_conclusion(
+            swaps,
+            clamped,
+            slow.survey,
+            diagnosis.summary.subnormal_ops,
+            fast_ruling.case.survey.subnormal_ops,
+        ),
     )
 
 
@@ -114,13 +131,13 @@ def _on_same_input(subject: Subject, slow: WorstCase, lanes: int) -> WorstCase:
 
 
 def _side_by_side(
-    slow: WorstCase, fast: WorstCase
+    slow: WorstCase, fast: WorstCase, flush: bool
 ) -> tuple[ModelTime | None, ModelTime | None, Ratio | None]:
     a, b = slow.survey, fast.survey
     if len(a.plan.graph.skipped) == len(b.plan.graph.skipped):  # or they would not do the same work
         announce("Timing the two side by side")
         with suppress(CannotRun), slow.deployed(timed=True) as first, fast.deployed(timed=True) as second:
-            return time_side_by_side((first.instance(a.feeds), a.feeds), (second.instance(b.feeds), b.feeds))
+            return first.call_beside(partial(time_side_by_side, flush=flush), a.feeds, second, b.feeds)
     return None, None, None
 
 
@@ -182,8 +199,10 @@ def _pairs(
     ]
 
 
-def _conclusion(swaps: Sequence[Swap], clamped: Sequence[Swap], slow: Survey, fast: Survey) -> str:
-    if fast.subnormal_ops > 2 * slow.subnormal_ops:
+def _conclusion(
+    swaps: Sequence[Swap], clamped: Sequence[Swap], slow: Survey, slow_ops: int, fast_ops: int
+) -> str:
+    if fast_ops > 2 * slow_ops:
         return "The second model has more subnormal arithmetic: try the two in the other order."
     if not swaps:
         return "Subnormals don't set these two apart: no layer they share has more of them in the first."

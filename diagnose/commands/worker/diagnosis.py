@@ -1,21 +1,21 @@
 """The whole diagnosis, from a case to its report. Runs in the onnxruntime worker."""
 
+from layerlag.diagnose.commands.worker.deployments import deployment_row, other_deployments, rule_and_time
 from layerlag.diagnose.commands.worker.layers import layer_table
 from layerlag.diagnose.commands.worker.measurements import (
     Measurements,
     measure_further,
     slowdown_findings,
-    time_in,
 )
 from layerlag.diagnose.commands.worker.reproducer import export_layer
 from layerlag.diagnose.engines.registry import require
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
-from layerlag.diagnose.execution.subject import Subject
+from layerlag.diagnose.execution.subject import subject_for
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.report.base import SEVERITIES
 from layerlag.diagnose.report.diagnosis import Cause, Diagnosis, Inputs, Summary
 from layerlag.diagnose.subnormals import course, verdict
-from layerlag.diagnose.subnormals.referee import Ruling, referee
+from layerlag.diagnose.subnormals.referee import Ruling
 from layerlag.diagnose.subnormals.worst_case import WorstCase, worst_case
 from layerlag.kernels.census import census
 from layerlag.kernels.counting import holds_below
@@ -24,18 +24,15 @@ from layerlag.probes.machine import Machine
 
 def diagnose_source(source: Source, options: Options, machine: Machine) -> Diagnosis:
     require(options.all_engines)
-    subject = Subject(source, options.deploy)
+    subject = subject_for(source, options)
     return diagnose_case(
         worst_case(subject, subject.samples(options), options.target.lanes), options, machine
     )
 
 
 def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagnosis:
-    measured = Measurements()
-    with case.deployed(timed=options.measure) as engine:
-        ruling = referee(case, engine, options)
-        if options.measure and case.survey.readings:
-            time_in(ruling.case, engine, measured)
+    ruling, measured = rule_and_time(case, options)
+    others, their_notes = other_deployments(case.subject.source, options)
     target, case, subject = options.target, ruling.case, case.subject
     survey, checkpoint, causes = case.survey, subject.model.checkpoint, ruling.causes()
     exported = [export_layer(survey, options.export, options.export_layer)] if options.export else []
@@ -46,6 +43,7 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
     findings = [
         *verdict.arithmetic_findings(survey, causes, target, cure, subject.recipe),
         *verdict.unplaced_finding(survey, causes, target, subject.recipe),
+        *(verdict.unflushed_finding(survey, target, subject.engine) if options.flushed else []),
         *verdict.doubt_finding(ruling.doubt, subject.recipe),
         *([] if ruling.doubt else verdict.stored_finding(survey, _stored_subnormals(case), causes)),
         *slowdown_findings(measured, survey.slowdown(target)),
@@ -72,9 +70,10 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
         skipped=list(survey.plan.graph.skipped),
         layers=layer_table(survey, target, own.profile if own else None, measured.replays),
         causes=causes,
-        notes=list(dict.fromkeys([*case.notes(), *ruling.notes, *measured.notes, *exported])),
+        notes=list(dict.fromkeys([*case.notes(), *ruling.notes, *measured.notes, *their_notes, *exported])),
         next_command=cure if curable else None,
         explanation=measured.explanation,
+        deployments=[deployment_row(ruling, measured, options), *others],
         steps=course.step_counts(case),
     )
 
@@ -112,6 +111,7 @@ def summarise(
         worst_step=case.sample.step,
         first_costly_step=first_costly,
         hardware_ops=ruling.hardware_ops,
+        flushed=options.flushed,
     )
 
 

@@ -22,7 +22,7 @@ from layerlag.diagnose.report.explanation import Explanation
 from layerlag.diagnose.subnormals.survey import Survey
 from layerlag.diagnose.subnormals.worst_case import WorstCase
 from layerlag.diagnose.timing.replays import replay
-from layerlag.diagnose.timing.whole_model import ModelTime, time_model
+from layerlag.diagnose.timing.whole_model import ModelTime, time_flushed, time_model
 from layerlag.probes.machine import Machine
 
 # For all of a model's replays on one engine, shared out by each layer's count, beyond the fewest rounds.
@@ -39,11 +39,15 @@ class Measurements:
     notes: list[str] = field(default_factory=list)
 
 
-def time_in(case: WorstCase, engine: Deployment, measured: Measurements) -> None:
+def time_in(case: WorstCase, engine: Deployment, measured: Measurements, flushed: bool = False) -> None:
     announce(f"Timing in {engine.engine}")
     try:
         ran = case.survey
-        measured.times[engine.engine] = engine.call(time_model, ran.feeds, ran.subnormal_ops > 0)
+        measured.times[engine.engine] = (
+            engine.call(time_flushed, ran.feeds)
+            if flushed
+            else engine.call(time_model, ran.feeds, ran.subnormal_ops > 0)
+        )
     except CannotRun as error:
         measured.notes.append(f"The whole model was not timed in {engine.engine}: {error}.")
 
@@ -60,7 +64,8 @@ def measure_further(case: WorstCase, options: Options, machine: Machine, measure
         )
     if (time := measured.times.get(DEFAULT_ENGINE)) and time.profile:
         _explain(case, Profiled(ran, time.profile, time.seconds, machine), options, measured)
-    engines = [DEFAULT_ENGINE, *options.engines, subject.engine]
+    engines = [DEFAULT_ENGINE, *options.engines]
+    engines += [subject.engine] if "layers" in registry.ENGINES[subject.engine].runs else []
     if subject.home_engine != subject.engine and _time_at_home(case, options, measured):
         engines.append(subject.home_engine)
     if ran.affected:

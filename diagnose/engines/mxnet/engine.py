@@ -24,11 +24,15 @@ _INSTALL = 'In layerlag\'s folder, run: pip install ".[mxnet]" (it needs x86-64,
 _FUSION = "MXNET_SUBGRAPH_BACKEND"
 
 
+def _restore_alias() -> None:
+    vars(np).setdefault("bool", bool)  # MXNet reads it, and NumPy 1.24 removed it
+
+
 @cache
 def _load() -> Any:
     if not find_spec("mxnet"):
         raise LayerlagError(f"MXNet is not installed. {_INSTALL}")
-    vars(np).setdefault("bool", bool)  # MXNet reads this alias, which NumPy 1.24 removed
+    _restore_alias()
     try:
         import mxnet
     except (ImportError, AttributeError, OSError) as error:
@@ -41,11 +45,14 @@ def _load() -> Any:
 class _Bound(Instance):
     """A symbol bound to its arrays. It runs once here, when MXNet folds weights and picks kernels."""
 
-    def __init__(self, symbol: Any, arrays: Mapping[str, Any], fused: bool) -> None:
-        os.environ[_FUSION] = "MKLDNN" if fused else "NONE"
+    def __init__(self, symbol: Any, arrays: Mapping[str, Any], fused: bool, why: str = "") -> None:
+        from unittest.mock import patch
+
+        self.notes = [f"MXNet ran the model {'fused' if fused else 'unfused'}, {why}."]
         arguments = {name: arrays[name] for name in symbol.list_arguments()}
         statistics = {name: arrays[name] for name in symbol.list_auxiliary_states()}
-        self._executor = symbol.bind(_load().cpu(), arguments, grad_req="null", aux_states=statistics)
+        with patch.dict(os.environ, {_FUSION: "MKLDNN" if fused else "NONE"}):
+            self._executor = symbol.bind(_load().cpu(), arguments, grad_req="null", aux_states=statistics)
         self.first = self.infer({})
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
@@ -71,6 +78,10 @@ with flush_to_zero():
         with _refusals():
             return nullcontext(_bind_model(job))
 
+    def load_by_recipe(self, job: Job) -> AbstractContextManager[Instance]:
+        _restore_alias()
+        return super().load_by_recipe(job)
+
     def prepare(self, case: LayerCase, flush: bool) -> CpuRunner:
         mx = _load()
         with _refusals():
@@ -84,7 +95,6 @@ def _bind_model(job: Job) -> _Bound:
     mx, network, feeds = _load(), job.model.network, job.feeds
     if network is None or network.seeded_weights or network.engine != "mxnet":
         raise CannotRun("MXNet runs only MXNet models that have weights")
-    may_fuse = os.environ.get(_FUSION) != "NONE"
     symbol = mx.sym.load_json(symbol_json(network.path))
     stored = tensors_by_variable(read_symbol(network.path), job.model.checkpoint.tensors)
     arrays = {
@@ -98,11 +108,14 @@ def _bind_model(job: Job) -> _Bound:
     for name, shape in zip(symbol.list_arguments(), shapes, strict=True):
         if name not in arrays or arrays[name].shape != shape:
             arrays[name] = arrays[name].reshape(shape) if name in arrays else mx.nd.zeros(shape)
+    if os.environ.get(_FUSION) == "NONE":
+        return _Bound(symbol, arrays, False, f"as {_FUSION}=NONE asks")
     expected = _Bound(symbol, arrays, fused=False).first
     with suppress(mx.MXNetError, CannotRun):
-        if may_fuse and all(map(_agree, (fused := _Bound(symbol, arrays, fused=True)).first, expected)):
+        fused = _Bound(symbol, arrays, True, f"as it does unless {_FUSION}=NONE is set")
+        if all(map(_agree, fused.first, expected)):
             return fused
-    return _Bound(symbol, arrays, fused=False)
+    return _Bound(symbol, arrays, False, "since fusing fails or changes its outputs")
 
 
 def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:

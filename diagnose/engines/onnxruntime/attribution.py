@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import onnx
 
@@ -13,17 +12,6 @@ from layerlag.diagnose.model.graph import Graph, Node, standard_op, values_read
 
 _BLOCKED_NAME = re.compile(r"(.*?)(_bn|_mul)?_nchwc(_token_\d+)?", re.DOTALL)
 _HEAVY = operators.PRODUCTS | {"FusedConv", "FusedGemm", "FusedMatMul"}
-
-
-def numbered(graph: Graph) -> Graph:
-    """The profile knows a node only by its name, so give each one of its own."""
-    nodes = []
-    for index, node in enumerate(graph.nodes):
-        proto = onnx.NodeProto()
-        proto.CopyFrom(node.proto)
-        proto.name = f"layerlag{index}"
-        nodes.append(replace(node, proto=proto))
-    return replace(graph, nodes=nodes)
 
 
 class Attribution:

@@ -11,8 +11,9 @@ import onnx
 import onnxruntime
 
 from layerlag.diagnose.base.scratch import scratch_folder
+from layerlag.diagnose.engines.exporting import numbered
 from layerlag.diagnose.engines.onnxruntime import sessions
-from layerlag.diagnose.engines.onnxruntime.attribution import Attribution, numbered
+from layerlag.diagnose.engines.onnxruntime.attribution import Attribution
 from layerlag.diagnose.engines.protocol import CannotRun, Engine, Instance, Job, LayerCase, Profile
 from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.model.values import Feeds
@@ -81,6 +82,15 @@ session = onnxruntime.InferenceSession("model.onnx", options)"""
             else:
                 path = sessions.write_model(job.graph(), folder, overridable=True)
                 yield SessionInstance(sessions.open_session(path, sessions.session_options(hoard=False)))
+
+    @contextmanager
+    def load_by_recipe(self, job: Job) -> Iterator[Instance]:
+        from unittest.mock import patch
+
+        options = sessions.session_options(threads=job.threads)  # which the recipe leaves to the program
+        with scratch_folder() as folder, patch.object(onnxruntime, "SessionOptions", wraps=lambda: options):
+            sessions.write_model(job.graph(), folder, overridable=True)
+            yield SessionInstance(self.follow_recipe(folder)["session"])
 
     def prepare(self, case: LayerCase, flush: bool) -> CpuRunner:
         return CpuRunner.of(

@@ -1,12 +1,14 @@
 """Eager PyTorch on one thread. Every process imports this file, so it leaves torch to its methods."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 
 from layerlag.diagnose.engines.protocol import CannotRun, Engine, Instance, Job, LayerCase
 from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.engines.torch.source import ModuleSource
 from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.fpmode import flush_mode, get_flush
 
 
 def require_torch() -> None:
@@ -34,6 +36,17 @@ torch.set_flush_denormal(True)"""
         from layerlag.diagnose.engines.torch.instance import loaded
 
         return loaded(job, job.source)
+
+    @contextmanager
+    def load_by_recipe(self, job: Job) -> Iterator[Instance]:
+        """Loading works on one thread, so it starts no pool before the recipe."""
+        with self.load(job) as instance, flush_mode(get_flush()):
+            import torch
+
+            # Before the recipe, as this restarts a pool that the whole process shares.
+            torch.set_num_threads(job.threads)
+            self.follow_recipe()
+            yield instance
 
     def prepare(self, case: LayerCase, flush: bool) -> CpuRunner:
         require_torch()

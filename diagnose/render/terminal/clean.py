@@ -10,7 +10,8 @@ _MOST_ROWS = 8
 
 
 def render(console: Console, report: Cleaning, everything: bool) -> None:
-    console.print(plain(report.summary.verdict, "bold"))
+    engine = f"{report.summary.engine}: " if report.summary.engine else ""
+    console.print(plain(engine + report.summary.verdict, "bold"))
     changes = report.changes if everything else sorted(report.changes, key=lambda c: -c.values)[:_MOST_ROWS]
     if changes:
         grid = table("tensor", "threshold", "values zeroed", numeric=(1, 2))

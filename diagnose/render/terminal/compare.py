@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from layerlag.diagnose.base.wording import duration, times
-from layerlag.diagnose.render.terminal.diagnosis import print_causes, print_closing
+from layerlag.diagnose.render.terminal.diagnosis import print_causes, print_closing, print_deployments
 from layerlag.diagnose.render.terminal.parts import plain, table
 from layerlag.diagnose.report.diagnosis import Comparison, Swap
 
@@ -11,14 +11,15 @@ _MOST_ROWS = 3
 
 
 def render(console: Console, report: Comparison, everything: bool) -> None:
-    print_experiment(console, report, everything)
+    print_experiment(console, report, everything, f"{report.summary.setting}: ")
+    print_deployments(console, report)
     if report.reaches("problem") or everything:
         print_causes(console, report, everything)
     print_closing(console, report)
 
 
-def print_experiment(console: Console, report: Comparison, everything: bool) -> None:
-    console.print(plain(report.conclusion, "bold"))
+def print_experiment(console: Console, report: Comparison, everything: bool, lead: str = "") -> None:
+    console.print(plain(lead + report.conclusion, "bold"))
     _print_pairs(console, report, everything)
     layers = list(dict.fromkeys(swap.layer for swap in report.swaps))
     for layer in layers if everything else layers[:1]:

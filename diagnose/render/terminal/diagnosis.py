@@ -17,6 +17,7 @@ _LONGEST_PATH = 4
 def render(console: Console, report: Diagnosis, everything: bool) -> None:
     serious = report.reaches("problem")
     print_verdict(console, report)
+    print_deployments(console, report)
     if serious or everything:
         print_layers(console, report, everything)
         print_causes(console, report, everything)
@@ -34,7 +35,9 @@ def render(console: Console, report: Diagnosis, everything: bool) -> None:
 
 def print_verdict(console: Console, report: Diagnosis) -> None:
     summary, target = report.summary, report.target
-    console.print(plain(summary.verdict, "bold red" if report.reaches("problem") else "bold"))
+    console.print(
+        plain(f"{summary.setting}: {summary.verdict}", "bold red" if report.reaches("problem") else "bold")
+    )
     console.print()
     facts = table("", "", headed=False)
     inputs = report.inputs
@@ -46,7 +49,8 @@ def print_verdict(console: Console, report: Diagnosis) -> None:
         lanes = target.lanes if summary.hardware_ops is None else report.machine.lanes
         count = f"{counted(summary.subnormal_ops, 'subnormal operation')} a run, at {lanes} lanes"
         rate = f"{'an assumed' if target.assumed else 'its measured'} {target.ns_per_op:.3g} ns each"
-        facts.add_row(plain("counted", "dim"), plain(count))
+        guessed = any(row.basis == "estimated" for row in report.deployments[:1])
+        facts.add_row(plain("estimated" if guessed else "counted", "dim"), plain(count))
         facts.add_row(
             plain("projected", "dim"),
             plain(f"{times(summary.projected_slowdown)} on {target.name}, at {rate}"),
@@ -54,6 +58,23 @@ def print_verdict(console: Console, report: Diagnosis) -> None:
     if summary.seconds is not None:
         facts.add_row(plain("measured", "dim"), plain(_measured(report)))
     console.print(facts)
+
+
+def print_deployments(console: Console, report: Diagnosis) -> None:
+    if len(report.deployments) < 2:
+        return
+    grid = table("engine", "subnormal ops", "basis", "lanes", "projected", "measured", numeric=(1, 3, 4, 5))
+    for row in report.deployments:
+        grid.add_row(
+            plain(row.engine + ", flushed" * row.flushed),
+            f"{row.subnormal_ops:,}",
+            row.basis,
+            str(row.lanes),
+            times(row.projected_slowdown),
+            "" if row.seconds is None else duration(row.seconds),
+        )
+    console.print()
+    console.print(grid)
 
 
 def _measured(report: Diagnosis) -> str:

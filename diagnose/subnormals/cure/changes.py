@@ -29,6 +29,7 @@ class Cleaned:
     notes: list[str]
     proof: Proof
     withheld: list[Withheld]
+    engine: str  # that the counts and the proof are from
 
 
 def can_clean(tensor: Tensor) -> bool:

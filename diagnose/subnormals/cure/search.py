@@ -8,21 +8,22 @@ from pathlib import Path
 
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.wording import counted
+from layerlag.diagnose.engines.registry import require
 from layerlag.diagnose.execution.memory import tight_heap
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.execution.plan import Plan, make_plan
 from layerlag.diagnose.execution.proof.runs import compare_models, generated_inputs
-from layerlag.diagnose.execution.subject import Subject
+from layerlag.diagnose.execution.subject import Subject, subject_for
 from layerlag.diagnose.execution.walk import SMALL
 from layerlag.diagnose.formats import write_cleaned
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Sample, generate_like
 from layerlag.diagnose.subnormals import verdict
-from layerlag.diagnose.subnormals.causes import trace_causes
 from layerlag.diagnose.subnormals.cure.changes import DEFAULT_TOLERANCE, Cleaned, can_clean, changes_made
 from layerlag.diagnose.subnormals.cure.thresholds import find_thresholds
 from layerlag.diagnose.subnormals.cure.vetting import Vetting
 from layerlag.diagnose.subnormals.guards import guard_tensors, padded_variances
+from layerlag.diagnose.subnormals.referee import Ruling, referee
 from layerlag.diagnose.subnormals.survey import survey
 from layerlag.diagnose.subnormals.suspects import suspects
 from layerlag.diagnose.subnormals.worst_case import WorstCase, worst_case
@@ -44,9 +45,11 @@ def clean_into(
     tolerance: float = DEFAULT_TOLERANCE,
 ) -> Cleaned:
     """Write the cleaned copy at `out`, and compare its outputs with the original's."""
-    subject, lanes = Subject(source, options.deploy, tiles=True), options.target.lanes
+    require(options.deployed)
+    subject, lanes = subject_for(source, options, tiles=True), options.target.lanes
     before = worst_case(subject, subject.samples(options), lanes)
     _check_provable(before, options)
+    ops = _ruled(before, options).case.survey.subnormal_ops
     checkpoint, vetting = subject.model.checkpoint, Vetting(before, tolerance)
     samples = [*before.samples.samples, *generated_inputs(before.sample)]
     if threshold is None:
@@ -55,6 +58,13 @@ def clean_into(
         asked = changes_made(checkpoint, dict.fromkeys(_cleanable(before), threshold))
         thresholds = vetting.lowered({change.tensor: threshold for change in asked})
         files, after = _write_and_recount(before, thresholds, lanes, out)
+    left = _ruled(after, options)
+    # An engine whose kernels aren't simulated may stall on values that the search saw no harm in.
+    if threshold is None and subject.is_foreign and left.case.survey.subnormal_ops:
+        guilty = {cause.tensor: SMALL for cause in left.causes() if cause.kind == "weight"}
+        if (raised := vetting.lowered({**thresholds, **guilty})) != thresholds:
+            thresholds, (files, after) = raised, _write_and_recount(before, raised, lanes, out)
+            left = _ruled(after, options)
     # Where the user named the threshold, or nothing is left to do, harm that a run shows is a refusal.
     if vetting.doubted and (threshold is not None or not thresholds):
         wanted = {**thresholds, **vetting.doubted}
@@ -62,10 +72,11 @@ def clean_into(
             write_cleaned(subject.model, wanted, trial := Path(folder, out.name))
             harm = compare_models(subject, subject.with_source(source.with_weights(trial)), samples)
         if harm.max_output_change > tolerance:
-            ops = before.survey.subnormal_ops
-            return Cleaned(files, changes_made(checkpoint, wanted), ops, ops, [], [], harm, [])
+            return Cleaned(
+                files, changes_made(checkpoint, wanted), ops, ops, [], [], harm, [], subject.engine
+            )
     changes, withheld = changes_made(checkpoint, thresholds), vetting.withheld(thresholds)
-    causes = trace_causes(after.survey, after.subject.model.checkpoint, lanes)
+    remaining, causes = left.case.survey, left.causes()
     cure = (
         f"Cleaning can't be proven harmless here. Turn on flush-to-zero:\n{subject.recipe}"
         if withheld
@@ -77,13 +88,47 @@ def clean_into(
     return Cleaned(
         files=files,
         changes=changes,
-        ops_before=before.survey.subnormal_ops,
-        ops_after=after.survey.subnormal_ops,
-        findings=verdict.arithmetic_findings(after.survey, causes, options.target, cure, subject.recipe),
-        notes=_notes(before),
+        ops_before=ops,
+        ops_after=remaining.subnormal_ops,
+        findings=[
+            *verdict.arithmetic_findings(remaining, causes, options.target, cure, subject.recipe),
+            *(
+                verdict.unplaced_finding(remaining, causes, options.target, subject.recipe)
+                if remaining.unplaced
+                else []
+            ),
+            *verdict.doubt_finding(left.doubt, subject.recipe),
+        ],
+        notes=[*_notes(before), *left.notes, *_elsewhere(source, after.subject.source, options)],
         proof=proof,
         withheld=withheld,
+        engine=subject.engine,
     )
+
+
+def _ruled(case: WorstCase, options: Options) -> Ruling:
+    """By the engine, where the user named one."""
+    if not options.deployed:
+        return Ruling(case, options.target.lanes)
+    with case.deployed() as engine:
+        ruling = referee(case, engine, options)
+    if ruling.hardware_ops is not None:
+        counted_by = f"The hardware counted in {engine.engine}, at this CPU's {ruling.lanes} lanes"
+        differ = f", and {options.target.name} has {options.target.lanes}"
+        ruling = replace(ruling, notes=[f"{counted_by}{differ * (ruling.lanes != options.target.lanes)}."])
+    return replace(ruling, notes=[*ruling.notes, *engine.notes])
+
+
+def _elsewhere(original: Source, cleaned: Source, options: Options) -> list[str]:
+    def ops(source: Source, engine: str) -> int:
+        subject = Subject(source, engine, tiles=True)
+        case = worst_case(subject, subject.samples(options), options.target.lanes)
+        return _ruled(case, options).case.survey.subnormal_ops
+
+    return [
+        f"In {engine}, subnormal operations went from {ops(original, engine):,} to {ops(cleaned, engine):,}."
+        for engine in options.deployed[1:]
+    ]
 
 
 def _check_provable(before: WorstCase, options: Options) -> None:

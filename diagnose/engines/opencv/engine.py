@@ -1,0 +1,98 @@
+"""OpenCV's dnn module, on its own CPU kernels."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from statistics import median
+from typing import Any
+
+import numpy as np
+import onnx
+
+from layerlag.diagnose.engines.exporting import Export
+from layerlag.diagnose.engines.libraries import imported
+from layerlag.diagnose.engines.protocol import CannotRun, Engine, Instance, Job, Profile
+from layerlag.diagnose.model.graph import attribute
+from layerlag.diagnose.model.values import Feeds, Shape
+
+
+def _load() -> Any:
+    return imported("cv2", "OpenCV", "opencv")
+
+
+class _Net(Instance):
+    def __init__(self, job: Job) -> None:
+        self._cv2, self._export = _load(), Export(job)
+        self._cv2.setNumThreads(job.threads)
+        graph = self._export.model.graph
+        _name_kernel_shapes(graph)
+        self._outputs = {value.name: _shape(value) for value in graph.output}
+        self._ticks: defaultdict[str, list[float]] = defaultdict(list)
+        with self._refusals():
+            data = np.frombuffer(self._export.model.SerializeToString(), np.uint8)
+            self._net = self._cv2.dnn.readNetFromONNX(data)
+
+    def infer(self, feeds: Feeds) -> Sequence[Any]:
+        with self._refusals():
+            for spec in self._export.graph.inputs:
+                self._net.setInput(feeds[spec.name], spec.name)
+            outputs = self._net.forward([*self._outputs])
+        # It has no arrays of fewer than two dimensions.
+        return [
+            output.reshape(shape) if output.size == math.prod(shape) else output
+            for output, shape in zip(outputs, self._outputs.values(), strict=True)
+        ]
+
+    def observe(self, feeds: Feeds) -> None:
+        self.infer(feeds)
+        for name, ticks in zip(self._net.getLayerNames(), self._net.getPerfProfile()[1].flat, strict=False):
+            self._ticks[name].append(float(ticks))
+
+    def profile(self) -> Profile:
+        rate = self._cv2.getTickFrequency()
+        return self._export.profile(
+            ([name], self._net.getLayer(name).type, median(ticks) / rate)
+            for name, ticks in self._ticks.items()
+        )
+
+    @contextmanager
+    def _refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except self._cv2.error as error:
+            # Its messages nest, each with a source line and a function.
+            noise = r"OpenCV\(.*?\) \S+ error: \(.*?\) |in function '.*?'|(?m:^> )|onnx_node!"
+            text = " ".join(re.sub(noise, "", str(error)).split())
+            raise CannotRun(self._export.in_users_words(text)[:300].rstrip(". ")) from None
+
+
+class OpenCv(Engine):
+    recipe = """\
+import cv2
+# Nothing to turn on: on x86, Net.forward flushes by itself, on every thread that it uses."""
+
+    def device(self) -> str:
+        return f"CPU, OpenCV {_load().__version__}"
+
+    def load(self, job: Job) -> AbstractContextManager[Instance]:
+        return nullcontext(_Net(job))
+
+
+def _name_kernel_shapes(graph: onnx.GraphProto) -> None:
+    """ONNX lets a convolution leave that to its weights, and OpenCV does not."""
+    shapes = {value.name: _shape(value) for value in (*graph.input, *graph.value_info)}
+    shapes |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+    for node in graph.node:
+        unnamed = node.op_type in ("Conv", "ConvTranspose") and not attribute(node, "kernel_shape")
+        if unnamed and (kernel := shapes.get(node.input[1], ())[2:]):
+            node.attribute.append(onnx.helper.make_attribute("kernel_shape", kernel))
+
+
+def _shape(value: onnx.ValueInfoProto) -> Shape:
+    """With 0 for a length that is unknown."""
+    return tuple(dimension.dim_value for dimension in value.type.tensor_type.shape.dim)
+
+
+ENGINE = OpenCv()

@@ -1,0 +1,1 @@
+"""OpenVINO, in float32."""

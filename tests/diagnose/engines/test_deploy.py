@@ -1,0 +1,210 @@
+"""`--deploy`: each engine's verdict, against the hardware's count round that engine's own API."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from layerlag.diagnose import LayerlagError, assert_fast, clean, compare
+from layerlag.diagnose.commands.diagnose import diagnose_model, require_complete
+from layerlag.diagnose.commands.worker.diagnosis import diagnose_source
+from layerlag.diagnose.engines.deployment import Deployment
+from layerlag.diagnose.engines.registry import call_in_engine
+from layerlag.diagnose.engines.registry import require as require_engines
+from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.formats.source import FileSource
+from layerlag.diagnose.timing.whole_model import time_model
+from layerlag.kernels.isa import host_lanes
+from layerlag.probes.machine import host_machine
+from layerlag.probes.trap.tally import TrapCount
+
+from support.cli import layerlag, layerlag_json
+from support.extras import require
+from support.networks import Net, decayed, normal, session
+from support.penalty import skip_without_traps
+from support.real_models import real_model
+
+PRELUDE = """
+import sys
+import numpy as np
+from layerlag.probes import count_subnormal_ops
+model, feeds = sys.argv[1], dict(np.load(sys.argv[2]))
+def show(run):
+    run()
+    with count_subnormal_ops() as counted:
+        run()
+    print(counted.total)
+"""
+BY_ITSELF = {
+    "openvino": """
+sys.modules["openvino.tools.ovc"] = None
+import openvino
+with count_subnormal_ops(cap=None):
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    compiled = openvino.Core().compile_model(model, "CPU", settings)
+    show(lambda: compiled(feeds))
+""",
+    "mxnet": """
+np.bool = bool
+import mxnet as mx
+symbol, weights, statistics = mx.model.load_checkpoint(model, 0)
+bound = symbol.simple_bind(mx.cpu(), grad_req="null", data=feeds["data"].shape)
+bound.copy_params_from(weights, statistics, allow_extra_params=True)
+show(lambda: bound.forward(is_train=False, **feeds)[0].asnumpy())
+""",
+}
+
+
+@pytest.fixture(autouse=True)
+def with_traps():
+    skip_without_traps()
+
+
+def count_by_itself(engine, model, inputs):
+    alone = {"MXNET_ENGINE_TYPE": "NaiveEngine", "OMP_NUM_THREADS": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+    command = [sys.executable, "-c", PRELUDE + BY_ITSELF[engine], model, inputs]
+    return int(subprocess.run(command, env=os.environ | alone, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def counted(model, inputs, deploy):
+    return diagnose_model(model, None, Options(inputs=inputs, deploy=deploy, measure=False))
+
+
+def two_faults(tiny=1e-21, subnormal=1e-40):
+    """OpenVINO zeroes the subnormal weights of `first` as it loads, and pays for the underflows in `last`."""
+    weights = [normal(16, 16, 3, 3, seed=seed, scale=0.1) for seed in range(3)]
+    net = Net(normal(1, 16, 8, 8)).add(
+        "first", "Conv", decayed(weights[0], np.s_[:, :8], subnormal), pads=[1] * 4
+    )
+    net.add("middle", "Conv", decayed(weights[1], [0], tiny), pads=[1] * 4)
+    return net.add("last", "Conv", decayed(weights[2], np.s_[:, 0], tiny), pads=[1] * 4)
+
+
+def saved(net, folder, name="net.onnx"):
+    np.savez(folder / "inputs.npz", **net.feeds)
+    return net.save(folder, name), folder / "inputs.npz"
+
+
+def test_engines_side_by_side(tmp_path):
+    require("openvino"), require("opencv")
+    model, inputs = saved(two_faults(), tmp_path)
+    engines = ["--deploy", "openvino", "--deploy", "opencv", "--deploy", "onnxruntime"]
+    target = "intel-avx2" if host_lanes() == 16 else "intel-avx512"
+    report = layerlag_json("diagnose", model, "--input", inputs, "--target", target, *engines, code=1)
+    own, flushing, default = rows = report["deployments"]
+    assert [row["engine"] for row in rows] == engines[1::2] and all(row["seconds"] > 0 for row in rows)
+    assert (
+        own["subnormal_ops"]
+        == report["summary"]["subnormal_ops"]
+        == count_by_itself("openvino", model, inputs)
+    )
+    assert default["subnormal_ops"] > own["subnormal_ops"] > flushing["subnormal_ops"] == 0
+    assert own["lanes"] == host_lanes() != default["lanes"]
+    assert any(f"at this CPU's {host_lanes()} lanes, and {target} has" in note for note in report["notes"])
+    assert {cause["tensor"] for cause in report["causes"]} == {"middle.w1", "last.w1"}
+    assert all(layer["seconds"] is not None for layer in report["layers"])
+    assert report["next_command"].endswith(" ".join(engines))
+
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    shown = layerlag("report", tmp_path / "report.json", "--html", tmp_path / "page.html").stdout
+    assert shown.startswith("openvino: ")
+    for text in (shown, (tmp_path / "page.html").read_text()):
+        assert "opencv" in text and f"{default['subnormal_ops']:,}" in text
+
+
+@pytest.mark.parametrize("engine", ["openvino", "opencv"])
+def test_outputs_and_layer_times(engine, tmp_path):
+    require(engine)
+    net = Net(normal(1, 16, 48, 48)).conv("conv").add("relu", "Relu").add("pool", "GlobalAveragePool")
+    net.add("flat", "Reshape", np.array([16]))
+    deployment = Deployment(engine, FileSource(net.save(tmp_path)), None, timed=True)
+    (actual,), (expected,) = deployment.outputs(net.feeds), session(net.proto()).run(None, net.feeds)
+    assert actual.shape == expected.shape and np.allclose(actual, expected, 1e-4, 1e-6)
+    profile = deployment.call(time_model, net.feeds, False).profile
+    assert profile.seconds["conv"] > 0 and profile.seconds.get("relu", 0) == 0
+
+
+def test_clean_counts_and_proves_in_the_engine(tmp_path):
+    require("openvino"), require("opencv")
+    model, inputs = saved(two_faults(), tmp_path)
+    report = clean(model, tmp_path / "clean.onnx", inputs, deploy=["openvino", "opencv"])
+    summary = report.summary
+    assert summary.engine == "openvino" and summary.inputs_checked > 1
+    assert summary.subnormal_ops_before == counted(model, inputs, "openvino").summary.subnormal_ops > 0
+    assert summary.subnormal_ops_after == count_by_itself("openvino", tmp_path / "clean.onnx", inputs) == 0
+    assert "In opencv, subnormal operations went from 0 to 0." in report.notes
+
+
+def test_compare_finds_no_difference_that_the_engine_does_not_pay_for(tmp_path):
+    require("openvino")
+    slow, inputs = saved(two_faults(tiny=1), tmp_path)
+    report = compare(slow, two_faults(1, 1).save(tmp_path, "fast.onnx"), inputs, deploy="openvino")
+    assert (report.summary.engine, report.fast_summary.engine) == ("openvino", "openvino")
+    assert not report.swaps and not any(pair.slow_ops for pair in report.pairs)
+    assert len(report.paired_seconds) == 2
+    assert counted(slow, inputs, None).reaches("problem")
+
+
+@pytest.mark.parametrize("fusion", ["MKLDNN", "NONE"])
+def test_mxnet_says_whether_it_fused(fusion, monkeypatch):
+    require("mxnet")
+    folder = real_model("mx-mobileface-v2")
+    monkeypatch.setenv("MXNET_SUBGRAPH_BACKEND", fusion)
+    report = counted(folder, folder / "inputs.npz", "mxnet")
+    prefix = str(next(folder.glob("*.params"))).removesuffix("-0000.params")
+    assert report.summary.subnormal_ops == count_by_itself("mxnet", prefix, folder / "inputs.npz")
+    expected = "MXNet ran the model " + ("unfused" if fusion == "NONE" else "fused")
+    assert any(note.startswith(expected) for note in report.notes)
+
+
+@pytest.mark.parametrize("engine", ["openvino", "opencv"])
+def test_a_model_that_the_engine_cannot_load(engine, tmp_path):
+    require(engine)
+    net = Net(normal(2, 4, 4)).add("odd", "Det")
+    with pytest.raises(LayerlagError, match=f"doesn't run in {engine}: .*Det") as error:
+        assert_fast(net.save(tmp_path), net.feeds, deploy=engine)
+    assert "\n" not in str(error.value) and ".cpp" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("engine", "words"), [("litert", "only .tflite"), ("ncnn", "only .param"), ("tpu", "no such engine")]
+)
+def test_engines_that_give_no_verdict(engine, words, tmp_path):
+    with pytest.raises(LayerlagError, match=words):
+        clean(two_faults().save(tmp_path), tmp_path / "out.onnx", deploy=["onnxruntime", engine])
+    assert not (tmp_path / "out.onnx").exists()
+
+
+def test_without_traps_it_is_an_estimate_and_no_all_clear(tmp_path, monkeypatch):
+    require("opencv")
+    for module in ("subnormals.referee", "subnormals.counting.trapped", "engines.runner"):
+        monkeypatch.setattr(f"layerlag.diagnose.{module}.can_trap", lambda: False)
+    monkeypatch.setattr(Deployment, "count", lambda *_: TrapCount())  # its flags show nothing either
+
+    def estimate(net):
+        options = Options(inputs=net.feeds, deploy="opencv", measure=False)
+        return diagnose_source(FileSource(net.save(tmp_path)), options, host_machine())
+
+    slow = estimate(two_faults())
+    assert slow.deployments[0].basis == "estimated" and slow.reaches("problem")
+    assert {layer.basis for layer in slow.layers if layer.subnormal_ops} == {"estimated"}
+    with pytest.raises(LayerlagError, match="no all-clear"):
+        require_complete(estimate(two_faults(tiny=1e-30, subnormal=1)), "")
+    require_complete(estimate(two_faults(1, 1)), "")
+
+
+def test_no_library_loads_in_the_caller_and_none_reports_to_its_maker(tmp_path):
+    require("openvino"), require("opencv")
+    script = f"""
+import sys
+from layerlag.diagnose import assert_fast
+assert_fast({str(two_faults(1, 1).save(tmp_path))!r}, deploy=["openvino", "opencv"])
+assert not {{"openvino", "cv2", "onnxruntime"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    call_in_engine("openvino", require_engines, ["openvino"])
+    loaded = call_in_engine("openvino", eval, "[*__import__('sys').modules]")
+    assert "openvino" in loaded and "openvino_telemetry" not in loaded
