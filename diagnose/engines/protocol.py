@@ -1,6 +1,6 @@
 """What an engine offers. Its module has an `ENGINE`, and leaves an optional library to its methods."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, chdir, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -110,6 +110,10 @@ class Instance:
         """One more run for `profile`, in an engine that can time its layers."""
 
     def profile(self) -> Profile | None:
+        return None
+
+    def rises_by_layer(self, feeds: Feeds, meter: Callable[[], float]) -> Mapping[str, float] | None:
+        """How far `meter` rises in each layer of one run, in an engine that can stop between layers."""
         return None
 
 

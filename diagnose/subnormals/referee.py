@@ -17,6 +17,7 @@ from layerlag.diagnose.report.diagnosis import Basis, Cause
 from layerlag.diagnose.subnormals.causes import trace_causes
 from layerlag.diagnose.subnormals.counting import Count
 from layerlag.diagnose.subnormals.counting.trapped import at_lanes
+from layerlag.diagnose.subnormals.placing import count_by_layer, placed
 from layerlag.diagnose.subnormals.recounting import recounted_causes
 from layerlag.diagnose.subnormals.survey import Survey, survey
 from layerlag.diagnose.subnormals.worst_case import WorstCase, surveys
@@ -70,7 +71,7 @@ def referee(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
         if options.exact or (can_trap() and not case.subject.simulated):
             traps = _EXACT if options.exact else _UNSIMULATED
             counts = [engine.count(sample.feeds, traps, traps) for sample in case.samples.samples]
-            return _by_the_hardware(case, counts, engine, options)
+            return _by_layer(_by_the_hardware(case, counts, engine, options), engine, traps)
         return (_guessed if case.subject.is_foreign else _checked)(case, engine, options)
     except CannotRun as error:
         if options.flushed or not case.subject.simulated:
@@ -131,6 +132,17 @@ def _unsettled(ruling: Ruling, engine: Deployment, options: Options) -> Ruling:
     return replace(ruling, doubt=doubt) if ran.slowdown(options.target) < PROBLEM_SLOWDOWN else ruling
 
 
+def _by_layer(ruling: Ruling, engine: Deployment, traps: int) -> Ruling:
+    """In place of the estimates, where the engine can tell its layers apart or none of them stalls."""
+    ran = ruling.case.survey
+    if not ruling.case.subject.is_foreign or ruling.hardware_ops != ran.subnormal_ops or ruling.doubt:
+        return ruling
+    ops = engine.call(count_by_layer, ran.feeds, traps) if ran.subnormal_ops else {}
+    if ops is None or sum(ops.values()) != ran.subnormal_ops:
+        return ruling
+    return replace(ruling, case=replace(ruling.case, survey=placed(ran, ops)))
+
+
 def _guessed(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
     """Without traps, there is only the simulation of other kernels. Any flag bars an all-clear."""
     ran, why = case.survey, f"this host can't count in {engine.engine}"
@@ -186,7 +198,7 @@ def _by_the_hardware(
 
 
 def _as_estimates(ran: Survey) -> Survey:
-    items = [replace(i, count=Count(i.count.ops, "estimated")) if i.count.ops else i for i in ran.counted]
+    items = [replace(i, count=Count(i.count.ops, "estimated")) for i in ran.counted]
     return replace(ran, counted=items)
 
 

@@ -33,7 +33,20 @@ class Toy(Engine):
         return nullcontext(Chain(job.graph()))
 
 
-ENGINE = Toy()
+class NormedChain(Chain):
+    """It stalls on weights that no other engine minds."""
+
+    def infer(self, feeds):
+        self.norms = [(matrix * matrix * matrix * matrix).sum() for matrix in self.weights]
+        return super().infer(feeds)
+
+
+class Norming(Toy):
+    def load(self, job):
+        return nullcontext(NormedChain(job.graph()))
+
+
+ENGINE, NORMING = Toy(), Norming()
 
 
 def with_recipe(recipe):

@@ -114,7 +114,7 @@ def _time_at_home(case: WorstCase, options: Options, measured: Measurements) -> 
     if _too_wide(case.survey, case.survey.plan.steps, options):
         measured.notes.append(f"The model was not timed in {home}, {_TO_SAVE_MEMORY}")
         return False
-    with registry.unasked(home, measured.notes), case.deployed(home, timed=True) as engine:
+    with registry.unasked(home, measured.notes), case.deployed(home) as engine:
         time_in(case, engine, measured)
         return True
     return False

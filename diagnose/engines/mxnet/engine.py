@@ -4,16 +4,17 @@ Its worker selects the naive engine and one thread, so it computes on the thread
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cache
+from functools import cache, cached_property, partial
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
+from layerlag.diagnose.engines.mxnet.monitor import Monitor
 from layerlag.diagnose.engines.mxnet.operators import to_symbol
-from layerlag.diagnose.engines.protocol import CannotRun, Engine, Instance, Job, LayerCase
+from layerlag.diagnose.engines.protocol import CannotRun, Engine, Instance, Job, LayerCase, Profile
 from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.formats.mxnet.lowering.network import tensors_by_variable
 from layerlag.diagnose.formats.mxnet.symbol import read_symbol, symbol_json
@@ -45,10 +46,13 @@ def _load() -> Any:
 class _Bound(Instance):
     """A symbol bound to its arrays. It runs once here, when MXNet folds weights and picks kernels."""
 
+    timed = False
+
     def __init__(self, symbol: Any, arrays: Mapping[str, Any], fused: bool, why: str = "") -> None:
         from unittest.mock import patch
 
         self.notes = [f"MXNet ran the model {'fused' if fused else 'unfused'}, {why}."]
+        self._twin = partial(_Bound, symbol, arrays, fused)
         arguments = {name: arrays[name] for name in symbol.list_arguments()}
         statistics = {name: arrays[name] for name in symbol.list_auxiliary_states()}
         with patch.dict(os.environ, {_FUSION: "MKLDNN" if fused else "NONE"}):
@@ -60,6 +64,23 @@ class _Bound(Instance):
             known = {name: value for name, value in feeds.items() if name in self._executor.arg_dict}
             outputs = self._executor.forward(is_train=False, **known)
             return [output.asnumpy() for output in outputs]
+
+    def observe(self, feeds: Feeds) -> None:
+        if self.timed:
+            twin, monitor = self._watched
+            monitor.time(partial(twin.infer, feeds))
+
+    def profile(self) -> Profile | None:
+        return self._watched[1].profile() if self.timed else None
+
+    def rises_by_layer(self, feeds: Feeds, meter: Callable[[], float]) -> Mapping[str, float]:
+        twin, monitor = self._watched
+        return monitor.rises(partial(twin.infer, feeds), meter)
+
+    @cached_property
+    def _watched(self) -> tuple["_Bound", Monitor]:
+        twin = self._twin()
+        return twin, Monitor(_load(), twin._executor)
 
 
 class Mxnet(Engine):
@@ -76,7 +97,9 @@ with flush_to_zero():
 
     def load(self, job: Job) -> AbstractContextManager[Instance]:
         with _refusals():
-            return nullcontext(_bind_model(job))
+            bound = _bind_model(job)
+        bound.timed = job.timed
+        return nullcontext(bound)
 
     def load_by_recipe(self, job: Job) -> AbstractContextManager[Instance]:
         _restore_alias()

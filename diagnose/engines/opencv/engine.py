@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -14,7 +15,7 @@ import onnx
 from layerlag.diagnose.engines.exporting import Export
 from layerlag.diagnose.engines.libraries import imported
 from layerlag.diagnose.engines.protocol import CannotRun, Engine, Instance, Job, Profile
-from layerlag.diagnose.model.graph import attribute
+from layerlag.diagnose.model.graph import Graph, Lineage, attribute, to_onnx, values_read
 from layerlag.diagnose.model.values import Feeds, Shape
 
 
@@ -29,6 +30,12 @@ class _Net(Instance):
         graph = self._export.model.graph
         _name_kernel_shapes(graph)
         self._outputs = {value.name: _shape(value) for value in graph.output}
+        # It insists on a shape for each value that is described, and on a description of each output.
+        del graph.value_info[:]
+        for value in graph.output:
+            value.type.tensor_type.elem_type = value.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
+            value.type.tensor_type.shape.SetInParent()
+        self._fixed = _fixed_outputs(self._export.graph)
         self._ticks: defaultdict[str, list[float]] = defaultdict(list)
         with self._refusals():
             data = np.frombuffer(self._export.model.SerializeToString(), np.uint8)
@@ -38,11 +45,12 @@ class _Net(Instance):
         with self._refusals():
             for spec in self._export.graph.inputs:
                 self._net.setInput(feeds[spec.name], spec.name)
-            outputs = self._net.forward([*self._outputs])
+            computed = [name for name in self._outputs if name not in self._fixed]
+            values = self._fixed | dict(zip(computed, self._net.forward(computed), strict=True))
         # It has no arrays of fewer than two dimensions.
         return [
-            output.reshape(shape) if output.size == math.prod(shape) else output
-            for output, shape in zip(outputs, self._outputs.values(), strict=True)
+            values[name].reshape(shape) if shape and values[name].size == math.prod(shape) else values[name]
+            for name, shape in self._outputs.items()
         ]
 
     def observe(self, feeds: Feeds) -> None:
@@ -65,6 +73,7 @@ class _Net(Instance):
             # Its messages nest, each with a source line and a function.
             noise = r"OpenCV\(.*?\) \S+ error: \(.*?\) |in function '.*?'|(?m:^> )|onnx_node!"
             text = " ".join(re.sub(noise, "", str(error)).split())
+            text = f"its own check `{text}` fails" if "Assertion failed" in str(error) else text
             raise CannotRun(self._export.in_users_words(text)[:300].rstrip(". ")) from None
 
 
@@ -78,6 +87,20 @@ import cv2
 
     def load(self, job: Job) -> AbstractContextManager[Instance]:
         return nullcontext(_Net(job))
+
+
+def _fixed_outputs(graph: Graph) -> dict[str, Any]:
+    """Those that no input reaches, such as a detector's prior boxes. OpenCV has no layer to ask for them."""
+    reached = {spec.name for spec in graph.inputs}
+    for node in graph.nodes:
+        if reached.intersection(values_read(node.proto)):
+            reached.update(filter(None, node.proto.output))
+    if not (names := [name for name in graph.outputs if name not in reached]):
+        return {}
+    from onnx.reference import ReferenceEvaluator
+
+    part = replace(graph, nodes=Lineage(graph.nodes).making(names), inputs=[], outputs=names)
+    return dict(zip(names, ReferenceEvaluator(to_onnx(part)).run(None, {}), strict=True))
 
 
 def _name_kernel_shapes(graph: onnx.GraphProto) -> None:

@@ -6,9 +6,11 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
 from layerlag.diagnose import LayerlagError, assert_fast, clean, compare
+from layerlag.diagnose.commands.demo_models import write_demo_pair
 from layerlag.diagnose.commands.diagnose import diagnose_model, require_complete
 from layerlag.diagnose.commands.worker.diagnosis import diagnose_source
 from layerlag.diagnose.engines.deployment import Deployment
@@ -105,7 +107,7 @@ def test_engines_side_by_side(tmp_path):
     assert own["lanes"] == host_lanes() != default["lanes"]
     assert any(f"at this CPU's {host_lanes()} lanes, and {target} has" in note for note in report["notes"])
     assert {cause["tensor"] for cause in report["causes"]} == {"middle.w1", "last.w1"}
-    assert all(layer["seconds"] is not None for layer in report["layers"])
+    assert {layer["basis"] for layer in report["layers"]} == {"estimated"}
     assert report["next_command"].endswith(" ".join(engines))
 
     (tmp_path / "report.json").write_text(json.dumps(report))
@@ -125,6 +127,26 @@ def test_outputs_and_layer_times(engine, tmp_path):
     assert actual.shape == expected.shape and np.allclose(actual, expected, 1e-4, 1e-6)
     profile = deployment.call(time_model, net.feeds, False).profile
     assert profile.seconds["conv"] > 0 and profile.seconds.get("relu", 0) == 0
+
+
+def test_mxnet_times_its_layers(tmp_path):
+    require("mxnet")
+    deployment = Deployment("mxnet", FileSource(write_demo_pair(tmp_path)[0]), None, timed=True)
+    profile = deployment.call(time_model, {"data": normal(1, 3, 16, 16)}, False).profile
+    assert min(profile.seconds.values()) > 0 and set(profile.fused_into.values()) <= set(profile.seconds)
+    assert profile.fused_into
+
+
+@pytest.mark.parametrize("engine", ["openvino", "opencv"])
+def test_an_output_that_no_input_reaches_keeps_its_place(engine, tmp_path):
+    require(engine)
+    net = Net(normal(1, 16, 4, 4)).conv("conv").add("priors", "Concat", "conv.w1", of="conv.w1", axis=0)
+    model = net.proto()
+    model.graph.output.add(name="conv")
+    onnx.save(model, tmp_path / "net.onnx")
+    actual = Deployment(engine, FileSource(tmp_path / "net.onnx"), None).outputs(net.feeds)
+    for ours, theirs in zip(actual, session(model).run(None, net.feeds), strict=True):
+        assert np.allclose(ours, theirs, atol=1e-5)
 
 
 def test_clean_counts_and_proves_in_the_engine(tmp_path):
@@ -156,6 +178,8 @@ def test_mxnet_says_whether_it_fused(fusion, monkeypatch):
     report = counted(folder, folder / "inputs.npz", "mxnet")
     prefix = str(next(folder.glob("*.params"))).removesuffix("-0000.params")
     assert report.summary.subnormal_ops == count_by_itself("mxnet", prefix, folder / "inputs.npz")
+    stalling = [(layer.name, layer.basis) for layer in report.layers if layer.subnormal_ops]
+    assert stalling == ([] if fusion == "NONE" else [("conv1", "hardware")])
     expected = "MXNet ran the model " + ("unfused" if fusion == "NONE" else "fused")
     assert any(note.startswith(expected) for note in report.notes)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from layerlag.diagnose import LayerlagError, diagnose
+from layerlag.diagnose import LayerlagError, clean, diagnose
 from layerlag.diagnose.engines import registry
 from layerlag.diagnose.engines.protocol import Job
 from layerlag.diagnose.engines.worker import stop_workers
@@ -60,6 +60,16 @@ def test_it_names_its_own_recipe(toy, tmp_path):
     report = diagnose(net.save(tmp_path), net.feeds, deploy="toy")
     assert (report.causes[0].kind, report.findings[0].severity) == ("input", "problem")
     assert report.findings[0].fix.endswith("toy.flush()")
+
+
+def test_clean_cures_what_only_the_engine_stalls_on(toy, tmp_path, monkeypatch):
+    monkeypatch.setitem(registry.ENGINES, "toy", registry.Entry("support.toy_engine", "NORMING"))
+    net = Net(normal(16, 32)).add("only", "MatMul", decayed(normal(32, 32), np.s_[:2], 1e-10))
+    path = net.save(tmp_path)
+    assert not clean(path, tmp_path / "plain.onnx", net.feeds).changes
+    report = clean(path, tmp_path / "toy.onnx", net.feeds, deploy="toy")
+    assert [change.tensor for change in report.changes] == ["only.w1"]
+    assert report.summary.subnormal_ops_before > report.summary.subnormal_ops_after == 0
 
 
 def test_an_engine_for_single_layers_gives_no_verdict(tmp_path):
