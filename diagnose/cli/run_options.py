@@ -7,15 +7,10 @@ import typer
 
 from layerlag.diagnose.cli.output import FailOn, exit_on
 from layerlag.diagnose.commands.diagnose import require_complete
-from layerlag.diagnose.engines.registry import ENGINES
+from layerlag.diagnose.engines.registry import offered_for
 from layerlag.diagnose.report.diagnosis import Diagnosis
 
 MODEL_HELP = "A model file, either file of a pair, an MXNet prefix or a folder."
-
-
-def _names(work: str) -> str:
-    return ", ".join(name for name, entry in ENGINES.items() if work in entry.runs)
-
 
 TargetOption = Annotated[
     str,
@@ -26,13 +21,15 @@ TargetOption = Annotated[
 ]
 EngineOption = Annotated[
     list[str] | None,
-    typer.Option("--engine", metavar="E", help=f"Replay on this engine: {_names('layers')}. Repeatable."),
+    typer.Option(
+        "--engine", metavar="E", help=f"Replay on this engine: {offered_for('layers')}. Repeatable."
+    ),
 ]
 DeployOption = Annotated[
     list[str] | None,
     typer.Option(
         metavar="E",
-        help=f"The engine that you deploy in: {_names('models')}. Repeated, the first gives the verdict.",
+        help=f"The engine that you deploy in: {offered_for('models')}. Repeated, the first gives the verdict.",
     ),
 ]
 FlushedOption = Annotated[

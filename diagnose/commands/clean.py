@@ -109,7 +109,7 @@ def _proven(
     source = opened.source
     if model.network and model.network.seeded_weights:
         raise LayerlagError(f"{source.name} is a graph with no weights to clean. Give the weights file.")
-    if staged and not model.network:
+    if staged and not model.network and not opened.options.deployed:
         return _clean_weights(model, source.name, staged, threshold)
     with scratch_folder() as folder:
         copy = staged if staged and not opened.save else folder / model.checkpoint.path.name

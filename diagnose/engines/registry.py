@@ -66,12 +66,16 @@ def _with_engines(engines: Mapping[str, Entry], work: Callable[[], T]) -> T:
     return work()
 
 
-def check_names(names: Sequence[str], flag: str = "--engine") -> None:
+def check_names(names: Sequence[str], flag: str = "--engine", work: str = "layers") -> None:
     if isinstance(names, str):
         raise LayerlagError(f"`engines` takes a list of names, such as [{names!r}].")
     for name in names:
         if name not in ENGINES:
-            raise LayerlagError(f"{flag} {name}: no such engine. Choose from {', '.join(ENGINES)}.")
+            raise LayerlagError(f"{flag} {name}: no such engine. Choose from {offered_for(work)}.")
+
+
+def offered_for(work: str) -> str:
+    return ", ".join(name for name, entry in ENGINES.items() if work in entry.runs)
 
 
 def require(names: Sequence[str]) -> None:

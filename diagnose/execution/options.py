@@ -45,7 +45,7 @@ class Options:
 
     def __post_init__(self) -> None:
         check_names(self.engines)
-        check_names(self.deployed, "--deploy")
+        check_names(self.deployed, "--deploy", "models")
         check_magnitude("--threshold", self.threshold)
         if not self.fed_back and self.steps is not None:
             raise LayerlagError("--steps needs --state OUTPUT=INPUT, or every call would be the same.")

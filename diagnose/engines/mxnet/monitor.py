@@ -22,6 +22,7 @@ class Monitor:
     def rises(self, run: Callable[[], object], meter: Callable[[], float]) -> dict[str, float]:
         """How far `meter` rises in each layer of one run."""
         rises: defaultdict[str, float] = defaultdict(float)
+        last = meter()
 
         def on_output(name: bytes, handle: int) -> None:
             nonlocal last
@@ -34,7 +35,6 @@ class Monitor:
             last = meter()
 
         self._executor.set_monitor_callback(on_output)
-        last = meter()
         run()
         return dict(rises)
 

@@ -202,6 +202,12 @@ def test_engines_that_give_no_verdict(engine, words, tmp_path):
     assert not (tmp_path / "out.onnx").exists()
 
 
+def test_weights_with_no_graph_run_in_no_engine(tmp_path):
+    np.savez(tmp_path / "weights.npz", w=normal(4))
+    with pytest.raises(LayerlagError, match="weights and no graph"):
+        clean(tmp_path / "weights.npz", tmp_path / "out.npz", deploy="onnxruntime")
+
+
 def test_without_traps_it_is_an_estimate_and_no_all_clear(tmp_path, monkeypatch):
     require("opencv")
     for module in ("subnormals.referee", "subnormals.counting.trapped", "engines.runner"):
