@@ -29,7 +29,7 @@ DeployOption = Annotated[
     list[str] | None,
     typer.Option(
         metavar="E",
-        help=f"The engine that you deploy in: {offered_for('models')}. Repeated, the first gives the verdict.",
+        help=f"The engine that you deploy in: {offered_for('models')}. Repeatable; the first decides.",
     ),
 ]
 FlushedOption = Annotated[

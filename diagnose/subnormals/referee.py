@@ -10,7 +10,7 @@ from layerlag.diagnose.engines.onnxruntime.engine import ENGINE
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.engines.runner import can_trap
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
-from layerlag.diagnose.execution.proof.outputs import output_change
+from layerlag.diagnose.execution.proof.outputs import absolute_change, output_change
 from layerlag.diagnose.execution.walk import calls
 from layerlag.diagnose.model import operators
 from layerlag.diagnose.report.diagnosis import Basis, Cause
@@ -160,11 +160,11 @@ def _guessed(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
 def _flushed(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
     shown = next(index for index, sample in enumerate(case.samples.samples) if sample is case.sample)
     run = engine.flushed([sample.feeds for sample in case.samples.samples], shown, _EXACT)
-    change = output_change(engine.outputs(case.sample.feeds), run.outputs)
+    outputs = engine.outputs(case.sample.feeds), run.outputs
+    change = output_change(*outputs)
     ruling = _by_the_hardware(case, run.counts, engine, options)
-    effect = (
-        f"moves the outputs by {change:.2g} of their size" if change else "leaves the outputs as they are"
-    )
+    moves = f"moves an output by {change:.2g} of its size, and no value by more than"
+    effect = f"{moves} {absolute_change(*outputs):.2g}" if change else "leaves the outputs as they are"
     note = f"{engine.engine} ran by its flush-to-zero recipe on {THREADS} threads, which {effect}."
     unseen = any(count.capped for count in run.counts) and not ruling.hardware_ops
     doubt = f"the hardware could not watch all of the flushed run in {engine.engine}" if unseen else None

@@ -71,6 +71,12 @@ def output_change(reference: Sequence[Any], changed: Sequence[Any]) -> float:
     return _change(reference, changed, _largest)
 
 
+def absolute_change(reference: Sequence[Any], changed: Sequence[Any]) -> float:
+    """The largest difference itself, for outputs that may be nothing but tiny values."""
+    pairs = zip(reference, changed, strict=False)
+    return max((_change(a, b, _largest) * _largest(a) for a, b in pairs if _largest(a)), default=0.0)
+
+
 def element_change(reference: Sequence[Any], changed: Sequence[Any], usual: Sequence[float] = ()) -> float:
     """The same, with each element against the largest of itself, its output's typical one and `usual`."""
     if len(reference) != len(changed):
