@@ -35,7 +35,7 @@ def count(call: Call, lanes: int, blocked: bool) -> int:
             total += count_vectors(hits, lanes)
         else:
             narrow = 1 if op == "PRelu" else NARROW_BYTES // x.itemsize
-            total += _in_loops(hits.reshape(-1, _span(call)), narrow)
+            total += in_loops(hits.reshape(-1, _span(call)), narrow)
     return total
 
 
@@ -48,7 +48,7 @@ def _span(call: Call) -> int:
     return math.prod(length for length, _ in next(runs, (None, ()))[1])
 
 
-def _in_loops(hits: np.ndarray, lanes: int) -> int:
+def in_loops(hits: np.ndarray, lanes: int) -> int:
     """Each row is a loop over whole vectors, and then one over the values that remain."""
     whole = hits.shape[-1] // lanes * lanes
     return count_vectors(hits[..., :whole], lanes) + int(np.count_nonzero(hits[..., whole:]))
@@ -84,12 +84,10 @@ def _count_batchnorm(call: Call, lanes: int, blocked: bool) -> int:
     scale, narrow, total = batchnorm_scale(gamma, variance, epsilon), NARROW_BYTES // x.itemsize, 0
     if not blocked:  # the scale and shift are then worked out again on every run
         factors = (gamma, batchnorm_scale(np.ones_like(gamma), variance, epsilon)), (mean, scale)
-        total = sum(
-            _in_loops(stalls(Operation.FMA, *pair, dtype=x.dtype).ravel(), narrow) for pair in factors
-        )
+        total = sum(in_loops(stalls(Operation.FMA, *pair, dtype=x.dtype).ravel(), narrow) for pair in factors)
     if not x.size or products_are_safe(x, scale):
         return total
     hits = stalls(Operation.FMA, x.reshape(len(x), scale.size, -1), scale.reshape(-1, 1), dtype=x.dtype)
     if blocked:
         return total + count_vectors(hits.transpose(0, 2, 1), lanes)
-    return total + _in_loops(hits[:, :, 0] if hits.shape[2] == 1 else hits, narrow)
+    return total + in_loops(hits[:, :, 0] if hits.shape[2] == 1 else hits, narrow)

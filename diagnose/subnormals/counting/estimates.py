@@ -29,7 +29,7 @@ class _PerVector(NamedTuple):
 _PROFILES = {
     "Sigmoid": _PerVector(8, 3, 10),
     "Tanh": _PerVector(8, 3, 10),
-    "Erf": _PerVector(8, 2, 6),
+    "Erf": _PerVector(None, 2, 6),
     "Gelu": _PerVector(None, 8, 6),
     "Exp": _PerVector(_NARROW, 5, 0),
     "Elu": _PerVector(_NARROW, 3, 5),

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from layerlag.diagnose.execution.steps import Call
+from layerlag.diagnose.subnormals.counting.elementwise import in_loops
 from layerlag.diagnose.subnormals.counting.sampling import spread
 from layerlag.kernels.counting import Operation, count_vectors, holds_below, stalls
 
@@ -17,7 +18,8 @@ _FMAS = 7
 # The kernels raise lower arguments to these. With AVX-512 that still underflows, so a mask stalls too.
 _LOWEST, _LOWEST_AVX512 = -88.37626, -103.97208
 _LEAST_POWER = -126
-_OUTPUT_LANES = 4
+# The last multiply has no kernel of 16 lanes.
+_OUTPUT_LANES = 8
 # Simulating one value takes as long as this many multiply-adds of a product.
 _SLOW_STEP = 64
 
@@ -45,5 +47,5 @@ def count_softmax(call: Call, lanes: int, budget: int) -> float:
     if call.step.op_type == "Softmax":
         made = (fractions * factors).astype(np.float32)
         scales = 1 / made.sum(axis=-1, keepdims=True, dtype=np.float64)
-        total += count_vectors(stalls(Operation.FMA, made, scales), _OUTPUT_LANES)
+        total += in_loops(stalls(Operation.FMA, made, scales), min(lanes, _OUTPUT_LANES))
     return total * len(every_row) / len(chosen)

@@ -18,7 +18,7 @@ from layerlag.kernels.isa import host_lanes
 from layerlag.probes.trap.tally import TrapCount
 
 # These have a kernel of 8 lanes, and none of 16.
-_NEVER_WIDER = operators.names("Erf Sigmoid Tanh com.microsoft.BiasGelu com.microsoft.FastGelu")
+_NEVER_WIDER = operators.names("Sigmoid Tanh com.microsoft.FastGelu")
 _FIRST_ROWS = 16
 # A layer that can't be sampled is worth this many times the traps of one that can.
 _WHOLE = 8
@@ -42,7 +42,8 @@ def count_trapped(call: Call, case: LayerCase, lanes: int, blocked: bool, traps:
     """Takes some multiple of `traps`. None where this host or this layer can't be trapped."""
     if not can_trap():
         return None
-    lanes = min(lanes, 8) if call.step.op_type in _NEVER_WIDER and host_lanes() == 8 else lanes
+    never_wider = call.step.op_type in _NEVER_WIDER or call.step.attribute("approximate") == "tanh"
+    lanes = min(lanes, 8) if never_wider and host_lanes() == 8 else lanes
     try:
         if sampled := _sampled(call, case, lanes, blocked, traps):
             return sampled

@@ -234,6 +234,13 @@ def test_softmax(tmp_path, op, opset, scale):
     assert_counted(Net(normal(64, 4, 64, scale=scale), opset).add("layer", op), tmp_path)
 
 
+@pytest.mark.parametrize("width", [64, 47])
+def test_probabilities_that_are_subnormal_only_once_divided(tmp_path, width):
+    x = normal(32, width)
+    x[:, 32:] = -84
+    assert_counted(Net(x).add("layer", "Softmax"), tmp_path, 1.05)
+
+
 def test_a_mask_stalls_only_the_exponential_of_avx512(tmp_path):
     x = normal(10, 64)
     x[:, 32:] = -1e9
@@ -355,6 +362,24 @@ def test_a_trapped_count_follows_the_targets_lanes(tmp_path):
     net = UNSIMULATED["float64"]()
     narrow, wide = (surveyed(net.save(tmp_path), net.feeds, lanes).subnormal_ops for lanes in (8, 16))
     assert narrow == 2 * wide > 0
+
+
+@pytest.mark.skipif(host_lanes() < 8, reason="narrower CPUs run other kernels")
+@pytest.mark.parametrize(
+    ("op", "operands", "attributes", "stalls"),
+    [
+        ("Erf", (), {}, 192),
+        ("Tanh", (), {}, 640),
+        ("Gelu", (), {}, 192),
+        ("Gelu", (), {"approximate": "tanh"}, 768),
+        ("BiasGelu", (np.zeros(64, np.float32),), {"domain": "com.microsoft"}, 192),
+    ],
+)
+def test_only_some_activations_have_a_kernel_of_16_lanes(tmp_path, op, operands, attributes, stalls):
+    """The stalls were counted in onnxruntime 1.32, on an emulated Skylake."""
+    skip_without_traps()
+    net = Net(normal(8, 64, scale=1e-20), 20).add("layer", op, *operands, **attributes)
+    assert_close(surveyed(net.save(tmp_path), net.feeds, 16).subnormal_ops, stalls, 1.05)
 
 
 @pytest.mark.parametrize("name", ["onnx-ppocr-v4-rec", "mx-mobileface-v2", "mx-mobileface-v3"])
