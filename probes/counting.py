@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from layerlag.kernels.errors import LayerlagError
+from layerlag.probes.trap.keepers import keeper_doubt
 from layerlag.probes.trap.tally import Tally, obstacle
 
 DEFAULT_CAP = 1_000_000
@@ -14,8 +15,8 @@ _LARGEST_CAP = 2**63
 class SubnormalCount:
     """What `count_subnormal_ops` has seen. It can be read inside the block, and is final after it."""
 
-    def __init__(self, tally: Tally) -> None:
-        self._tally = tally
+    def __init__(self, tally: Tally, doubted: bool) -> None:
+        self._tally, self._doubted = tally, doubted
 
     @property
     def total(self) -> int:
@@ -25,7 +26,7 @@ class SubnormalCount:
     def capped(self) -> bool:
         """Whether counting stopped early or missed a part, which makes `total` a lower bound."""
         reading = self._tally.read()
-        return reading.capped or reading.missed is not None
+        return reading.capped or reading.missed is not None or self._doubted
 
     def __repr__(self) -> str:
         return f"SubnormalCount(total={self.total}, capped={self.capped})"
@@ -48,8 +49,8 @@ def count_subnormal_ops(cap: int | None = DEFAULT_CAP) -> Iterator[SubnormalCoun
             "no_subnormals() and diagnose's estimate work everywhere."
         )
     limit = _LARGEST_CAP if cap is None else min(int(cap), _LARGEST_CAP)
-    tally = Tally(limit, max(limit, DEFAULT_CAP))
+    tally, doubt = Tally(limit, max(limit, DEFAULT_CAP)), keeper_doubt()
     with tally.running():
-        yield SubnormalCount(tally)
-    if missed := tally.read().missed:
+        yield SubnormalCount(tally, doubt is not None)
+    if missed := tally.read().missed or doubt:
         warnings.warn(f"count_subnormal_ops saw only part: {missed}.", RuntimeWarning, stacklevel=3)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from layerlag.kernels.fpmode import Flags, get_flags, set_flags
 from layerlag.probes.trap.handlers import handlers
+from layerlag.probes.trap.keepers import keeper_doubt
 from layerlag.probes.trap.tally import Tally, obstacle
 
 # Compares, conversions and deep underflows trap as well. This many take a second or two.
@@ -77,12 +78,13 @@ def looking_for_subnormals() -> Iterator[Sighting]:
     """Changes neither the FP mode nor any result. The first stall ends the cost."""
     sighting = Sighting()
     watch = _by_flags if obstacle() else _by_traps
-    earlier = get_flags()
+    earlier, doubt = get_flags(), keeper_doubt()
     try:
         with watch(sighting):
             set_flags(Flags.NONE)
             yield sighting
     finally:
+        sighting.blind = sighting.blind or doubt
         set_flags(earlier | get_flags())
 
 

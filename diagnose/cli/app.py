@@ -15,7 +15,7 @@ from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.text import ESCAPE
 
 # Each is a module here with a function `command`.
-VERBS = ("demo", "scan", "diagnose", "compare", "clean", "replay", "machine", "bench", "report")
+VERBS = ("demo", "scan", "diagnose", "compare", "clean", "run", "replay", "machine", "bench", "report")
 
 
 class _Interrupted(BaseException):

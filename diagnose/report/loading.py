@@ -26,6 +26,7 @@ _REPORT_TYPES = {
     "diagnose": "diagnosis.Diagnosis",
     "machine": "machine.MachineReport",
     "replay": "diagnosis.ReplayReport",
+    "run": "run.RunReport",
     "scan": "scan.Scan",
 }
 _NEXT_STEP = "Save a report with --json, as in `layerlag diagnose MODEL --json > report.json`."

@@ -18,10 +18,9 @@
 #include <unistd.h>
 #include <xmmintrin.h>
 
-#include "trap_detour.h"
-#include "trap_judge.h"
+#include "trap_signals.h"
 
-enum { SINGLE_STEP = 0x100, SIMD_EXCEPTION = 19 };
+enum { TICK_NS = 500000 }; /* Linux rounds it up to its own tick */
 
 /* Handlers walk the list at any moment, so a closed tally is kept for reuse and never freed. */
 typedef struct Tally {
@@ -31,12 +30,13 @@ typedef struct Tally {
     bool hides;              /* it counts nothing, and keeps its thread out of every earlier tally */
     uint64_t serial, cap, others_cap;
     _Atomic uint64_t stalls, free, met, wide, wide_halves;
+    atomic_bool unseen;        /* a tick found one of its threads at work with the exceptions masked */
     const void *first_address; /* of the first stall, or until then of the first subnormal met for free */
     PyObject *on_first;
 } Tally;
 
 static Tally *_Atomic tallies;
-static struct sigaction previous_fpe, previous_trap;
+static struct sigaction previous_fpe, previous_trap, previous_tick;
 static atomic_bool prepared, paused;
 static atomic_int last_request, last_obeyed;
 static int widest_vector;
@@ -120,17 +120,11 @@ static void forward(const struct sigaction *previous, int number, siginfo_t *inf
 }
 
 static void on_trap(mcontext_t *registers) {
-    const uint8_t *address = (const uint8_t *)registers->gregs[REG_RIP], *detour;
+    const uint8_t *address = (const uint8_t *)registers->gregs[REG_RIP];
     Instruction instruction = decode(address);
     record(judge(&instruction, registers), address);
-    registers->fpregs->mxcsr |= EXCEPTION_MASKS;
-    if (!is_wanted()) return;
-    if ((detour = detour_for(address, &instruction))) {
-        registers->gregs[REG_RIP] = (greg_t)detour;
-    } else {
-        stepping = true;
-        registers->gregs[REG_EFL] |= SINGLE_STEP;
-    }
+    if (is_wanted()) stepping = let_it_run(registers, &instruction);
+    else registers->fpregs->mxcsr |= EXCEPTION_MASKS;
 }
 
 static void on_fpe(int number, siginfo_t *info, void *context) {
@@ -138,12 +132,11 @@ static void on_fpe(int number, siginfo_t *info, void *context) {
     unsigned *mxcsr = &registers->fpregs->mxcsr;
     int saved_errno = errno;
     if (info->si_code == SI_QUEUE && info->si_value.sival_ptr == &tallies) {
-        /* In the middle of a step or a detour the masks must stay. The sender asks again. */
-        if (!(registers->gregs[REG_EFL] & SINGLE_STEP) && !in_a_detour(registers->gregs[REG_RIP])) {
+        if (!is_letting_one_run(registers)) { /* otherwise the sender asks again */
             *mxcsr = synced(*mxcsr);
             last_obeyed = info->si_errno;
         }
-    } else if (info->si_code == FPE_FLTUND && registers->gregs[REG_TRAPNO] == SIMD_EXCEPTION) {
+    } else if (is_a_trap(info, registers)) {
         on_trap(registers);
     } else {
         forward(&previous_fpe, number, info, context);
@@ -162,6 +155,20 @@ static void on_step(int number, siginfo_t *info, void *context) {
     stepping = false;
 }
 
+/* Catches a library that runs in an FP mode of its own and puts the caller's back, and arms it for the rest. */
+static void on_tick(int number, siginfo_t *info, void *context) {
+    mcontext_t *registers = &((ucontext_t *)context)->uc_mcontext;
+    if (!is_a_tick(info)) {
+        bool handled = previous_tick.sa_handler != SIG_DFL && previous_tick.sa_handler != SIG_IGN;
+        if (handled) forward(&previous_tick, number, info, context);
+    } else if (works_unseen(registers->fpregs->mxcsr) && !is_letting_one_run(registers)) {
+        View view = view_of_thread();
+        for (Tally *tally = tallies; tally; tally = tally->next)
+            if (adds_to(tally, view)) tally->unseen = true;
+        if (is_wanted()) registers->fpregs->mxcsr &= ~EXCEPTION_MASKS;
+    }
+}
+
 typedef void Handler(int, siginfo_t *, void *);
 
 static bool handles(int number, Handler *handler) {
@@ -172,12 +179,14 @@ static bool handles(int number, Handler *handler) {
 static void take(int number, Handler *handler, struct sigaction *previous) {
     struct sigaction action = {.sa_flags = SA_SIGINFO | SA_RESTART | SA_ONSTACK, .sa_sigaction = handler};
     sigaddset(&action.sa_mask, SIGFPE);
+    sigaddset(&action.sa_mask, TICK_SIGNAL);
     if (!handles(number, handler)) sigaction(number, &action, previous);
 }
 
 static void give_back_signals(void) {
     if (handles(SIGFPE, on_fpe)) sigaction(SIGFPE, &previous_fpe, NULL);
     if (handles(SIGTRAP, on_step)) sigaction(SIGTRAP, &previous_trap, NULL);
+    if (handles(TICK_SIGNAL, on_tick)) sigaction(TICK_SIGNAL, &previous_tick, NULL);
 }
 
 /* A child's counts reach no one, and children such as a DataLoader's take SIGFPE for themselves. */
@@ -236,6 +245,21 @@ static PyObject *trap_request_sync(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* Returns the timer, or -1. */
+static PyObject *trap_start_ticks(PyObject *self, PyObject *args) {
+    int thread;
+    if (!PyArg_ParseTuple(args, "i", &thread)) return NULL;
+    take(TICK_SIGNAL, on_tick, &previous_tick);
+    return PyLong_FromLong(start_ticks(thread, TICK_NS));
+}
+
+static PyObject *trap_stop_ticks(PyObject *self, PyObject *args) {
+    int timer;
+    if (!PyArg_ParseTuple(args, "i", &timer)) return NULL;
+    stop_ticks(timer);
+    Py_RETURN_NONE;
+}
+
 static PyObject *trap_obeyed(PyObject *self, PyObject *unused) { return PyBool_FromLong(last_obeyed == last_request); }
 
 static PyObject *open_tally(uint64_t cap, uint64_t others_cap, PyObject *on_first, bool alone, bool hides) {
@@ -252,7 +276,7 @@ static PyObject *open_tally(uint64_t cap, uint64_t others_cap, PyObject *on_firs
     tally->alone = alone, tally->hides = hides;
     tally->serial = ++last_serial, tally->cap = cap, tally->others_cap = others_cap;
     tally->stalls = tally->free = tally->met = tally->wide = tally->wide_halves = 0;
-    tally->first_address = NULL;
+    tally->first_address = NULL, tally->unseen = false;
     tally->on_first = on_first == Py_None ? NULL : Py_NewRef(on_first);
     tally->owner = pthread_self();
     return handle;
@@ -281,6 +305,11 @@ static PyObject *trap_read(PyObject *self, PyObject *handle) {
                          free, met, wide, wide_halves);
 }
 
+static PyObject *trap_worked_unseen(PyObject *self, PyObject *handle) {
+    Tally *tally = PyCapsule_GetPointer(handle, "tally");
+    return tally ? PyBool_FromLong(tally->unseen) : NULL;
+}
+
 static PyObject *trap_close(PyObject *self, PyObject *handle) {
     Tally *tally = PyCapsule_GetPointer(handle, "tally");
     if (!tally) return NULL;
@@ -297,6 +326,9 @@ PyMethodDef trap_methods[] = {
     {"trap_unmask", trap_unmask, METH_O, NULL},
     {"trap_was_masked", trap_was_masked, METH_NOARGS, NULL},
     {"trap_request_sync", trap_request_sync, METH_VARARGS, NULL},
+    {"trap_start_ticks", trap_start_ticks, METH_VARARGS, NULL},
+    {"trap_stop_ticks", trap_stop_ticks, METH_VARARGS, NULL},
+    {"trap_worked_unseen", trap_worked_unseen, METH_O, NULL},
     {"trap_obeyed", trap_obeyed, METH_NOARGS, NULL},
     {"trap_open", trap_open, METH_VARARGS, NULL},
     {"trap_look_away", trap_look_away, METH_NOARGS, NULL},

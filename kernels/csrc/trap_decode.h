@@ -10,6 +10,7 @@
 enum { PREFIX_NONE, PREFIX_66, PREFIX_F3, PREFIX_F2 };
 enum { MAP_0F = 1, MAP_0F38 = 2, MAP_0F3A = 3 };
 enum { SEGMENT_FS = 0x64, SEGMENT_GS = 0x65, SHORT_ADDRESS = 0x67 };
+static const uint8_t LEGACY_PREFIXES[] = {0x26, 0x2e, 0x36, 0x3e, 0x64, 0x65, 0x66, 0x67, 0xf0, 0xf2, 0xf3};
 
 typedef struct {
     int map, opcode, prefix, segment; /* the map is 0 for an encoding that isn't known here, such as XOP or APX */
@@ -41,7 +42,7 @@ static Instruction decode(const uint8_t *b) {
         if (*b == SEGMENT_FS || *b == SEGMENT_GS) i.segment = *b;
         if (*b == SHORT_ADDRESS) i.short_address = true;
         rex = *b >> 4 == 4 ? *b : 0;
-        if (!rex && !memchr("\x26\x2e\x36\x3e\x64\x65\x66\x67\xf2\xf3", *b, 10)) return i;
+        if (!rex && !memchr(LEGACY_PREFIXES, *b, sizeof LEGACY_PREFIXES)) return i;
     }
     if (*b == 0x62) {
         read_vex_bytes(&i, b[1], b[2]);

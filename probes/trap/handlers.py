@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import layerlag.kernels._native as native
+from layerlag.probes.trap.keepers import loaded_keeper
 from layerlag.probes.trap.rivals import Rivals
 from layerlag.probes.trap.threads import sync_threads, thread_ids
 
@@ -25,7 +26,8 @@ class _Handlers:
         self._scopes: list[Scope] = []  # the newest decides whether to trap
         self._rivals = Rivals(lambda: self.scope(trapping=False), self.refresh)
         self.unreached: set[int] = set()  # the threads that could not be armed or disarmed
-        os.register_at_fork(after_in_child=self._replace_lock)
+        self._timers: list[int] = []
+        os.register_at_fork(after_in_child=self._begin_child)
 
     @contextmanager
     def scope(self, trapping: bool, alone: bool = False) -> Iterator[Scope]:
@@ -75,15 +77,20 @@ class _Handlers:
             for scope in tallies:
                 scope.interrupted |= scope.thread != self._scopes[-1].thread
         self._rivals.set_wrapped(bool(tallies))
+        while self._timers:
+            native.trap_stop_ticks(self._timers.pop())
         native.trap_take_signals()
         native.trap_set_paused(not self._trapping)
         self.unreached = sync_threads(bystanders) | self.unreached.intersection(bystanders)
-        # A thread that did not obey may still trap, and then needs the handlers.
-        if not self.unreached and not self._trapping:
+        if self._trapping and not all(scope.alone for scope in tallies):
+            self._timers = [native.trap_start_ticks(thread) for thread in thread_ids() - self.unreached]
+        # A thread that did not obey may still trap, as may a library that kept its mode. Both need the handlers.
+        if not self.unreached and not self._trapping and not loaded_keeper():
             native.trap_give_back_signals()
 
-    def _replace_lock(self) -> None:
+    def _begin_child(self) -> None:
         self._lock = threading.RLock()
+        self._timers = []  # they are not inherited, and their numbers will be reused
 
 
 handlers = _Handlers()

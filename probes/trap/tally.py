@@ -14,6 +14,8 @@ from layerlag.kernels.fpmode import Flush, flush_mode, get_flags, set_flags
 from layerlag.probes.trap.handlers import Scope, handlers
 from layerlag.probes.trap.threads import TASKS, work_check
 
+LEDGER_VARIABLE = "LAYERLAG_LEDGER"  # tells the processes under `layerlag run` where to count
+
 
 class TrapCount(NamedTuple):
     total: int = 0  # the instructions that stall (kernels/csrc/stall_rule.h)
@@ -57,7 +59,7 @@ class Tally:
                 try:
                     yield
                 finally:
-                    missed = _why_missed(scope, unreached_worked)
+                    missed = _why_missed(scope, self._handle, unreached_worked)
                     # Before the scope ends, since that disarms each thread that no tally needs.
                     self._close(missed)
         finally:
@@ -70,7 +72,7 @@ class Tally:
             self._handle = None
 
 
-def _why_missed(scope: Scope, unreached_worked: Callable[[], bool]) -> str | None:
+def _why_missed(scope: Scope, handle: object, unreached_worked: Callable[[], bool]) -> str | None:
     if scope.interrupted:
         return (
             "the trap had to step aside while another thread imported a native library, switched "
@@ -78,6 +80,11 @@ def _why_missed(scope: Scope, unreached_worked: Callable[[], bool]) -> str | Non
         )
     if scope.thread == threading.get_ident() and native.trap_was_masked():
         return "code in the block reset the FPU's exception masks, which turns the trap off"
+    if native.trap_worked_unseen(handle):
+        return (
+            "a library in the block ran in an FP mode of its own, which turns the trap off. "
+            "`layerlag run` can count one that keeps the mode it started in"
+        )
     if unreached_worked():
         return "a thread that blocks SIGFPE ran, and such a thread can't be trapped"
     return None
@@ -92,6 +99,8 @@ def obstacle() -> str | None:
     if {signal.SIGFPE, signal.SIGTRAP} & set(signal.pthread_sigmask(signal.SIG_BLOCK, ())):
         return "this thread blocks SIGFPE or SIGTRAP"
     if not _traps_arrive():
+        if LEDGER_VARIABLE in os.environ:
+            return "`layerlag run` is already counting this process"
         return "this CPU does not trap on subnormals, so it is probably emulated"
     return None
 

@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from layerlag.diagnose.base import wording
+from layerlag.diagnose.render import run
 from layerlag.diagnose.render.html import charts
 from layerlag.diagnose.render.machine import machine_facts
 from layerlag.diagnose.report.base import SEVERITIES, Report
@@ -36,7 +37,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         finalize=_shown,
     )
-    environment.globals.update(charts=charts, machine_facts=machine_facts, counted=wording.counted)
+    environment.globals.update(charts=charts, run=run, machine_facts=machine_facts, counted=wording.counted)
     environment.filters.update(
         duration=lambda seconds: _MISSING if seconds is None else wording.duration(seconds),
         times=lambda ratio: _MISSING if ratio is None else wording.times(ratio),

@@ -1,0 +1,36 @@
+"""`layerlag run`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from layerlag.diagnose.cli.output import AllOption, FailOn, HtmlOption, JsonOption, Output, exit_on
+from layerlag.diagnose.commands.run import run
+from layerlag.probes.trap.program import DEFAULT_BUDGET
+
+
+def command(
+    program: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")
+    ],
+    max_ops: Annotated[
+        int | None, typer.Option(metavar="N", help="Exit 1 past this many subnormal operations.")
+    ] = None,
+    budget: Annotated[
+        int, typer.Option(metavar="N", help="Count this many traps one by one, and then sample.")
+    ] = DEFAULT_BUDGET,
+    as_json: JsonOption = False,
+    everything: AllOption = False,
+    html: HtmlOption = None,
+) -> None:
+    """Count the subnormal operations of any program, over all its threads and child processes."""
+    output = Output(as_json, everything, html)
+    output.check()
+    report = run(program, max_ops=max_ops, budget=budget, stdout=sys.stderr.fileno() if as_json else None)
+    output.emit(report)
+    if report.summary.exit_code:
+        raise typer.Exit(2)
+    exit_on(report, FailOn.problem)  # a part that is already past the limit settles it
+    if report.summary.basis in ("partial", "unwatched"):
+        raise typer.Exit(2)

@@ -1,0 +1,76 @@
+/* How long any x86-64 instruction is, and where it sends control: what it takes to run it from a copy. */
+#pragma once
+
+#include "trap_judge.h"
+
+/* STAYS is whatever must run in place: system calls, the FP mode's loads and stores, and all that isn't known. */
+typedef enum { STAYS, PLAIN, BRANCH, JUMP, CALL, RETURN, JUMP_INDIRECT, CALL_INDIRECT } Flow;
+
+typedef struct {
+    Flow flow;
+    const uint8_t *modrm, *end, *target;
+    int rex, condition, segment, second; /* `second` is the register in a VEX prefix */
+    bool rip_relative, may_stall;
+} Shape;
+
+/* By opcode.  . nothing follows   m ModRM   b, z, v an immediate of 8, up to 32, up to 64 bits   M, Z ModRM and b, z
+ * j, J branches   e, E jumps   c call   r return   g, f, s groups that ModRM tells apart   x stays */
+static const char ONE_BYTE[] = "mmmmbzxxmmmmbzxx" "mmmmbzxxmmmmbzxx" "mmmmbzxxmmmmbzxx" "mmmmbzxxmmmmbzxx"
+                               "xxxxxxxxxxxxxxxx" "................" "xxxmxxxxzZbMxxxx" "jjjjjjjjjjjjjjjj"
+                               "MZxMmmmmmmmmmmxx" "..........x..x.." "xxxx....bz......" "bbbbbbbbvvvvvvvv"
+                               "MMxrxxMZx.xxxxxx" "mmmmxxx.mmmmmmmm" "xxxxxxxxcExexxxx" "xxxxx.gg..xx..mf";
+static const char AFTER_0F[] = "xxxxxxxxxxxxxmxx" "mmmmmmmmmmmmmmmm" "xxxxxxxxmmmmmmmm" "x.xxxxxxxxxxxxxx"
+                               "mmmmmmmmmmmmmmmm" "mmmmmmmmmmmmmmmm" "mmmmmmmmmmmmmmmm" "MMMMmmm.xxmmmmmm"
+                               "JJJJJJJJJJJJJJJJ" "mmmmmmmmmmmmmmmm" "xx.mMmxxxxxmMmsm" "mmmmmmmmmxMmmmmm"
+                               "mmMmMMMx........" "mmmmmmmmmmmmmmmm" "mmmmmmmmmmmmmmmm" "mmmmmmmmmmmmmmmx";
+_Static_assert(sizeof ONE_BYTE == 257 && sizeof AFTER_0F == 257, "a letter for each opcode");
+
+static const uint8_t *past_modrm(const uint8_t *modrm) { return end_of(&(Instruction){.modrm = modrm}); }
+
+static Shape shape_of(const uint8_t *code) {
+    Shape s = {.flow = PLAIN, .second = -1};
+    bool narrow = false, short_address = false;
+    const uint8_t *at = code;
+    for (; *at >> 4 == 4 || memchr(LEGACY_PREFIXES, *at, sizeof LEGACY_PREFIXES); at++) {
+        s.rex = *at >> 4 == 4 ? *at : 0;
+        narrow |= *at == 0x66, short_address |= *at == SHORT_ADDRESS;
+        if (*at == SEGMENT_FS || *at == SEGMENT_GS) s.segment = *at;
+    }
+    int opcode = *at, form = ONE_BYTE[opcode], word = narrow && !(s.rex & 8) ? 2 : 4;
+    bool high_base = s.rex & 1, escaped = opcode == 0x0f || opcode == 0x62 || opcode == 0xc4 || opcode == 0xc5;
+    if (escaped) {
+        Instruction i = decode(code);
+        form = i.map == MAP_0F ? AFTER_0F[i.opcode] : i.map == MAP_0F38 ? 'm' : i.map == MAP_0F3A ? 'M' : 'x';
+        if (form == 's') form = reads_memory(&i) || i.prefix ? 'x' : 'm'; /* only the fences move */
+        s.may_stall = operation_of(&i) != OTHER, s.second = i.second;
+        at = i.modrm, opcode = i.opcode, high_base = i.base_high;
+    } else {
+        at++;
+    }
+    if (strchr("mMZgf", form)) {
+        int group = *at >> 3 & 7;
+        s.modrm = at, s.rip_relative = (*at & 0xc7) == 5, at = past_modrm(at);
+        if (form == 'g' && group < 2) form = opcode & 1 ? 'Z' : 'M';
+        if (form == 'f') s.flow = group == 2 ? CALL_INDIRECT : group == 4 ? JUMP_INDIRECT : PLAIN;
+        bool far = form == 'f' && (group == 3 || group == 5 || narrow || short_address) && group > 1;
+        bool transaction = !escaped && (opcode | 1) == 0xc7 && group;
+        if (far || transaction || (s.rip_relative && (high_base || short_address))) form = 'x';
+    }
+    int32_t distance = 0;
+    switch (form) {
+    case 'b': case 'M': at += 1; break;
+    case 'z': case 'Z': at += word; break;
+    case 'v': at += s.rex & 8 ? 8 : word; break;
+    case 'j': case 'e': distance = (int8_t)*at++; break;
+    case 'J': case 'E': case 'c': memcpy(&distance, at, 4), at += 4; break;
+    }
+    switch (form) {
+    case 'j': case 'J': s.flow = BRANCH, s.condition = opcode & 15; break;
+    case 'e': case 'E': s.flow = JUMP; break;
+    case 'c': s.flow = CALL; break;
+    case 'r': s.flow = RETURN; break;
+    case 'x': s.flow = STAYS; break;
+    }
+    s.end = at, s.target = at + distance;
+    return s;
+}

@@ -1,0 +1,109 @@
+"""The memory in which a watched program's processes keep their count (kernels/csrc/preload/preload.h)."""
+
+import ctypes
+import enum
+import fcntl
+import mmap
+import os
+import time
+from collections import Counter
+from typing import NamedTuple
+
+_MAGIC = 0x3167616C7279616C
+_PLACES, _LAUNCHES, _TEXT = 1 << 15, 1 << 18, 496
+_LAUNCHED = 1  # the other kinds, a failure and an arrival, each settle one launch
+_WORD = ctypes.c_uint64
+
+
+class Gap(enum.Flag):
+    """Why stalls in a watched process may have gone uncounted."""
+
+    MASKED = 1
+    COSTLY = 2
+    OWN_TRAPS = 4
+    HELPER_THREAD = 8
+    SIGNAL_TAKEN = 16
+
+
+class Site(NamedTuple):
+    library: str  # empty for generated code
+    offset: int  # in the library's file
+    line: str | None
+    stalls: int
+
+
+class _PlaceEntry(ctypes.Structure):
+    _fields_ = (
+        *((name, _WORD) for name in ("stalls", "offset", "line")),
+        *((name, ctypes.c_char * _TEXT) for name in ("library", "script")),
+    )
+
+
+class _LaunchEntry(ctypes.Structure):
+    _fields_ = (
+        ("kind", ctypes.c_uint32),
+        ("process", ctypes.c_uint32),
+        ("program", ctypes.c_char * (_TEXT // 2)),
+    )
+
+
+class _SharedMemory(ctypes.Structure):
+    _fields_ = (
+        *((name, _WORD) for name in ("magic", "budget", "started_ns", "stalls", "traps", "sampled_traps")),
+        *((name, _WORD) for name in ("variance", "sampled", "gaps", "launch_count")),
+        ("keys", _WORD * _PLACES),
+        ("places", _PlaceEntry * _PLACES),
+        ("launches", _LaunchEntry * _LAUNCHES),
+    )
+
+
+class Ledger:
+    """It has no name in any folder, so a full disk can't fail it and a kill leaves nothing behind."""
+
+    def __init__(self, budget: int) -> None:
+        self._file = os.memfd_create("layerlag")
+        os.ftruncate(self._file, ctypes.sizeof(_SharedMemory))
+        self.path = f"/proc/{os.getpid()}/fd/{self._file}"
+        self.shared = _SharedMemory.from_buffer(mmap.mmap(self._file, 0))
+        self.shared.magic, self.shared.budget, self.shared.started_ns = _MAGIC, budget, time.monotonic_ns()
+
+    def close(self) -> None:
+        os.close(self._file)
+
+    def is_in_use(self) -> bool:
+        """Whether any watched process is still running."""
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+        return False
+
+    def sites(self) -> list[Site]:
+        places = (self.shared.places[slot] for slot, key in enumerate(self.shared.keys[:]) if key)
+        return [
+            Site(os.fsdecode(place.library), place.offset, _line_of(place), place.stalls) for place in places
+        ]
+
+    @property
+    def overflowed(self) -> bool:
+        return self.shared.launch_count > _LAUNCHES
+
+    def unwatched(self, process: int, program: str) -> list[str]:
+        """The programs that were started and never reported in, given the one that started the rest."""
+        launches = [(_LAUNCHED, process, program)] + [
+            (entry.kind, entry.process, os.fsdecode(entry.program))
+            for entry in self.shared.launches[: min(self.shared.launch_count, _LAUNCHES)]
+        ]
+        unsettled: Counter[tuple[int, str]] = Counter()
+        paths = {}
+        for kind, pid, path in launches:
+            # By name too, since a static program may go on to exec one that can be watched.
+            key = pid, path.rpartition("/")[2]
+            unsettled[key] += 1 if kind == _LAUNCHED else -1
+            paths[key] = path
+        return list(dict.fromkeys(paths[key] for key in +unsettled))
+
+
+def _line_of(place: _PlaceEntry) -> str | None:
+    return f"{place.script.decode(errors='replace')}:{place.line}" if place.line else None

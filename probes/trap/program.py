@@ -1,0 +1,94 @@
+"""The count of a whole program, taken by a library that is preloaded into it (kernels/csrc/preload/)."""
+
+import math
+import os
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+from layerlag.probes.trap.launching import launch
+from layerlag.probes.trap.ledger import Gap, Ledger, Site
+from layerlag.probes.trap.symbols import functions_at
+from layerlag.probes.trap.tally import LEDGER_VARIABLE, obstacle
+
+DEFAULT_BUDGET = 50_000
+_LARGEST_BUDGET = 2**56
+# A helper such as multiprocessing's resource tracker ends just after its parent.
+_GRACE, _POLL = 1.0, 0.01
+_GAPS = {
+    Gap.MASKED: "a thread worked with the FPU's exceptions masked, which turns the trap off for a while",
+    Gap.COSTLY: "code that can't be sampled trapped too often, and then ran unwatched part of the time",
+    Gap.OWN_TRAPS: "the program traps underflow itself",
+    Gap.HELPER_THREAD: "a SIGEV_THREAD timer runs its function on a thread that can't be trapped",
+    Gap.SIGNAL_TAKEN: "the program took SIGFPE without going through the C library",
+}
+
+Where = tuple[str | None, str | None, str | None]  # the library, symbol and line
+
+
+@dataclass(frozen=True)
+class ProgramCount:
+    exit_code: int
+    total: int = 0
+    margin: int | None = None  # two standard errors; None where nothing was sampled
+    places: Counter[Where] = field(default_factory=Counter)
+    watched: bool = False  # whether any process was
+    gaps: list[str] = field(default_factory=list)  # why some stalls may be missing, as clauses
+
+
+def count_program(command: Sequence[str], budget: int, stdout: int | None = None) -> ProgramCount:
+    """Run it to its end. The first `budget` traps are counted one by one, and the rest are sampled."""
+    library = find_spec("layerlag.kernels._preload")
+    if (reason := obstacle()) or not (library and library.origin):
+        _, exit_code = launch(command, {}, stdout)
+        return ProgramCount(exit_code, gaps=[reason or "this layerlag was built without its preload library"])
+    with closing(Ledger(min(budget, _LARGEST_BUDGET))) as ledger, _loadable(library.origin) as path:
+        # Last, since a sanitiser's library has to be first.
+        preloaded = " ".join(filter(None, (os.environ.get("LD_PRELOAD"), path)))
+        process, exit_code = launch(command, {"LD_PRELOAD": preloaded, LEDGER_VARIABLE: ledger.path}, stdout)
+        gaps = list(_gaps(ledger, process, command[0]))
+        total, variance, sampled = ledger.shared.stalls, ledger.shared.variance, ledger.shared.sampled
+        margin = round(2 * math.sqrt(variance)) if sampled else None
+        watched = ledger.shared.launch_count > 0
+        return ProgramCount(exit_code, total, margin, _named(ledger.sites()), watched, gaps)
+
+
+@contextmanager
+def _loadable(path: str) -> Iterator[str]:
+    """The loader splits LD_PRELOAD at spaces and colons, and expands what follows a dollar sign."""
+    with Path(path).open("rb") as file:
+        yield f"/proc/{os.getpid()}/fd/{file.fileno()}" if re.search(r"[\s:$]", path) else path
+
+
+def _gaps(ledger: Ledger, process: int, program: str) -> Iterator[str]:
+    deadline = time.monotonic() + _GRACE
+    while ledger.is_in_use():
+        if time.monotonic() > deadline:
+            yield "a process that it started was still running when it ended"
+            break
+        time.sleep(_POLL)
+    if ledger.overflowed:
+        yield "it started too many programs to check that each was watched"
+    else:
+        for name in ledger.unwatched(process, program):
+            yield (
+                f"{name} did not load the counter: it is static, setuid or 32-bit, or it was started "
+                "with a scrubbed environment or as another user"
+            )
+    yield from (_GAPS[gap] for gap in Gap(ledger.shared.gaps))
+
+
+def _named(sites: list[Site]) -> Counter[Where]:
+    offsets = defaultdict(set)
+    for site in sites:
+        offsets[site.library].add(site.offset)
+    symbols = {library: functions_at(library, offsets[library]) for library in offsets}
+    places: Counter[Where] = Counter()
+    for site in sites:
+        places[site.library or None, symbols[site.library].get(site.offset), site.line] += site.stalls
+    return +places

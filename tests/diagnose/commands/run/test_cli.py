@@ -1,0 +1,101 @@
+"""`layerlag run`: exit codes, streams, signals and the saved report."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import pytest
+
+from layerlag.diagnose.commands.run import run
+from layerlag.probes.trap import program as counting
+from layerlag.probes.trap.tally import obstacle
+
+from support.cli import PROGRAM, layerlag, layerlag_json, refusal
+from support.programs import program
+from support.saved_reports import with_hostile_text, write
+
+needs_traps = pytest.mark.skipif(obstacle() is not None, reason=str(obstacle()))
+
+
+@pytest.fixture
+def stalls(tmp_path):
+    body = 'stall(atol(words[1])); puts("out"); fputs("err\\n", stderr); return count - 2;'
+    return program(tmp_path / "stalls", body)
+
+
+@needs_traps
+def test_exit_codes_and_streams(stalls):
+    done = layerlag("run", "--max-ops", 40, "--", stalls, 40)
+    assert (done.returncode, done.stderr) == (0, "err\n")
+    assert done.stdout.startswith("out\n40 subnormal operations, counted in hardware.")
+    done = layerlag("run", "--json", "--max-ops", 39, "--", stalls, 40)
+    assert (done.returncode, sorted(done.stderr.split())) == (1, ["err", "out"])
+    assert json.loads(done.stdout)["places"] == [
+        {"library": stalls, "symbol": "stall", "line": None, "subnormal_ops": 40}
+    ]
+    done = layerlag("run", "--max-ops", 39, "--", stalls, 40, "--json")
+    assert done.returncode == 2
+    assert "exited with status 1" in done.stdout
+    done = layerlag("run", "--", "env", "-i", stalls, 40)
+    assert done.returncode == 2
+    assert "No count" in done.stdout
+
+
+@needs_traps
+def test_an_estimate_is_never_called_a_count(stalls, tmp_path):
+    done = layerlag("run", "--budget", 5, "--html", tmp_path / "page.html", "--", stalls, 9000)
+    for text in (done.stdout, (tmp_path / "page.html").read_text().partition("</style>")[2]):
+        assert "estimated from a sample" in text
+        assert "counted" not in text
+
+
+@needs_traps
+def test_a_saved_report_opens_and_its_names_stay_text(stalls, tmp_path):
+    report = json.loads(layerlag("run", "--json", "--", stalls, 4).stdout)
+    assert layerlag_json("report", write(report, tmp_path)) == report
+    done = layerlag("report", write(with_hostile_text(report), tmp_path), "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert (page.count("<script>"), page.count("<img")) == (1, 0)
+    for text in (page, done.stdout):
+        assert "bold]" in text
+        assert "\x1b" not in text
+
+
+@needs_traps
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_program_is_reported_up_to_then(number, tmp_path):
+    path = program(tmp_path / "waits", "stall(12); fputc(getchar(), stderr); sleep(60);")
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([PROGRAM, "run", "--json", "--", path], start_new_session=True, **pipes) as process:
+        process.stdin.write(b"!")
+        process.stdin.flush()
+        assert process.stderr.read(1) == b"!"
+        process.send_signal(number)
+        summary = json.loads(process.communicate()[0])["summary"]
+    assert (process.returncode, summary["exit_code"], summary["subnormal_ops"]) == (2, -number, 12)
+
+
+@needs_traps
+def test_it_may_be_installed_in_a_folder_with_a_space(stalls, tmp_path, monkeypatch):
+    moved = shutil.copy(find_spec("layerlag.kernels._preload").origin, tmp_path / "a b:c.so")
+    monkeypatch.setattr(counting, "find_spec", lambda name: SimpleNamespace(origin=str(moved)))
+    assert run(["sh", "-c", '"$0" 3; "$0" 4', stalls]).summary.subnormal_ops == 7
+
+
+def test_where_nothing_traps_the_program_runs_and_has_no_count(monkeypatch, capfd):
+    monkeypatch.setattr(counting, "obstacle", lambda: "this is not x86-64 Linux")
+    report = run([sys.executable, "-c", "print(6 * 7)"], max_ops=0)
+    assert (report.summary.subnormal_ops, report.summary.basis) == (None, "unwatched")
+    assert "not x86-64 Linux" in report.findings[0].message
+    assert capfd.readouterr().out == "42\n"
+
+
+def test_bad_input_is_refused(tmp_path):
+    assert "absent: can't be run: No such file" in refusal("run", "--", tmp_path / "absent")
+    assert "can't be run" in refusal("run", "--", tmp_path)
+    assert "--max-ops must be 0 or more" in refusal("run", "--max-ops", -1, "--", "true")
+    assert "COMMAND" in refusal("run")

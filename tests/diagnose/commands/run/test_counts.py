@@ -1,0 +1,172 @@
+"""`run` counts every stall of a program that does not know, or says that it could not."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from layerlag.diagnose.commands.run import run
+from layerlag.probes.trap.tally import obstacle
+
+from support.programs import program
+
+pytestmark = pytest.mark.skipif(obstacle() is not None, reason=str(obstacle()))
+
+HELPERS = """
+sigjmp_buf back;
+void leave(int number) { puts("caught"); siglongjmp(back, 1); }
+void say(int number) { printf("signal %d\\n", number); }
+void block_all(void) { sigset_t all; sigfillset(&all); pthread_sigmask(SIG_SETMASK, &all, NULL); }
+void *say_mask(void *n) {
+    sigset_t mask;
+    sigprocmask(SIG_BLOCK, NULL, &mask);
+    printf("%d %d\\n", sigismember(&mask, SIGFPE), sigismember(&mask, SIGUSR1));
+    return stall_in_thread(n);
+}
+void *mask_and_stall(void *n) { _mm_setcsr(0x1f80); return stall_in_thread(n); }
+void on_timer(union sigval value) { stall(5); sink = 1; }
+volatile int nought;
+"""
+AGAIN = "if (count > 1) return stall(70), 0; stall(30);"
+
+# The body of main, which stalls 100 times.
+COUNTED = {
+    "threads": "stall(10); in_thread(stall_in_thread, 40); in_thread(stall_in_thread, 50);",
+    "free instructions": "stall(100); for (int k = 0; k < 50; k++) sink = tiny * zero + tiny;",
+    "fork": "stall(10); if (!fork()) stall(60), _exit(0); wait(NULL); stall(30);",
+    "exec": AGAIN + 'execl("/absent", "x", NULL); execl(words[0], "x", "again", NULL);',
+    "execle": AGAIN + 'execle(words[0], "x", "again", NULL, environ);',
+    "fexecve": AGAIN + 'fexecve(fileno(fopen(words[0], "r")), (char *[]){"x", "again", NULL}, environ);',
+    "posix_spawn": AGAIN + 'posix_spawn(NULL, *words, 0, 0, (char *[]){"x", "y", 0}, environ); wait(0);',
+    "system": AGAIN + 'setenv("P", words[0], 1); system("\\"$P\\" again");',
+    "closed files": "for (int k = 3; k < 999; k++) close(k); stall(100);",
+    "_exit": "stall(100); _exit(7);",
+    "crash": "stall(100); *(volatile int *)0 = 1;",
+    "killed": "stall(100); raise(SIGKILL);",
+    "division by zero": "stall(100); return count / nought;",
+    "breakpoint": 'stall(100); __asm__("int3");',
+    "handlers": "signal(SIGFPE, say); signal(SIGTRAP, say); signal(SIGURG, say); stall(100); raise(SIGFPE);"
+    'raise(SIGTRAP); raise(SIGURG); printf("%d", signal(SIGFPE, SIG_DFL) == say);',
+    "one-shot handler": "sysv_signal(SIGFPE, say); stall(100); raise(SIGFPE); fflush(0); raise(SIGFPE);",
+    "longjmp": "signal(SIGFPE, leave); if (!sigsetjmp(back, 1)) return count / nought; stall(100);",
+    "ignored": "signal(SIGFPE, SIG_IGN); raise(SIGFPE); stall(100);",
+    "blocked": "say_mask(0); block_all(); say_mask((void *)30); in_thread(say_mask, 70);",
+    "fesetenv": "stall(10); fesetenv(FE_DFL_ENV); stall(40); fenv_t e; feholdexcept(&e); stall(50);",
+    "flushed for a while": "stall(60); unsigned mode = _mm_getcsr(); _mm_setcsr(0x9fc0); stall(500);"
+    "_mm_setcsr(mode); stall(40);",
+}
+
+# The body of main, and the words of the finding.
+MISSED = {
+    "masked": ("_mm_setcsr(0x1f80); stall(5);", "masked"),
+    "masked, then _exit": ("_mm_setcsr(0x1f80); stall(5); _exit(0);", "masked"),
+    "masked in a thread": ("in_thread(mask_and_stall, 5);", "masked"),
+    "masked and put back": (
+        "unsigned mode = _mm_getcsr(); _mm_setcsr(0x1f80); stall_for(0.1); _mm_setcsr(mode);",
+        "masked",
+    ),
+    "own traps": ("feenableexcept(FE_UNDERFLOW); stall(1);", "traps underflow itself"),
+    "scrubbed": (AGAIN + 'execle(words[0], "x", "again", NULL, (char *[]){NULL});', "scrubbed"),
+    "scrubbed shell": ('unsetenv("LD_PRELOAD"); system("exit 0");', "exit 0 did not load"),
+    "timer thread": (
+        "timer_t t; struct sigevent e = {.sigev_notify = SIGEV_THREAD, .sigev_notify_function = on_timer};"
+        "timer_create(CLOCK_MONOTONIC, &e, &t); timer_settime(t, 0, &(struct itimerspec){{0}, {0, 1}}, 0);"
+        "while (sink != 1) usleep(1000);",
+        "SIGEV_THREAD",
+    ),
+}
+
+
+def unchanged(command, capfd):
+    """The report of a run, whose output and status must be those of a run without it."""
+    plain = subprocess.run(command, capture_output=True, text=True)
+    report = run(command)
+    assert (report.summary.exit_code, *capfd.readouterr()) == (plain.returncode, plain.stdout, plain.stderr)
+    return report
+
+
+def messages(report):
+    return " ".join(finding.message for finding in report.findings)
+
+
+@pytest.mark.parametrize("case", COUNTED)
+def test_it_counts_exactly_and_changes_nothing(case, tmp_path, capfd):
+    path = program(tmp_path / "program", COUNTED[case], before=HELPERS)
+    report = unchanged([path], capfd)
+    assert (report.summary.subnormal_ops, report.summary.basis) == (100, "hardware"), messages(report)
+    assert [(place.library, place.symbol, place.line) for place in report.places] == [(path, "stall", None)]
+
+
+@pytest.mark.parametrize("case", MISSED)
+def test_what_it_misses_it_says_and_never_as_0(case, tmp_path, capfd):
+    body, words = MISSED[case]
+    report = unchanged([program(tmp_path / "program", body, before=HELPERS)], capfd)
+    assert report.summary.basis == "partial"
+    assert report.summary.subnormal_ops != 0
+    assert words in messages(report)
+
+
+@pytest.mark.parametrize("mode", ["0x9fc0", "_mm_getcsr() | 0x8040"])
+def test_a_flushed_program_counts_0_even_past_the_budget(mode, tmp_path):
+    body = f"_mm_setcsr({mode}); stall(99); tiny = 2e-38f; stall(99999);"
+    summary = run([program(tmp_path / "program", body)], budget=10).summary
+    assert (summary.subnormal_ops, summary.basis) == (0, "hardware")
+
+
+def test_a_static_program_is_named_wherever_it_runs(tmp_path):
+    dynamic = program(tmp_path / "dynamic", "stall(9);")
+    static = program(tmp_path / "static", "stall(5); if (count > 1) execv(words[1], words + 1);", "-static")
+    for command, expected in (
+        ([static], (None, "unwatched")),
+        (["sh", "-c", '"$0"; "$1"', static, dynamic], (9, "partial")),
+        ([static, dynamic], (9, "partial")),
+    ):
+        report = run(command)
+        assert (report.summary.subnormal_ops, report.summary.basis) == expected
+        assert f"{static} did not load" in messages(report)
+
+
+def test_a_process_that_outlives_the_program_makes_it_partial(tmp_path, capfd):
+    report = run(
+        [program(tmp_path / "program", 'int id = fork(); if (id) printf("%d", id); else sleep(60);')]
+    )
+    os.kill(int(capfd.readouterr().out), signal.SIGKILL)
+    assert (report.summary.subnormal_ops, report.summary.basis) == (None, "partial")
+    assert "still running" in messages(report)
+
+
+def test_places_name_libraries_and_symbols_with_the_largest_first(tmp_path):
+    library = program(tmp_path / "lib one.so", "", "-shared", "-fPIC", before="STALLING(_ZN2ns4workEl)")
+    body = 'stall(3); ((void (*)(long))dlsym(dlopen(words[1], RTLD_NOW), "_ZN2ns4workEl"))(8);'
+    path = program(tmp_path / "program", body, "-no-pie")
+    places = [(place.library, place.symbol, place.subnormal_ops) for place in run([path, library]).places]
+    assert places == [(library, "ns::work(long)", 8), (path, "stall", 3)]
+
+
+def test_python_is_counted_by_line_in_threads_and_children(tmp_path, capfd):
+    script = tmp_path / "größe.py"
+    script.write_text(
+        "import faulthandler, subprocess, sys, threading\n"
+        "faulthandler.enable()\n"
+        "small = sys.float_info.min\n"
+        "def work(times):\n"
+        "    for _ in range(times): small * 0.3\n"
+        "if sys.argv[1:]:\n"
+        "    for _ in range(200): small * 0.3\n"
+        "else:\n"
+        "    subprocess.run([sys.executable, __file__, 'child'], check=True)\n"
+        "    (thread := threading.Thread(target=work, args=(300,))).start(); thread.join()\n"
+        "    import fractions; fractions.Fraction(3, 10) * small\n",
+        encoding="utf-8",
+    )
+    report = unchanged([sys.executable, str(script)], capfd)
+    assert report.summary.basis == "hardware"
+    lines = [(place.line, place.subnormal_ops) for place in report.places]
+    assert lines == [(f"{script}:5", 300), (f"{script}:7", 200), (f"{script}:11", 1)]
+
+
+def test_a_probe_in_the_program_says_why_it_cannot_count(capfd):
+    run([sys.executable, "-c", "from layerlag.probes.trap.tally import obstacle; print(obstacle())"])
+    assert "`layerlag run` is already counting" in capfd.readouterr().out

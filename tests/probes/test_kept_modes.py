@@ -1,0 +1,71 @@
+"""Probes around a library that saves the FP mode when it starts and loads it for its work, as OpenVINO does."""
+
+import ctypes
+
+import pytest
+
+from layerlag.probes import count_subnormal_ops, no_subnormals
+from layerlag.probes.trap.tally import obstacle
+
+from support.programs import compiled
+from support.scripts import run_script
+
+pytestmark = pytest.mark.skipif(obstacle() is not None, reason=str(obstacle()))
+
+SOURCE = """
+unsigned kept;
+void start(int flushed) { kept = (_mm_getcsr() & ~0x3f) | (flushed ? 0x8040 : 0); }
+void *infer(void *unused) {
+    unsigned callers = _mm_getcsr();
+    _mm_setcsr(kept), stall_for(0.1), _mm_setcsr(callers);
+    return NULL;
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return compiled(tmp_path_factory.mktemp("keeper") / "keeper.so", SOURCE, "-shared", "-fPIC")
+
+
+def test_the_guard_fails_and_the_count_says_that_it_is_short(path):
+    library = ctypes.CDLL(path)
+    library.start(False)
+    with pytest.raises(AssertionError, match=r"a stall: .* in keeper\.so"), no_subnormals():
+        library.infer()
+    with pytest.warns(RuntimeWarning, match="FP mode of its own"), count_subnormal_ops() as counted:
+        library.infer()
+    assert counted.capped
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_that_flushes_hides_nothing(path):
+    library = ctypes.CDLL(path)
+    library.start(True)
+    with no_subnormals():
+        library.infer()
+
+
+@pytest.mark.parametrize("probe", [no_subnormals, count_subnormal_ops])
+def test_openvino_gets_a_warning_however_short_the_block(probe):
+    script = f"""
+        import sys, pytest
+        from layerlag.probes import {probe.__name__} as probe
+        sys.modules["openvino"] = sys
+        with pytest.warns(RuntimeWarning, match="OpenVINO is loaded"), probe():
+            pass
+    """
+    run_script(script)
+
+
+def test_openvino_that_started_in_a_block_runs_on_after_it(path):
+    script = f"""
+        import ctypes, sys
+        from layerlag.probes import count_subnormal_ops
+        library = ctypes.CDLL({path!r})
+        with count_subnormal_ops():
+            sys.modules["openvino"] = sys
+            library.start(False)
+        library.infer()
+    """
+    run_script(script)

@@ -1,0 +1,52 @@
+"""Small C programs and libraries whose stalls are known exactly, on any x86-64 CPU."""
+
+import shutil
+import subprocess
+
+import pytest
+
+# stall(n) is n scalar multiplies of a subnormal, and nothing else that traps.
+PRELUDE = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <fenv.h>
+#include <pthread.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+#include <xmmintrin.h>
+volatile float tiny = 1e-40f, half = 0.5f, zero, sink;
+#define STALLING(name) __attribute__((noipa)) void name(long n) { while (n--) sink = tiny * half; }
+STALLING(stall)
+void *stall_in_thread(void *n) { stall((long)n); return NULL; }
+void in_thread(void *(*work)(void *), long n) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, work, (void *)n);
+    pthread_join(thread, NULL);
+}
+void stall_for(double seconds) {
+    for (clock_t end = clock() + seconds * CLOCKS_PER_SEC; clock() < end;) stall(2000);
+}
+"""
+
+
+def compiled(path, source, *flags):
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+    command = ["cc", "-O2", "-x", "c", "-", "-o", path, "-pthread", "-lm", "-ldl", "-lrt", *flags]
+    done = subprocess.run(command, input=PRELUDE + source, text=True, capture_output=True)
+    if done.returncode and "-static" in flags:
+        pytest.skip("there is no static C library")
+    assert done.returncode == 0, done.stderr
+    return str(path)
+
+
+def program(path, body, *flags, before=""):
+    return compiled(path, f"{before}\nint main(int count, char **words) {{ {body} }}", *flags)
