@@ -20,6 +20,10 @@ def command(
     budget: Annotated[
         int, typer.Option(metavar="N", help="Count this many traps one by one, and then sample.")
     ] = DEFAULT_BUDGET,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A child that can't be watched, and does no arithmetic."),
+    ] = None,
     as_json: JsonOption = False,
     everything: AllOption = False,
     html: HtmlOption = None,
@@ -27,7 +31,8 @@ def command(
     """Count the subnormal operations of any program, over all its threads and child processes."""
     output = Output(as_json, everything, html)
     output.check()
-    report = run(program, max_ops=max_ops, budget=budget, stdout=sys.stderr.fileno() if as_json else None)
+    stdout = sys.stderr.fileno() if as_json else None
+    report = run(program, max_ops=max_ops, budget=budget, ignore=ignore or (), stdout=stdout)
     output.emit(report)
     if report.summary.exit_code:
         raise typer.Exit(2)

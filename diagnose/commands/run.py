@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterator, Sequence
 
+from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.run import Place, RunBasis, RunReport, RunSummary
 from layerlag.kernels.errors import LayerlagError
@@ -14,6 +15,7 @@ def run(
     *,
     max_ops: int | None = None,
     budget: int = DEFAULT_BUDGET,
+    ignore: Sequence[str] = (),
     stdout: int | None = None,
 ) -> RunReport:
     """`program` is a command and its arguments. Its output goes to the descriptor `stdout`, if given."""
@@ -22,7 +24,7 @@ def run(
     for flag, value in (("--max-ops", max_ops), ("--budget", budget)):
         if value is not None and value < 0:
             raise LayerlagError(f"{flag} must be 0 or more, not {value}.")
-    count = count_program(program, budget, stdout)
+    count = count_program(program, budget, ignore, stdout)
     summary = RunSummary(
         subnormal_ops=None if count.gaps and not count.total else count.total,
         basis=_basis(count),
@@ -60,6 +62,9 @@ def _findings(count: ProgramCount, max_ops: int | None) -> Iterator[Finding]:
         yield Finding(kind="runtime", code="program-failed", severity="suspect", message=message)
     for gap in count.gaps:
         yield Finding(kind="subnormal", code="unwatched", severity="suspect", message=f"Not watched: {gap}.")
+    if count.ignored:
+        message = f"Not watched, and taken to do no arithmetic: {listed(count.ignored)}."
+        yield Finding(kind="subnormal", code="ignored", severity="note", message=message)
 
 
 def _ending(exit_code: int) -> str:

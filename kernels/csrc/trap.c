@@ -161,7 +161,7 @@ static void on_tick(int number, siginfo_t *info, void *context) {
     if (!is_a_tick(info)) {
         bool handled = previous_tick.sa_handler != SIG_DFL && previous_tick.sa_handler != SIG_IGN;
         if (handled) forward(&previous_tick, number, info, context);
-    } else if (works_unseen(registers->fpregs->mxcsr) && !is_letting_one_run(registers)) {
+    } else if (works_unseen(registers->fpregs->mxcsr) && can_arm(context)) {
         View view = view_of_thread();
         for (Tally *tally = tallies; tally; tally = tally->next)
             if (adds_to(tally, view)) tally->unseen = true;

@@ -31,6 +31,11 @@ static inline bool is_letting_one_run(const mcontext_t *registers) {
     return registers->gregs[REG_EFL] & SINGLE_STEP || in_a_detour(registers->gregs[REG_RIP]);
 }
 
+/* For a tick. A trap in a thread that blocks SIGFPE, as another signal's handler may, would end the process. */
+static inline bool can_arm(const ucontext_t *context) {
+    return !is_letting_one_run(&context->uc_mcontext) && !sigismember(&context->uc_sigmask, SIGFPE);
+}
+
 static inline bool flushes(unsigned mxcsr) { return mxcsr & MXCSR_DAZ && mxcsr & MXCSR_FTZ; }
 
 /* Whether a thread that should be armed may have stalled unseen. With no flag up it has done no work yet,

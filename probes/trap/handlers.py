@@ -84,7 +84,7 @@ class _Handlers:
         self.unreached = sync_threads(bystanders) | self.unreached.intersection(bystanders)
         if self._trapping and not all(scope.alone for scope in tallies):
             self._timers = [native.trap_start_ticks(thread) for thread in thread_ids() - self.unreached]
-        # A thread that did not obey may still trap, as may a library that kept its mode. Both need the handlers.
+        # A thread that did not obey may still trap, and so may a library that kept an armed mode.
         if not self.unreached and not self._trapping and not loaded_keeper():
             native.trap_give_back_signals()
 

@@ -1,7 +1,7 @@
 """Libraries that save the FP mode when they start, and load it again for each piece of work.
 
-One that started outside a tally runs masked. The trap's ticks catch any such library, but only in work that lasts
-a few milliseconds. One that started inside a tally runs armed, and goes on trapping after the tally ends.
+One that started outside a tally runs masked. The trap's ticks catch any such library, but only in work
+that lasts a few milliseconds. One that started inside a tally runs armed, and still traps after it ends.
 """
 
 import sys

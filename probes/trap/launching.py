@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from layerlag.kernels.errors import LayerlagError
@@ -16,25 +16,35 @@ _PASSED_ON = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
 
 def launch(command: Sequence[str], variables: Mapping[str, str], stdout: int | None) -> tuple[int, int]:
     """Returns its process id and its exit code, which is minus the signal if one ended it."""
-    try:
-        process = subprocess.Popen(command, env={**os.environ, **variables}, stdout=stdout, close_fds=False)
-    except OSError as error:
-        raise LayerlagError(
-            f"{command[0]}: can't be run: {error.strerror}. Give a program and its arguments after --, "
-            "or `sh -c '...'` for a line of shell."
-        ) from None
+    process, early = None, []
 
     def pass_on(number: int, _frame: object) -> None:
-        if number not in _FROM_THE_KEYBOARD or not _has_the_keyboard():  # or it has had its own
+        if not process:
+            early.append(number)
+        elif number not in _FROM_THE_KEYBOARD or not _has_the_keyboard():  # or it has had its own
             process.send_signal(number)
 
-    is_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, pass_on) for number in _PASSED_ON if is_main}
-    try:
+    with _handled_by(pass_on):
+        try:
+            environment = {**os.environ, **variables}
+            process = subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
+        except OSError as error:
+            raise LayerlagError(
+                f"{command[0]}: can't be run: {error.strerror}. Give a program and its arguments after --, "
+                "or `sh -c '...'` for a line of shell."
+            ) from None
+        for number in early:
+            process.send_signal(number)
         return process.pid, process.wait()
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def _handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for number in _PASSED_ON if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, which the program must inherit
+                stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
 
 
 def _has_the_keyboard() -> bool:

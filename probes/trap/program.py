@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -17,6 +17,8 @@ from layerlag.probes.trap.symbols import functions_at
 from layerlag.probes.trap.tally import LEDGER_VARIABLE, obstacle
 
 DEFAULT_BUDGET = 50_000
+# It is static, and Python runs it to find a library, as `import torch` does. It only lists files.
+_ALWAYS_IGNORED = "ldconfig"
 _LARGEST_BUDGET = 2**56
 # A helper such as multiprocessing's resource tracker ends just after its parent.
 _GRACE, _POLL = 1.0, 0.01
@@ -39,10 +41,16 @@ class ProgramCount:
     places: Counter[Where] = field(default_factory=Counter)
     watched: bool = False  # whether any process was
     gaps: list[str] = field(default_factory=list)  # why some stalls may be missing, as clauses
+    ignored: list[str] = field(default_factory=list)  # the unwatched children that make no gap
 
 
-def count_program(command: Sequence[str], budget: int, stdout: int | None = None) -> ProgramCount:
-    """Run it to its end. The first `budget` traps are counted one by one, and the rest are sampled."""
+def count_program(
+    command: Sequence[str], budget: int, ignore: Collection[str] = (), stdout: int | None = None
+) -> ProgramCount:
+    """Run it to its end. The first `budget` traps are counted one by one, and the rest are sampled.
+
+    `ignore` has the file names of children that are known to do no work, should they go unwatched.
+    """
     library = find_spec("layerlag.kernels._preload")
     if (reason := obstacle()) or not (library and library.origin):
         _, exit_code = launch(command, {}, stdout)
@@ -51,11 +59,14 @@ def count_program(command: Sequence[str], budget: int, stdout: int | None = None
         # Last, since a sanitiser's library has to be first.
         preloaded = " ".join(filter(None, (os.environ.get("LD_PRELOAD"), path)))
         process, exit_code = launch(command, {"LD_PRELOAD": preloaded, LEDGER_VARIABLE: ledger.path}, stdout)
-        gaps = list(_gaps(ledger, process, command[0]))
+        ended = _has_ended(ledger)
+        watched = ledger.shared.launch_count > 0
+        missing = [] if ledger.overflowed else ledger.unwatched(process, command[0])
+        ignored = [name for name in missing if watched and Path(name).name in (*ignore, _ALWAYS_IGNORED)]
+        gaps = list(_gaps(ledger, ended, [name for name in missing if name not in ignored]))
         total, variance, sampled = ledger.shared.stalls, ledger.shared.variance, ledger.shared.sampled
         margin = round(2 * math.sqrt(variance)) if sampled else None
-        watched = ledger.shared.launch_count > 0
-        return ProgramCount(exit_code, total, margin, _named(ledger.sites()), watched, gaps)
+        return ProgramCount(exit_code, total, margin, _named(ledger.sites()), watched, gaps, ignored)
 
 
 @contextmanager
@@ -65,21 +76,23 @@ def _loadable(path: str) -> Iterator[str]:
         yield f"/proc/{os.getpid()}/fd/{file.fileno()}" if re.search(r"[\s:$]", path) else path
 
 
-def _gaps(ledger: Ledger, process: int, program: str) -> Iterator[str]:
+def _has_ended(ledger: Ledger) -> bool:
     deadline = time.monotonic() + _GRACE
-    while ledger.is_in_use():
-        if time.monotonic() > deadline:
-            yield "a process that it started was still running when it ended"
-            break
+    while (running := ledger.is_in_use()) and time.monotonic() < deadline:
         time.sleep(_POLL)
+    return not running
+
+
+def _gaps(ledger: Ledger, ended: bool, missing: list[str]) -> Iterator[str]:
+    if not ended:
+        yield "a process that it started was still running when it ended"
     if ledger.overflowed:
         yield "it started too many programs to check that each was watched"
-    else:
-        for name in ledger.unwatched(process, program):
-            yield (
-                f"{name} did not load the counter: it is static, setuid or 32-bit, or it was started "
-                "with a scrubbed environment or as another user"
-            )
+    for name in missing:
+        yield (
+            f"{name} did not load the counter: it is static, setuid or 32-bit, or it was started "
+            "with a scrubbed environment or as another user"
+        )
     yield from (_GAPS[gap] for gap in Gap(ledger.shared.gaps))
 
 

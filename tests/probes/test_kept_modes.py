@@ -1,4 +1,4 @@
-"""Probes around a library that saves the FP mode when it starts and loads it for its work, as OpenVINO does."""
+"""Probes around a library that saves the FP mode as it starts and loads it to work, as OpenVINO does."""
 
 import ctypes
 

@@ -15,7 +15,7 @@ enum { BUDGETS_UNSAMPLED = 20, NS_FOR_A_TRAP = 20000 };
 static pid_t process;
 static pthread_key_t thread_ending;
 static atomic_flag locked;
-static PER_THREAD bool stepping;
+static PER_THREAD bool stepping, resting; /* resting: masked by us until the next tick */
 static PER_THREAD int ticks = -1;
 
 void lock(void) {
@@ -37,6 +37,10 @@ static bool can_afford(uint64_t traps) {
     return traps <= BUDGETS_UNSAMPLED * ledger->budget + elapsed / NS_FOR_A_TRAP;
 }
 
+static void check_mode(unsigned mxcsr) {
+    if (works_unseen(mxcsr)) ledger->gaps |= resting ? GAP_COSTLY : GAP_MASKED;
+}
+
 static void on_trap(mcontext_t *registers) {
     uintptr_t address = registers->gregs[REG_RIP];
     bool is_a_sample = in_the_sampler(address);
@@ -51,7 +55,8 @@ static void on_trap(mcontext_t *registers) {
         return;
     }
     if (!flushes(registers->fpregs->mxcsr)) ledger->gaps |= GAP_COSTLY;
-    registers->fpregs->mxcsr |= EXCEPTION_MASKS; /* until the next tick */
+    registers->fpregs->mxcsr |= EXCEPTION_MASKS;
+    resting = true;
 }
 
 static void on_signal(int number, siginfo_t *info, void *context) {
@@ -73,9 +78,9 @@ static void on_signal(int number, siginfo_t *info, void *context) {
         follow_link(registers);
     } else if (number != TICK_SIGNAL || !is_a_tick(info)) {
         pass_on(number, info, context);
-    } else if (!its_own && !is_letting_one_run(registers) && !in_the_sampler(registers->gregs[REG_RIP])) {
-        if (works_unseen(*mxcsr)) ledger->gaps |= GAP_MASKED;
-        *mxcsr &= ~EXCEPTION_MASKS;
+    } else if (!its_own && can_arm(context) && !in_the_sampler(registers->gregs[REG_RIP])) {
+        check_mode(*mxcsr);
+        *mxcsr &= ~EXCEPTION_MASKS, resting = false;
     }
     errno = saved_errno;
 }
@@ -83,7 +88,7 @@ static void on_signal(int number, siginfo_t *info, void *context) {
 void arm(void) { _mm_setcsr(_mm_getcsr() & ~EXCEPTION_MASKS); }
 
 void check_thread(void) {
-    if (ledger && works_unseen(_mm_getcsr())) ledger->gaps |= GAP_MASKED;
+    if (ledger) check_mode(_mm_getcsr());
 }
 
 void begin_thread(void) {

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -126,6 +127,15 @@ def test_a_static_program_is_named_wherever_it_runs(tmp_path):
         report = run(command)
         assert (report.summary.subnormal_ops, report.summary.basis) == expected
         assert f"{static} did not load" in messages(report)
+    assert run([static], ignore=["static"]).summary.basis == "unwatched"
+    report = run(["sh", "-c", '"$0"; true', static], ignore=["static"])
+    assert (report.summary.subnormal_ops, report.summary.basis) == (0, "hardware")
+    assert static in messages(report)
+
+
+def test_pythons_search_for_a_library_leaves_the_count_whole():
+    report = run([sys.executable, "-c", "import ctypes.util; ctypes.util.find_library('m')"])
+    assert report.summary.basis == "hardware"
 
 
 def test_a_process_that_outlives_the_program_makes_it_partial(tmp_path, capfd):
@@ -163,8 +173,10 @@ def test_python_is_counted_by_line_in_threads_and_children(tmp_path, capfd):
     )
     report = unchanged([sys.executable, str(script)], capfd)
     assert report.summary.basis == "hardware"
-    lines = [(place.line, place.subnormal_ops) for place in report.places]
-    assert lines == [(f"{script}:5", 300), (f"{script}:7", 200), (f"{script}:11", 1)]
+    lines = Counter()
+    for place in report.places:  # the interpreter may multiply in more than one function
+        lines[place.line] += place.subnormal_ops
+    assert lines == {f"{script}:5": 300, f"{script}:7": 200, f"{script}:11": 1}
 
 
 def test_a_probe_in_the_program_says_why_it_cannot_count(capfd):

@@ -26,7 +26,10 @@ void generate(unsigned char *code, int opcode) {
     memcpy(code, loop, sizeof loop);
 }
 void on_fault(int number, siginfo_t *info, void *context) {}
-void call(void *code, long n) { printf("%p\n", (void *)n); ((void (*)(long, float, float))code)(n, tiny, half); }
+void call(void *code, long n) {
+    printf("%ld\n", n), fflush(stdout); /* a system call, so that each call starts with a trap */
+    ((void (*)(long, float, float))code)(n, tiny, half);
+}
 #define CODE mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
 """
 
@@ -55,13 +58,15 @@ def test_ten_million_in_threads_phases_and_a_child(tmp_path):
 
 
 def test_stalls_far_apart_are_still_counted_after_a_burst(tmp_path):
-    body = "stall(20000); for (int k = 0; k < 2000; k++) { for (int j = 0; j < 50000; j++) sink = half * half; rare(1); }"
+    body = """stall(20000);
+        for (int k = 0; k < 2000; k++, rare(1)) for (int j = 0; j < 50000; j++) sink = half * half;"""
     report = run([program(tmp_path / "program", body, before="STALLING(rare)")], budget=100)
     assert estimated(report, 22_000)["rare"] * 22_000 == pytest.approx(2000, rel=0.05)
 
 
 def test_generated_code_is_sampled_and_may_be_rewritten(tmp_path):
-    body = "void *code = CODE; for (int k = 0; k < 3; k++) generate(code, k == 1 ? 0x58 : 0x59), call(code, 500000);"
+    body = """void *code = CODE;
+        for (int k = 0; k < 3; k++) generate(code, k == 1 ? 0x58 : 0x59), call(code, 500000);"""
     report = run([program(tmp_path / "program", body, before=GENERATE)], budget=100)
     estimated(report, 1_000_000)  # the add in the middle is free
     assert [place.library for place in report.places] == [None]
@@ -123,7 +128,8 @@ def test_an_interpreter_and_its_libraries_give_the_same_answers_from_copies(capf
 
 def test_onnxruntime_on_two_threads(tmp_path, capfd):
     model = onnx.parser.parse_model(
-        '<ir_version: 8, opset_import: ["": 17]> g (float[256, 128] x) => (float[256, 128] y) {y = MatMul(x, w)}'
+        '<ir_version: 8, opset_import: ["": 17]>'
+        "g (float[256, 128] x) => (float[256, 128] y) {y = MatMul(x, w)}"
     )
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.full((128, 128), 1e-20, np.float32), "w"))
     onnx.save(model, tmp_path / "model.onnx")
@@ -150,7 +156,7 @@ def test_the_length_of_each_instruction_in_the_c_library_is_objdumps(tmp_path):
     if not shutil.which("objdump"):
         pytest.skip("there is no objdump")
     source = """#include "preload/shapes.h"
-        int length(const uint8_t *code) { Shape s = shape_of(code); return s.flow == STAYS ? 0 : s.end - code; }"""
+        int length(const uint8_t *code) { return shape_of(code).flow ? shape_of(code).end - code : 0; }"""
     length = ctypes.CDLL(compiled(tmp_path / "shapes.so", source, "-shared", "-fPIC", f"-I{SOURCES}")).length
     paths = set(re.findall(r"/\S+/lib[cm][.-][\d.]*so\S*", Path("/proc/self/maps").read_text()))
     listing = subprocess.check_output(["objdump", "-d", "--insn-width=15", *paths], text=True)
