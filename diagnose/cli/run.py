@@ -5,7 +5,15 @@ from typing import Annotated
 
 import typer
 
-from layerlag.diagnose.cli.output import AllOption, FailOn, HtmlOption, JsonOption, Output, exit_on
+from layerlag.diagnose.cli.output import (
+    AllOption,
+    FailOn,
+    HtmlOption,
+    JsonOption,
+    Output,
+    TraceOption,
+    exit_on,
+)
 from layerlag.diagnose.commands.run import run
 from layerlag.probes.trap.program import DEFAULT_BUDGET
 
@@ -27,9 +35,10 @@ def command(
     as_json: JsonOption = False,
     everything: AllOption = False,
     html: HtmlOption = None,
+    trace: TraceOption = None,
 ) -> None:
     """Count the subnormal operations of any program, over all its threads and child processes."""
-    output = Output(as_json, everything, html)
+    output = Output(as_json, everything, html, trace)
     output.check()
     stdout = sys.stderr.fileno() if as_json else None
     report = run(program, max_ops=max_ops, budget=budget, ignore=ignore or (), stdout=stdout)

@@ -25,7 +25,7 @@ class Gap(enum.Flag):
     SIGNAL_TAKEN = 16
 
 
-class Site(NamedTuple):
+class StallSite(NamedTuple):
     library: str  # empty for generated code
     offset: int  # in the library's file
     line: str | None
@@ -79,10 +79,11 @@ class Ledger:
         fcntl.flock(self._file, fcntl.LOCK_UN)
         return False
 
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[StallSite]:
         places = (self.shared.places[slot] for slot, key in enumerate(self.shared.keys[:]) if key)
         return [
-            Site(os.fsdecode(place.library), place.offset, _line_of(place), place.stalls) for place in places
+            StallSite(os.fsdecode(place.library), place.offset, _line_of(place), place.stalls)
+            for place in places
         ]
 
     @property

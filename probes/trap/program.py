@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from layerlag.probes.trap.launching import launch
-from layerlag.probes.trap.ledger import Gap, Ledger, Site
+from layerlag.probes.trap.ledger import Gap, Ledger, StallSite
 from layerlag.probes.trap.symbols import functions_at
 from layerlag.probes.trap.tally import LEDGER_VARIABLE, obstacle
 
@@ -96,7 +96,7 @@ def _gaps(ledger: Ledger, ended: bool, missing: list[str]) -> Iterator[str]:
     yield from (_GAPS[gap] for gap in Gap(ledger.shared.gaps))
 
 
-def _named(sites: list[Site]) -> Counter[Where]:
+def _named(sites: list[StallSite]) -> Counter[Where]:
     offsets = defaultdict(set)
     for site in sites:
         offsets[site.library].add(site.offset)

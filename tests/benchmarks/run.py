@@ -2,7 +2,7 @@
 
 python tests/benchmarks/run.py
 
-Times are CPU seconds over all processes, the least of three. The model is ten 3×3 convolutions in onnxruntime
+Times are CPU seconds over all processes, the median of five. The model is ten 3×3 convolutions in onnxruntime
 on two threads. In its slow form, the products of the last one underflow.
 """
 
@@ -13,20 +13,22 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import onnx
 from processes import PROGRAM
 
-TARGET, ROUNDS, LAYERS, CLEAN_CALLS = 10_000_000, 3, 10, 20_000
+TARGET, ROUNDS, LAYERS, CLEAN_CALLS = 10_000_000, 5, 10, 20_000
 INFER = """
 import sys, numpy as np, onnxruntime
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 2
 options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-session = onnxruntime.InferenceSession(sys.argv[1], options)
-for _ in range(int(sys.argv[2])):
-    session.run(None, {"x0": np.ones((1, 32, 16, 16), np.float32)})
+for model, calls in zip(sys.argv[1::2], sys.argv[2::2]):
+    session = onnxruntime.InferenceSession(model, options)
+    for _ in range(int(calls)):
+        session.run(None, {"x0": np.ones((1, 32, 16, 16), np.float32)})
 """
 PYTHON_LOOP = f"import sys\nsmall = sys.float_info.min\nfor _ in range({TARGET}): small * 0.3"
 C_LOOP = (
@@ -61,7 +63,7 @@ def watched(*command: object, options: tuple[object, ...] = ()) -> tuple[float, 
 def compare(name: str, truth: int, start_up: float, *command: object) -> None:
     rounds = [(timed(*command)[0], *watched(*command)) for _ in range(ROUNDS)]
     plains, unders, counts = zip(*rounds, strict=True)
-    plain, under = min(plains), min(unders)
+    plain, under = median(plains), median(unders)
     print(
         f"{name}: {plain:.2f} s, and {under:.2f} s watched: {under / plain:.2f}×, or "
         f"{(under - start_up) / plain:.2f}× less start-up. {min(counts):,} to {max(counts):,} of {truth:,}"
@@ -70,7 +72,7 @@ def compare(name: str, truth: int, start_up: float, *command: object) -> None:
 
 def main() -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    start_up = min(watched("true")[0] for _ in range(ROUNDS))
+    start_up = median(watched("true")[0] for _ in range(ROUNDS))
     print(
         f"layerlag's start-up: {start_up:.2f} s. Goals: 1.05× with none, 3× with ten million, 1.1× the count"
     )
@@ -80,7 +82,9 @@ def main() -> None:
         compare("onnxruntime, no subnormals", 0, start_up, *infer, clean, CLEAN_CALLS)
         _, in_a_call = watched(*infer, slow, 1, options=("--budget", TARGET))
         calls = round(TARGET / in_a_call)
-        compare(f"onnxruntime, {calls} calls", calls * in_a_call, start_up, *infer, slow, calls)
+        truth = calls * in_a_call
+        compare(f"onnxruntime, {calls} slow calls", truth, start_up, *infer, slow, calls)
+        compare("the same, then 2,000 clean", truth, start_up, *infer, slow, calls, clean, 2000)
         compare("a Python loop of one multiply", TARGET, start_up, sys.executable, "-c", PYTHON_LOOP)
         subprocess.run(
             ["cc", "-O2", "-x", "c", "-", "-o", folder / "loop"], input=C_LOOP.encode(), check=True
