@@ -8,7 +8,7 @@ from layerlag.diagnose.base import progress
 from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.report.base import SEVERITIES
 from layerlag.diagnose.report.scan import FileScan, ForeignModel, Scan, Unreadable
-from layerlag.diagnose.scanning.discovery import Job, discover
+from layerlag.diagnose.scanning.discovery import ScanJob, discover
 from layerlag.diagnose.scanning.findings import file_findings, trend_findings
 from layerlag.diagnose.scanning.parallel import scan_here, scan_on_dask
 from layerlag.diagnose.scanning.trend import find_trends
@@ -43,7 +43,7 @@ def scan(
         raise LayerlagError(f"--jobs {jobs} is too few. Give 1 or more.")
     progress.announce("Finding checkpoints")
     found = discover(given, Path(graph) if graph else None)
-    work = [item for item in found if isinstance(item, Job)]
+    work = [item for item in found if isinstance(item, ScanJob)]
     results = scan_on_dask(work, scheduler) if scheduler and work else scan_here(work, jobs)
     files = [result for result in results if isinstance(result, FileScan)]
     errors = [item for item in (*found, *results) if isinstance(item, Unreadable)]

@@ -13,7 +13,7 @@ from layerlag.diagnose.formats.pairing import graph_roles
 from layerlag.diagnose.model.checkpoint import Checkpoint, Role, Tensor
 from layerlag.diagnose.model.packing import is_packed
 from layerlag.diagnose.report.scan import FileScan, TensorScan, Unreadable
-from layerlag.diagnose.scanning.discovery import Job
+from layerlag.diagnose.scanning.discovery import ScanJob
 from layerlag.diagnose.scanning.roles import is_suspect, tensor_role
 from layerlag.kernels import floatbits
 from layerlag.kernels.census import Census, census
@@ -27,7 +27,7 @@ Piece = Callable[[], Iterator[np.ndarray]]
 Mapper = Callable[[Callable[[Piece], Census], Iterable[Piece]], Iterable[Census]]
 
 
-def scan_file(job: Job, mapper: Mapper = map) -> FileScan | Unreadable:
+def scan_file(job: ScanJob, mapper: Mapper = map) -> FileScan | Unreadable:
     path = job.file.path
     try:
         return _scan(job, mapper)
@@ -43,7 +43,7 @@ def scan_file(job: Job, mapper: Mapper = map) -> FileScan | Unreadable:
         )
 
 
-def _scan(job: Job, mapper: Mapper) -> FileScan:
+def _scan(job: ScanJob, mapper: Mapper) -> FileScan:
     file = job.file
     if file.is_graph:
         graph_roles(file)  # raises if it is damaged
@@ -71,7 +71,9 @@ def _scan(job: Job, mapper: Mapper) -> FileScan:
     )
 
 
-def _graph_facts(job: Job, checkpoint: Checkpoint) -> tuple[Identified | None, Mapping[str, Role], list[str]]:
+def _graph_facts(
+    job: ScanJob, checkpoint: Checkpoint
+) -> tuple[Identified | None, Mapping[str, Role], list[str]]:
     if job.file.format.holds_graph:
         return job.file, {}, []
     obstacle = job.obstacle

@@ -18,7 +18,7 @@ from layerlag.kernels.errors import LayerlagError
 
 
 @dataclass(frozen=True)
-class Job:
+class ScanJob:
     """One file to scan, and its graph."""
 
     file: Identified
@@ -29,7 +29,7 @@ class Job:
     obstacle: str | None = None
 
 
-Item = Job | Unreadable | ForeignModel
+Item = ScanJob | Unreadable | ForeignModel
 
 
 class _Folders:
@@ -51,10 +51,10 @@ def discover(paths: Iterable[str], graph: Path | None = None) -> list[Item]:
         except LayerlagError as error:
             items = [Unreadable(path=text, message=str(error))]
         for item in items:
-            if named and isinstance(item, Job) and item.file.format.graph_format == named.format.name:
-                item = Job(item.file, named, paired=True)
+            if named and isinstance(item, ScanJob) and item.file.format.graph_format == named.format.name:
+                item = ScanJob(item.file, named, paired=True)
             found.setdefault(
-                os.path.normpath(Path(item.file.path if isinstance(item, Job) else item.path).absolute()),
+                os.path.normpath(Path(item.file.path if isinstance(item, ScanJob) else item.path).absolute()),
                 item,
             )
     return [_with_graph(item, folders) for item in _without_shards(list(found.values()))]
@@ -85,20 +85,20 @@ def _matching(pattern: str) -> list[Path]:
 
 def _file(found: Identified, folders: _Folders) -> list[Item]:
     weights = folders.pairing(found.path.parent).weights_for(found) if found.is_graph else []
-    return [Job(file, found, paired=True) for file in weights] or [Job(found)]
+    return [ScanJob(file, found, paired=True) for file in weights] or [ScanJob(found)]
 
 
 def _with_graph(item: Item, folders: _Folders) -> Item:
-    if not isinstance(item, Job) or item.graph or item.file.is_graph or not item.file.format.graph_naming:
+    if not isinstance(item, ScanJob) or item.graph or item.file.is_graph or not item.file.format.graph_naming:
         return item
     try:
-        return Job(item.file, folders.pairing(item.file.path.parent).graph_for(item.file))
+        return ScanJob(item.file, folders.pairing(item.file.path.parent).graph_for(item.file))
     except (LayerlagError, OSError) as error:
-        return Job(item.file, obstacle=str(error))
+        return ScanJob(item.file, obstacle=str(error))
 
 
 def _jobs(folder: Folder, folders: _Folders) -> list[Item]:
-    items: list[Item] = [Job(found) for found in folder.weights]
+    items: list[Item] = [ScanJob(found) for found in folder.weights]
     items += [Unreadable(path=str(path), message=str(error)) for path, error in folder.errors.items()]
     graphs: list[Item] = []
     for graph in folder.graphs:
@@ -134,5 +134,5 @@ def _tree(root: Path, folders: _Folders) -> Iterator[Item]:
 
 
 def _without_shards(items: list[Item]) -> list[Item]:
-    kept = set(without_parts([item.file for item in items if isinstance(item, Job)]))
-    return [item for item in items if not isinstance(item, Job) or item.file in kept]
+    kept = set(without_parts([item.file for item in items if isinstance(item, ScanJob)]))
+    return [item for item in items if not isinstance(item, ScanJob) or item.file in kept]

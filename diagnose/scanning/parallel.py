@@ -12,7 +12,7 @@ from layerlag.diagnose.base import progress
 from layerlag.diagnose.formats.identify import Identified
 from layerlag.diagnose.report.scan import FileScan, Unreadable
 from layerlag.diagnose.scanning.counting import Piece, scan_file
-from layerlag.diagnose.scanning.discovery import Job
+from layerlag.diagnose.scanning.discovery import ScanJob
 from layerlag.kernels.census import Census
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.cpu import allowed_cpus
@@ -24,7 +24,7 @@ _CONNECT_SECONDS = 10
 Result = FileScan | Unreadable
 
 
-def scan_here(jobs: Sequence[Job], threads: int | None = None) -> list[Result]:
+def scan_here(jobs: Sequence[ScanJob], threads: int | None = None) -> list[Result]:
     """Reading and counting release the GIL. Many files are shared out whole, and a few piece by piece."""
     threads = threads or min(allowed_cpus(), _MOST_THREADS)
     stopping = threading.Event()
@@ -45,7 +45,7 @@ def scan_here(jobs: Sequence[Job], threads: int | None = None) -> list[Result]:
         pool.shutdown(cancel_futures=True)
 
 
-def scan_on_dask(jobs: Sequence[Job], address: str) -> list[Result]:
+def scan_on_dask(jobs: Sequence[ScanJob], address: str) -> list[Result]:
     """The workers need layerlag, and must see the files at the same absolute paths."""
     if not find_spec("distributed"):
         raise LayerlagError("--scheduler needs Dask. Install layerlag's `dask` extra.")
@@ -66,7 +66,7 @@ def scan_on_dask(jobs: Sequence[Job], address: str) -> list[Result]:
         return _collected((_fetched(future, job) for future, job in zip(futures, jobs, strict=True)), jobs)
 
 
-def _collected(results: Iterator[Result], jobs: Sequence[Job]) -> list[Result]:
+def _collected(results: Iterator[Result], jobs: Sequence[ScanJob]) -> list[Result]:
     done = []
     for index, job in enumerate(jobs):
         progress.announce(f"Scanning {job.file.path.name}", index, len(jobs))
@@ -74,14 +74,14 @@ def _collected(results: Iterator[Result], jobs: Sequence[Job]) -> list[Result]:
     return done
 
 
-def _absolute(job: Job) -> Job:
+def _absolute(job: ScanJob) -> ScanJob:
     def absolute(found: Identified) -> Identified:
         return dataclasses.replace(found, path=found.path.absolute())
 
     return dataclasses.replace(job, file=absolute(job.file), graph=job.graph and absolute(job.graph))
 
 
-def _fetched(future: Any, job: Job) -> Result:
+def _fetched(future: Any, job: ScanJob) -> Result:
     """The result, under the paths that the user typed."""
     path = str(job.file.path)
     try:

@@ -28,7 +28,7 @@ _ROLES: dict[str, dict[int, Role]] = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     tensor: Tensor
     # The fields from the top of the file down to it.
     trail: tuple[Field, ...]
@@ -43,11 +43,11 @@ class Entry:
         return bool(self.value)
 
 
-def data_files(entries: list[Entry]) -> list[Path]:
+def data_files(entries: list[TensorEntry]) -> list[Path]:
     return list(dict.fromkeys(entry.external.path for entry in entries if entry.external))
 
 
-def read_entries(path: Path) -> list[Entry]:
+def read_entries(path: Path) -> list[TensorEntry]:
     """Reads the structure, and skips over the values."""
     with Reader(path) as reader:
         model = Message(reader)
@@ -66,7 +66,7 @@ def read_entries(path: Path) -> list[Entry]:
 @dataclass
 class _Walk:
     reader: Reader
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[TensorEntry] = field(default_factory=list)
     names: Names = field(default_factory=Names)
     uses: dict[str, set[Role]] = field(default_factory=lambda: defaultdict(set))
     nodes: int = 0
@@ -102,29 +102,29 @@ class _Walk:
             return
         if _SPARSE in attribute:
             tensor = tensors.sparse(attribute.child(_SPARSE), self.claim(value))
-            self.entries.append(Entry(tensor, trail, value, form="attribute"))
+            self.entries.append(TensorEntry(tensor, trail, value, form="attribute"))
         elif floats := attribute.all(_FLOAT) + attribute.all(_FLOATS):
             tensor = tensors.bare_floats(self.reader, self.claim(value), floats, scalar=_FLOAT in attribute)
-            self.entries.append(Entry(tensor, trail, value, form="attribute"))
+            self.entries.append(TensorEntry(tensor, trail, value, form="attribute"))
 
     def dense(self, trail: tuple[Field, ...], value: str | None) -> None:
         message = Message(self.reader, trail[-1])
         value = message.text(tensors.NAME) if value is None else value
         tensor, external = tensors.dense(message, self.claim(value))
-        self.entries.append(Entry(tensor, trail, value, external))
+        self.entries.append(TensorEntry(tensor, trail, value, external))
 
     def sparse_initializer(self, trail: tuple[Field, ...]) -> None:
         message = Message(self.reader, trail[-1])
         value = message.child(tensors.SPARSE_VALUES).text(tensors.NAME)
         tensor = tensors.sparse(message, self.claim(value))
-        self.entries.append(Entry(tensor, trail, value, form="initializer"))
+        self.entries.append(TensorEntry(tensor, trail, value, form="initializer"))
 
     def claim(self, value: str) -> str:
         """A name for the next tensor. Two subgraphs may each use the same one."""
         check_limit(self.reader.path, "tensors or more", len(self.entries) + 1, MAX_TENSORS)
         return self.names.fresh(value) if value else "an attribute"
 
-    def with_role(self, entry: Entry) -> Entry:
+    def with_role(self, entry: TensorEntry) -> TensorEntry:
         uses = self.uses[entry.value]
         role: Role = next(iter(uses)) if len(uses) == 1 else "weight"
         return dataclasses.replace(entry, tensor=dataclasses.replace(entry.tensor, role=role))

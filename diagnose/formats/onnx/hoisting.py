@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.limits import damaged
 from layerlag.diagnose.formats.names import Names
-from layerlag.diagnose.formats.onnx.contents import Entry
+from layerlag.diagnose.formats.onnx.contents import TensorEntry
 from layerlag.diagnose.formats.onnx.skeleton import stands_for
 from layerlag.diagnose.model.graph import Constant, subgraphs, values_read
 
@@ -33,7 +33,7 @@ def canonical_domain(domain: str) -> str:
 class Hoister:
     """Edits a skeleton in place, and gathers its `constants`."""
 
-    def __init__(self, path: Path, entries: Sequence[Entry]) -> None:
+    def __init__(self, path: Path, entries: Sequence[TensorEntry]) -> None:
         self.constants: dict[str, Constant] = {}
         self._path = path
         self._entries = entries

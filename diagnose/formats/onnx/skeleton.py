@@ -8,7 +8,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError, Message
 
 from layerlag.diagnose.formats.limits import MAX_NESTING, MAX_NODES, check_limit, damaged
-from layerlag.diagnose.formats.onnx.contents import Entry
+from layerlag.diagnose.formats.onnx.contents import TensorEntry
 from layerlag.diagnose.formats.onnx.splicing import Edit, spliced
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.formats.wire import encode_bytes
@@ -18,7 +18,7 @@ _MARK = "layerlag entry "
 _Key = tuple[str, str]
 
 
-def read_skeleton(path: Path, entries: Sequence[Entry]) -> onnx.ModelProto:
+def read_skeleton(path: Path, entries: Sequence[TensorEntry]) -> onnx.ModelProto:
     """Local functions are inlined, so that their nodes are layers like any other."""
     with Reader(path) as reader:
         data = b"".join(spliced(reader, [_stub(index, entry) for index, entry in enumerate(entries)]))
@@ -42,7 +42,7 @@ def stands_for(stub: onnx.TensorProto) -> int | None:
     return int(stub.doc_string.removeprefix(_MARK)) if stub.doc_string.startswith(_MARK) else None
 
 
-def _stub(index: int, entry: Entry) -> Edit:
+def _stub(index: int, entry: TensorEntry) -> Edit:
     tensor = onnx.TensorProto(name=entry.value, doc_string=f"{_MARK}{index}")
     if entry.form == "initializer":
         return entry.trail, onnx.GraphProto(initializer=[tensor]).SerializeToString()
