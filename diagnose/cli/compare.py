@@ -8,9 +8,9 @@ import typer
 from layerlag.diagnose.cli import input_options as given
 from layerlag.diagnose.cli import output as out
 from layerlag.diagnose.cli import run_options as run
-from layerlag.diagnose.commands.compare import compare_sources
+from layerlag.diagnose.cli.module_option import BackwardOption, ModuleOption, check_one_graph
+from layerlag.diagnose.commands.compare import compare_models
 from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options
-from layerlag.diagnose.formats.source import FileSource
 from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
 
 
@@ -22,6 +22,8 @@ def command(
     graph: given.GraphOption = None,
     state: given.StateOption = None,
     steps: given.StepsOption = None,
+    backward: BackwardOption = False,
+    module: ModuleOption = None,
     resize: given.ResizeOption = None,
     layout: given.LayoutOption = None,
     mean: given.MeanOption = None,
@@ -49,6 +51,7 @@ def command(
         shape=shape,
         state=state,
         steps=steps,
+        backward=backward,
         image=given.image_options(resize, layout, mean, scale, bgr),
         target=resolve_target(target),
         engines=engines or (),
@@ -60,9 +63,10 @@ def command(
         export=export,
         export_layer=export_layer,
     )
+    check_one_graph(module, graph)
     output = out.Output(as_json, everything, html, trace)
     output.check(slow, fast, graph, target, *options.files_read())
     with out.showing_progress():
-        report = compare_sources(FileSource(slow, graph), FileSource(fast, graph), options)
+        report = compare_models(slow, fast, graph, options, module)
     output.emit(report)
     run.exit_on_diagnosis(report, fail_on, allow_partial)

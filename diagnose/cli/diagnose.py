@@ -8,7 +8,7 @@ import typer
 from layerlag.diagnose.cli import input_options as given
 from layerlag.diagnose.cli import output as out
 from layerlag.diagnose.cli import run_options as run
-from layerlag.diagnose.cli.module_option import ModuleOption, check_one_graph
+from layerlag.diagnose.cli.module_option import BackwardOption, ModuleOption, check_one_graph
 from layerlag.diagnose.commands.diagnose import diagnose_model
 from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options
 from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
@@ -21,6 +21,7 @@ def command(
     graph: given.GraphOption = None,
     state: given.StateOption = None,
     steps: given.StepsOption = None,
+    backward: BackwardOption = False,
     module: ModuleOption = None,
     resize: given.ResizeOption = None,
     layout: given.LayoutOption = None,
@@ -49,6 +50,7 @@ def command(
         shape=shape,
         state=state,
         steps=steps,
+        backward=backward,
         image=given.image_options(resize, layout, mean, scale, bgr),
         target=resolve_target(target),
         engines=engines or (),

@@ -14,6 +14,9 @@ ModuleOption = Annotated[
         help="Build a PyTorch module by running package.file:factory, and load MODEL into it.",
     ),
 ]
+BackwardOption = Annotated[
+    bool, typer.Option("--backward", help="Count a training step of the --module: forward and backward.")
+]
 
 
 def check_one_graph(module: str | None, graph: Path | None) -> None:

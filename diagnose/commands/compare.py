@@ -1,9 +1,12 @@
 """`compare`: what sets a slow checkpoint apart from a fast one of the same network."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from os import PathLike
+from typing import Any
 
 from layerlag.diagnose.commands.diagnose import check_can_run
+from layerlag.diagnose.commands.opening import opening
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
 from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options, States
 from layerlag.diagnose.formats.source import Source, file_source
@@ -14,8 +17,8 @@ from layerlag.probes.machine import Machine, host_machine
 
 
 def compare(
-    slow: str | PathLike[str],
-    fast: str | PathLike[str],
+    slow: Any,
+    fast: Any,
     inputs: Inputs = None,
     *,
     shape: Shapes = None,
@@ -23,6 +26,7 @@ def compare(
     image: ImageOptions | None = None,
     state: States = None,
     steps: int | None = None,
+    backward: bool = False,
     target: str | PathLike[str] = DEFAULT_TARGET,
     engines: Sequence[str] = (),
     deploy: str | Sequence[str] | None = None,
@@ -33,6 +37,7 @@ def compare(
 ) -> Comparison:
     """Diagnose `slow`, run `fast` on the same input, and swap weights and activations in the worst layers.
 
+    Each is a path or a torch module, and runs in its own engine, so a module can meet its export.
     The other arguments are those of `diagnose`; `graph` serves both models.
     """
     options = Options(
@@ -41,6 +46,7 @@ def compare(
         image=image or ImageOptions(),
         state=state,
         steps=steps,
+        backward=backward,
         target=resolve_target(target),
         engines=engines,
         deploy=deploy,
@@ -49,7 +55,25 @@ def compare(
         exact=exact,
         thorough=thorough,
     )
-    return compare_sources(file_source(slow, graph), file_source(fast, graph), options)
+    return compare_models(slow, fast, graph, options)
+
+
+def compare_models(
+    slow: Any, fast: Any, graph: str | PathLike[str] | None, options: Options, factory: str | None = None
+) -> Comparison:
+    """The `factory` builds each one that is a file of weights alone."""
+    with ExitStack() as stack:
+        opened = [
+            stack.enter_context(opening(model, graph, _factory_for(model, factory), options))
+            for model in (slow, fast)
+        ]
+        # A module's inputs may be any arguments, which only it can turn into arrays.
+        leader = next((item for item in opened if item.source.is_live), opened[0])
+        return compare_sources(opened[0].source, opened[1].source, leader.options)
+
+
+def _factory_for(model: Any, factory: str | None) -> str | None:
+    return factory if factory and file_source(model, None).open().network is None else None
 
 
 def compare_sources(slow: Source, fast: Source, options: Options) -> Comparison:

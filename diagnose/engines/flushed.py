@@ -36,6 +36,7 @@ def run_by_recipe(engine: str, job: Job, inputs: Sequence[Feeds], shown: int, tr
             # The first run is not counted, since what an engine does only once is no part of a run.
             while len(runs) <= _RUNS and sum(run.total + run.free for run in runs) < traps:
                 tally = Tally(*(traps, traps) if runs else (1, 1))
+                instance.reset()
                 with tally.running():
                     results = instance.infer(feeds)
                 runs.append(tally.read())

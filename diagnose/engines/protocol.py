@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 
+from layerlag.diagnose.engines.recording import Allowance, Operation
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.network import Model
@@ -106,6 +107,13 @@ class Instance:
         """The outputs, with no NumPy arithmetic after the last kernel. Raises CannotRun."""
         raise NotImplementedError
 
+    def reset(self) -> None:
+        """Undo what earlier runs did, in a model that keeps a state of its own. It is not timed."""
+
+    def record(self, feeds: Feeds, allowance: Allowance) -> Sequence[Operation]:
+        """One run under the trap, in an engine that `records`."""
+        raise NotImplementedError
+
     def observe(self, feeds: Feeds) -> None:
         """One more run for `profile`, in an engine that can time its layers."""
 
@@ -139,6 +147,8 @@ class Engine:
     folds = True
     # Whether the simulated count follows its kernels. Any other engine is counted by the hardware.
     simulated = False
+    # Whether it can count a run operator by operator, and so needs no graph where the host can trap.
+    records = False
 
     def device(self) -> str:
         """What it computes on. Raises LayerlagError, with the install command, where it is missing."""

@@ -15,17 +15,23 @@ from layerlag.probes.trap.tally import Tally, TrapCount, obstacle
 
 
 class CpuRunner:
-    def __init__(self, compute: Callable[[], Sequence[Any]], flush: bool = False) -> None:
-        self._compute = compute
+    def __init__(
+        self,
+        compute: Callable[[], Sequence[Any]],
+        flush: bool = False,
+        reset: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._compute, self._reset = compute, reset
         self._mode = Flush.ON if flush else Flush.OFF
         self._outputs: Sequence[Any] = []
 
     @classmethod
     def of(cls, instance: Instance, feeds: Feeds, flush: bool = False) -> Self:
-        return cls(partial(instance.infer, feeds), flush)
+        return cls(partial(instance.infer, feeds), flush, instance.reset)
 
     def run(self) -> float:
         self._outputs = []  # or two sets of them would be held
+        self._reset()
         with flush_mode(self._mode):
             start = time.perf_counter()
             self._outputs = self._compute()
@@ -35,6 +41,7 @@ class CpuRunner:
         return _arrays(self._outputs)
 
     def flags(self) -> Flags:
+        self._reset()
         with flush_mode(self._mode):
             return flags_raised_by(self._compute)
 

@@ -30,6 +30,8 @@ class Options:
     image: ImageOptions = field(default_factory=ImageOptions)
     state: States = None
     steps: int | None = None
+    backward: bool = False  # a training step, for a torch module
+    optimizer: Any = None  # whose update is part of that step; it stays in the calling process
     target: Target = BUILT_IN[DEFAULT_TARGET]
     engines: Sequence[str] = ()  # beside the ones that are always used
     deploy: str | Sequence[str] | None = None  # the first gives the verdict, if not the model's own engine

@@ -1,5 +1,7 @@
 """A model opened for one engine, and planned for any input."""
 
+from collections.abc import Sequence
+
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, load_engine
@@ -43,6 +45,8 @@ class Subject:
         self.simulated = load_engine(self.engine).simulated
         # Whether only the hardware knows its kernels: they are neither simulated nor the source's own.
         self.is_foreign = not self.simulated and self.engine != source.engine
+        # Whether its survey is the engine's own account of a run. Tiles are a graph's.
+        self.records = load_engine(self.engine).records and not tiles
         self._latest: tuple[dict[str, Shape], Plan] | None = None
 
     def with_source(self, source: Source) -> "Subject":
@@ -58,8 +62,11 @@ class Subject:
         def graph_for(feeds: Feeds) -> Graph:  # later steps may take other branches
             return self.lowered(feeds).graph
 
+        def outputs(feeds: Feeds) -> Sequence[str]:  # a module's have no names, and it may have no graph
+            return [] if self.source.is_live else graph_for(feeds).outputs
+
         with Deployment(self.engine, self.source, graph_for) as engine:
-            return with_later_steps(given, engine, graph_for, options.fed_back, options.steps or 1)
+            return with_later_steps(given, engine, outputs, options.fed_back, options.steps or 1)
 
     def lowered(self, feeds: Feeds) -> Plan:
         """The plan for these shapes, with every branch still in it."""

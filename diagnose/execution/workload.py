@@ -1,6 +1,6 @@
 """`--state` and `--steps`: from each given input, the later calls that are worth a diagnosis."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from layerlag.diagnose.base.wording import listed
@@ -8,7 +8,6 @@ from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.engines.stepping import Wiring, count_steps, feeds_at
 from layerlag.diagnose.inputs import Sample, Samples
-from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds
 from layerlag.kernels.errors import LayerlagError
 
@@ -19,13 +18,13 @@ _MOST_UNRANKED = 12
 def with_later_steps(
     samples: Samples,
     engine: Deployment,
-    graph_for: Callable[[Feeds], Graph],
+    outputs: Callable[[Feeds], Sequence[str]],
     state: Mapping[str, str],
     steps: int,
 ) -> Samples:
-    """`state` has the output that feeds each input."""
+    """`state` has the output that feeds each input, and `outputs` gives the names of all."""
     first = samples.samples[0].feeds
-    wiring = {name: _place(output, name, first, graph_for) for name, output in state.items()}
+    wiring = {name: _place(output, name, first, outputs(first)) for name, output in state.items()}
     try:
         chosen = [later for sample in samples.samples for later in _steps_of(sample, engine, wiring, steps)]
     except CannotRun as error:
@@ -39,16 +38,15 @@ def with_later_steps(
     return replace(samples, samples=chosen, notes=[*samples.notes, *notes])
 
 
-def _place(output: str, name: str, feeds: Feeds, graph_for: Callable[[Feeds], Graph]) -> int:
+def _place(output: str, name: str, feeds: Feeds, outputs: Sequence[str]) -> int:
     if name not in feeds:
         raise LayerlagError(
             f"--state {output}={name}: the model has no input {name}. It has {listed(feeds)}."
         )
-    outputs = list(graph_for(feeds).outputs)
     if output not in outputs and not output.isdecimal():
         raise LayerlagError(
             f"--state {output}={name}: the model has no output {output}. "
-            f"Give one of {listed(outputs)}, or its place, from 0."
+            f"Give {f'one of {listed(outputs)}, or ' if outputs else ''}its place, from 0."
         )
     return outputs.index(output) if output in outputs else int(output)
 

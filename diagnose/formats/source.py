@@ -64,7 +64,7 @@ def file_source(model: object, graph: str | PathLike[str] | None) -> FileSource:
     if not isinstance(model, str | PathLike):
         raise LayerlagError(
             f"Expected a model's path, and got {type(model).__name__}. Save it to a file first: "
-            "only diagnose, "
+            "only diagnose, compare, "
             "clean and assert_fast also take a torch.nn.Module."
         )
     return FileSource(Path(model), Path(graph) if graph else None)

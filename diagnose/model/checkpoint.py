@@ -13,7 +13,8 @@ import numpy as np
 CHUNK_BYTES = 1 << 20
 
 # `statistic`: BatchNorm's running mean or variance. `filters`: a convolution's weights, output channels
-# first. `optimiser`: training state that inference never reads. `weight`: anything else that a graph reads.
+# first. `optimiser`: training state that inference never reads, or a live module's cache.
+# `weight`: anything else that a graph reads.
 Role = Literal["weight", "filters", "statistic", "optimiser"]
 
 

@@ -52,6 +52,8 @@ class Layer:
     flops: int
     bytes: int
     replays: list[Replay] = field(default_factory=list)
+    # `subnormal_ops` by the engine's own operators, the most first, where it names them.
+    operators: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

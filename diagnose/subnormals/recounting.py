@@ -12,6 +12,7 @@ from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.walk import SMALL
 from layerlag.diagnose.report.diagnosis import Cause
+from layerlag.diagnose.subnormals.recorded import is_heavy, record_again
 from layerlag.diagnose.subnormals.suspects import decayed_channels, suspects
 from layerlag.diagnose.subnormals.worst_case import WorstCase
 from layerlag.kernels.census import exponent_histogram
@@ -82,9 +83,14 @@ class _Trials:
         with self._case.deployed(
             thresholds={name: SMALL for name, is_input in group if not is_input}
         ) as engine:
-            counted = engine.count(feeds, _MOST_TRAPS // 4, _MOST_TRAPS // 4)
-        self._made, self._traps = self._made + 1, self._traps + counted.total + counted.free
-        return counted.total
+            if is_heavy(self._case.survey):
+                stalls = [item.stalls for item in record_again(self._case.survey, engine, feeds)]
+                ops, traps = sum(item.ops for item in stalls), sum(item.traps for item in stalls)
+            else:
+                counted = engine.count(feeds, _MOST_TRAPS // 4, _MOST_TRAPS // 4)
+                ops, traps = counted.total, counted.total + counted.free
+        self._made, self._traps = self._made + 1, self._traps + traps
+        return ops
 
 
 def _cause(case: WorstCase, suspect: tuple[str, bool], share: float, alone: float, group: list[str]) -> Cause:

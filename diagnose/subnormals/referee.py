@@ -1,9 +1,10 @@
 """The real engine has the last word: the hardware counts one run of it, and the layers' sum must agree."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from layerlag.diagnose.base.progress import announce
-from layerlag.diagnose.base.wording import counted
+from layerlag.diagnose.base.wording import counted, listed
 from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.flushed import THREADS
 from layerlag.diagnose.engines.onnxruntime.engine import ENGINE
@@ -14,10 +15,13 @@ from layerlag.diagnose.execution.proof.outputs import absolute_change, output_ch
 from layerlag.diagnose.execution.walk import calls
 from layerlag.diagnose.model import operators
 from layerlag.diagnose.report.diagnosis import Basis, Cause
+from layerlag.diagnose.report.targets import Target
 from layerlag.diagnose.subnormals.causes import trace_causes
 from layerlag.diagnose.subnormals.counting import Count
 from layerlag.diagnose.subnormals.counting.trapped import at_lanes
 from layerlag.diagnose.subnormals.placing import count_by_layer, placed
+from layerlag.diagnose.subnormals.recorded import EXACT, recorded_survey
+from layerlag.diagnose.subnormals.recorded_causes import recorded_causes
 from layerlag.diagnose.subnormals.recounting import recounted_causes
 from layerlag.diagnose.subnormals.survey import Survey, survey
 from layerlag.diagnose.subnormals.worst_case import WorstCase, surveys
@@ -57,17 +61,21 @@ class Ruling:
 
     def causes(self) -> list[Cause]:
         ran = self.case.survey
+        if ran.recording is not None:
+            return recorded_causes(self.case)
         simulated = trace_causes(ran, self.case.subject.model.checkpoint, self.lanes)
         return recounted_causes(self.case, simulated) if self.overruled and ran.subnormal_ops else simulated
 
 
 def referee(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
-    if not case.survey.readings:
+    if not case.survey.readings and case.survey.recording is None:
         return Ruling(case, options.target.lanes)
     announce(f"Counting in {engine.engine}")
     try:
         if options.flushed:
             return _flushed(case, engine, options)
+        if not all(item.stalls.is_exact for item in case.survey.recording or ()):
+            return _as_sampled(case, options)
         if options.exact or (can_trap() and not case.subject.simulated):
             traps = _EXACT if options.exact else _UNSIMULATED
             counts = [engine.count(sample.feeds, traps, traps) for sample in case.samples.samples]
@@ -80,6 +88,33 @@ def referee(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
             ) from None
         note = f"The whole model doesn't run, so only its layers were counted: {error}."
         return Ruling(case, options.target.lanes, notes=[note])
+
+
+def _as_sampled(case: WorstCase, options: Options) -> Ruling:
+    """A recorded run with too many subnormals to trap them all, so that a whole run can't check it."""
+    if options.exact:
+        ran = recorded_survey(case.subject, case.sample.feeds, options.target.lanes, EXACT)
+        case = _with_total(replace(case, survey=ran), ran.subnormal_ops)
+    operations, notes = case.survey.recording or (), _lane_notes(options.target)
+    if sampled := dict.fromkeys(item.layer for item in operations if item.stalls.sampled):
+        notes.append(f"Samples gave the count where there are too many to trap: in {_layers(sampled)}.")
+    doubt = None
+    if short := dict.fromkeys(item.layer for item in operations if item.stalls.at_least):
+        notes.append(f"The traps ran out in {_layers(short)}, so the count is a lower bound.")
+        if case.survey.slowdown(options.target) < PROBLEM_SLOWDOWN:
+            doubt = f"{case.subject.engine} meets too many subnormals to trap in {_layers(short)}"
+    return Ruling(
+        case, host_lanes(), None if sampled or short else case.survey.subnormal_ops, True, notes, doubt
+    )
+
+
+def _layers(names: Collection[str]) -> str:
+    return f"layer{'s' * (len(names) > 1)} {listed(names, 3)}"
+
+
+def _lane_notes(target: Target) -> list[str]:
+    note = f"The counts are at this CPU's {host_lanes()} lanes, and {target.name} has {target.lanes}."
+    return [note] if target.lanes != host_lanes() else []
 
 
 def _checked(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
@@ -180,7 +215,7 @@ def _by_the_hardware(
         range(len(counts)), key=lambda i: (counts[i].total, counts[i].capped, samples[i] is case.sample)
     )
     real, case = counts[worst], replace(case, counts=[count.total for count in counts])
-    if samples[worst] is not case.sample or target.lanes != lanes:
+    if samples[worst] is not case.sample or (target.lanes != lanes and case.survey.recording is None):
         case = _showing(case, worst, lanes)
     if case.subject.simulated and options.exact:
         case = replace(case, survey=_with_trapped_products(case.survey))
@@ -189,8 +224,7 @@ def _by_the_hardware(
     notes = (
         [f"{_sentence(real, engine)} Layer by layer there are {ours:,}."] if options.exact or total else []
     )
-    if notes and target.lanes != lanes:
-        notes.append(f"The counts are at this CPU's {lanes} lanes, and {target.name} has {target.lanes}.")
+    notes += _lane_notes(target) if notes else []
     case, foreign = _with_total(case, total), case.subject.is_foreign
     case = replace(case, survey=_as_estimates(case.survey)) if foreign else case
     ruling = Ruling(case, lanes, real.total, foreign or not _agree(ours, total), notes)

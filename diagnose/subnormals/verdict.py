@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from layerlag.diagnose.base.wording import counted, times
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN
+from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.diagnosis import UNFLUSHED, UNSETTLED, Cause
 from layerlag.diagnose.report.targets import Target
@@ -94,6 +95,14 @@ def _message(group: Sequence[Cause], layers: Sequence[str], ops: int) -> str:
 def _flush_instead(kind: str, recipe: str) -> str:
     advice = "Zero the input's tiny values before inference, or turn" if kind == "input" else "Turn"
     return f"{advice} on flush-to-zero:\n{recipe}"
+
+
+def state_cure(causes: Sequence[Cause], checkpoint: Checkpoint, recipe: str) -> str | None:
+    """Where the first stored cause is no weight that `clean` changes, but an optimiser's or a cache's."""
+    first = next((checkpoint.tensors.get(cause.tensor) for cause in causes if cause.kind == "weight"), None)
+    if first is None or first.role != "optimiser":
+        return None
+    return f"Zero the tiny values in {first.name} between steps, or turn on flush-to-zero:\n{recipe}"
 
 
 def stored_finding(survey: Survey, stored: dict[str, int], causes: Sequence[Cause]) -> list[Finding]:

@@ -1,15 +1,18 @@
 """A model on all its inputs, and the survey of the one with the most stalls."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.engines.deployment import Deployment
+from layerlag.diagnose.engines.runner import can_trap
 from layerlag.diagnose.execution.activation_sizes import is_wide
 from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.inputs import Sample, Samples
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds
+from layerlag.diagnose.subnormals.recorded import recorded_survey
 from layerlag.diagnose.subnormals.survey import Survey, survey
 from layerlag.diagnose.subnormals.suspects import stores_below, suspects
 from layerlag.kernels.errors import LayerlagError
@@ -33,6 +36,8 @@ class WorstCase:
         ran = self.survey
 
         def graph_for(feeds: Feeds) -> Graph:
+            if ran.recording is not None:
+                return self.subject.plan(feeds).graph
             return (
                 ran.plan if feeds is ran.feeds or ran.plan.graph.skipped else self.subject.plan(feeds)
             ).graph
@@ -42,9 +47,27 @@ class WorstCase:
             engine or self.subject.engine, self.subject.source, graph_for, thresholds, timed, frugal
         )
 
+    def on_its_graph(self, lanes: int) -> "WorstCase":
+        """With steps that can run by themselves. Raises LayerlagError where a recorded model has no graph."""
+        if self.survey.recording is None:
+            return self
+        try:
+            return replace(
+                self, survey=survey(self.subject.plan(self.sample.feeds), self.sample.feeds, lanes)
+            )
+        except LayerlagError as error:
+            raise LayerlagError(f"{self.subject.source.name}: {error}") from None
+
     def notes(self) -> list[str]:
         """What was assumed about the model and its inputs, and what those inputs could not show."""
         notes = [*self.subject.model.notes, *self.samples.notes]
+        if self.survey.recording is not None:
+            return notes
+        if self.subject.records:
+            notes.append(
+                f"This host can't trap, so the counts are simulated on an export. "
+                f"{self.subject.engine}'s own can differ widely, in attention and activations above all."
+            )
         graph = self.survey.plan.graph
         if listed := sum(not graph.constants[name].is_part for name in graph.overridable):
             notes.append(
@@ -86,6 +109,10 @@ def surveys(subject: Subject, samples: Sequence[Sample], lanes: int) -> Iterator
     for index, sample in enumerate(samples):
         stage = f"Counting on input {index + 1} of {len(samples)}" if len(samples) > 1 else "Counting"
         try:
-            yield survey(subject.plan(sample.feeds), sample.feeds, lanes, stage)
+            if subject.records and can_trap():
+                announce(stage)
+                yield recorded_survey(subject, sample.feeds, lanes)
+            else:
+                yield survey(subject.plan(sample.feeds), sample.feeds, lanes, stage)
         except LayerlagError as error:
             raise LayerlagError(f"{subject.source.name}, on {sample.source}: {error}") from None

@@ -3,6 +3,9 @@
 import torch
 from torch import nn
 
+from layerlag.probes import count_subnormal_ops
+from layerlag.probes.pools import one_thread
+
 DECAYED = [0, 1, 2, 3, 9]
 
 
@@ -64,3 +67,50 @@ class Apply(nn.Module):
 
     def forward(self, x):
         return self.function(x)
+
+
+class Attention(nn.Module):
+    """So peaked that a softmax written out in full underflows, and torch's fused kernel hardly does."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(64, 192)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+        return nn.functional.scaled_dot_product_attention(q * 75, k, v)
+
+
+class Unpooling(nn.Module):
+    """It has no export."""
+
+    def __init__(self, scale=1e-38):
+        super().__init__()
+        self.down, self.up = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 4, 3, padding=1)
+        self.down.weight.data[::3] *= scale
+
+    def forward(self, x):
+        pooled, places = nn.functional.max_pool2d(self.down(x), 2, return_indices=True)
+        return self.up(nn.functional.max_unpool2d(pooled, places, 2))
+
+
+class Confident(nn.Module):
+    """So sure of itself that its gradients underflow."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 50))
+        self.body[2].weight.data *= 120
+
+    def forward(self, x):
+        logits = self.body(x)
+        return nn.functional.cross_entropy(logits, logits.argmax(1))
+
+
+def hardware_count(work):
+    """Of a second call, on one thread."""
+    with one_thread():
+        work()
+        with count_subnormal_ops() as counted:
+            work()
+    return counted.total

@@ -35,13 +35,17 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
     others, their_notes = other_deployments(case.subject.source, options)
     target, case, subject = options.target, ruling.case, case.subject
     survey, checkpoint, causes = case.survey, subject.model.checkpoint, ruling.causes()
-    exported = [export_layer(survey, options.export, options.export_layer)] if options.export else []
+    exported = []
+    if options.export:
+        runnable = case.on_its_graph(target.lanes).survey
+        exported = [export_layer(runnable, options.export, options.export_layer)]
     if options.measure:
         measure_further(case, options, machine, measured)
     own = measured.times.get(subject.engine)
     cure = subject.source.clean_command(checkpoint.path, options.input_flags())
+    state_cure = verdict.state_cure(causes, checkpoint, subject.recipe)
     findings = [
-        *verdict.arithmetic_findings(survey, causes, target, cure, subject.recipe),
+        *verdict.arithmetic_findings(survey, causes, target, state_cure or cure, subject.recipe),
         *verdict.unplaced_finding(survey, causes, target, subject.recipe),
         *(verdict.unflushed_finding(survey, target, subject.engine) if options.flushed else []),
         *verdict.doubt_finding(ruling.doubt, subject.recipe),
@@ -71,7 +75,7 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
         layers=layer_table(survey, target, own.profile if own else None, measured.replays),
         causes=causes,
         notes=list(dict.fromkeys([*case.notes(), *ruling.notes, *measured.notes, *their_notes, *exported])),
-        next_command=cure if curable else None,
+        next_command=cure if curable and not state_cure else None,
         explanation=measured.explanation,
         deployments=[deployment_row(ruling, measured, options), *others],
         steps=course.step_counts(case),

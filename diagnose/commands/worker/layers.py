@@ -1,6 +1,6 @@
 """The report's table of layers, from the steps that ran."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from layerlag.diagnose.engines.protocol import Profile
@@ -51,9 +51,17 @@ def layer_table(
                 flops=sum(reading.work.flops for reading in readings),
                 bytes=sum(reading.work.bytes for reading in readings),
                 replays=replays.get(name, []),
+                operators={} if survey.recording is None else _by_operator(counted[name]),
             )
         )
     return layers
+
+
+def _by_operator(items: Sequence[Counted]) -> dict[str, int]:
+    ops: Counter[str] = Counter()
+    for item in items:
+        ops[item.step.proto.op_type] += item.count.ops
+    return dict((+ops).most_common())
 
 
 def _basis(readings: Sequence[Counted]) -> Basis:

@@ -23,6 +23,7 @@ from layerlag.diagnose.subnormals.survey import Survey
 from layerlag.diagnose.subnormals.worst_case import WorstCase
 from layerlag.diagnose.timing.replays import replay
 from layerlag.diagnose.timing.whole_model import ModelTime, time_flushed, time_model
+from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.machine import Machine
 
 # For all of a model's replays on one engine, shared out by each layer's count, beyond the fewest rounds.
@@ -54,7 +55,9 @@ def time_in(case: WorstCase, engine: Deployment, measured: Measurements, flushed
 
 def measure_further(case: WorstCase, options: Options, machine: Machine, measured: Measurements) -> None:
     """After the verdict's own engine: advice, the time where the model is at home, and the replays."""
-    ran, subject = case.survey, case.subject
+    if (exported := _as_exported(case, options, measured)) is None:
+        return
+    case, ran, subject = exported, exported.survey, case.subject
     if ran.readings and not subject.simulated:
         with case.deployed(DEFAULT_ENGINE, timed=True) as engine:
             time_in(case, engine, measured)
@@ -74,6 +77,22 @@ def measure_further(case: WorstCase, options: Options, machine: Machine, measure
             failures if gpus or failures else ["No GPU was found, so no layer was replayed on one."]
         )
         _replay_affected(ran, list(dict.fromkeys(engines + gpus)), options, measured)
+
+
+def _as_exported(case: WorstCase, options: Options, measured: Measurements) -> WorstCase | None:
+    """Advice and replays need a graph. Only the layers that really stall keep a count in it."""
+    if case.survey.recording is None:
+        return case
+    if options.backward:
+        measured.notes.append("Advice and replays are for inference, and were left out.")
+        return None
+    try:
+        exported = case.on_its_graph(options.target.lanes)
+    except LayerlagError as error:
+        measured.notes.append(f"Advice and replays were left out. {error}")
+        return None
+    stalling = [item for item in exported.survey.counted if case.survey.layer_ops[item.step.layer]]
+    return replace(exported, survey=replace(exported.survey, counted=stalling))
 
 
 def slowdown_findings(measured: Measurements, projected: float) -> Iterator[Finding]:

@@ -1,14 +1,17 @@
 """How a module is called: its arguments as named arrays, which is how the analysis knows inputs, and back."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from layerlag.diagnose.engines.torch.tensors import to_tensor
+from layerlag.diagnose.engines.torch.holdings import attributes, held
+from layerlag.diagnose.engines.torch.tensors import is_dense, to_tensor
 from layerlag.diagnose.model.values import Feeds
 from layerlag.probes.arrays import as_array
 
@@ -18,6 +21,16 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 @dataclass(frozen=True)
 class _Slot:
     name: str
+    requires_grad: bool = field(default=False, compare=False)
+    same_as: str | None = field(default=None, compare=False)  # an earlier slot that held this very tensor
+
+
+@dataclass(frozen=True)
+class _Object:
+    """An argument that holds tensors, such as a decoder's cache. Each call gets a copy of its own."""
+
+    original: Any = field(compare=False)
+    attributes: Mapping[str, Any]  # those that lead to a tensor
 
 
 @dataclass(frozen=True)
@@ -28,10 +41,24 @@ class Arguments:
     kwargs: Mapping[str, Any]
 
     def __call__(self, module: Any, tensors: Mapping[str, Any]) -> Any:
-        def fill(_name: str, leaf: Any) -> Any:
-            return tensors[leaf.name] if isinstance(leaf, _Slot) else leaf
+        return module(*_filled(self.args, tensors), **_filled(self.kwargs, tensors))
 
-        return module(*_rebuilt(self.args, "", fill), **_rebuilt(self.kwargs, "", fill))
+    def tensors(self, feeds: Feeds, training: bool) -> dict[str, Any]:
+        """What was one tensor is one again, since attention picks its kernel by that."""
+        tensors = tensors_of(feeds)
+        for slot in self._slots:
+            tensors[slot.name].requires_grad_(training and slot.requires_grad)
+            if slot.same_as and _is_same(feeds[slot.name], feeds[slot.same_as]):
+                tensors[slot.name] = tensors[slot.same_as]
+        return tensors
+
+    @cached_property
+    def _slots(self) -> list[_Slot]:
+        return [item for _, item in held({"": (self.args, self.kwargs)}) if isinstance(item, _Slot)]
+
+
+def _is_same(a: np.ndarray, b: np.ndarray) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()
 
 
 def call_with(positional: Sequence[str], keywords: Sequence[str]) -> Arguments:
@@ -44,19 +71,19 @@ def split(module: Any, example: Any, float_dtype: np.dtype) -> tuple[Arguments, 
     NumPy floats become `float_dtype`, since NumPy's default is not torch's. Tensors keep their type.
     """
     feeds: dict[str, np.ndarray] = {}
+    first_names: dict[int, str] = {}
 
-    def lift(name: str, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor | np.ndarray):
-            return leaf
+    def lift(name: str, leaf: Any) -> _Slot:
         is_numpy_float = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
         feeds[name] = np.array(as_array(leaf), float_dtype if is_numpy_float else None, order="C")
-        return _Slot(name)
+        first = first_names.setdefault(id(leaf), name)
+        return _Slot(name, getattr(leaf, "requires_grad", False), None if first == name else first)
 
     if isinstance(example, Mapping) and _takes_keywords(module, example):
-        return Arguments((), _rebuilt(example, "", lift)), feeds
+        return Arguments((), _lifted(dict(example), "", lift)), feeds
     values = example if _is_arguments(module, example) else (example,)
     names = argument_names(module, len(values))
-    return Arguments(tuple(_rebuilt(*pair, lift) for pair in zip(values, names, strict=True)), {}), feeds
+    return Arguments(tuple(_lifted(*pair, lift) for pair in zip(values, names, strict=True)), {}), feeds
 
 
 def tensors_of(feeds: Feeds) -> dict[str, Any]:
@@ -96,19 +123,53 @@ def _takes_keywords(module: Any, example: Mapping[Any, Any]) -> bool:
 
 
 def _parameters(module: Any) -> list[inspect.Parameter]:
-    return list(inspect.signature(module.forward).parameters.values())
+    try:
+        return list(inspect.signature(module.forward).parameters.values())
+    except (TypeError, ValueError):  # TorchScript
+        return [inspect.Parameter("inputs", inspect.Parameter.VAR_POSITIONAL)]
 
 
-def _rebuilt(value: Any, name: str, convert: Callable[[str, Any], Any]) -> Any:
-    """The same nesting, with each leaf converted. A leaf's name is its path, such as `state.0`."""
+def _lifted(value: Any, name: str, lift: Callable[[str, Any], _Slot], inside: tuple[int, ...] = ()) -> Any:
+    """The same nesting, with a slot for each tensor. A slot's name is its path, such as `state.0`."""
 
     def child(key: object, item: Any) -> Any:
-        return _rebuilt(item, f"{name}.{key}" if name else str(key), convert)
+        return _lifted(item, f"{name}.{key}" if name else str(key), lift, (*inside, id(value)))
 
-    if isinstance(value, Mapping):
-        return {key: child(key, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [child(index, item) for index, item in enumerate(value)]
+    if isinstance(value, torch.Tensor):
+        return lift(name, value) if is_dense(value) else value
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "OSU":
+        return lift(name, value)
+    if id(value) in inside or isinstance(value, torch.nn.Module):
+        return value
+    if isinstance(value, dict | list | tuple):
+        return _with_items(value, child)
+    holders = {key: child(key, item) for key, item in attributes(value).items() if _holds_a_tensor(item)}
+    return _Object(value, holders) if holders else value
+
+
+def _holds_a_tensor(value: Any) -> bool:
+    return any(isinstance(item, torch.Tensor) for _, item in held({"": value}))
+
+
+def _filled(value: Any, tensors: Mapping[str, Any], inside: tuple[int, ...] = ()) -> Any:
+    if isinstance(value, _Slot):
+        return tensors[value.name]
+    if isinstance(value, _Object):
+        made = copy.copy(value.original)
+        for name, item in value.attributes.items():
+            object.__setattr__(made, name, _filled(item, tensors))
+        return made
+    if isinstance(value, dict | list | tuple) and id(value) not in inside:
+        return _with_items(value, lambda _, item: _filled(item, tensors, (*inside, id(value))))
+    return value
+
+
+def _with_items(container: Any, convert: Callable[[Any, Any], Any]) -> Any:
+    if isinstance(container, tuple):
+        items = [convert(index, item) for index, item in enumerate(container)]
         # `_make` skips a constructor that looks into its tensors, as PackedSequence's does.
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    return convert(name, value)
+        return container._make(items) if hasattr(container, "_make") else type(container)(items)
+    made = copy.copy(container)
+    for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+        made[key] = convert(key, item)
+    return made

@@ -18,6 +18,7 @@ def require_torch() -> None:
 
 class Torch(Engine):
     folds = False
+    records = True
     recipe = """\
 import torch
 # Before the first tensor operation, on the thread that will run the model:

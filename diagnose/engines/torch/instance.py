@@ -10,21 +10,24 @@ from typing import Any
 import numpy as np
 
 from layerlag.diagnose.engines.protocol import CannotRun, Instance, Job, Profile
-from layerlag.diagnose.engines.torch.calling import Arguments, tensors_of
-from layerlag.diagnose.engines.torch.capture import LIVE, summarise
-from layerlag.diagnose.engines.torch.layers import Label, observing_layers
+from layerlag.diagnose.engines.recording import Allowance, Operation
+from layerlag.diagnose.engines.torch.holdings import Snapshot
+from layerlag.diagnose.engines.torch.layers import Label, Observer
+from layerlag.diagnose.engines.torch.live import LIVE, LiveModule, summarise
+from layerlag.diagnose.engines.torch.recorder import Recorder
 from layerlag.diagnose.engines.torch.source import ModuleSource
-from layerlag.diagnose.engines.torch.state import evaluating, holding
-from layerlag.diagnose.engines.torch.tensors import stored_tensors, tensors_in
+from layerlag.diagnose.engines.torch.state import holding
+from layerlag.diagnose.engines.torch.tensors import tensors_in
 from layerlag.diagnose.model.values import Feeds
 from layerlag.probes.arrays import as_array
 
 
 @contextmanager
 def loaded(job: Job, source: ModuleSource) -> Iterator[Instance]:
-    module, arguments = LIVE[source.captured]
-    with holding(module, _replaced(job, source, stored_tensors(module))), evaluating(module):
-        yield _ModuleInstance(module, arguments)
+    live = LIVE[source.captured]
+    tensors = live.tensors()
+    with holding(tensors, _replaced(job, source, tensors)), live.borrowed() as snapshot:
+        yield _ModuleInstance(live, snapshot, tensors)
 
 
 def _replaced(job: Job, source: ModuleSource, own: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -34,34 +37,52 @@ def _replaced(job: Job, source: ModuleSource, own: Mapping[str, Any]) -> dict[st
 
 
 class _ModuleInstance(Instance):
-    def __init__(self, module: Any, arguments: Arguments) -> None:
-        self._module, self._arguments, self._clock = module, arguments, _LayerClock()
+    def __init__(self, live: LiveModule, snapshot: Snapshot, stored: Mapping[str, Any]) -> None:
+        self._live, self._snapshot, self._stored = live, snapshot, stored
+        self._seconds: defaultdict[str, list[float]] = defaultdict(list)
+
+    def reset(self) -> None:
+        self._live.ready(self._snapshot)
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
-        try:
-            return tensors_in(self._arguments(self._module, tensors_of(feeds)))
-        except Exception as error:  # a module may check its input's range
-            raise CannotRun(summarise(error)) from None
+        return tensors_in(self._run(self._tensors(feeds)))
 
     def observe(self, feeds: Feeds) -> None:
-        tensors = tensors_of(feeds)
-        with observing_layers(self._module, self._clock):
-            self._arguments(self._module, tensors)
+        self.reset()
+        self._run(self._tensors(feeds), clock := _LayerClock())
+        for layer, seconds in clock.seconds.items():
+            self._seconds[layer].append(seconds)
 
     def profile(self) -> Profile:
-        return Profile({name: statistics.median(runs) for name, runs in self._clock.runs.items()})
+        return Profile({name: statistics.median(runs) for name, runs in self._seconds.items()})
+
+    def record(self, feeds: Feeds, allowance: Allowance) -> list[Operation]:
+        self.reset()
+        tensors = self._tensors(feeds)
+        with Recorder(self._stored, tensors, allowance) as recorder:
+            self._run(tensors, recorder)
+        return recorder.operations()
+
+    def _tensors(self, feeds: Feeds) -> dict[str, Any]:
+        return self._live.arguments.tensors(feeds, bool(self._live.training))
+
+    def _run(self, tensors: Mapping[str, Any], observer: Observer | None = None) -> Any:
+        try:
+            return self._live.run(tensors, observer)
+        except Exception as error:  # a module may check its input's range
+            raise CannotRun(summarise(error)) from None
 
 
 class _LayerClock:
     def __init__(self) -> None:
-        self.runs: defaultdict[str, list[float]] = defaultdict(list)
-        self._start = self._seconds = 0.0
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self._start = self._last = 0.0
 
     def begin(self) -> None:
         self._start = time.perf_counter()
 
     def end(self) -> None:
-        self._seconds = time.perf_counter() - self._start
+        self._last = time.perf_counter() - self._start
 
     def name(self, label: Label) -> None:
-        self.runs[label.layer].append(self._seconds)
+        self.seconds[label.layer] += self._last

@@ -4,15 +4,17 @@ A module with no children is one layer under its own name, `features.3`. Each to
 module calls is a layer too, `features:add`. A name that recurs gets `#2`, `#3` and so on.
 """
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from layerlag.diagnose.engines.torch.tensors import tensors_in
+
+_WEIGHT_HOLDERS = {"parametrizations", "_packed_params", "_all_weight_values"}
 
 
 class Label(NamedTuple):
@@ -31,40 +33,66 @@ class Observer(Protocol):
 
 @contextmanager
 def observing_layers(module: Any, observer: Observer) -> Iterator[None]:
-    """Tell `observer` of each layer of one forward pass."""
-    tracker = _Tracker(observer)
-    with ExitStack() as stack:
-        for name, part in module.named_modules():
-            label = Label(name or type(part).__name__, type(part).__name__)
-            enter = partial(tracker.enter, name, label if _is_layer(name, part) else None)
-            stack.enter_context(part.register_forward_pre_hook(enter, prepend=True))
-            stack.enter_context(part.register_forward_hook(tracker.leave, always_call=True))
-        stack.enter_context(FunctionCalls(tracker.call))
+    """Tell `observer` of each layer of one forward pass, which takes the paths that it takes unobserved."""
+    tracker = _Tracker(module, observer)
+    mode = FunctionCalls(tracker.call)
+    # A transformer leaves its fused kernel where it finds a hook of its own, or a function mode.
+    with (
+        torch.nn.modules.module.register_module_forward_pre_hook(tracker.enter),
+        torch.nn.modules.module.register_module_forward_hook(tracker.leave, always_call=True),
+        _unseen(mode),
+        mode,
+    ):
         yield
 
 
+@contextmanager
+def _unseen(mode: "FunctionCalls") -> Iterator[None]:
+    original = torch.overrides.has_torch_function
+
+    def without_the_mode(arguments: Any) -> bool:
+        if torch.overrides._get_current_function_mode() is not mode:
+            return original(arguments)
+        with torch.overrides._pop_mode_temporarily():
+            return original(arguments)
+
+    torch.overrides.has_torch_function = without_the_mode
+    try:
+        yield
+    finally:
+        torch.overrides.has_torch_function = original
+
+
 def _is_layer(name: str, part: Any) -> bool:
-    if not name and not type(part).__module__.startswith("torch.nn"):
+    if isinstance(part, torch.jit.ScriptModule):  # its children run out of sight
+        return True
+    if not name and not type(part).__module__.startswith(("torch.nn", "torch.ao")):
         return False
-    # Attention uses its child's weights without calling it, and parametrizations only compute weights.
-    children = {child for child, _ in part.named_children()} - {"parametrizations"}
+    # Attention uses its child's weights without calling it, and these children only hold weights.
+    children = {child for child, _ in part.named_children()} - _WEIGHT_HOLDERS
     return not children or isinstance(part, torch.nn.MultiheadAttention)
 
 
 class _Tracker:
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
+    def __init__(self, module: Any, observer: Observer) -> None:
+        self._observer, self._thread = observer, threading.get_ident()
+        self._parts = {
+            id(part): (name, Label(name or type(part).__name__, type(part).__name__), _is_layer(name, part))
+            for name, part in module.named_modules()
+        }
         self._open: list[tuple[str, Label | None]] = []
         self._seen: Counter[str] = Counter()
+        self._in_a_call = False
 
-    def enter(self, name: str, label: Label | None, *_: object) -> None:
-        label = None if self._inside_a_layer() else label
-        self._open.append((name, label))
-        if label:
-            self._observer.begin()
+    def enter(self, part: Any, *_: object) -> None:
+        if self._is_ours(part):
+            name, label, is_layer = self._parts[id(part)]
+            self._open.append((name, label if is_layer and not self._inside_a_layer() else None))
+            if self._open[-1][1]:
+                self._observer.begin()
 
-    def leave(self, *_: object) -> None:
-        if label := self._open.pop()[1]:
+    def leave(self, part: Any, *_: object) -> None:
+        if self._is_ours(part) and (label := self._open.pop()[1]):
             self._observer.end()
             self._name(label)
 
@@ -72,9 +100,11 @@ class _Tracker:
         if self._inside_a_layer():
             return function(*args, **kwargs)
         self._observer.begin()
+        self._in_a_call = True
         try:
             result = function(*args, **kwargs)
         finally:
+            self._in_a_call = False
             self._observer.end()
         op = _function_name(function)
         # A trace turns sizes into integer scalars, and their arithmetic into calls that a timing never sees.
@@ -83,8 +113,11 @@ class _Tracker:
             self._name(Label(f"{owner}:{op}" if owner else op, op))
         return result
 
+    def _is_ours(self, part: Any) -> bool:
+        return id(part) in self._parts and threading.get_ident() == self._thread
+
     def _inside_a_layer(self) -> bool:
-        return any(label for _, label in self._open)
+        return self._in_a_call or any(label for _, label in self._open)
 
     def _name(self, label: Label) -> None:
         self._seen[label.layer] += 1

@@ -23,11 +23,7 @@ def module_samples(
     if not examples or any(map(_needs_loading, examples)):
         return _loaded(module, inputs, shape, image)
     calls, feeds = zip(*(split(module, example, _float_dtype(module)) for example in examples), strict=True)
-    if not feeds[0]:
-        raise LayerlagError(
-            "The inputs hold no tensor. Give a tensor, a tuple of arguments or a dict of them."
-        )
-    if any(call != calls[0] for call in calls):
+    if any(call != calls[0] for call in calls[1:]):
         raise LayerlagError(
             "The examples differ in more than their tensors. Give each kind a run of its own."
         )

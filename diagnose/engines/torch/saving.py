@@ -8,7 +8,8 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from layerlag.diagnose.engines.torch.capture import summarise, unwrapped
+from layerlag.diagnose.engines.torch.capture import unwrapped
+from layerlag.diagnose.engines.torch.live import summarise
 from layerlag.diagnose.engines.torch.state import assign, holding
 from layerlag.diagnose.engines.torch.stored import StoredModule
 from layerlag.diagnose.engines.torch.tensors import stored_tensors
@@ -24,13 +25,13 @@ def save_module(module: Any, thresholds: Mapping[str, float], path: Path | None)
     """A state dict, with the module left as it is. With no `path`, the module itself is changed."""
     inner = unwrapped(module)
     if path is None:
-        assign(inner, _cleaned(inner, thresholds))
+        assign(stored_tensors(inner), _cleaned(inner, thresholds))
         return []
     saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
     _check_stored(
         thresholds, [name for name, item in stored_tensors(inner).items() if id(item) in saved], path
     )
-    with holding(inner, _cleaned(inner, thresholds)), path.open("wb") as file:
+    with holding(stored_tensors(inner), _cleaned(inner, thresholds)), path.open("wb") as file:
         state = module.state_dict()
         if path.suffix == ".safetensors":
             copies = {name: item.clone(memory_format=torch.contiguous_format) for name, item in state.items()}

@@ -1,6 +1,6 @@
 """A captured module, as the analysis worker opens it. Imports no torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -8,12 +8,12 @@ from pathlib import Path
 import onnx
 from onnx import numpy_helper
 
+from layerlag.diagnose.engines.worker import call_in_caller, current_worker
 from layerlag.diagnose.formats import open_checkpoint
 from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.diagnose.model.graph import Constant, Graph, Node
 from layerlag.diagnose.model.network import Model, Network
 from layerlag.diagnose.model.values import InputSpec, Shape, Skipped
-from layerlag.kernels.errors import LayerlagError
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,14 @@ class Trace:
     weights: Mapping[str, str]  # the stored tensor behind each of those inputs
     skipped: Sequence[Skipped]
 
-    @property
-    def shapes(self) -> dict[str, tuple[int | None, ...] | None]:
-        return {spec.name: spec.shape for spec in self.inputs}
-
 
 @dataclass(frozen=True)
 class ModuleSource:
     name: str
     captured: Path  # a copy of its weights, by which the caller's process knows the module
     weights: Path  # that, or a cleaned copy
-    traces: Sequence[Trace]
+    inputs: Sequence[InputSpec]
+    state: Collection[str] = ()  # the tensors that are no weights of its own, such as an optimiser's
     format: str = "torch"
     notes: Sequence[str] = ()
     cure: str = "layerlag.diagnose.clean(module, inputs)"
@@ -45,9 +42,12 @@ class ModuleSource:
 
     def open(self) -> Model:
         checkpoint = open_checkpoint(self.weights)
-        inputs = [self._declared(spec) for spec in self.traces[0].inputs]
-        network = Network(Path(self.name), inputs, partial(self._lower, checkpoint))
-        return Model(replace(checkpoint, format=self.format), network, self.notes)
+        network = Network(Path(self.name), self.inputs, partial(self._lower, checkpoint))
+        tensors = {
+            name: replace(tensor, role="optimiser") if name in self.state else tensor
+            for name, tensor in checkpoint.tensors.items()
+        }
+        return Model(replace(checkpoint, format=self.format, tensors=tensors), network, self.notes)
 
     def with_weights(self, path: Path) -> "ModuleSource":
         return replace(self, weights=path)
@@ -55,16 +55,17 @@ class ModuleSource:
     def clean_command(self, weights: Path, flags: str) -> str:
         return self.cure
 
-    def _declared(self, spec: InputSpec) -> InputSpec:
-        agreed = all(trace.shapes[spec.name] == spec.shape for trace in self.traces)
-        return InputSpec(spec.name, spec.dtype, spec.shape if agreed else None)
-
     def _lower(self, checkpoint: Checkpoint, shapes: Mapping[str, Shape]) -> Graph:
-        wanted = {name: tuple(shape) for name, shape in shapes.items()}
-        for trace in self.traces:
-            if trace.shapes == wanted:
-                return _graph(trace, checkpoint)
-        raise LayerlagError(f"{self.name} was not run on inputs of shape {wanted}. Pass such an input.")
+        return _graph(_traced(self.captured, shapes), checkpoint)
+
+
+def _traced(captured: Path, shapes: Mapping[str, Shape]) -> Trace:
+    """Only when a graph is asked for, since a count needs none and not every module has one."""
+    if current_worker():
+        return call_in_caller(partial(_traced, captured, shapes))
+    from layerlag.diagnose.engines.torch.live import LIVE
+
+    return LIVE[captured].trace(shapes)
 
 
 def _graph(trace: Trace, checkpoint: Checkpoint) -> Graph:

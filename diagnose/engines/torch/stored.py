@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from layerlag.diagnose.base.wording import listed
-from layerlag.diagnose.engines.torch.capture import summarise
+from layerlag.diagnose.engines.torch.live import summarise
 from layerlag.diagnose.engines.torch.tensors import to_tensor
 from layerlag.diagnose.formats import open_model
 from layerlag.diagnose.model.checkpoint import Checkpoint

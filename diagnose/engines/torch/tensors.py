@@ -16,6 +16,17 @@ def to_tensor(array: np.ndarray) -> Any:
     return torch.from_numpy(copy)
 
 
+def is_dense(tensor: Any) -> bool:
+    """Whether its values lie in ordinary memory, as those of a NumPy array do."""
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not torch.nn.parameter.is_lazy(tensor)
+        and (tensor.is_cpu and tensor.layout == torch.strided)
+        and not (tensor.is_quantized or tensor.is_nested)
+        and torch._C._has_storage(tensor)
+    )
+
+
 def tensors_in(value: Any) -> list[Any]:
     """Every tensor in a module's result, however it is nested."""
     if isinstance(value, torch.Tensor):

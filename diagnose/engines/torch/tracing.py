@@ -23,7 +23,7 @@ _WEIGHT_PREFIX = "module."
 
 
 def trace(module: Any, call: Arguments, feeds: Feeds, path: Path) -> Trace:
-    """Call it while `evaluating` the module. Writes the graph, without weights, to `path`."""
+    """Call it while `borrowing` the module. Writes the graph, without weights, to `path`."""
     scopes = _LayerScopes()
     stored = stored_tensors(module)
     aliases = _name_every_tensor(module)
@@ -114,7 +114,7 @@ def _plain_exporter() -> Iterator[None]:
 
 
 def _name_every_tensor(module: Any) -> dict[str, Any]:
-    """The tracer makes nameless constants of what the state dict lacks. `evaluating` undoes this.
+    """The tracer makes nameless constants of what the state dict lacks. `borrowing` undoes this.
 
     Returns each tensor under all of its names.
     """

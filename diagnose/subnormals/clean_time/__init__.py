@@ -6,13 +6,14 @@ docs/machine.md says where the constants in this package come from.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from layerlag.diagnose.engines.recording import Load
 from layerlag.diagnose.execution import bodies
 from layerlag.diagnose.execution.layout import CONVOLUTIONS, engine_layout, runs_blocked
 from layerlag.diagnose.execution.plan import Plan
 from layerlag.diagnose.execution.steps import Call
 from layerlag.diagnose.execution.work import RECURRENT, Work, kind, work
 from layerlag.diagnose.model import operators
-from layerlag.diagnose.report.targets import Target
+from layerlag.diagnose.report.targets import FMA_UNITS, SUSTAINED, Target
 from layerlag.diagnose.subnormals.clean_time import loops, products
 
 # Entering the engine from Python, and then each node's dispatch and allocation.
@@ -35,6 +36,12 @@ def clean_seconds(efforts: Sequence[Effort], target: Target) -> float:
     cycles, spilled, weights = _total(efforts)
     streamed = spilled / _SHARED_CACHE_SPEEDUP + _uncached(weights)
     return ((_CALL_CYCLES + cycles) / target.gigahertz + streamed / target.gb_per_second) / 1e9
+
+
+def recorded_effort(load: Load, lanes: int) -> Effort:
+    """Of an operator of another engine, which knows its own overheads."""
+    cycles = load.cycles + load.multiply_adds / lanes / (FMA_UNITS * SUSTAINED)
+    return Effort(cycles, _uncached(load.bytes - load.stored_bytes), load.stored_bytes)
 
 
 class Meter:

@@ -167,7 +167,7 @@ def test_wrappers_are_seen_through():
     assert counts(nn.DataParallel(decayed()), image()).causes[0].tensor == GAMMA
 
 
-def test_a_layer_that_the_trace_loses_is_no_all_clear():
+def test_a_layer_that_the_trace_loses_is_not_cleaned():
     class Detour(nn.Module):
         def __init__(self):
             super().__init__()
@@ -176,8 +176,8 @@ def test_a_layer_that_the_trace_loses_is_no_all_clear():
         def forward(self, x):
             return x + torch.from_numpy(self.hidden(x).numpy())
 
-    with pytest.raises(LayerlagError, match=r"no all-clear.*hidden"):
-        counts(Detour(), image())
+    with pytest.raises(LayerlagError, match=r"was not cleaned.*hidden"):
+        clean(Detour(), image())
 
 
 @pytest.mark.parametrize(
@@ -185,18 +185,18 @@ def test_a_layer_that_the_trace_loses_is_no_all_clear():
     [
         (healthy, torch.zeros(1, 5, 8, 8), r"can't run on the example \(image: float32\[1, 5, 8, 8\]\)"),
         (healthy, None, "--shape"),
-        (healthy, 3, "hold no tensor"),
+        (healthy, 3, r"can't run on the example \(no tensor\)"),
         (healthy, [(image(), 1.0), (image(), 2.0)], "differ in more than their tensors"),
-        (lambda: healthy().bfloat16(), image(), r"module\.float\(\)"),
+        (lambda: healthy().bfloat16(), image().bfloat16(), r"module\.float\(\)"),
         (lambda: healthy().to("meta"), image(), r"no values in stem\.weight"),
-        (lambda: Apply(lambda x: x.sum().item()), image(), "returns no tensor"),
+        (lambda: Apply(lambda x: x.sum().item()), image(), "can't be captured"),
         (lambda: Apply(lambda x: torch.fft.rfft(x).abs()), image(), "can't be captured.*fft_rfft"),
         (lambda: Apply(lambda x: torch.from_numpy(x.numpy() * 2)), image(), "no input reaches"),
     ],
 )
-def test_what_cannot_be_captured_gets_one_plain_message(build, inputs, message, capfd):
+def test_what_cannot_be_cleaned_gets_one_plain_message(build, inputs, message, capfd):
     with pytest.raises(LayerlagError, match=message) as caught:
-        diagnose(build(), inputs)
+        clean(build(), inputs)
     assert "\n" not in str(caught.value)
     assert capfd.readouterr().out == ""
 
@@ -288,9 +288,9 @@ def test_an_unregistered_tensor_is_a_cause_that_only_cleaning_in_place_cures(tmp
     assert (census(module[0].filters).subnormal, module[0].seen, module.state_dict()) == (0, 1, {})
 
 
-def test_a_product_whose_result_is_not_returned_is_no_all_clear():
-    with pytest.raises(LayerlagError, match=r"no all-clear.*matmul"):
-        counts(Apply(lambda x: (x @ x, x * 2)[1]), image())
+def test_a_product_whose_result_is_not_returned_is_not_cleaned():
+    with pytest.raises(LayerlagError, match=r"was not cleaned.*matmul"):
+        clean(Apply(lambda x: (x @ x, x * 2)[1]), image())
 
 
 def test_work_that_is_repeated_is_counted_each_time():

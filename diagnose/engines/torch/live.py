@@ -1,0 +1,101 @@
+"""A module that is being diagnosed, in the caller's process: how to run it, and how to get its graph."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.engines.torch.calling import Arguments
+from layerlag.diagnose.engines.torch.holdings import Snapshot, held
+from layerlag.diagnose.engines.torch.layers import Observer, observing_layers
+from layerlag.diagnose.engines.torch.source import Trace
+from layerlag.diagnose.engines.torch.state import borrowing
+from layerlag.diagnose.engines.torch.tensors import is_dense, stored_tensors
+from layerlag.diagnose.engines.torch.tracing import trace
+from layerlag.diagnose.engines.torch.training import Training
+from layerlag.diagnose.inputs import Sample
+from layerlag.diagnose.model.values import Shape
+from layerlag.kernels.errors import LayerlagError
+
+# Each under its source's `captured`.
+LIVE: dict[Path, "LiveModule"] = {}
+
+
+@dataclass(frozen=True)
+class LiveModule:
+    module: Any
+    name: str
+    arguments: Arguments
+    samples: Sequence[Sample]
+    folder: Path  # for its traces
+    training: Training | None = None
+    _traces: dict[int, Trace] = field(default_factory=dict)
+
+    def borrowed(self) -> AbstractContextManager[Snapshot]:
+        return borrowing(self.module, self.arguments, self.training, training=bool(self.training))
+
+    def ready(self, snapshot: Snapshot) -> None:
+        """Every run starts from the state that the caller left, but for the gradients."""
+        snapshot.restore(thorough=bool(self.training and self.training.optimizer))
+        if self.training:
+            snapshot.drop_gradients()
+
+    def run(self, tensors: Mapping[str, Any], observer: Observer | None = None) -> Any:
+        """While it is `borrowed`. Returns the result of the forward pass."""
+        if self.training:
+            return self.training.step(lambda seen: self._forward(tensors, seen), observer)
+        return self._forward(tensors, observer)
+
+    def tensors(self) -> dict[str, Any]:
+        """All that can be a cause: its own tensors, those in its lists and caches, and its optimiser's."""
+        found = (
+            (name, item)
+            for name, item in held({"": self.module})
+            if isinstance(item, torch.Tensor) and item.dtype in (torch.float32, torch.float64, torch.bfloat16)
+        )
+        state = self.training.state(self.module) if self.training else {}
+        named: dict[int, tuple[str, Any]] = {}
+        for name, tensor in (*stored_tensors(self.module).items(), *state.items(), *found):
+            if is_dense(tensor) and not tensor.is_complex():
+                named.setdefault(id(tensor), (name, tensor))
+        return dict(named.values())
+
+    def trace(self, shapes: Mapping[str, Shape]) -> Trace:
+        wanted = {name: tuple(shape) for name, shape in shapes.items()}
+        for index, sample in reversed([*enumerate(self.samples)]):
+            if {name: value.shape for name, value in sample.feeds.items()} == wanted:
+                if index not in self._traces:
+                    self._traces[index] = self._trace(sample, self.folder / f"{index}.onnx")
+                return self._traces[index]
+        raise LayerlagError(f"it was not run on inputs of shape {wanted}. Pass such an input.")
+
+    def _forward(self, tensors: Mapping[str, Any], observer: Observer | None) -> Any:
+        with observing_layers(self.module, observer) if observer else nullcontext():
+            return self.arguments(self.module, tensors)
+
+    def _trace(self, sample: Sample, path: Path) -> Trace:
+        announce(f"Tracing {self.name}")
+        if any(isinstance(part, torch.jit.ScriptModule) for part in self.module.modules()):
+            raise _no_graph("it holds TorchScript", "Give the module that it was made from")
+        for key, tensor in stored_tensors(self.module).items():
+            if tensor.dtype == torch.bfloat16 and tensor.dim() > 1:
+                raise _no_graph(f"{key} is in bfloat16", "Call module.float() first: it keeps every value")
+        try:
+            with borrowing(self.module, self.arguments):
+                return trace(self.module, self.arguments, sample.feeds, path)
+        except Exception as error:
+            raise _no_graph(summarise(error), "Give a submodule without that operation") from None
+
+
+def _no_graph(reason: str, step: str) -> LayerlagError:
+    return LayerlagError(f"it can't be captured as a graph: {reason}. {step}.")
+
+
+def summarise(error: BaseException) -> str:
+    first_line = re.split(r"\n|  \[Caused by| Please ", str(error).strip())[0]
+    return f"{type(error).__name__}: {first_line}".rstrip(".: ")

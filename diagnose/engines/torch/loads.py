@@ -1,0 +1,77 @@
+"""The work of one of torch's operators, from its shapes alone.
+
+The cycles are fitted to eager modules that were timed on a Skylake server, flushed and on one thread.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from layerlag.diagnose.engines.recording import Load
+
+# Calling a layer from Python.
+LAYER_CYCLES = 35_000
+# Through the dispatcher to a kernel, with its allocation; and to a view, which has neither.
+_OPERATOR_CYCLES, _VIEW_CYCLES = 6_000, 2_000
+# A convolution chooses a kernel on every call, and a recurrent layer sets one up and then steps through it.
+_CONVOLUTION_CYCLES, _RECURRENT_CYCLES, _STEP_CYCLES = 60_000, 400_000, 20_000
+# For each value read or written. Pooling is a scalar loop.
+_VALUE_CYCLES, _POOLING_CYCLES = 1.0, 15.0
+# They read only what they return.
+_SELECTIONS = ("embedding", "_embedding_bag", "index", "gather", "take")
+# Each calls about this many operators in turn.
+_FUSED_TRANSFORMERS, _FUSED_OPERATORS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd"), 30
+_MATRIX_PRODUCTS = ("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation")
+
+
+def load(operator: str, args: Sequence[Any], read: list[Any], stored: list[Any], written: list[Any]) -> Load:
+    """With nothing `written`, it is a view. `stored` are those of `read` that the module stores."""
+    if not written:
+        return Load(cycles=_VIEW_CYCLES)
+    if operator.startswith(_SELECTIONS) and not any(word in operator for word in ("backward", "add", "put")):
+        read, stored = written, []
+    products = multiply_adds(operator, args, written)
+    touched = [*read, *written]
+    each = _POOLING_CYCLES if "pool" in operator else _VALUE_CYCLES
+    cycles = _OPERATOR_CYCLES + each * sum(item.numel() for item in touched)
+    if operator.startswith("convolution"):  # it gathers each window once for all the filters
+        filters = args[2 if "backward" in operator else 1].shape[0]
+        cycles += _CONVOLUTION_CYCLES + _VALUE_CYCLES * products / max(filters, 1)
+    elif operator.startswith(("mkldnn_rnn_layer", "quantized_lstm", "quantized_gru")):
+        cycles += _RECURRENT_CYCLES + _STEP_CYCLES * len(args[0])
+    elif operator in _FUSED_TRANSFORMERS:
+        cycles += _FUSED_OPERATORS * _OPERATOR_CYCLES
+    flops = 2 * products or max(item.numel() for item in touched)
+    return Load(flops, products, _bytes(touched), _bytes(stored), cycles)
+
+
+def multiply_adds(operator: str, args: Sequence[Any], written: Sequence[Any]) -> int:
+    """0 for an operator that is no product, or an unknown one: a time that is too short hides no problem."""
+    tensors = [item for item in args if isinstance(item, torch.Tensor)]
+    if not tensors or any(item.is_nested for item in tensors):
+        return 0
+    x, backward = tensors[0], "backward" in operator
+    if operator in _MATRIX_PRODUCTS:
+        first, second = tensors[-2:]
+        return first.numel() * (second.shape[-1] if second.dim() > 1 else 1)
+    if operator in ("convolution", "_convolution"):
+        return (x if args[6] else written[0]).numel() * math.prod(args[1].shape[1:])
+    if operator == "convolution_backward":
+        return (args[1] if args[7] else x).numel() * math.prod(args[2].shape[1:]) * sum(args[10][:2])
+    if operator.startswith("_scaled_dot_product"):
+        query, key = tensors[backward : backward + 2]
+        return query.numel() * key.shape[-2] * (5 if backward else 2)
+    if operator.startswith("mkldnn_rnn_layer"):
+        return math.prod(x.shape[:-1]) * (args[1].numel() + args[2].numel()) * (1 + backward)
+    if operator in _FUSED_TRANSFORMERS:
+        weights = sum(item.numel() for item in tensors if item.dim() == 2 and x.shape[-1] in item.shape)
+        return math.prod(x.shape[:-1]) * weights + 2 * x.numel() * x.shape[-2]
+    if operator.startswith("linear") and x.dim():  # quantised, with bytes for a quarter of the work
+        return x.numel() * written[0].shape[-1] // 4
+    return 0
+
+
+def _bytes(tensors: Sequence[Any]) -> int:
+    return sum(item.numel() * item.element_size() for item in tensors)

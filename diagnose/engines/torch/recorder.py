@@ -1,0 +1,157 @@
+"""Watches one run at the dispatcher, below the point at which torch has picked its kernels."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from layerlag.diagnose.engines.recording import Allowance, Operation, Stalls
+from layerlag.diagnose.engines.torch.layers import Label
+from layerlag.diagnose.engines.torch.loads import LAYER_CYCLES, load
+from layerlag.diagnose.engines.torch.stalls import sampled, trapped
+from layerlag.diagnose.engines.torch.tensors import is_dense, tensors_in
+from layerlag.kernels.census import Census, census, exponent_histogram
+from layerlag.kernels.counting import holds_below
+from layerlag.kernels.floatbits import TINY
+from layerlag.kernels.fpmode import Flags
+from layerlag.probes.arrays import as_array
+
+
+class Recorder(TorchDispatchMode):  # type: ignore[misc]
+    """It is also the observer of the run's layers, which name the operators."""
+
+    def __init__(self, stored: Mapping[str, Any], inputs: Mapping[str, Any], allowance: Allowance) -> None:
+        super().__init__()
+        self._stored, self._inputs = _Names(stored), _Names(inputs)
+        self._left, self._each = allowance
+        self._seen: list[Operation] = []
+        self._begun = 0
+        # For a block of memory, the operations that wrote tiny values into it.
+        self._tiny: dict[int, list[int]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and skipping it imports it, which takes seconds
+
+    def begin(self) -> None:
+        self._begun = len(self._seen)
+
+    def end(self) -> None:
+        pass
+
+    def name(self, label: Label) -> None:
+        for at, item in enumerate(self._seen[self._begun :], self._begun):
+            cycles = item.load.cycles + LAYER_CYCLES * (at == self._begun)
+            self._seen[at] = replace(
+                item, layer=label.layer, op=label.op, load=item.load._replace(cycles=cycles)
+            )
+
+    def operations(self) -> list[Operation]:
+        """One from no layer, such as the sum of two gradients, joins the layer before it."""
+        last = next((item for item in self._seen if item.layer), None)
+        label = Label(last.layer, last.op) if last else Label("forward", "forward")
+        named = []
+        for item in self._seen:
+            label = Label(item.layer, item.op) if item.layer else label
+            named.append(replace(item, layer=label.layer, op=label.op))
+        return named
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.namespace in ("profiler", "prim"):
+            return function(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunction():  # or the layers would see this method's own calls
+            return self._record(function, args, kwargs or {})
+
+    def _record(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        operator, read = function.overloadpacket.__name__, tensors_in([args, kwargs])
+        dense = [item for item in read if is_dense(item)]
+        stored = [item for item in dense if self._stored.of([item])]
+        makers = [self._tiny.get(_memory(item), []) for item in dense]
+        tiny_from = {
+            at for item, ats in zip(dense, makers, strict=True) if ats and _is_tiny(item) for at in ats
+        }
+        result, stalls, flags = self._run(function, args, kwargs)
+        outputs = tensors_in(result) or (read[:1] if function._schema.is_mutable else [])
+        # A view computes nothing, and fresh memory holds whatever was there before.
+        is_blank = "empty" in operator
+        written = [] if function.is_view or is_blank or operator == "_unsafe_view" else outputs
+        arrays = [] if is_blank or (stored and not written) else [*filter(_can_stall, outputs)]
+        counts = [census(as_array(item)) for item in arrays]
+        tiny = [item for item, count in zip(arrays, counts, strict=True) if count.subnormal or count.tiny]
+        if written or is_blank:
+            self._note_written([*filter(is_dense, outputs)], tiny)
+        self._seen.append(
+            Operation(
+                layer="",
+                op="",
+                operator=operator,
+                stalls=stalls,
+                flags=flags,
+                load=load(operator, args, read, stored, written),
+                shape=tuple(outputs[0].shape) if outputs and not outputs[0].is_nested else (),
+                census=sum(counts, Census()),
+                stored=self._stored.of(stored) if written else (),
+                inputs=self._inputs.of(dense) if written else (),
+                tiny_from=tuple(sorted(tiny_from)),
+                exponents=exponent_histogram(as_array(tiny[0])) if tiny and written and not tiny_from else {},
+            )
+        )
+        return result
+
+    def _run(
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Any, Stalls, Flags]:
+        if function.is_view:
+            return function(*args, **kwargs), Stalls(), Flags.NONE
+        result, stalls, flags = trapped(function, args, kwargs, max(self._left, self._each))
+        if stalls.at_least:
+            stalls = sampled(function, args, kwargs, result, stalls, self._each)
+        self._left -= stalls.traps
+        return result, stalls, flags
+
+    def _note_written(self, outputs: Sequence[Any], tiny: Sequence[Any]) -> None:
+        for item in outputs:
+            if item.nbytes >= item.untyped_storage().nbytes():
+                self._tiny.pop(_memory(item), None)
+        for item in tiny:
+            self._tiny.setdefault(_memory(item), []).append(len(self._seen))
+
+
+class _Names:
+    """Knows a tensor by its memory, and so in any view of it."""
+
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
+        self._spans: defaultdict[int, list[tuple[range, str]]] = defaultdict(list)
+        self._kept = [item.detach() for item in tensors.values()]  # so that nothing else gets their memory
+        for name, item in tensors.items():
+            self._spans[_memory(item)].append((_span(item), name))
+
+    def of(self, tensors: Iterable[Any]) -> tuple[str, ...]:
+        names = (
+            name
+            for item in tensors
+            for span, name in self._spans.get(_memory(item), ())
+            if span.start < _span(item).stop and _span(item).start < span.stop
+        )
+        return tuple(dict.fromkeys(names))
+
+
+def _memory(tensor: Any) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _span(tensor: Any) -> range:
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+
+def _can_stall(tensor: Any) -> bool:
+    """A float16 subnormal is an ordinary number once it is widened."""
+    return tensor.dtype in (torch.float32, torch.float64, torch.bfloat16) and is_dense(tensor)
+
+
+def _is_tiny(tensor: Any) -> bool:
+    return _can_stall(tensor) and holds_below(as_array(tensor), TINY)

@@ -1,0 +1,122 @@
+"""Counts the stalls of one operator under the trap: all of them, or those of a part where they are many."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from layerlag.diagnose.engines.recording import Stalls
+from layerlag.diagnose.engines.torch.loads import multiply_adds
+from layerlag.diagnose.engines.torch.tensors import is_dense, tensors_in
+from layerlag.diagnose.model.operators import names
+from layerlag.kernels.fpmode import Flags, get_flags, set_flags
+from layerlag.probes.trap.tally import Tally
+
+# Beside the pointwise ones, the operators that check their shapes. A part could crash any other.
+_PRODUCTS = names("mm bmm addmm baddbmm")
+_BY_PLACE = names("convolution native_batch_norm native_layer_norm _softmax _log_softmax avg_pool2d mean sum")
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_SHRINK, _VECTOR, _GOLDEN = 4, 16, (5**0.5 - 1) / 2
+
+
+def trapped(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traps: int
+) -> tuple[Any, Stalls, Flags]:
+    tally = Tally(traps, traps, alone=True)
+    with tally.running():
+        set_flags(Flags.NONE)
+        result = function(*args, **kwargs)
+        flags = get_flags()
+    count = tally.read()
+    return (
+        result,
+        Stalls(count.total, count.total + count.free, False, count.capped or bool(count.missed)),
+        flags,
+    )
+
+
+def sampled(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, seen: Stalls, traps: int
+) -> Stalls:
+    """Runs ever smaller parts of the operands until one can be counted whole, and scales its count up."""
+    name = function.overloadpacket.__name__
+    divisible = name in _PRODUCTS | _BY_PLACE | {_ATTENTION} or torch.Tag.pointwise in function.tags
+    if not divisible or tensors_in(kwargs) or not tensors_in(args):
+        return seen
+    whole, best, spent = _size(name, args, result), seen, seen.traps
+    random_state = torch.get_rng_state()
+    while best.at_least and (found := _smaller(function, args, kwargs, _size(name, args, result), traps)):
+        args, result, part = found
+        spent += part.traps
+        ops = round(part.ops * whole / _size(name, args, result))
+        best = Stalls(max(ops, seen.ops), spent, True, part.at_least)
+    torch.set_rng_state(random_state)
+    return best
+
+
+def _smaller(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], size: int, traps: int
+) -> tuple[Sequence[Any], Any, Stalls] | None:
+    name = function.overloadpacket.__name__
+    for part in _parts(name, args):
+        try:
+            result, stalls, _ = trapped(function, part, kwargs, traps)
+        except (RuntimeError, IndexError):  # the operands don't fit when cut that way
+            continue
+        if 0 < _size(name, part, result) < size:
+            return part, result, stalls
+    return None
+
+
+def _size(name: str, args: Sequence[Any], result: Any) -> int:
+    written = tensors_in(result)
+    return multiply_adds(name, args, written) or max(item.numel() for item in (*tensors_in(args), *written))
+
+
+def _parts(name: str, args: Sequence[Any]) -> Iterator[list[Any]]:
+    """The longest axis is cut first, since torch has other kernels for operands that are very thin."""
+    tensors = {at: item for at, item in enumerate(args) if isinstance(item, torch.Tensor)}
+    cuts = _cuts(name, tensors) if all(map(is_dense, tensors.values())) else []
+    for length, cut in sorted(cuts, key=lambda entry: -entry[0]):
+        block = _VECTOR if -1 in cut.values() else 1
+        if length >= 2 * block:
+            chosen = _spread(length // block, block)
+            yield [
+                _taken(item, cut.get(at), chosen) if at in tensors else item for at, item in enumerate(args)
+            ]
+
+
+def _cuts(name: str, tensors: Mapping[int, Any]) -> Iterator[tuple[int, dict[int, int]]]:
+    """Each is a length, and the axis that has it in each of the operands that share it."""
+
+    def along(main: int, axis: int, others: Iterable[int]) -> tuple[int, dict[int, int]]:
+        length = tensors[main].shape[axis]
+        shared = (at for at in others if tensors[at].dim() >= -axis and tensors[at].shape[axis] == length)
+        return length, dict.fromkeys([main, *shared], axis)
+
+    if name in _PRODUCTS:
+        *bias, first, second = tensors
+        yield along(first, -2, bias)
+        yield along(second, -1, bias)
+        yield tensors[first].shape[-1], {first: -1, second: -2}
+        yield from [along(first, -3, tensors)] if "bmm" in name else []
+    elif name == _ATTENTION:  # its kernel trusts the batch and the heads, so only the queries are cut
+        yield along(0, -2, tensors.keys() - {1, 2})
+    else:
+        main = 0 if name in _BY_PLACE else max(tensors, key=lambda at: tensors[at].numel())
+        for axis in range(-tensors[main].dim(), 0):
+            yield along(main, axis, () if name in _BY_PLACE else tensors)
+
+
+def _taken(tensor: Any, axis: int | None, chosen: Any) -> Any:
+    """A copy whose axes lie in the same order in memory, by which torch picks a kernel."""
+    if axis is None:
+        return tensor.clone()
+    return torch.empty_like(tensor.narrow(axis, 0, len(chosen))).copy_(tensor.index_select(axis, chosen))
+
+
+def _spread(blocks: int, block: int) -> Any:
+    """An irrational offset keeps the choice from locking on to a pattern, such as every fourth channel."""
+    wanted = max(blocks // _SHRINK, 1)
+    starts = (int((index + (index + 1) * _GOLDEN % 1) * blocks / wanted) * block for index in range(wanted))
+    return torch.tensor([start + offset for start in starts for offset in range(block)])

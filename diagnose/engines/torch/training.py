@@ -1,0 +1,115 @@
+"""A training step: the forward pass, the backward pass and the optimiser's update, as named layers."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from layerlag.diagnose.engines.torch.layers import Label, Observer
+from layerlag.diagnose.engines.torch.tensors import tensors_in
+from layerlag.kernels.errors import LayerlagError
+
+
+@dataclass(frozen=True)
+class Training:
+    optimizer: Any = None
+
+    def __post_init__(self) -> None:
+        if self.optimizer is not None and not isinstance(self.optimizer, torch.optim.Optimizer):
+            raise LayerlagError(
+                f"`optimizer` takes a torch.optim.Optimizer, and got {type(self.optimizer).__name__}."
+            )
+
+    def step(self, forward: Callable[[Observer | None], Any], observer: Observer | None) -> Any:
+        """Returns the result of the forward pass."""
+        owners = _Owners(observer) if observer else None
+        result = forward(owners)
+        loss = _own_loss(result)
+        loss = sum(map(torch.sum, _differentiable(result))) if loss is None else loss
+        if not isinstance(loss, torch.Tensor):
+            raise LayerlagError(
+                "returns nothing that has a gradient, so it has no backward pass. "
+                "Return the loss, and leave some parameters unfrozen."
+            )
+        if owners:
+            owners.follow(loss)
+        loss.backward()
+        if self.optimizer:
+            with _as_layer(observer, Label("optimizer", type(self.optimizer).__name__)):
+                self.optimizer.step()
+        return result
+
+    def state(self, module: Any) -> dict[str, Any]:
+        """The optimiser's tensors, under the names that `Watcher` gives them."""
+        names = {id(tensor): name for name, tensor in module.named_parameters()}
+        return {
+            f"{names.get(id(parameter), f'parameter {index}')}[{key}]": value
+            for index, (parameter, state) in enumerate(self.optimizer.state.items() if self.optimizer else ())
+            for key, value in state.items()
+            if isinstance(value, torch.Tensor)
+        }
+
+    def notes(self, module: Any, result: Any) -> list[str]:
+        notes = [f"The figures are for a training step, in {'train' if module.training else 'eval'} mode."]
+        if _own_loss(result) is None:
+            notes.append("The module returns no loss, so the sum of its outputs served as one.")
+        return notes
+
+
+def _own_loss(result: Any) -> Any:
+    """A result called `loss`, or else the first that is one number."""
+    named = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
+    return next((item for item in _differentiable([named, result]) if item.numel() == 1), None)
+
+
+def _differentiable(result: Any) -> list[Any]:
+    return [item for item in tensors_in(result) if item.requires_grad]
+
+
+@contextmanager
+def _as_layer(observer: Observer | None, label: Label) -> Iterator[None]:
+    if observer:
+        observer.begin()
+    yield
+    if observer:
+        observer.end()
+        observer.name(label)
+
+
+class _Owners:
+    """Notes which layer made each node of the autograd graph, and so names the backward pass's layers."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._first = observer, 0
+        self._labels: dict[int, Label] = {}
+
+    def begin(self) -> None:
+        self._first = torch.autograd._get_sequence_nr()
+        self._observer.begin()
+
+    def end(self) -> None:
+        self._observer.end()
+
+    def name(self, label: Label) -> None:
+        self._observer.name(label)
+        made = range(self._first, torch.autograd._get_sequence_nr())
+        self._labels.update(dict.fromkeys(made, Label(f"{label.layer}:backward", label.op)))
+
+    def follow(self, loss: Any) -> None:
+        waiting, seen = [loss.grad_fn], {None}
+        while waiting:
+            if (node := waiting.pop()) not in seen:
+                seen.add(node)
+                if label := self._labels.get(node._sequence_nr()):
+                    self._watch(node, label)
+                waiting += (following for following, _ in node.next_functions)
+
+    def _watch(self, node: Any, label: Label) -> None:
+        def leave(*_: object) -> None:
+            self._observer.end()
+            self._observer.name(label)
+
+        node.register_prehook(lambda _: self._observer.begin())
+        node.register_hook(leave)

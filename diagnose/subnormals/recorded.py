@@ -1,0 +1,65 @@
+"""The survey of an engine that reports its own operators, so that no graph is needed."""
+
+from collections.abc import Sequence
+
+import onnx
+
+from layerlag.diagnose.engines.deployment import Deployment
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.engines.recording import Allowance, Operation
+from layerlag.diagnose.execution.constants import Constants
+from layerlag.diagnose.execution.executor import Executor
+from layerlag.diagnose.execution.plan import Plan
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.execution.subject import Subject
+from layerlag.diagnose.execution.work import Work
+from layerlag.diagnose.model.graph import Constant, Graph, Node
+from layerlag.diagnose.model.values import Feeds, InputSpec
+from layerlag.diagnose.subnormals.clean_time import recorded_effort
+from layerlag.diagnose.subnormals.counting import Count
+from layerlag.diagnose.subnormals.survey import Reading, Survey
+from layerlag.kernels.errors import LayerlagError
+
+# Traps, of some microseconds each.
+USUAL, EXACT = Allowance(600_000, 20_000), Allowance(3_000_000, 100_000)
+_TRIAL, _FEWEST = 200_000, 2_000
+
+
+def recorded_survey(subject: Subject, feeds: Feeds, lanes: int, allowance: Allowance = USUAL) -> Survey:
+    """The counts are at this host's lanes, and the clean time at `lanes`. Its steps can't be run again."""
+    with subject.deployed() as engine:
+        try:
+            operations = engine.record(feeds, allowance)
+        except CannotRun as error:
+            raise LayerlagError(f"it doesn't run in {engine.engine}: {error}.") from None
+    steps = [_step(item, f"#{at}", subject.engine) for at, item in enumerate(operations)]
+    tensors = subject.model.checkpoint.tensors
+    stored = {name: Constant.of(tensors[name]) for item in operations for name in item.stored}
+    values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
+    graph = Graph([step.node for step in steps], stored, [*values.values()], [], {})
+    plan = Plan(graph, steps, Constants(stored), Executor({}), folds=False)
+    readings = [_reading(step, item, lanes) for step, item in zip(steps, operations, strict=True)]
+    return Survey(plan, feeds, readings, values, plan, readings, recording=operations)
+
+
+def is_heavy(survey: Survey) -> bool:
+    """Whether it was recorded, and takes too many traps to count whole again and again."""
+    return sum(item.stalls.traps for item in survey.recording or ()) > _TRIAL
+
+
+def record_again(survey: Survey, engine: Deployment, feeds: Feeds) -> Sequence[Operation]:
+    """For a trial. Each operator gets the same traps every time, so one that is unchanged counts the same."""
+    trapping = sum(item.stalls.traps > _FEWEST for item in survey.recording or ())
+    return engine.record(feeds, Allowance(0, max(_TRIAL // max(trapping, 1), _FEWEST)))
+
+
+def _step(item: Operation, output: str, domain: str) -> Step:
+    reads = [*item.inputs, *(f"#{at}" for at in item.tiny_from), *item.stored]
+    proto = onnx.NodeProto(op_type=item.operator, domain=domain, input=reads, output=[output])
+    return Step(Node(item.layer, item.op, proto), frozenset(item.stored))
+
+
+def _reading(step: Step, item: Operation, lanes: int) -> Reading:
+    count = Count(item.stalls.ops, "hardware" if item.stalls.is_exact else "estimated")
+    work, effort = Work(item.load.flops, item.load.bytes), recorded_effort(item.load, lanes)
+    return Reading(step, count, item.flags, work, effort, item.shape, item.census, None)
