@@ -22,6 +22,7 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 class _Slot:
     name: str
     requires_grad: bool = field(default=False, compare=False)
+    axes: tuple[int, ...] = field(default=(), compare=False)  # from the outermost in memory, if not in order
     same_as: str | None = field(default=None, compare=False)  # an earlier slot that held this very tensor
 
 
@@ -44,9 +45,12 @@ class Arguments:
         return module(*_filled(self.args, tensors), **_filled(self.kwargs, tensors))
 
     def tensors(self, feeds: Feeds, training: bool) -> dict[str, Any]:
-        """What was one tensor is one again, since attention picks its kernel by that."""
+        """Laid out as they were, and what was one tensor is one again: torch picks kernels by both."""
         tensors = tensors_of(feeds)
         for slot in self._slots:
+            if slot.axes and len(slot.axes) == (tensor := tensors[slot.name]).dim():
+                laid_out = torch.empty_permuted(tensor.shape, slot.axes, dtype=tensor.dtype)
+                tensors[slot.name] = laid_out.copy_(tensor)
             tensors[slot.name].requires_grad_(training and slot.requires_grad)
             if slot.same_as and _is_same(feeds[slot.name], feeds[slot.same_as]):
                 tensors[slot.name] = tensors[slot.same_as]
@@ -77,7 +81,11 @@ def split(module: Any, example: Any, float_dtype: np.dtype) -> tuple[Arguments, 
         is_numpy_float = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
         feeds[name] = np.array(as_array(leaf), float_dtype if is_numpy_float else None, order="C")
         first = first_names.setdefault(id(leaf), name)
-        return _Slot(name, getattr(leaf, "requires_grad", False), None if first == name else first)
+        if isinstance(leaf, np.ndarray):
+            return _Slot(name)
+        in_order = leaf.is_contiguous() or 0 in leaf.stride()
+        axes = () if in_order else tuple(sorted(range(leaf.dim()), key=lambda axis: -leaf.stride(axis)))
+        return _Slot(name, leaf.requires_grad, axes, None if first == name else first)
 
     if isinstance(example, Mapping) and _takes_keywords(module, example):
         return Arguments((), _lifted(dict(example), "", lift)), feeds

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from layerlag.diagnose.engines.recording import Allowance, Operation, Stalls
+from layerlag.diagnose.engines.recording import Allowance, Load, Operation, Stalls
 from layerlag.diagnose.engines.torch.layers import Label
 from layerlag.diagnose.engines.torch.loads import LAYER_CYCLES, load
 from layerlag.diagnose.engines.torch.stalls import sampled, trapped
@@ -22,6 +23,8 @@ from layerlag.probes.arrays import as_array
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
     """It is also the observer of the run's layers, which name the operators."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, stored: Mapping[str, Any], inputs: Mapping[str, Any], allowance: Allowance) -> None:
         super().__init__()
@@ -60,10 +63,26 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return named
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if function.namespace in ("profiler", "prim"):
-            return function(*args, **(kwargs or {}))
+            return function(*args, **kwargs)
         with torch._C.DisableTorchFunction():  # or the layers would see this method's own calls
-            return self._record(function, args, kwargs or {})
+            if isinstance(function, torch._ops.HigherOrderOperator):
+                return self._record_whole(function, args, kwargs)
+            if _is_composite(function) and all(map(is_dense, tensors_in(args))):
+                with self:
+                    return function._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            return self._record(function, args, kwargs)
+
+    def _record_whole(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """For `cond` and the like, whose insides a dispatch mode can't enter."""
+        result, stalls, flags = trapped(function, args, kwargs, max(self._left, self._each))
+        self._left -= stalls.traps
+        stored = self._stored.of(filter(is_dense, tensors_in(args)))
+        self._seen.append(
+            Operation("", "", function.name(), stalls, flags, Load(), (), Census(), stored, (), ())
+        )
+        return result
 
     def _record(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         operator, read = function.overloadpacket.__name__, tensors_in([args, kwargs])
@@ -137,6 +156,15 @@ class _Names:
             if span.start < _span(item).stop and _span(item).start < span.stop
         )
         return tuple(dict.fromkeys(names))
+
+
+@cache
+def _is_composite(function: Any) -> bool:
+    """Whether it only calls other operators. Such a one gets this far in inference mode."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, function.name())
+    return torch._C._dispatch_has_kernel(function.name()) and (
+        has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+    )
 
 
 def _memory(tensor: Any) -> int:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,8 @@ def borrowing(module: Any, *others: Any, training: bool = False) -> Iterator[Sna
         if not training:
             for part in module.modules():
                 stack.callback(setattr, part, "training", getattr(part, "training", False))
-            module.eval()
+            with suppress(NotImplementedError):  # one from torch.export has its mode built in
+                module.eval()
         snapshot = Snapshot(module, *others)
         stack.callback(snapshot.restore)
         yield snapshot

@@ -1,5 +1,6 @@
 """A training step: the forward pass, the backward pass and the optimiser's update, as named layers."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,21 +26,25 @@ class Training:
     def step(self, forward: Callable[[Observer | None], Any], observer: Observer | None) -> Any:
         """Returns the result of the forward pass."""
         owners = _Owners(observer) if observer else None
-        result = forward(owners)
-        loss = _own_loss(result)
-        loss = sum(map(torch.sum, _differentiable(result))) if loss is None else loss
-        if not isinstance(loss, torch.Tensor):
-            raise LayerlagError(
-                "returns nothing that has a gradient, so it has no backward pass. "
-                "Return the loss, and leave some parameters unfrozen."
-            )
+        loss = _loss(result := forward(owners))
         if owners:
             owners.follow(loss)
         loss.backward()
         if self.optimizer:
             with _as_layer(observer, Label("optimizer", type(self.optimizer).__name__)):
-                self.optimizer.step()
+                self._update(forward)
         return result
+
+    def _update(self, forward: Callable[[None], Any]) -> None:
+        """L-BFGS must be able to evaluate the model again."""
+
+        def evaluate() -> Any:
+            self.optimizer.zero_grad()
+            (loss := _loss(forward(None))).backward()
+            return loss
+
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        self.optimizer.step(*([evaluate] if closure and closure.default is closure.empty else []))
 
     def state(self, module: Any) -> dict[str, Any]:
         """The optimiser's tensors, under the names that `Watcher` gives them."""
@@ -56,6 +61,15 @@ class Training:
         if _own_loss(result) is None:
             notes.append("The module returns no loss, so the sum of its outputs served as one.")
         return notes
+
+
+def _loss(result: Any) -> Any:
+    if not (outputs := _differentiable(result)):
+        raise LayerlagError(
+            "returns nothing that has a gradient, so it has no backward pass. "
+            "Return the loss, and leave some parameters unfrozen."
+        )
+    return sum(map(torch.sum, outputs)) if (loss := _own_loss(result)) is None else loss
 
 
 def _own_loss(result: Any) -> Any:

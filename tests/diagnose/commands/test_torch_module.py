@@ -114,7 +114,7 @@ def test_the_module_and_the_process_are_left_as_found():
         lambda x: (x, 2.0),
         lambda x: {"gain": 3, "image": x},
         lambda x: x.double().numpy(),
-        lambda x: x.to(memory_format=torch.channels_last).requires_grad_(),
+        lambda x: x.repeat_interleave(2, -1)[..., ::2].requires_grad_(),
     ],
     ids=["tuple", "dict", "array", "strided"],
 )

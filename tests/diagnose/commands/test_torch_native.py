@@ -69,6 +69,22 @@ def encoder():
     return module, (torch.randn(2, 32, 32),)
 
 
+def channels_last():
+    x = torch.randn(2, 16, 32, 32)
+    x[:, 0] *= 1e-39
+    return nn.BatchNorm2d(16), (x.contiguous(memory_format=torch.channels_last),)
+
+
+class Inferring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = decayed_linear()
+
+    @torch.inference_mode()
+    def forward(self, x):
+        return self.body(x)
+
+
 def branching(x):
     return x * 1e-30 if x.sum() > 0 else x
 
@@ -86,6 +102,8 @@ CASES = {
         "MultiheadAttention.output",
         "native_multi_head_attention",
     ),
+    "channels-last": (channels_last, "input", "batch_norm"),
+    "inference-mode": (lambda: (Inferring(), (torch.randn(8, 64),)), "body.0.weight", "addmm"),
     "branch": (lambda: (Apply(branching), (torch.full((64, 256), 1e-12),)), "x", "mul"),
     "bfloat16": (
         lambda: (Apply(lambda x: x * 0.3), (torch.full((64, 256), 1e-39).bfloat16(),)),
