@@ -48,16 +48,16 @@ class Export:
     def profile(self, timed: Iterable[tuple[Sequence[str], str, float]]) -> Profile:
         """From each kernel's names, type and seconds. One that does several layers has all their names."""
         seconds: defaultdict[str, float] = defaultdict(float)
-        fused, kernels = {}, []
-        for names, op_type, time in timed:
+        fused, kernels, owner = {}, [], None
+        for names, op_type, time in reversed([*timed]):  # a kernel of the engine's own serves the next one
             parts = [self.graph.nodes[at] for at in sorted({at for n in names for at in self._places(n)})]
             products = [node for node in parts if standard_op(node.proto) in operators.PRODUCTS]
-            owner = next((node.layer for node in (*products, *parts)), None)
+            owner = next((node.layer for node in (*products, *parts)), owner)
             kernels.append(EngineNode(names[0], op_type, time, owner))
             if owner is not None:
                 seconds[owner] += time
                 fused.update({node.layer: owner for node in parts})
-        return Profile(dict(seconds), {k: v for k, v in fused.items() if k not in seconds}, kernels)
+        return Profile(dict(seconds), {k: v for k, v in fused.items() if k not in seconds}, kernels[::-1])
 
     def _places(self, name: str) -> list[int]:
         """An engine names a kernel after a node, or after a value."""

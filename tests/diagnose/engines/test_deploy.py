@@ -129,6 +129,14 @@ def test_outputs_and_layer_times(engine, tmp_path):
     assert profile.seconds["conv"] > 0 and profile.seconds.get("relu", 0) == 0
 
 
+def test_a_kernel_that_openvino_makes_up_goes_to_its_layer(tmp_path):
+    require("openvino")
+    net = Net(normal(4, 1, 8)).add("gru", "GRU", normal(1, 48, 8), normal(1, 48, 16), hidden_size=16)
+    deployment = Deployment("openvino", FileSource(net.save(tmp_path)), None, timed=True)
+    kernels = deployment.call(time_model, net.feeds, False).profile.nodes
+    assert {kernel.layer for kernel in kernels if "GRU" in kernel.op_type} == {"gru"}
+
+
 def test_mxnet_times_its_layers(tmp_path):
     require("mxnet")
     deployment = Deployment("mxnet", FileSource(write_demo_pair(tmp_path)[0]), None, timed=True)
