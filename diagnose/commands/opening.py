@@ -62,6 +62,8 @@ def opening(
     if factory is None:
         with capturing(model, *given, None, training) as (source, samples):
             sent = _on(samples, options, trains)
+            if options.deployed:
+                source = replace(source, cure=f"{source.cure.removesuffix(')')}, deploy={options.deploy!r})")
             yield Opened(source, sent, options.files_read(), partial(save_module, model))
         return
     path = Path(model)

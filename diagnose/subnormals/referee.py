@@ -221,9 +221,9 @@ def _by_the_hardware(
         case = replace(case, survey=_with_trapped_products(case.survey))
     ours = case.survey.subnormal_ops
     total = max(real.total, ours) if real.capped and not options.flushed else real.total
-    notes = (
-        [f"{_sentence(real, engine)} Layer by layer there are {ours:,}."] if options.exact or total else []
-    )
+    # The simulation is of other kernels than a foreign engine's, and of no flushed run.
+    layers = "" if case.subject.is_foreign or options.flushed else f" Layer by layer there are {ours:,}."
+    notes = [_sentence(real, engine) + layers] if options.exact or total else []
     notes += _lane_notes(target) if notes else []
     case, foreign = _with_total(case, total), case.subject.is_foreign
     case = replace(case, survey=_as_estimates(case.survey)) if foreign else case

@@ -49,12 +49,15 @@ class _Request(Instance):
 
     def profile(self) -> Profile:
         kernels = self._request.get_compiled_model().get_runtime_model().get_ordered_ops()
-        parts = {op.friendly_name: op.rt_info["originalLayersNames"].astype(str).split(",") for op in kernels}
-        return self._export.profile(
-            ([item.node_name, *parts.get(item.node_name, [])], item.node_type, item.real_time.total_seconds())
-            for item in self._request.profiling_info
-            if item.status == item.Status.EXECUTED
-        )
+        seconds = {item.node_name: item.real_time.total_seconds() for item in self._request.profiling_info}
+        timed = []
+        for op in kernels:
+            kind, parts = (op.rt_info[key].astype(str) for key in ("layerType", "originalLayersNames"))
+            if kind not in ("Const", "Input", "Output"):
+                timed.append(
+                    ([op.friendly_name, *parts.split(",")], kind, seconds.get(op.friendly_name, 0.0))
+                )
+        return self._export.profile(timed)
 
 
 class _InEachMode(Instance):

@@ -134,7 +134,7 @@ def test_a_kernel_that_openvino_makes_up_goes_to_its_layer(tmp_path):
     net = Net(normal(4, 1, 8)).add("gru", "GRU", normal(1, 48, 8), normal(1, 48, 16), hidden_size=16)
     deployment = Deployment("openvino", FileSource(net.save(tmp_path)), None, timed=True)
     kernels = deployment.call(time_model, net.feeds, False).profile.nodes
-    assert {kernel.layer for kernel in kernels if "GRU" in kernel.op_type} == {"gru"}
+    assert {kernel.layer for kernel in kernels} == {"gru"}
 
 
 def test_mxnet_times_its_layers(tmp_path):
@@ -166,6 +166,20 @@ def test_clean_counts_and_proves_in_the_engine(tmp_path):
     assert summary.subnormal_ops_before == counted(model, inputs, "openvino").summary.subnormal_ops > 0
     assert summary.subnormal_ops_after == count_by_itself("openvino", tmp_path / "clean.onnx", inputs) == 0
     assert "In opencv, subnormal operations went from 0 to 0." in report.notes
+
+
+def test_a_module_is_judged_where_its_export_is_deployed():
+    require("torch"), require("openvino")
+    import torch
+
+    module = torch.nn.Sequential(*(torch.nn.Conv2d(16, 16, size, bias=False) for size in (1, 3)))
+    x = torch.from_numpy(normal(1, 16, 8, 8))
+    for weight in module.parameters():
+        weight.data *= 1e-20
+    with pytest.raises(
+        AssertionError, match=r"(?s)engine openvino.*clean\(module, inputs, deploy='openvino'\)"
+    ):
+        assert_fast(module, x, deploy="openvino")
 
 
 def test_compare_finds_no_difference_that_the_engine_does_not_pay_for(tmp_path):
