@@ -52,11 +52,12 @@ def opening(
     require_torch()
     from layerlag.diagnose.engines.torch.capture import capturing
     from layerlag.diagnose.engines.torch.saving import patch_weights, save_module
+    from layerlag.diagnose.engines.torch.source import ModuleSource
     from layerlag.diagnose.engines.torch.stored import stored_module
     from layerlag.diagnose.engines.torch.training import Training
 
     if trains:
-        _check_can_train(options)
+        _check_can_train(ModuleSource.engine, options)
     training = Training(options.optimizer) if trains else None
     given = options.inputs, options.shape, options.image
     if factory is None:
@@ -87,13 +88,9 @@ def _on(samples: Any, options: Options, trains: bool) -> Options:
     return replace(options, inputs=samples, shape=None, image=ImageOptions(), backward=trains, optimizer=None)
 
 
-def _check_can_train(options: Options) -> None:
+def _check_can_train(engine: str, options: Options) -> None:
     """An export has no backward pass, so only the module's own engine will do, and only under the trap."""
-    from layerlag.diagnose.engines.torch.source import ModuleSource
-
-    if options.export or set(options.all_engines) - {ModuleSource.engine}:
-        raise LayerlagError(
-            f"--backward runs only in {ModuleSource.engine}. Leave out --export and other engines."
-        )
+    if options.export or set(options.all_engines) - {engine}:
+        raise LayerlagError(f"--backward runs only in {engine}. Leave out --export and other engines.")
     if reason := obstacle():
         raise LayerlagError(f"--backward can't count here: {reason}. Run it on x86-64 Linux.")

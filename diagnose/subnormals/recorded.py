@@ -43,7 +43,7 @@ def recorded_survey(subject: Subject, feeds: Feeds, lanes: int, allowance: Allow
 
 
 def is_heavy(survey: Survey) -> bool:
-    """Whether it was recorded, and takes too many traps to count whole again and again."""
+    """Whether it takes too many traps to count whole again and again."""
     return sum(item.stalls.traps for item in survey.recording or ()) > _TRIAL
 
 

@@ -9,17 +9,20 @@ from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.engines.recording import Operation
 from layerlag.diagnose.execution.walk import SMALL
 from layerlag.diagnose.report.diagnosis import Cause
-from layerlag.diagnose.subnormals.recorded import record_again
-from layerlag.diagnose.subnormals.recounting import recounted_causes
+from layerlag.diagnose.subnormals.recorded import is_heavy, record_again
+from layerlag.diagnose.subnormals.recounting import cause_of, recounted_causes
 from layerlag.diagnose.subnormals.suspects import suspects
 from layerlag.diagnose.subnormals.worst_case import WorstCase
+from layerlag.kernels.census import count_small
 from layerlag.kernels.counting import holds_below
 from layerlag.kernels.floatbits import clamp
 
-_MOST_ORIGINS = 16
+_MOST_ORIGINS, _LEAST_SHARE = 16, 0.002
 
 # The layers from a cause to an operation.
 _Path = tuple[str, ...]
+# A tensor's name, and whether it is an input.
+_Suspect = tuple[str, bool]
 
 
 def recorded_causes(case: WorstCase) -> list[Cause]:
@@ -27,15 +30,52 @@ def recorded_causes(case: WorstCase) -> list[Cause]:
     if not ran.subnormal_ops:
         return []
     operations = cleaned = ran.recording or ()
-    tensors = suspects(ran.plan, ran.plan)
-    if tensors or any(holds_below(value, SMALL) for value in ran.feeds.values()):
+    tensors, inputs = suspects(ran.plan, ran.plan), [n for n, x in ran.feeds.items() if holds_below(x, SMALL)]
+    if tensors or inputs:
         feeds = {name: clamp(value, SMALL) for name, value in ran.feeds.items()}
         with suppress(CannotRun), case.deployed(thresholds=dict.fromkeys(tensors, SMALL)) as engine:
             cleaned = record_again(ran, engine, feeds)
     causes = _operator_causes(cleaned)
-    if sum(item.stalls.ops for item in cleaned) != ran.subnormal_ops:  # or cleaning changes nothing
+    if _layer_ops(cleaned).total() == ran.subnormal_ops:  # cleaning changes nothing
+        return causes
+    if is_heavy(ran):
+        everyone = [*((name, False) for name in tensors), *((name, True) for name in inputs)]
+        causes = _apportioned(case, everyone, _layer_ops(cleaned), causes)
+    else:
         causes = recounted_causes(case, causes)
     return [cause if cause.kind == "operator" else _followed(cause, operations) for cause in causes]
+
+
+def _apportioned(
+    case: WorstCase, everyone: Sequence[_Suspect], left: Counter[str], operators: Sequence[Cause]
+) -> list[Cause]:
+    """Where trials would take too many traps. What cleaning them all takes from a layer is shared among
+    the suspects that reach it, by how much of each has decayed.
+    """
+    ran, tensors = case.survey, case.subject.model.checkpoint.tensors
+    with case.deployed() as engine:
+        operations = record_again(ran, engine, ran.feeds)
+    before, blamed = _layer_ops(operations), defaultdict[_Suspect, float](float)
+    claims: defaultdict[str, dict[_Suspect, float]] = defaultdict(dict)
+    for name, is_input in everyone:
+        values = ran.feeds[name] if is_input else tensors[name].load()
+        decayed = count_small(values, SMALL) / values.size
+        for layer in _reached((name, is_input), operations)[0]:
+            claims[layer][name, is_input] = decayed
+    total = max(before.total(), 1)
+    for layer, removed in (before - left).items():
+        for suspect, claim in claims[layer].items():
+            blamed[suspect] += removed / total * claim / sum(claims[layer].values())
+    causes = [cause_of(case, suspect, share, None, []) for suspect, share in blamed.items()]
+    causes += [replace(cause, share=cause.share * min(left.total() / total, 1)) for cause in operators]
+    return sorted((cause for cause in causes if cause.share > _LEAST_SHARE), key=lambda cause: -cause.share)
+
+
+def _layer_ops(operations: Sequence[Operation]) -> Counter[str]:
+    ops: Counter[str] = Counter()
+    for item in operations:
+        ops[item.layer] += item.stalls.ops
+    return ops
 
 
 def _operator_causes(operations: Sequence[Operation]) -> list[Cause]:
@@ -71,18 +111,23 @@ def _operator_causes(operations: Sequence[Operation]) -> list[Cause]:
 
 
 def _followed(cause: Cause, operations: Sequence[Operation]) -> Cause:
-    """With the layers that its tiny values reach and stall."""
+    ops, paths = _reached((cause.tensor, cause.kind == "input"), operations)
+    layers = [layer for layer, _ in ops.most_common()]
+    return replace(cause, layers=layers, path=list(paths[layers[0]])) if layers else cause
+
+
+def _reached(suspect: _Suspect, operations: Sequence[Operation]) -> tuple[Counter[str], dict[str, _Path]]:
+    """The stalls in each layer that its tiny values reach, and their way there."""
+    (name, is_input), ops = suspect, Counter[str]()
     reached: dict[int, _Path] = {}
-    ops: Counter[str] = Counter()
     paths: dict[str, _Path] = {}
     for at, item in enumerate(operations):
         trails = [reached[earlier] for earlier in item.tiny_from if earlier in reached]
-        if trails or cause.tensor in (item.inputs if cause.kind == "input" else item.stored):
+        if trails or name in (item.inputs if is_input else item.stored):
             reached[at] = _extended(trails[0] if trails else (), item.layer)
             ops[item.layer] += item.stalls.ops
             paths.setdefault(item.layer, reached[at])
-    layers = [layer for layer, _ in (+ops).most_common()]
-    return replace(cause, layers=layers, path=list(paths[layers[0]])) if layers else cause
+    return +ops, paths
 
 
 def _extended(path: _Path, layer: str) -> _Path:

@@ -12,7 +12,6 @@ from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.walk import SMALL
 from layerlag.diagnose.report.diagnosis import Cause
-from layerlag.diagnose.subnormals.recorded import is_heavy, record_again
 from layerlag.diagnose.subnormals.suspects import decayed_channels, suspects
 from layerlag.diagnose.subnormals.worst_case import WorstCase
 from layerlag.kernels.census import exponent_histogram
@@ -39,7 +38,7 @@ def recounted_causes(case: WorstCase, simulated: Sequence[Cause]) -> list[Cause]
     while waiting:
         share, group = heapq.heappop(waiting)
         if len(group) == 1:
-            causes.append(_cause(case, group[0], -share, -share, []))
+            causes.append(cause_of(case, group[0], -share, -share, []))
         elif trials.may_go_on():
             halves = group[: len(group) // 2], group[len(group) // 2 :]
             guilty = [(-part, half) for half in halves if (part := trials.removed(half)) > _LEAST_SHARE]
@@ -48,7 +47,7 @@ def recounted_causes(case: WorstCase, simulated: Sequence[Cause]) -> list[Cause]
             if not guilty:  # they feed the same values, so only cleaning them together helps
                 needed = trials.without_the_idle(group, -share)
                 names = [name for name, _ in needed]
-                causes += [_cause(case, suspect, -share / len(needed), 0.0, names) for suspect in needed]
+                causes += [cause_of(case, suspect, -share / len(needed), 0.0, names) for suspect in needed]
     operators = [cause for cause in simulated if cause.kind == "operator"]
     total = sum(cause.share for cause in operators)
     if curable < 1 - _LEAST_SHARE:
@@ -83,17 +82,14 @@ class _Trials:
         with self._case.deployed(
             thresholds={name: SMALL for name, is_input in group if not is_input}
         ) as engine:
-            if is_heavy(self._case.survey):
-                stalls = [item.stalls for item in record_again(self._case.survey, engine, feeds)]
-                ops, traps = sum(item.ops for item in stalls), sum(item.traps for item in stalls)
-            else:
-                counted = engine.count(feeds, _MOST_TRAPS // 4, _MOST_TRAPS // 4)
-                ops, traps = counted.total, counted.total + counted.free
-        self._made, self._traps = self._made + 1, self._traps + traps
-        return ops
+            counted = engine.count(feeds, _MOST_TRAPS // 4, _MOST_TRAPS // 4)
+        self._made, self._traps = self._made + 1, self._traps + counted.total + counted.free
+        return counted.total
 
 
-def _cause(case: WorstCase, suspect: tuple[str, bool], share: float, alone: float, group: list[str]) -> Cause:
+def cause_of(
+    case: WorstCase, suspect: tuple[str, bool], share: float, alone: float | None, group: list[str]
+) -> Cause:
     (name, is_input), plan = suspect, case.survey.plan
     values = case.survey.feeds[name] if is_input else case.subject.model.checkpoint.tensors[name].load()
     axis, channels = decayed_channels(values, (1,) if is_input else (0, 1))

@@ -12,7 +12,7 @@ from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.inputs import Sample, Samples
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds
-from layerlag.diagnose.subnormals.recorded import recorded_survey
+from layerlag.diagnose.subnormals.recorded import is_heavy, recorded_survey
 from layerlag.diagnose.subnormals.survey import Survey, survey
 from layerlag.diagnose.subnormals.suspects import stores_below, suspects
 from layerlag.kernels.errors import LayerlagError
@@ -62,7 +62,8 @@ class WorstCase:
         """What was assumed about the model and its inputs, and what those inputs could not show."""
         notes = [*self.subject.model.notes, *self.samples.notes]
         if self.survey.recording is not None:
-            return notes
+            estimated = "The suspects were cleaned together, to save traps, so their shares are estimates."
+            return [*notes, estimated] if is_heavy(self.survey) and self.survey.subnormal_ops else notes
         if self.subject.records:
             notes.append(
                 f"This host can't trap, so the counts are simulated on an export. "

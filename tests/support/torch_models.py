@@ -6,7 +6,7 @@ from torch import nn
 from layerlag.probes import count_subnormal_ops
 from layerlag.probes.pools import one_thread
 
-DECAYED = [0, 1, 2, 3, 9]
+DECAYED = [*range(10), 13]
 
 
 class Block(nn.Module):

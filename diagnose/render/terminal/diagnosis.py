@@ -121,7 +121,7 @@ def _layer_row(layer: Layer, engine: str) -> list[str]:
     time = "" if layer.seconds is None else duration(layer.seconds)
     return [
         layer.name,
-        layer.op + "".join(f" ({name})" for name in [*layer.operators][:1] if name != layer.op.lower()),
+        next(iter(layer.operators), layer.op).strip("_"),
         f"{'~' * (layer.basis == 'estimated')}{layer.subnormal_ops:,}" if layer.subnormal_ops else "0",
         f"+{duration(layer.projected_seconds)}" if layer.subnormal_ops else "",
         "fused" if layer.fused_into else time,

@@ -49,7 +49,7 @@ def counts(module, inputs, **options):
 
 
 def saturated(activation):
-    return nn.Sequential(nn.Linear(64, 256), activation), (torch.randn(64, 64) * 120,)
+    return nn.Sequential(nn.Linear(64, 512), activation), (torch.randn(64, 64) * 120,)
 
 
 def decayed_linear(width=64):
@@ -91,7 +91,7 @@ def branching(x):
 
 # The module with its arguments, the first cause, and the operator that stalls the most.
 CASES = {
-    "gates": (lambda: (nn.LSTM(32, 32), (torch.randn(50, 4, 32) * 150,)), "LSTM.output", "rnn_layer"),
+    "gates": (lambda: (nn.LSTM(32, 64), (torch.randn(25, 16, 32) * 150,)), "LSTM.output", "rnn_layer"),
     "silu": (lambda: saturated(nn.SiLU()), "1.output", "silu"),
     "unpooling": (lambda: (Unpooling(), (image(),)), "down.weight", "convolution"),
     "quantised": (quantised, "1.output", "sigmoid"),
@@ -228,13 +228,15 @@ def few_traps(monkeypatch):
 
 def test_past_the_allowance_a_layer_is_sampled_and_says_so(few_traps):
     module, x = decayed_linear(128), torch.randn(32, 128)
+    module[0].bias.data[1] = 1e-9  # a suspect that is no cause
     ruling, causes = ruled(module, x)
     ran, real = ruling.case.survey, hardware_count(torch.no_grad()(lambda: module(x)))
     assert ran.subnormal_ops == pytest.approx(real, rel=0.2)
     assert sum(item.stalls.traps for item in ran.recording) < real / 2
     assert [item.count.basis for item in ran.affected] == ["estimated"]
     assert "Samples gave the count" in ruling.notes[-1]
-    assert [cause.tensor for cause in causes] == ["0.weight"]
+    assert (causes[0].tensor, causes[0].share) == ("0.weight", pytest.approx(1, abs=0.05))
+    assert "shares are estimates" in ruling.case.notes()[0]
 
 
 def test_an_operator_that_outlasts_the_traps_is_no_all_clear(few_traps):
