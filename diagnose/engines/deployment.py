@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from layerlag.diagnose.engines.flushed import THREADS, FlushedRun, run_by_recipe, run_on_a_new_thread
 from layerlag.diagnose.engines.protocol import Instance, Job
-from layerlag.diagnose.engines.recording import Allowance, Operation
+from layerlag.diagnose.engines.recording import Allowance, OperatorRun
 from layerlag.diagnose.engines.registry import call_in_engine, call_in_fresh_engine, load_engine
 from layerlag.diagnose.engines.runner import CpuRunner, copied
 from layerlag.diagnose.engines.worker import call_in_caller, current_worker
@@ -99,7 +99,7 @@ class Deployment(AbstractContextManager["Deployment"]):
     def count(self, feeds: Feeds, stalls: int, free: int) -> TrapCount:
         return self.call(_count, feeds, stalls, free)
 
-    def record(self, feeds: Feeds, allowance: Allowance) -> Sequence[Operation]:
+    def record(self, feeds: Feeds, allowance: Allowance) -> Sequence[OperatorRun]:
         return self.call(_record, feeds, allowance)
 
     def outputs(self, feeds: Feeds) -> list[Any]:
@@ -122,7 +122,7 @@ def _count(instance: Instance, feeds: Feeds, stalls: int, free: int) -> TrapCoun
     return CpuRunner.of(instance, feeds).count(stalls, free)
 
 
-def _record(instance: Instance, feeds: Feeds, allowance: Allowance) -> Sequence[Operation]:
+def _record(instance: Instance, feeds: Feeds, allowance: Allowance) -> Sequence[OperatorRun]:
     return instance.record(feeds, allowance)
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 
-from layerlag.diagnose.engines.recording import Allowance, Operation
+from layerlag.diagnose.engines.recording import Allowance, OperatorRun
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.network import Model
@@ -110,7 +110,7 @@ class Instance:
     def reset(self) -> None:
         """Undo what earlier runs did, in a model that keeps a state of its own. It is not timed."""
 
-    def record(self, feeds: Feeds, allowance: Allowance) -> Sequence[Operation]:
+    def record(self, feeds: Feeds, allowance: Allowance) -> Sequence[OperatorRun]:
         """One run under the trap, in an engine that `records`."""
         raise NotImplementedError
 

@@ -37,7 +37,7 @@ class Load(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Operation:
+class OperatorRun:
     layer: str
     op: str  # the layer's type
     operator: str

@@ -6,7 +6,7 @@ import onnx
 
 from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.protocol import CannotRun
-from layerlag.diagnose.engines.recording import Allowance, Operation
+from layerlag.diagnose.engines.recording import Allowance, OperatorRun
 from layerlag.diagnose.execution.constants import Constants
 from layerlag.diagnose.execution.executor import Executor
 from layerlag.diagnose.execution.plan import Plan
@@ -47,19 +47,19 @@ def is_heavy(survey: Survey) -> bool:
     return sum(item.stalls.traps for item in survey.recording or ()) > _TRIAL
 
 
-def record_again(survey: Survey, engine: Deployment, feeds: Feeds) -> Sequence[Operation]:
+def record_again(survey: Survey, engine: Deployment, feeds: Feeds) -> Sequence[OperatorRun]:
     """For a trial. Each operator gets the same traps every time, so one that is unchanged counts the same."""
     trapping = sum(item.stalls.traps > _FEWEST for item in survey.recording or ())
     return engine.record(feeds, Allowance(0, max(_TRIAL // max(trapping, 1), _FEWEST)))
 
 
-def _step(item: Operation, output: str, domain: str) -> Step:
+def _step(item: OperatorRun, output: str, domain: str) -> Step:
     reads = [*item.inputs, *(f"#{at}" for at in item.tiny_from), *item.stored]
     proto = onnx.NodeProto(op_type=item.operator, domain=domain, input=reads, output=[output])
     return Step(Node(item.layer, item.op, proto), frozenset(item.stored))
 
 
-def _reading(step: Step, item: Operation, lanes: int) -> Reading:
+def _reading(step: Step, item: OperatorRun, lanes: int) -> Reading:
     count = Count(item.stalls.ops, "hardware" if item.stalls.is_exact else "estimated")
     work, effort = Work(item.load.flops, item.load.bytes), recorded_effort(item.load, lanes)
     return Reading(step, count, item.flags, work, effort, item.shape, item.census, None)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from layerlag.diagnose.engines.protocol import CannotRun
-from layerlag.diagnose.engines.recording import Operation
+from layerlag.diagnose.engines.recording import OperatorRun
 from layerlag.diagnose.execution.walk import SMALL
 from layerlag.diagnose.report.diagnosis import Cause
 from layerlag.diagnose.subnormals.recorded import is_heavy, record_again
@@ -71,14 +71,14 @@ def _apportioned(
     return sorted((cause for cause in causes if cause.share > _LEAST_SHARE), key=lambda cause: -cause.share)
 
 
-def _layer_ops(operations: Sequence[Operation]) -> Counter[str]:
+def _layer_ops(operations: Sequence[OperatorRun]) -> Counter[str]:
     ops: Counter[str] = Counter()
     for item in operations:
         ops[item.layer] += item.stalls.ops
     return ops
 
 
-def _operator_causes(operations: Sequence[Operation]) -> list[Cause]:
+def _operator_causes(operations: Sequence[OperatorRun]) -> list[Cause]:
     """Each stall goes to the layers that first made the tiny values that it meets, or else to its own."""
     origins: list[dict[str, _Path]] = []
     blamed: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -110,13 +110,13 @@ def _operator_causes(operations: Sequence[Operation]) -> list[Cause]:
     return sorted(causes, key=lambda cause: -cause.share)
 
 
-def _followed(cause: Cause, operations: Sequence[Operation]) -> Cause:
+def _followed(cause: Cause, operations: Sequence[OperatorRun]) -> Cause:
     ops, paths = _reached((cause.tensor, cause.kind == "input"), operations)
     layers = [layer for layer, _ in ops.most_common()]
     return replace(cause, layers=layers, path=list(paths[layers[0]])) if layers else cause
 
 
-def _reached(suspect: _Suspect, operations: Sequence[Operation]) -> tuple[Counter[str], dict[str, _Path]]:
+def _reached(suspect: _Suspect, operations: Sequence[OperatorRun]) -> tuple[Counter[str], dict[str, _Path]]:
     """The stalls in each layer that its tiny values reach, and their way there."""
     (name, is_input), ops = suspect, Counter[str]()
     reached: dict[int, _Path] = {}

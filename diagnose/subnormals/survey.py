@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from layerlag.diagnose.engines.recording import Operation
+from layerlag.diagnose.engines.recording import OperatorRun
 from layerlag.diagnose.execution.constants import Thresholds
 from layerlag.diagnose.execution.optimised import as_optimised, wiring
 from layerlag.diagnose.execution.plan import Plan, make_plan, without
@@ -56,7 +56,7 @@ class Survey:
     engine_plan: Plan
     counted: Sequence[Counted]  # the steps of `engine_plan`
     unplaced: int = 0  # the stalls of the whole model that no step accounts for
-    recording: Sequence[Operation] | None = None  # where the steps are an engine's own, and from no graph
+    recording: Sequence[OperatorRun] | None = None  # where the steps are an engine's own, and from no graph
 
     @cached_property
     def subnormal_ops(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from layerlag.diagnose.engines.protocol import CannotRun, Instance, Job, Profile
-from layerlag.diagnose.engines.recording import Allowance, Operation
+from layerlag.diagnose.engines.recording import Allowance, OperatorRun
 from layerlag.diagnose.engines.torch.holdings import Snapshot
 from layerlag.diagnose.engines.torch.layers import Label, Observer
 from layerlag.diagnose.engines.torch.live import LIVE, LiveModule, summarise
@@ -56,7 +56,7 @@ class _ModuleInstance(Instance):
     def profile(self) -> Profile:
         return Profile({name: statistics.median(runs) for name, runs in self._seconds.items()})
 
-    def record(self, feeds: Feeds, allowance: Allowance) -> list[Operation]:
+    def record(self, feeds: Feeds, allowance: Allowance) -> list[OperatorRun]:
         self.reset()
         tensors = self._tensors(feeds)
         with Recorder(self._stored, tensors, allowance) as recorder:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from layerlag.diagnose.engines.recording import Allowance, Load, Operation, Stalls
+from layerlag.diagnose.engines.recording import Allowance, Load, OperatorRun, Stalls
 from layerlag.diagnose.engines.torch.layers import Label
 from layerlag.diagnose.engines.torch.loads import LAYER_CYCLES, load
 from layerlag.diagnose.engines.torch.stalls import sampled, trapped
@@ -30,7 +30,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self._stored, self._inputs = _Names(stored), _Names(inputs)
         self._left, self._each = allowance
-        self._seen: list[Operation] = []
+        self._seen: list[OperatorRun] = []
         self._begun = 0
         # For a block of memory, the operations that wrote tiny values into it.
         self._tiny: dict[int, list[int]] = {}
@@ -52,7 +52,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 item, layer=label.layer, op=label.op, load=item.load._replace(cycles=cycles)
             )
 
-    def operations(self) -> list[Operation]:
+    def operations(self) -> list[OperatorRun]:
         """One from no layer, such as the sum of two gradients, joins the layer before it."""
         last = next((item for item in self._seen if item.layer), None)
         label = Label(last.layer, last.op) if last else Label("forward", "forward")
@@ -80,7 +80,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._left -= stalls.traps
         stored = self._stored.of(filter(is_dense, tensors_in(args)))
         self._seen.append(
-            Operation("", "", function.name(), stalls, flags, Load(), (), Census(), stored, (), ())
+            OperatorRun("", "", function.name(), stalls, flags, Load(), (), Census(), stored, (), ())
         )
         return result
 
@@ -103,7 +103,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if written or is_blank:
             self._note_written([*filter(is_dense, outputs)], tiny)
         self._seen.append(
-            Operation(
+            OperatorRun(
                 layer="",
                 op="",
                 operator=operator,
