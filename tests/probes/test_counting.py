@@ -1,8 +1,6 @@
 import ctypes
 import doctest
-import shutil
 import signal
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +15,7 @@ from layerlag.probes import count_subnormal_ops, flush_to_zero
 from layerlag.probes.trap.tally import obstacle
 
 from support.extras import require
+from support.programs import assembled
 from support.real_models import MODELS, real_model
 from support.scripts import run_script
 
@@ -97,17 +96,12 @@ ENCODINGS = [
 
 @pytest.fixture(scope="module")
 def instructions(tmp_path_factory):
-    if not shutil.which("cc"):
-        pytest.skip("there is no C compiler")
-    lines = ['.section .note.GNU-stack,"",@progbits', ".text"]
+    lines = []
     for index, (instruction, isa, _, _) in enumerate(ENCODINGS):
         move, r = {"sse2": ("movups", "xmm"), "avx2": ("vmovups", "ymm"), "avx512": ("vmovups", "zmm")}[isa]
         loads = [f"{move} (%rdi), %{r}9", f"{move} (%rdi), %{r}1", f"{move} (%rsi), %{r}2"]
         lines += [f".globl run{index}", f"run{index}:", *loads, instruction, "ret"]
-    folder = tmp_path_factory.mktemp("instructions")
-    (folder / "run.s").write_text("\n".join(lines) + "\n")
-    subprocess.run(["cc", "-shared", "run.s", "-o", "run.so"], cwd=folder, check=True)
-    return ctypes.CDLL(str(folder / "run.so"))
+    return ctypes.CDLL(assembled(tmp_path_factory.mktemp("instructions"), lines))
 
 
 @needs_traps

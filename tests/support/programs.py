@@ -50,3 +50,13 @@ def compiled(path, source, *flags):
 
 def program(path, body, *flags, before=""):
     return compiled(path, f"{before}\nint main(int count, char **words) {{ {body} }}", *flags)
+
+
+def assembled(folder, lines):
+    """The path of a shared library of these lines, which begin in the text section."""
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+    source = ['.section .note.GNU-stack,"",@progbits', ".text", *lines]
+    (folder / "run.s").write_text("\n".join(source) + "\n")
+    subprocess.run(["cc", "-shared", "run.s", "-o", "run.so"], cwd=folder, check=True)
+    return str(folder / "run.so")

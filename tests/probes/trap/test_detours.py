@@ -1,14 +1,13 @@
 """A trapped instruction runs away from its place, and the code around it must not notice."""
 
 import ctypes
-import shutil
-import subprocess
 
 import pytest
 
 from layerlag.probes import count_subnormal_ops
 from layerlag.probes.trap.tally import obstacle
 
+from support.programs import assembled
 from support.scripts import run_script
 
 pytestmark = pytest.mark.skipif(obstacle() is not None, reason=str(obstacle()))
@@ -36,9 +35,7 @@ MANY = ".rept 20001; movd %eax, %xmm0; mulss %xmm1, %xmm0; .endr; movd %xmm0, %e
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    if not shutil.which("cc"):
-        pytest.skip("there is no C compiler")
-    lines = ['.section .note.GNU-stack,"",@progbits', '.section .tbss,"awT",@nobits', "own: .zero 4"]
+    lines = ['.section .tbss,"awT",@nobits', "own: .zero 4"]
     lines += [".data", "two: .float 2", ".text"]
     for name, (body, *_) in {**BODIES, "many": (MANY,)}.items():
         lines += [
@@ -47,10 +44,7 @@ def library(tmp_path_factory):
             body,
             "ret",
         ]
-    folder = tmp_path_factory.mktemp("detours")
-    (folder / "run.s").write_text("\n".join(lines) + "\n")
-    subprocess.run(["cc", "-shared", "run.s", "-o", "run.so"], cwd=folder, check=True)
-    return str(folder / "run.so")
+    return assembled(tmp_path_factory.mktemp("detours"), lines)
 
 
 @pytest.mark.parametrize("name", BODIES)

@@ -1,8 +1,6 @@
 """The trap's verdict on single instructions that really run, against what was timed on Skylake."""
 
 import ctypes
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -10,6 +8,7 @@ import pytest
 from layerlag.kernels.isa import available_isas
 from layerlag.probes.trap.tally import Tally, obstacle
 
+from support.programs import assembled
 from support.skylake import INSTRUCTIONS
 
 pytestmark = pytest.mark.skipif(obstacle() is not None, reason=str(obstacle()))
@@ -37,17 +36,12 @@ CASES = [(operation, *form) for operation, forms in FORMS.items() for form in fo
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    if not shutil.which("cc"):
-        pytest.skip("there is no C compiler")
-    lines = ['.section .note.GNU-stack,"",@progbits', ".text"]
+    lines = []
     for _, instruction, isa, _ in CASES:
         move, r = {"sse2": ("movups", "xmm"), "avx2": ("vmovups", "ymm"), "avx512": ("vmovups", "zmm")}[isa]
         loads = [f"{move} (%rdi), %{r}0", f"{move} (%rsi), %{r}9", f"{move} (%rdx), %{r}2"]
         lines += [f'.globl "{instruction}"', f'"{instruction}":', *loads, instruction, "ret"]
-    folder = tmp_path_factory.mktemp("instructions")
-    (folder / "run.s").write_text("\n".join(lines) + "\n")
-    subprocess.run(["cc", "-shared", "run.s", "-o", "run.so"], cwd=folder, check=True)
-    return ctypes.CDLL(str(folder / "run.so"))
+    return ctypes.CDLL(assembled(tmp_path_factory.mktemp("instructions"), lines))
 
 
 def reading(function, *operands):
