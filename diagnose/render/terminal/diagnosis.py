@@ -42,7 +42,7 @@ def print_verdict(console: Console, report: Diagnosis) -> None:
     facts = table("", "", headed=False)
     inputs = report.inputs
     source = "synthetic" if inputs.synthetic else inputs.shown
-    source += f", the worst of {len(inputs.sources)}" if len(inputs.sources) > 1 else ""
+    source += f", the worst of {len(inputs.sources)}" if inputs.sources[1:] and not report.steps else ""
     shapes = ", ".join("×".join(map(str, shape)) or "scalar" for shape in inputs.shapes.values())
     facts.add_row(plain("input", "dim"), plain(f"{source} ({shapes})"))
     if summary.subnormal_ops:

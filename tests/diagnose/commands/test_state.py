@@ -12,7 +12,7 @@ from layerlag.diagnose.formats.source import FileSource
 from layerlag.probes import count_subnormal_ops
 from layerlag.probes.machine import host_machine
 
-from support.cli import layerlag_json
+from support.cli import layerlag, layerlag_json
 from support.extras import require
 from support.nets import Net
 from support.networks import host_target, session
@@ -119,3 +119,13 @@ def test_a_modules_output_is_fed_back_by_its_place():
 def test_silero_vad_with_its_state():
     report = assert_fast(real_model("onnx-silero-vad"), state="stateN=state", steps=50)
     assert (len(report.steps), report.skipped) == (50, [])
+
+
+def test_the_steps_that_were_surveyed_are_not_given_as_all_of_them(gru, tmp_path):
+    page = tmp_path / "report.html"
+    done = layerlag(
+        "diagnose", gru[0], "--input", gru[1], "--state", FED_BACK, "--steps", STEPS, "--html", page
+    )
+    for text in (" ".join(done.stdout.split()), page.read_text()):
+        assert "of inputs.npz" in text
+        assert "the worst of" not in text
