@@ -1,10 +1,12 @@
 """Paired timing: arms run in rotated rounds beside an identical-work control, and ratios get an interval."""
 
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 # Does the work once and returns the seconds that it took, so that a device can use its own clock.
 Arm = Callable[[], float]
@@ -14,6 +16,10 @@ CONFIDENCE = 0.95
 RESOLUTION = 0.03
 _SHORTEST_SAMPLE = 2e-4
 _MOST_REPEATS = 200
+# The fewest whose range holds the median with 95% confidence.
+_FEWEST_ROUNDS = 6
+# A smaller gain can't be told from none, given the resolution on both sides.
+LEAST_GAIN = 1.07
 
 
 @dataclass(frozen=True)
@@ -28,10 +34,14 @@ class Ratio:
     def measurable(self) -> bool:
         return not self.low <= 1 <= self.high
 
+    def decides(self, least: float = LEAST_GAIN) -> bool:
+        """Whether it shows a gain, or rules out one of `least`."""
+        return self.low > 1 or self.high < least
+
 
 @dataclass(frozen=True)
 class Timings:
-    """Seconds for each arm in each round. `control` is the first arm, timed a second time."""
+    """Seconds for each arm in each round. `control`, unless empty, is the first arm timed a second time."""
 
     samples: Mapping[str, Sequence[float]]
     control: Sequence[float]
@@ -46,41 +56,95 @@ class Timings:
         """The time of `numerator` over that of `denominator`."""
         ratios = _ratios(self.samples[numerator], self.samples[denominator])
         low, high = median_interval(ratios)
-        drift = statistics.median(_ratios(self.control, next(iter(self.samples.values()))))
+        first = next(iter(self.samples.values()))
+        drift = statistics.median(_ratios(self.control, first)) if self.control else 1.0
         slack = max(drift, 1 / drift, 1 + RESOLUTION)
         return Ratio(statistics.median(ratios), low / slack, high * slack)
 
 
 def stopwatch(work: Callable[[], object]) -> Arm:
+    """By the wall clock, for work that uses other threads or a device."""
+    return _arm(work, time.perf_counter)
+
+
+def cpu_stopwatch(work: Callable[[], object]) -> Arm:
+    """For work that stays on the calling thread. Time spent waiting for a CPU is left out."""
+    return _arm(work, cpu_clock())
+
+
+@cache
+def cpu_clock() -> Callable[[], float]:
+    """Some sandboxes advance the thread's clock only on scheduler ticks, which is too coarse for a layer."""
+    readings = {time.thread_time() for _ in range(1000)}
+    return time.thread_time if len(readings) > 20 else time.perf_counter
+
+
+def time_paired(
+    arms: Mapping[str, Arm], *, budget: float = 0.25, min_rounds: int = _FEWEST_ROUNDS, max_rounds: int = 40
+) -> Timings:
+    """Warm each arm up, then time rounds until they have taken `budget` seconds."""
+    for samples, spent in _rounds([*arms.values(), next(iter(arms.values()))], warm=len(arms)):
+        if len(samples[0]) >= min_rounds and (spent >= budget or len(samples[0]) >= max_rounds):
+            break
+    return Timings(dict(zip(arms, samples[:-1], strict=True)), samples[-1])
+
+
+def time_until_decided(
+    before: Arm,
+    after: Arm,
+    *,
+    least: float = LEAST_GAIN,
+    budget: float = 0.0,
+    most_seconds: float = 2.0,
+    max_rounds: int = 200,
+) -> Timings:
+    """Rounds of the arms "before" and "after", until the ratio of the first to the second `decides`.
+
+    They go on for at least `budget` seconds, for a closer figure. Past `most_seconds` or `max_rounds`
+    the ratio may be undecided. The two take turns to go first, so there is no control to pay for.
+    """
+    look = _FEWEST_ROUNDS // 2
+    for samples, spent in _rounds([before, after], warm=2):
+        timings, rounds = Timings({"before": samples[0], "after": samples[1]}, ()), len(samples[0])
+        if rounds >= max_rounds or (rounds >= _FEWEST_ROUNDS and spent >= most_seconds):
+            break
+        if rounds >= look:
+            look += max(_FEWEST_ROUNDS // 2, rounds // 2)  # each look is a chance of a false decision
+            ratio = timings.ratio("before", "after")
+            # Giving up claims nothing, so it may take fewer rounds than a gain.
+            ruled_out = ratio.high < least and (rounds >= _FEWEST_ROUNDS or not ratio.measurable)
+            if (ruled_out or (rounds >= _FEWEST_ROUNDS and _is_clear_gain(ratio))) and spent >= budget:
+                break
+    return timings
+
+
+def _is_clear_gain(ratio: Ratio) -> bool:
+    """Stopping as soon as the interval passed 1 would favour lucky rounds, so it must hold half the gain."""
+    return ratio.low > 1 and (ratio.low * (1 + RESOLUTION)) ** 2 >= ratio.value
+
+
+def _arm(work: Callable[[], object], clock: Callable[[], float]) -> Arm:
     def arm() -> float:
-        start = time.perf_counter()
+        start = clock()
         work()
-        return time.perf_counter() - start
+        return clock() - start
 
     return arm
 
 
-def time_paired(
-    arms: Mapping[str, Arm], *, budget: float = 0.25, min_rounds: int = 6, max_rounds: int = 40
-) -> Timings:
-    """Warm each arm up, then time rounds until they have taken `budget` seconds.
-
-    Six rounds are the fewest whose range holds the median with 95% confidence.
-    """
-    order = [*arms.values(), next(iter(arms.values()))]
-    quickest = min(arm() for arm in arms.values())
+def _rounds(arms: Sequence[Arm], warm: int) -> Iterator[tuple[list[list[float]], float]]:
+    """After each round, every arm's samples and the seconds spent. The first `warm` arms are warmed up."""
+    quickest = min(arm() for arm in arms[:warm])
     repeats = min(math.ceil(_SHORTEST_SAMPLE / max(quickest, 1e-9)), _MOST_REPEATS)
-    samples: list[list[float]] = [[] for _ in order]
+    samples: list[list[float]] = [[] for _ in arms]
     spent = 0.0
-    for round_index in range(max(min_rounds, max_rounds)):
-        if round_index >= min_rounds and spent >= budget:
-            break
-        for position in range(len(order)):
-            index = (position + round_index) % len(order)
-            seconds = sum(order[index]() for _ in range(repeats))
+    for first in itertools.count():
+        for position in range(len(arms)):
+            index = (first + position) % len(arms)
+            seconds = sum(arms[index]() for _ in range(repeats))
             samples[index].append(seconds / repeats)
             spent += seconds
-    return Timings(dict(zip(arms, samples[:-1], strict=True)), samples[-1])
+        yield samples, spent
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float]:

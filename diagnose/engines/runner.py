@@ -1,6 +1,5 @@
 """Anything that computes on the calling thread: timed, flagged and counted, in a floating-point mode."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
@@ -11,6 +10,7 @@ from layerlag.diagnose.engines.protocol import Instance
 from layerlag.diagnose.model.values import Feeds
 from layerlag.kernels.fpmode import Flags, Flush, flags_raised_by, flush_mode
 from layerlag.probes.arrays import as_array
+from layerlag.probes.timing import cpu_clock
 from layerlag.probes.trap.tally import Tally, TrapCount, obstacle
 
 
@@ -32,10 +32,11 @@ class CpuRunner:
     def run(self) -> float:
         self._outputs = []  # or two sets of them would be held
         self._reset()
+        clock = cpu_clock()
         with flush_mode(self._mode):
-            start = time.perf_counter()
+            start = clock()
             self._outputs = self._compute()
-            return time.perf_counter() - start
+            return clock() - start
 
     def outputs(self) -> list[Any]:
         return _arrays(self._outputs)

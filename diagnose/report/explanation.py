@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Bound = Literal["compute", "memory", "overhead"]
+OverheadKind = Literal["casts", "reorders", "other", "dispatch"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,3 +88,66 @@ class Explanation:
     threads: list[ThreadTiming] = field(default_factory=list)
     buffers: BufferCost | None = None
     busy: bool = False  # other work kept taking the CPU away
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeShare:
+    """The layers of one block, or of one operator type."""
+
+    name: str
+    seconds: float
+    share: float  # of the layers and the overhead together
+    layers: int
+    flops: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Laggard:
+    """A layer that takes longer than its bound."""
+
+    layer: str
+    op: str
+    seconds: float
+    bound: Bound
+    efficiency: float
+    lost_seconds: float  # `seconds`, less the least time that the machine's peaks allow
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overhead:
+    """Time that is in no layer. Dispatch is what remains of the model's time after all that was timed."""
+
+    kind: OverheadKind
+    seconds: float
+    share: float
+    nodes: int  # that the engine inserted; 0 for dispatch
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddingWaste:
+    """Counted from the input that marks the padding."""
+
+    input: str
+    positions: int
+    padded: int
+    projected_seconds: float  # the padded positions' share of the model's time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Breakdown:
+    """Where the time goes in the verdict's engine. Every list has the largest first."""
+
+    engine: str
+    seconds: float  # the whole model, without the profiler
+    profiled_seconds: float  # the sum of what the profiler gave, before any correction
+    # "rescaled" where the profile was too far from `seconds`, and layer times were fitted to that.
+    basis: Literal["measured", "rescaled"] = "measured"
+    blocks: list[TimeShare] = field(default_factory=list)  # empty where the model has no parts
+    blocks_from: Literal["names", "structure"] = "names"
+    operators: list[TimeShare] = field(default_factory=list)
+    overhead: list[Overhead] = field(default_factory=list)
+    laggards: list[Laggard] = field(default_factory=list)  # at most three
+    padding: PaddingWaste | None = None
+    efficiency: float | None = None  # the least time that the machine's peaks allow, over `seconds`
+    at_limit: bool = False  # whether the model is as fast as it will get, in this precision on one thread
+    conclusion: str = ""  # one sentence

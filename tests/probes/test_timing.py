@@ -6,7 +6,7 @@ import random
 import pytest
 
 from layerlag.probes import timing
-from layerlag.probes.timing import Timings, median_interval, stopwatch, time_paired
+from layerlag.probes.timing import Timings, median_interval, stopwatch, time_paired, time_until_decided
 
 
 def noisy(seconds, rng):
@@ -80,3 +80,41 @@ def test_the_stopwatch_times_only_the_work(monkeypatch):
     now = [10.0]
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
     assert stopwatch(lambda: now.__setitem__(0, 12.5))() == 2.5
+
+
+def decided(before, after, **limits):
+    timings = time_until_decided(before, after, **limits)
+    return timings.ratio("before", "after"), len(timings.samples["after"])
+
+
+@pytest.mark.parametrize(("after", "rounds", "gains"), [(0.5, 6, True), (1.0, 3, False), (2.0, 6, False)])
+def test_a_plain_case_takes_the_fewest_rounds(after, rounds, gains):
+    ratio, taken = decided(lambda: 1e-3, lambda: after * 1e-3)
+    assert (taken, ratio.decides(), ratio.low > 1) == (rounds, True, gains)
+
+
+def test_rounds_are_added_until_a_gain_shows_through_noise():
+    rng = random.Random(0)
+    results = [decided(noisy(1.25e-3, rng), noisy(1e-3, rng)) for _ in range(100)]
+    assert sum(ratio.low > 1 for ratio, _ in results) >= 99
+    assert max(rounds for _, rounds in results) > 12
+
+
+def test_looking_again_and_again_seldom_finds_a_gain_in_equal_work():
+    rng = random.Random(0)
+    assert sum(decided(noisy(1e-3, rng), noisy(1e-3, rng))[0].low > 1 for _ in range(300)) <= 3
+
+
+def test_a_ratio_is_left_undecided_when_the_time_is_up():
+    swings = itertools.cycle([0.05, 0.2])
+    ratio, rounds = decided(lambda: 0.1, lambda: next(swings), most_seconds=2.0)
+    assert (rounds, ratio.decides()) == (9, False)
+
+
+def test_a_budget_buys_rounds_beyond_the_decision():
+    assert decided(lambda: 2e-3, lambda: 1e-3, budget=0.05)[1] >= 17
+
+
+def test_the_cpu_stopwatch_reads_the_threads_clock(monkeypatch):
+    monkeypatch.setattr(timing, "cpu_clock", lambda: iter([1.0, 1.5]).__next__)
+    assert timing.cpu_stopwatch(lambda: None)() == 0.5
