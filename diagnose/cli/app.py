@@ -11,11 +11,23 @@ from typing import Annotated, NoReturn
 import typer
 
 from layerlag.diagnose.base.wording import printable
+from layerlag.diagnose.cli.flags import SectionedCommand, with_groups
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.text import ESCAPE
 
 # Each is a module here with a function `command`.
-VERBS = ("demo", "scan", "diagnose", "compare", "clean", "run", "replay", "machine", "bench", "report")
+VERBS = {
+    "diagnose": "Name the slow layers, their causes and the fixes.",
+    "clean": "Write a copy without the values that slow it, and prove it.",
+    "compare": "Show what sets a slow checkpoint apart from a fast one.",
+    "scan": "Count the subnormals that files store, without running them.",
+    "run": "Count the subnormal operations of any program.",
+    "report": "Show a saved report again, or convert it.",
+    "demo": "Compare, diagnose and clean a generated pair of models.",
+    "replay": "Run one convolution as it is, flushed and clamped.",
+    "machine": "Measure this CPU's peaks, and what subnormals cost on it.",
+    "bench": "Measure the kernels against their baselines, and tune them.",
+}
 
 
 class _Interrupted(BaseException):
@@ -29,7 +41,7 @@ def main() -> None:
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, _interrupt)
     try:
-        _build_app(sys.argv[1:2])(prog_name="layerlag")
+        _build_app([word for word in sys.argv[1:] if word != "--"][:1])(prog_name="layerlag")
     except _Interrupted as interruption:
         print("Interrupted before the work was finished.", file=sys.stderr)
         sys.exit(128 + interruption.args[0])
@@ -48,17 +60,19 @@ def _interrupt(number: int, _frame: object) -> NoReturn:
     raise _Interrupted(number)
 
 
-def _build_app(first_argument: list[str]) -> typer.Typer:
+def _build_app(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
+        rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_layerlag)
     # Importing only the verb that was asked for keeps the others' libraries out of its start-up.
-    for verb in [verb for verb in VERBS if verb in first_argument] or VERBS:
-        app.command(verb)(import_module(f"{__package__}.{verb}").command)
+    for verb, summary in VERBS.items():
+        command = import_module(f"{__package__}.{verb}").command if verb in arguments else lambda: None
+        app.command(verb, cls=SectionedCommand, help=summary, short_help=summary)(with_groups(command))
     return app
 
 
@@ -75,7 +89,7 @@ def _layerlag(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Find the layers that make a checkpoint slow on a CPU, the tensors that cause it, and the fix."""
+    """Find what makes a model slow on a CPU, and write one that is proven the same and faster."""
 
 
 def _fail(message: str) -> NoReturn:

@@ -10,13 +10,9 @@ from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.bench.layers import parse_layer
 from layerlag.diagnose.bench.suites import SUITES
 from layerlag.diagnose.cli.destination import check_destinations, write_whole
-from layerlag.diagnose.cli.input_options import GraphOption, ShapeOption
+from layerlag.diagnose.cli.model_flags import GraphOption, ShapeOption
 from layerlag.diagnose.cli.output import (
-    AllOption,
-    HtmlOption,
-    JsonOption,
     Output,
-    TraceOption,
     showing_progress,
 )
 from layerlag.diagnose.commands.bench import bench
@@ -49,15 +45,11 @@ def command(
     export_tuning: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Afterwards, write the cached tunings.")
     ] = None,
-    as_json: JsonOption = False,
-    everything: AllOption = False,
-    html: HtmlOption = None,
-    trace: TraceOption = None,
+    *,
+    output: Output,
 ) -> None:
-    """Measure the convolution kernels and the census against their baselines, and tune GPU kernels."""
     if (shape or graph) and not model:
         raise LayerlagError("--shape and --graph describe a model. Add --model MODEL, or use --layer.")
-    output = Output(as_json, everything, html, trace)
     output.check(model, graph, export_tuning, *merge_tuning or [])
     if export_tuning:
         check_destinations({"--export-tuning": export_tuning}, filter(None, [model, graph]))

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from layerlag.diagnose.cli import output as out
-from layerlag.diagnose.cli import run_options as run
+from layerlag.diagnose.cli.model_flags import TargetOption
+from layerlag.diagnose.cli.output import Output, showing_progress
 from layerlag.diagnose.commands.demo import demo
 from layerlag.diagnose.report.targets import DEFAULT_TARGET
 
@@ -15,15 +15,11 @@ def command(
     keep: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the two models in this folder.")
     ] = None,
-    target: run.TargetOption = DEFAULT_TARGET,
-    as_json: out.JsonOption = False,
-    everything: out.AllOption = False,
-    html: out.HtmlOption = None,
-    trace: out.TraceOption = None,
+    target: TargetOption = DEFAULT_TARGET,
+    *,
+    output: Output,
 ) -> None:
-    """Compare, diagnose and clean a generated pair of models."""
-    output = out.Output(as_json, everything, html, trace)
     output.check(target)
-    with out.showing_progress():
+    with showing_progress():
         report = demo(keep, target)
     output.emit(report)

@@ -7,11 +7,7 @@ import typer
 
 from layerlag.diagnose.cli.destination import write_whole
 from layerlag.diagnose.cli.output import (
-    AllOption,
-    HtmlOption,
-    JsonOption,
     Output,
-    TraceOption,
     showing_progress,
 )
 from layerlag.diagnose.commands.machine import machine
@@ -22,13 +18,9 @@ def command(
         Path | None, typer.Option(metavar="FILE", help="Write a profile for --target on another machine.")
     ] = None,
     refresh: Annotated[bool, typer.Option("--refresh", help="Measure again, ignoring the cache.")] = False,
-    as_json: JsonOption = False,
-    everything: AllOption = False,
-    html: HtmlOption = None,
-    trace: TraceOption = None,
+    *,
+    output: Output,
 ) -> None:
-    """Describe this CPU, and measure its peaks and what subnormals cost on it."""
-    output = Output(as_json, everything, html, trace)
     output.check(save=save)
     with showing_progress():
         report = machine(refresh=refresh)

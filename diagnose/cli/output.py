@@ -17,6 +17,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from layerlag.diagnose.base.progress import listening
 from layerlag.diagnose.base.wording import printable
 from layerlag.diagnose.cli.destination import check_destinations, write_whole
+from layerlag.diagnose.cli.flags import flag
 from layerlag.diagnose.render.terminal import print_report
 from layerlag.diagnose.report.base import Report
 
@@ -28,26 +29,19 @@ class FailOn(StrEnum):
     note = "note"
 
 
-_PANEL = "Output"
-JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.", rich_help_panel=_PANEL)]
-AllOption = Annotated[bool, typer.Option("--all", help="List what is fine, too.", rich_help_panel=_PANEL)]
-HtmlOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.", rich_help_panel=_PANEL)
-]
-TraceOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace.", rich_help_panel=_PANEL)
-]
 FailOnOption = Annotated[
-    FailOn, typer.Option(help="Exit 1 on a finding at least this severe.", rich_help_panel=_PANEL)
+    FailOn, flag("--fail-on LEVEL", "Exit 1 at problem, suspect, advice or note.", "Output")
 ]
+JsonOption = Annotated[bool, flag("--json", "Print the report as JSON.", "Output")]
+AllOption = Annotated[bool, flag("--all", "Show every detail, and what is fine too.", "Output")]
 
 
 @dataclass(frozen=True)
 class Output:
-    as_json: bool = False
-    everything: bool = False
-    html: Path | None = None
-    trace: Path | None = None
+    as_json: JsonOption = False
+    everything: AllOption = False
+    html: Annotated[Path | None, flag("--html FILE", "Write a self-contained page.", "Output")] = None
+    trace: Annotated[Path | None, flag("--trace FILE", "Write a Chrome trace.", "Output")] = None
 
     def check(self, *others: str | PathLike[str] | None, save: Path | None = None) -> None:
         """Refuse a bad destination before the long work. `others` are the command's other paths."""

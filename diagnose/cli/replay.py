@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from layerlag.diagnose.cli import model_flags
 from layerlag.diagnose.cli import output as out
-from layerlag.diagnose.cli import run_options as run
 from layerlag.diagnose.commands.replay import replay
 from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options
 from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
@@ -21,18 +21,14 @@ def command(
     stride: Annotated[int, typer.Option(metavar="N", min=1, max=_LARGEST, help="On every axis.")] = 1,
     pad: Annotated[int, typer.Option(metavar="N", min=0, max=_LARGEST, help="Zeros on every side.")] = 0,
     groups: Annotated[int, typer.Option(metavar="N", min=1, help="The channel count, for depthwise.")] = 1,
-    engines: run.EngineOption = None,
-    threshold: run.ThresholdOption = DEFAULT_THRESHOLD,
-    target: run.TargetOption = DEFAULT_TARGET,
+    engines: model_flags.EngineOption = None,
+    threshold: model_flags.ThresholdOption = DEFAULT_THRESHOLD,
+    target: model_flags.TargetOption = DEFAULT_TARGET,
     fail_on: out.FailOnOption = out.FailOn.problem,
-    as_json: out.JsonOption = False,
-    everything: out.AllOption = False,
-    html: out.HtmlOption = None,
-    trace: out.TraceOption = None,
+    *,
+    output: out.Output,
 ) -> None:
-    """Run one convolution from saved tensors: as it is, with flush-to-zero and clamped."""
     options = Options(target=resolve_target(target), engines=engines or (), threshold=threshold)
-    output = out.Output(as_json, everything, html, trace)
     output.check(weight, activation, target)
     with out.showing_progress():
         report = replay(weight, activation, stride, pad, groups, options)

@@ -6,12 +6,8 @@ from typing import Annotated
 import typer
 
 from layerlag.diagnose.cli.output import (
-    AllOption,
     FailOn,
-    HtmlOption,
-    JsonOption,
     Output,
-    TraceOption,
     exit_on,
 )
 from layerlag.diagnose.commands.run import run
@@ -32,15 +28,11 @@ def command(
         list[str] | None,
         typer.Option(metavar="NAME", help="A child that can't be watched, and does no arithmetic."),
     ] = None,
-    as_json: JsonOption = False,
-    everything: AllOption = False,
-    html: HtmlOption = None,
-    trace: TraceOption = None,
+    *,
+    output: Output,
 ) -> None:
-    """Count the subnormal operations of any program, over all its threads and child processes."""
-    output = Output(as_json, everything, html, trace)
     output.check()
-    stdout = sys.stderr.fileno() if as_json else None
+    stdout = sys.stderr.fileno() if output.as_json else None
     report = run(program, max_ops=max_ops, budget=budget, ignore=ignore or (), stdout=stdout)
     output.emit(report)
     if report.summary.exit_code:

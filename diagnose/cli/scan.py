@@ -14,6 +14,7 @@ from layerlag.diagnose.cli.output import (
     exit_on,
     showing_progress,
 )
+from layerlag.diagnose.commands.scan import require_complete, scan
 from layerlag.kernels.errors import LayerlagError
 
 
@@ -39,9 +40,6 @@ def command(
     everything: AllOption = False,
     fail_on: FailOnOption = FailOn.suspect,
 ) -> None:
-    """Count the subnormal and tiny values that checkpoints store, without running them."""
-    from layerlag.diagnose.commands.scan import require_complete, scan
-
     with showing_progress():
         report = scan(paths, graph=graph, jobs=jobs, scheduler=scheduler)
     Output(as_json, everything).emit(report)

@@ -1,15 +1,13 @@
 """`assert_fast`: a test of speed that rests on counts, so that it means the same on every machine."""
 
-from collections.abc import Sequence
-from os import PathLike
-from typing import Any
+from typing import Any, Unpack
 
 from layerlag.diagnose.base.wording import counted, percent, printable, times
 from layerlag.diagnose.commands.diagnose import diagnose_model, require_complete
-from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options, States
-from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
+from layerlag.diagnose.commands.keywords import VerdictKeywords, request_for
+from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN
+from layerlag.diagnose.inputs import Inputs
 from layerlag.diagnose.report.diagnosis import UNFLUSHED, Diagnosis
-from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
 from layerlag.kernels.errors import LayerlagError
 
 _MOST_NAMED = 3
@@ -20,17 +18,8 @@ def assert_fast(
     inputs: Inputs = None,
     max_slowdown: float = PROBLEM_SLOWDOWN,
     *,
-    shape: Shapes = None,
-    graph: str | PathLike[str] | None = None,
-    image: ImageOptions | None = None,
-    state: States = None,
-    steps: int | None = None,
-    backward: bool = False,
-    optimizer: Any = None,
-    target: str | PathLike[str] = DEFAULT_TARGET,
-    deploy: str | Sequence[str] | None = None,
-    flushed: bool = False,
     allow_partial: bool = False,
+    **keywords: Unpack[VerdictKeywords],
 ) -> Diagnosis:
     """Raise AssertionError, naming the layer, the tensor and the fix, if the projected slowdown is too high.
 
@@ -40,20 +29,8 @@ def assert_fast(
     __tracebackhide__ = True
     if not max_slowdown >= 1:
         raise LayerlagError(f"max_slowdown is {max_slowdown}, and no model runs below 1.")
-    options = Options(
-        inputs=inputs,
-        shape=shape,
-        image=image or ImageOptions(),
-        state=state,
-        steps=steps,
-        backward=backward,
-        optimizer=optimizer,
-        target=resolve_target(target),
-        deploy=deploy,
-        flushed=flushed,
-        measure=False,
-    )
-    report = diagnose_model(model, graph, options)
+    asked = request_for(inputs, keywords, VerdictKeywords, measure=False)
+    report = diagnose_model(model, asked.graph, asked.options, asked.module)
     if report.summary.projected_slowdown > max_slowdown:
         raise AssertionError("\n".join(map(printable, _failure(report, max_slowdown))))
     if not allow_partial:

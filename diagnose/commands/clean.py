@@ -2,26 +2,25 @@
 
 import math
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from layerlag.diagnose.base.scratch import scratch_folder
 from layerlag.diagnose.base.staging import check_destination, publish, staging
 from layerlag.diagnose.base.wording import counted
+from layerlag.diagnose.commands.keywords import ModelKeywords, request_for
 from layerlag.diagnose.commands.opening import Opened, is_module, opening
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
-from layerlag.diagnose.execution.options import Options, States, check_magnitude
+from layerlag.diagnose.execution.options import Options, check_magnitude
 from layerlag.diagnose.execution.proof.outputs import ESTIMATE_SLACK, Proof
 from layerlag.diagnose.formats import open_checkpoint, write_cleaned
 from layerlag.diagnose.formats.source import Source
-from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
+from layerlag.diagnose.inputs import Inputs
 from layerlag.diagnose.model.network import Model
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.cleaning import Change, Cleaning, CleanSummary, Withheld
-from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
 from layerlag.diagnose.subnormals.cure.changes import (
     DEFAULT_TOLERANCE,
     Cleaned,
@@ -38,17 +37,11 @@ def clean(
     output: Any = None,
     inputs: Inputs = None,
     *,
-    shape: Shapes = None,
-    graph: str | PathLike[str] | None = None,
-    image: ImageOptions | None = None,
-    state: States = None,
-    steps: int | None = None,
-    target: str | PathLike[str] = DEFAULT_TARGET,
-    deploy: str | Sequence[str] | None = None,
     threshold: float | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
     force: bool = False,
     allow_partial: bool = False,
+    **keywords: Unpack[ModelKeywords],
 ) -> Cleaning:
     """Write `model` to `output` with the lowest thresholds that remove its subnormal arithmetic.
 
@@ -58,19 +51,11 @@ def clean(
     """
     if is_module(model) and inputs is None and not isinstance(output, str | PathLike):
         output, inputs = None, output
-    options = Options(
-        inputs=inputs,
-        shape=shape,
-        image=image or ImageOptions(),
-        state=state,
-        steps=steps,
-        target=resolve_target(target),
-        deploy=deploy,
-        allow_partial=allow_partial,
-    )
+    asked = request_for(inputs, keywords, ModelKeywords, allow_partial=allow_partial)
     if not isinstance(output, str | PathLike) and not is_module(model):
         raise LayerlagError("Name the new weights file: clean(model, output, inputs).")
-    return clean_model(model, graph, Path(output) if output else None, options, threshold, tolerance, force)
+    output = Path(output) if output else None
+    return clean_model(model, asked.graph, output, asked.options, threshold, tolerance, force, asked.module)
 
 
 def clean_model(

@@ -1,61 +1,28 @@
 """`compare`: what sets a slow checkpoint apart from a fast one of the same network."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from os import PathLike
-from typing import Any
+from typing import Any, Unpack
 
 from layerlag.diagnose.commands.diagnose import check_can_run
+from layerlag.diagnose.commands.keywords import DiagnosisKeywords, request_for
 from layerlag.diagnose.commands.opening import opening
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
-from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options, States
+from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.formats.source import Source, file_source
-from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
+from layerlag.diagnose.inputs import Inputs
 from layerlag.diagnose.report.diagnosis import Comparison
-from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
 from layerlag.probes.machine import Machine, host_machine
 
 
-def compare(
-    slow: Any,
-    fast: Any,
-    inputs: Inputs = None,
-    *,
-    shape: Shapes = None,
-    graph: str | PathLike[str] | None = None,
-    image: ImageOptions | None = None,
-    state: States = None,
-    steps: int | None = None,
-    backward: bool = False,
-    target: str | PathLike[str] = DEFAULT_TARGET,
-    engines: Sequence[str] = (),
-    deploy: str | Sequence[str] | None = None,
-    flushed: bool = False,
-    threshold: float = DEFAULT_THRESHOLD,
-    exact: bool = False,
-    thorough: bool = False,
-) -> Comparison:
+def compare(slow: Any, fast: Any, inputs: Inputs = None, **keywords: Unpack[DiagnosisKeywords]) -> Comparison:
     """Diagnose `slow`, run `fast` on the same input, and swap weights and activations in the worst layers.
 
     Each is a path or a torch module, and runs in its own engine, so a module can meet its export.
     The other arguments are those of `diagnose`; `graph` serves both models.
     """
-    options = Options(
-        inputs=inputs,
-        shape=shape,
-        image=image or ImageOptions(),
-        state=state,
-        steps=steps,
-        backward=backward,
-        target=resolve_target(target),
-        engines=engines,
-        deploy=deploy,
-        flushed=flushed,
-        threshold=threshold,
-        exact=exact,
-        thorough=thorough,
-    )
-    return compare_models(slow, fast, graph, options)
+    asked = request_for(inputs, keywords, DiagnosisKeywords)
+    return compare_models(slow, fast, asked.graph, asked.options, asked.module)
 
 
 def compare_models(

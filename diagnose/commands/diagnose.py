@@ -1,67 +1,28 @@
 """`diagnose`: which layers are slow, and why."""
 
-from collections.abc import Sequence
 from os import PathLike
-from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from layerlag.diagnose.base.wording import counted
+from layerlag.diagnose.commands.keywords import DiagnosisKeywords, request_for
 from layerlag.diagnose.commands.opening import opening
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
-from layerlag.diagnose.execution.options import DEFAULT_THRESHOLD, Options, States
+from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.formats.source import Source
-from layerlag.diagnose.inputs import ImageOptions, Inputs, Shapes
+from layerlag.diagnose.inputs import Inputs
 from layerlag.diagnose.report.diagnosis import UNSETTLED, Diagnosis
-from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.machine import Machine, host_machine
 
 
-def diagnose(
-    model: Any,
-    inputs: Inputs = None,
-    *,
-    shape: Shapes = None,
-    graph: str | PathLike[str] | None = None,
-    image: ImageOptions | None = None,
-    state: States = None,
-    steps: int | None = None,
-    backward: bool = False,
-    optimizer: Any = None,
-    target: str | PathLike[str] = DEFAULT_TARGET,
-    engines: Sequence[str] = (),
-    deploy: str | Sequence[str] | None = None,
-    flushed: bool = False,
-    threshold: float = DEFAULT_THRESHOLD,
-    exact: bool = False,
-    thorough: bool = False,
-    export: str | PathLike[str] | None = None,
-    export_layer: str | None = None,
-) -> Diagnosis:
+def diagnose(model: Any, inputs: Inputs = None, **keywords: Unpack[DiagnosisKeywords]) -> Diagnosis:
     """Run `model`, a path or a torch module, layer by layer, and find what causes subnormal arithmetic.
 
     `inputs` is a path, an array, a dict of arrays by input name, or a list of those; the report describes
     the worst. Without any, seeded ones of `shape` are used. Raises LayerlagError where it can't run.
     """
-    options = Options(
-        inputs=inputs,
-        shape=shape,
-        image=image or ImageOptions(),
-        state=state,
-        steps=steps,
-        backward=backward,
-        optimizer=optimizer,
-        target=resolve_target(target),
-        engines=engines,
-        deploy=deploy,
-        flushed=flushed,
-        threshold=threshold,
-        exact=exact,
-        thorough=thorough,
-        export=Path(export) if export else None,
-        export_layer=export_layer,
-    )
-    return diagnose_model(model, graph, options)
+    asked = request_for(inputs, keywords, DiagnosisKeywords)
+    return diagnose_model(model, asked.graph, asked.options, asked.module)
 
 
 def diagnose_model(

@@ -17,6 +17,7 @@ from layerlag.kernels.errors import LayerlagError
 # The square root of the smallest normal float32: a product of two larger values cannot underflow.
 DEFAULT_THRESHOLD = 1.08e-19
 PROBLEM_SLOWDOWN = 1.10
+DEFAULT_MAX_GROWTH = 1.10
 _MOST_STEPS = 1_000_000
 
 # `OUTPUT=INPUT`, several of those, or the input for each output.
@@ -28,6 +29,9 @@ class Options:
     inputs: Any = None  # `Inputs`, or the `Samples` made of them
     shape: Shapes = None
     image: ImageOptions = field(default_factory=ImageOptions)
+    text: Sequence[str] = ()  # for the model's tokenizer; several make a padded batch
+    generate: int | None = None  # cached steps after the prompt
+    trust: bool = False  # whether a file that is a program may be run
     state: States = None
     steps: int | None = None
     backward: bool = False  # a training step, for a torch module
@@ -36,6 +40,8 @@ class Options:
     engines: Sequence[str] = ()  # beside the ones that are always used
     deploy: str | Sequence[str] | None = None  # the first gives the verdict, if not the model's own engine
     flushed: bool = False  # whether they run by their flush-to-zero recipes
+    baseline: Any = None  # an earlier diagnosis, or the path of its JSON
+    max_growth: float = DEFAULT_MAX_GROWTH  # of the counted work, over the baseline's
     threshold: float = DEFAULT_THRESHOLD
     exact: bool = False
     thorough: bool = False
@@ -51,8 +57,12 @@ class Options:
         check_magnitude("--threshold", self.threshold)
         if not self.fed_back and self.steps is not None:
             raise LayerlagError("--steps needs --state OUTPUT=INPUT, or every call would be the same.")
-        if self.steps is not None and not 1 <= self.steps <= _MOST_STEPS:
-            raise LayerlagError(f"--steps {self.steps}: it must be from 1 to {_MOST_STEPS:,}.")
+        for flag, steps in (("--steps", self.steps), ("--generate", self.generate)):
+            if steps is not None and not 1 <= steps <= _MOST_STEPS:
+                raise LayerlagError(f"{flag} {steps}: it must be from 1 to {_MOST_STEPS:,}.")
+        check_magnitude("--max-growth", self.max_growth)
+        if self.baseline is None and self.max_growth != DEFAULT_MAX_GROWTH:
+            raise LayerlagError("--max-growth needs --baseline REPORT.json, the report to compare with.")
         object.__setattr__(self, "caller", observe_caller(self.inputs))
 
     @property
@@ -78,8 +88,9 @@ class Options:
         return [Path(item) for item in _listed(self.inputs) if isinstance(item, str | os.PathLike)]
 
     def files_read(self) -> list[Path]:
-        """Every file behind the inputs and the target, however it was named."""
-        return [*input_files(self.inputs), *map(Path, filter(None, [self.target.file]))]
+        """Every file behind the inputs, the target and the baseline, however it was named."""
+        named = [item for item in (self.target.file, self.baseline) if isinstance(item, str | os.PathLike)]
+        return [*input_files(self.inputs), *map(Path, filter(None, named))]
 
     def input_flags(self) -> str:
         """The flags that give another command the same inputs and engines."""
@@ -87,6 +98,9 @@ class Options:
         words += [word for shape in _shape_texts(self.shape) for word in ("--shape", shape)]
         words += [word for name, output in self.fed_back.items() for word in ("--state", f"{output}={name}")]
         words += ["--steps", str(self.steps)] if self.steps else []
+        words += [f"--text={text}" for text in self.text]
+        words += ["--generate", str(self.generate)] if self.generate else []
+        words += ["--trust"] if self.trust else []
         for name, value in vars(self.image).items():
             if value is True:
                 words.append(f"--{name}")

@@ -22,6 +22,9 @@ class Finding:
     message: str
     layers: list[str] = field(default_factory=list)
     fix: str | None = None
+    headline: str | None = None  # the message in one short line
+    speedup: float | None = None  # that the fix gave the whole model, measured
+    command: str | None = None  # the shell command or line of Python that applies the fix
 
 
 @dataclass(frozen=True, kw_only=True)

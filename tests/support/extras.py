@@ -5,7 +5,14 @@ from importlib.util import find_spec
 
 import pytest
 
-_MODULES = {"opencl": "pyopencl", "cuda": "cuda.bindings", "dask": "distributed", "opencv": "cv2"}
+_MODULES = {
+    "opencl": "pyopencl",
+    "cuda": "cuda.bindings",
+    "dask": "distributed",
+    "opencv": "cv2",
+    "hf": "transformers",
+    "litert": "ai_edge_litert",
+}
 
 
 def require(name):

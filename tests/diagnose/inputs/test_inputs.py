@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from layerlag.diagnose import LayerlagError
-from layerlag.diagnose.cli.input_options import image_options
+from layerlag.diagnose.commands.keywords import ModelKeywords, request_for
 from layerlag.diagnose.formats import open_model
 from layerlag.diagnose.formats.mxnet import params
 from layerlag.diagnose.inputs import ImageOptions, generate_like, load_samples
@@ -172,14 +172,18 @@ def test_floating_point_pixels_are_not_rounded_to_black(tmp_path):
         load_samples([spec()], tmp_path / "float.tif")
 
 
+def image_options(**keywords):
+    return request_for(None, keywords, ModelKeywords).options.image
+
+
 def test_image_options(tmp_path):
     Image.fromarray(PIXELS).save(path := tmp_path / "a.png")
-    options = image_options(None, None, "1, 2, 3", "1/2", bgr=True)
+    options = image_options(mean="1, 2, 3", scale="1/2", bgr=True)
     expected = (PIXELS[None, ..., ::-1] - np.float32([1, 2, 3])) / 2
     for source in (path, PIXELS):
         assert_same_bits(feed([spec(shape=(1, None, None, 3))], source, image=options), expected)
         assert_same_bits(feed([spec()], source, image=options), expected.transpose(0, 3, 1, 2))
-    assert feed([spec()], path, image=image_options("4x2", None, None, None, False)).shape == (1, 3, 4, 2)
+    assert feed([spec()], path, image=image_options(resize="4x2")).shape == (1, 3, 4, 2)
     assert feed([spec()], path, "1,3,5,5").shape == (1, 3, 5, 5)
     assert feed([spec(shape=(None, 3, 12, None))], path).shape == (1, 3, 12, 16)
     assert feed([spec(shape=None)], path, image=ImageOptions(layout="NHWC")).shape == (1, 6, 8, 3)
