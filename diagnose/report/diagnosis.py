@@ -6,7 +6,7 @@ from typing import Literal
 from layerlag.diagnose.model.values import Skipped
 from layerlag.diagnose.report.base import Report
 from layerlag.diagnose.report.cleaning import Cleaning
-from layerlag.diagnose.report.explanation import Explanation
+from layerlag.diagnose.report.explanation import Breakdown, Explanation
 from layerlag.diagnose.report.targets import Target
 from layerlag.probes.machine import Machine
 
@@ -139,6 +139,7 @@ class Diagnosis(Report):
     notes: list[str]  # what was assumed or left out
     next_command: str | None
     explanation: Explanation | None = None
+    breakdown: Breakdown | None = None  # where the time goes, in any engine that times its layers
     steps: list[StepCount] = field(default_factory=list)  # with a state
     deployments: list[DeploymentSummary] = field(default_factory=list)  # the first gives the verdict
 
