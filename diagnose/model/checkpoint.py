@@ -14,8 +14,9 @@ CHUNK_BYTES = 1 << 20
 
 # `statistic`: BatchNorm's running mean or variance. `filters`: a convolution's weights, output channels
 # first. `optimiser`: training state that inference never reads, or a live module's cache.
-# `weight`: anything else that a graph reads.
-Role = Literal["weight", "filters", "statistic", "optimiser"]
+# `scale`: what quantised values are multiplied or divided by. `aliased`: its bytes are also another tensor's,
+# of another type. Neither is ever cleaned. `weight`: anything else that a graph reads.
+Role = Literal["weight", "filters", "statistic", "optimiser", "scale", "aliased"]
 
 
 @dataclass(frozen=True)

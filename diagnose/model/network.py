@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from layerlag.diagnose.model.checkpoint import Checkpoint
+from layerlag.diagnose.model.outline import Outline
 from layerlag.diagnose.model.values import InputSpec, Shape
+from layerlag.kernels.errors import LayerlagError
 
 if TYPE_CHECKING:
     from layerlag.diagnose.model.graph import Graph
@@ -24,6 +26,18 @@ class Network:
     seeded_weights: bool = False
     # The engine of the framework that wrote it, where that isn't the default one.
     engine: str | None = None
+    # In place of a graph, where only that engine runs the model.
+    outline: Outline | None = None
+
+    @classmethod
+    def outlined(cls, path: Path, inputs: Sequence[InputSpec], engine: str, outline: Outline) -> "Network":
+        def lower(shapes: Mapping[str, Shape]) -> "Graph":
+            raise LayerlagError(
+                f"It runs only in {engine}, and this needs an ONNX graph. "
+                "Export the original model to ONNX, and give that."
+            )
+
+        return cls(path, inputs, lower, engine=engine, outline=outline)
 
 
 @dataclass(frozen=True)
