@@ -1,6 +1,6 @@
 """Reruns a layer as it is, flushed and clamped, in paired rounds."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping
 from contextlib import nullcontext
 from functools import cache
 
@@ -13,19 +13,20 @@ from layerlag.diagnose.execution.proof.outputs import output_change
 from layerlag.diagnose.report.diagnosis import Mode, Replay
 from layerlag.kernels import fpmode
 from layerlag.kernels.counting import holds_below
-from layerlag.probes.timing import time_paired
+from layerlag.probes.timing import Arm, Timings, time_paired
 
 
 def replay(
-    case: LayerCase, engines: Sequence[str], threshold: float, seconds: float, optional: Container[str] = ()
+    case: LayerCase, budgets: Mapping[str, float | None], threshold: float, optional: Container[str] = ()
 ) -> tuple[list[Replay], list[str]]:
     """The replays on every engine, and a sentence for each engine or mode that was left out.
 
+    `budgets` has the seconds for each engine's rounds, or None for one checked run in each mode.
     An engine that fails raises, unless it is `optional`.
     """
     replays: list[Replay] = []
     notes: list[str] = []
-    for engine in engines:
+    for engine, seconds in budgets.items():
         with unasked(engine, notes) if engine in optional else nullcontext():
             done, note = call_in_engine(engine, _replay_on, engine, case, threshold, seconds)
             replays += done
@@ -34,7 +35,7 @@ def replay(
 
 
 def _replay_on(
-    name: str, case: LayerCase, threshold: float, seconds: float
+    name: str, case: LayerCase, threshold: float, seconds: float | None
 ) -> tuple[list[Replay], str | None]:
     engine = load_engine(name)
     plain_works, flush_works = _modes_take_effect(name)
@@ -43,12 +44,18 @@ def _replay_on(
         del cases["ftz"]
     try:
         runners = {mode: engine.prepare(variant, flush=mode == "ftz") for mode, variant in cases.items()}
-        timings = time_paired({mode: runner.run for mode, runner in runners.items()}, budget=seconds)
+        arms: dict[str, Arm] = {mode: runner.run for mode, runner in runners.items()}
+        timings = (
+            Timings({mode: [arm()] for mode, arm in arms.items()}, ())
+            if seconds is None
+            else time_paired(arms, budget=seconds)
+        )
     except CannotRun:
         return (
             [],
             f"{name} has no kernel for some {case.node.op_type} layers, so they were not replayed on it.",
         )
+    ratios = {mode: timings.ratio("as-is", mode) for mode in runners}
     replays = [
         Replay(
             engine=name,
@@ -58,7 +65,7 @@ def _replay_on(
             seconds=timings.seconds(mode),
             samples=list(timings.samples[mode]),
             interval=timings.interval(mode),
-            speedup=ratio.value if (ratio := timings.ratio("as-is", mode)).measurable else None,
+            speedup=ratios[mode].value if seconds is not None and ratios[mode].measurable else None,
             max_error=output_change(runners["as-is"].outputs(), runner.outputs()),
             subnormal_seen=_subnormal_seen(runner, flushed=mode == "ftz"),
         )

@@ -76,7 +76,10 @@ def measure_further(case: WorstCase, options: Options, machine: Machine, measure
         measured.notes += (
             failures if gpus or failures else ["No GPU was found, so no layer was replayed on one."]
         )
-        _replay_affected(ran, list(dict.fromkeys(engines + gpus)), options, measured)
+        # Where subnormals cost nothing, the modes can't differ in time, so one run checks each.
+        slowed = any(t.slowdown and t.slowdown.low > 1 for t in measured.times.values())
+        timed = engines if options.thorough or machine.has_penalty or slowed else options.engines
+        _replay_affected(ran, engines + gpus, [*timed, *gpus], options, measured)
 
 
 def _as_exported(case: WorstCase, options: Options, measured: Measurements) -> WorstCase | None:
@@ -139,7 +142,9 @@ def _time_at_home(case: WorstCase, options: Options, measured: Measurements) -> 
     return False
 
 
-def _replay_affected(survey: Survey, engines: list[str], options: Options, measured: Measurements) -> None:
+def _replay_affected(
+    survey: Survey, engines: list[str], timed: list[str], options: Options, measured: Measurements
+) -> None:
     # Of a layer with several steps, the worst one comes last and stays.
     worst = {reading.step.layer: reading for reading in sorted(survey.affected, key=lambda r: r.count.ops)}
     if wide := [layer for layer, reading in worst.items() if _too_wide(survey, [reading.step], options)]:
@@ -149,13 +154,8 @@ def _replay_affected(survey: Survey, engines: list[str], options: Options, measu
     optional = set(engines) - {DEFAULT_ENGINE, *options.engines}
     for call in calls(survey.engine_plan.leading_to(shares), survey.feeds, "Replaying the affected layers"):
         if call.step in shares:
-            replays, notes = replay(
-                survey.engine_plan.case(call),
-                engines,
-                options.threshold,
-                budget * shares[call.step],
-                optional,
-            )
+            budgets = {name: budget * shares[call.step] if name in timed else None for name in engines}
+            replays, notes = replay(survey.engine_plan.case(call), budgets, options.threshold, optional)
             measured.replays[call.step.layer] = replays
             measured.notes += notes
 

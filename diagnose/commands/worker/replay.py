@@ -43,7 +43,7 @@ def replay_saved(
     announce("Replaying")
     gpus, failures = ([], []) if options.engines else registry.gpu_engines()
     engines = list(dict.fromkeys(options.engines)) or [registry.DEFAULT_ENGINE, *gpus]
-    replays, notes = replay(case, engines, options.threshold, _SECONDS, optional=gpus)
+    replays, notes = replay(case, dict.fromkeys(engines, _SECONDS), options.threshold, optional=gpus)
     if missing := [name for name in options.engines if all(done.engine != name for done in replays)]:
         raise LayerlagError(f"{missing[0]} can't run this convolution. Choose another --engine.")
     finding = Finding(

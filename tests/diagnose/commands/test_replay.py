@@ -57,6 +57,6 @@ def test_an_engine_that_refuses_to_flush_still_replays_the_other_modes(monkeypat
         {"w": normal(2, 2, 1, 1)},
         {"x": normal(1, 2, 3, 3)},
     )
-    done, notes = replays.replay(case, ["stubborn"], 1e-19, 0)
+    done, notes = replays.replay(case, {"stubborn": 0}, 1e-19)
     assert [replay.mode for replay in done] == ["as-is", "clamp"]
     assert notes == ["stubborn ignored the request to flush, so it has no ftz replays."]
