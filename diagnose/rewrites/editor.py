@@ -14,8 +14,8 @@ from layerlag.diagnose.rewrites.ir import ir
 from layerlag.diagnose.rewrites.mixers import BIAS
 from layerlag.diagnose.rewrites.structure import Structure
 
-# A value's name, or an array to store.
-Operand = str | np.ndarray
+# A value's name, or an array to store, which may be made only when it is needed.
+Operand = str | np.ndarray | Constant
 
 
 class Editor:
@@ -41,6 +41,11 @@ class Editor:
             output = step.writes[0]
             self.set_input(step, BIAS, np.zeros(self.model.shape(output)[1], self.model.dtype(output)))
 
+    def store(self, value: np.ndarray | Constant) -> str:
+        name = next(self._names)
+        self._constants[name] = value if isinstance(value, Constant) else Constant(lambda: value)
+        return name
+
     def set_input(self, step: Step, index: int, operand: Operand) -> None:
         node = self._node(step)
         node.resize_inputs(max(len(node.inputs), index + 1))
@@ -57,11 +62,13 @@ class Editor:
     def set_attribute(self, step: Step, name: str, value: Any) -> None:
         self._node(step).attributes[name] = ir().convenience.convert_attribute(name, value)
 
-    def replace(self, step: Step, op_type: str, *inputs: Operand) -> None:
-        """Another operator, with these inputs and no attributes."""
+    def replace(self, step: Step, op_type: str, *inputs: Operand, **attributes: Any) -> None:
+        """Another operator, with only these inputs and attributes."""
         node = self._node(step)
-        node.op_type = op_type
+        node.op_type, node.domain = op_type, ""
         node.attributes.clear()
+        for name, value in attributes.items():
+            self.set_attribute(step, name, value)
         node.resize_inputs(len(inputs))
         for index, operand in enumerate(inputs):
             self.set_input(step, index, operand)
@@ -81,9 +88,15 @@ class Editor:
         source = self._node(step).inputs[0].name
         self.set_input(step, 0, self.before(step, op_type, source, *operands, **attributes))
 
-    def divert(self, step: Step) -> str:
+    def with_axes(self, step: Step, op_type: str, value: Operand, axes: Sequence[int], **more: Any) -> str:
+        """`before`, for an operator whose axes were an attribute in early opsets."""
+        if self.model.opset < (13 if op_type in ("ReduceSum", "Squeeze", "Unsqueeze") else 18):
+            return self.before(step, op_type, value, axes=list(axes), **more)
+        return self.before(step, op_type, value, np.array(axes, np.int64), **more)
+
+    def divert(self, step: Step, index: int = 0) -> str:
         """Give the step's output a new name. If the old one is still read, `after` must make it."""
-        self._node(step).outputs[0].name = name = next(self._names)
+        self._node(step).outputs[index].name = name = next(self._names)
         return name
 
     def after(self, step: Step, op_type: str, *inputs: Operand, output: str = "", **attributes: Any) -> str:
@@ -95,9 +108,9 @@ class Editor:
     def graph(self) -> Graph:
         plan = self.model.plan
         nodes = [node for step in plan.steps for node in self._written(step)]
-        read = {name for step in plan.steps if step not in self._own for name in step.reads}
-        added = (value for made in self._nodes.values() for node in made for value in node.inputs)
-        read.update(plan.graph.outputs, (value.name for value in added if value))
+        unread = (name for name in plan.producers if not self.model.readers(name))
+        nodes = Lineage(nodes).making([*plan.graph.outputs, *unread])
+        read = {name for node in nodes for name in values_read(node.proto)}.union(plan.graph.outputs)
         # Arithmetic on stored tensors stays as nodes, so that the tensors can still be blamed and cleaned.
         ahead = Lineage(plan.graph.nodes).making(name for name in read if name in plan.constants)
         read.update(name for node in ahead for name in values_read(node.proto))
@@ -127,8 +140,7 @@ class Editor:
     def _value(self, operand: Operand) -> Any:
         if isinstance(operand, str):
             return ir().Value(name=operand) if operand else None
-        self._constants[name := next(self._names)] = Constant(lambda: operand)
-        return ir().Value(name=name)
+        return ir().Value(name=self.store(operand))
 
 
 @dataclass(frozen=True)
@@ -141,7 +153,10 @@ class Site:
 
 
 def rewritten(model: Structure, sites: Iterable[Site]) -> Graph:
-    """The whole graph, changed at any of the sites that one rewrite found in `model`."""
+    """The whole graph, changed at any of the sites that one rewrite found in `model`.
+
+    Steps that the edits leave unread go, so a pattern is replaced by replacing its last step.
+    """
     editor = Editor(model)
     for site in sites:
         site.edit(editor)

@@ -1,26 +1,64 @@
 """Every rewrite by name. Each finds its sites in a structure, and each site knows its edit."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds
-from layerlag.diagnose.rewrites import folding, padding, prelu, pruning, regrouping, transposes, unlisting
+from layerlag.diagnose.rewrites import (
+    dequantizing,
+    einsum,
+    folding,
+    interpolation,
+    padding,
+    prelu,
+    pruning,
+    regrouping,
+    transposes,
+    unlisting,
+    widening,
+)
 from layerlag.diagnose.rewrites.editor import Site, rewritten
 from layerlag.diagnose.rewrites.structure import Structure, structure_of
 
-REWRITES: dict[str, Callable[[Structure], list[Site]]] = {
-    "unlist-weights": unlisting.sites,
-    "fold-scales": folding.sites,
-    "cancel-transposes": transposes.sites,
-    "prune-channels": pruning.channel_sites,
-    "prune-filters": pruning.filter_sites,
-    "pad-channels": padding.sites,
-    "regroup-filters": regrouping.sites,
-    "expand-prelu": prelu.sites,
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Calling it gives its sites. Whether it gains is for the caller to time."""
+
+    sites: Callable[[Structure], list[Site]]
+    phrase: str  # for a report, as in "1.3× faster by ..."
+    changes_precision: bool = False  # so the outputs move, and it is made only when asked for
+    only_removes_work: bool = False  # so it may be timed together with others of its kind
+
+    def __call__(self, model: Structure) -> list[Site]:
+        return self.sites(model)
+
+
+# In the order in which they best apply: each may open sites for those after it.
+REWRITES: dict[str, Rewrite] = {
+    "unlist-weights": Rewrite(
+        unlisting.sites, "taking the weights out of the graph's inputs", only_removes_work=True
+    ),
+    "dequantize": Rewrite(dequantizing.sites, "running dynamic int8 in float32", changes_precision=True),
+    "widen-half": Rewrite(widening.sites, "running float16 in float32", changes_precision=True),
+    "einsum-as-matmul": Rewrite(einsum.sites, "writing Einsum as MatMul"),
+    "expand-resize": Rewrite(interpolation.sites, "writing Resize as products"),
+    "cancel-transposes": Rewrite(
+        transposes.sites, "removing transposes that undo each other", only_removes_work=True
+    ),
+    "fold-scales": Rewrite(
+        folding.sites, "folding scales and shifts into the neighbouring weights", only_removes_work=True
+    ),
+    "prune-channels": Rewrite(pruning.channel_sites, "removing the dead channels"),
+    "prune-filters": Rewrite(pruning.filter_sites, "computing only the live filters"),
+    "pad-channels": Rewrite(padding.sites, "padding channel counts to whole vectors"),
+    "regroup-filters": Rewrite(regrouping.sites, "regrouping the filters of grouped convolutions"),
+    "expand-prelu": Rewrite(prelu.sites, "writing PReLU with operators that have blocked kernels"),
 }
 
 
 def rewrite(name: str, graph: Graph, feeds: Feeds, lanes: int) -> Graph:
-    """The pass at all of its sites. Only the shapes that `feeds` lead to are used."""
+    """The pass at all of its sites. The result holds for every input, and not only for `feeds`."""
     model = structure_of(graph, feeds, lanes)
     return rewritten(model, REWRITES[name](model))

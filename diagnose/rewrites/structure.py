@@ -3,20 +3,25 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
+from layerlag.diagnose.execution.executor import Executor
 from layerlag.diagnose.execution.plan import Plan, make_plan
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.execution.walk import calls
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds, InputSpec, Shape
+from layerlag.diagnose.rewrites.lengths import Lengths, fixed_lengths
 from layerlag.diagnose.rewrites.mixers import BIAS, WEIGHT, Mixer, mixer
+from layerlag.diagnose.rewrites.tidying import tidied
 from layerlag.diagnose.rewrites.zeros import WeightZeros, weight_zeros
 
 
 class Structure:
+    """`values` and `shape` are one sample's. A rewrite relies only on the lengths that `fixed` gives."""
+
     def __init__(self, plan: Plan, values: Mapping[str, InputSpec], lanes: int) -> None:
         self.plan, self.values, self.lanes = plan, values, lanes
         self._readers = defaultdict[str, list[Step]](list)
@@ -43,6 +48,26 @@ class Structure:
             if step in self.mixers or not hidden.isdisjoint(step.writes):
                 hidden.update(step.activations)
         return hidden
+
+    @cached_property
+    def opset(self) -> int:
+        return self.plan.graph.opsets.get("", self.plan.graph.opsets.get("ai.onnx", 0))
+
+    @cached_property
+    def _lengths(self) -> dict[str, Lengths]:
+        return fixed_lengths(self.plan, self.values)
+
+    def fixed(self, value: str) -> Lengths | None:
+        """The lengths that every input leads to, with None for the others. None where the rank may vary."""
+        return self.shape(value) if value in self.plan.constants else self._lengths.get(value)
+
+    def steps(self, *op_types: str) -> list[Step]:
+        return [step for step in self.plan.steps if step.op_type in op_types]
+
+    def maker(self, value: str, *op_types: str) -> Step | None:
+        """The step that writes `value`, if it is one of these operators."""
+        step = self.plan.producers.get(value)
+        return step if step and step.op_type in op_types else None
 
     def readers(self, value: str) -> list[Step]:
         return self._readers.get(value, [])
@@ -83,10 +108,20 @@ class Structure:
 
 
 def structure_of(graph: Graph, feeds: Feeds, lanes: int) -> Structure:
-    """Runs the graph once, layer by layer, since shape inference gives up on many real ones."""
-    plan = make_plan(graph, folds=False)
+    """Runs the graph once, layer by layer, since shape inference gives up on many real ones.
+
+    The structure is that of the graph `tidied`, so no pattern hides behind what an earlier pass left.
+    """
+    executor = None if graph.functions else _executor(frozenset(graph.opsets.items()))
+    plan = make_plan(tidied(graph), folds=False, executor=executor)
     values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
     for call in calls(plan, feeds, "Finding the shapes"):
         arrays = {name: value for name, value in call.outputs.items() if isinstance(value, np.ndarray)}
         values |= {name: InputSpec(name, value.dtype, value.shape) for name, value in arrays.items()}
     return Structure(plan, values, lanes)
+
+
+@lru_cache(maxsize=1)
+def _executor(opsets: frozenset[tuple[str, int]]) -> Executor:
+    """Opening its sessions costs more than running them, and one pass after another needs the same ones."""
+    return Executor(dict(opsets))

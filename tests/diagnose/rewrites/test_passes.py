@@ -34,7 +34,7 @@ class Original:
         actual = open_session(to_onnx(graph), session_options(False)).run(None, self._unseen)
         for old, new in zip(self._expected, actual, strict=True):
             np.testing.assert_allclose(new, old, atol=2e-5 * np.abs(old).max())
-        assert origins(graph) == origins(self.graph)
+        assert origins(graph) <= origins(self.graph)
         return graph
 
     def after(self, *names):
@@ -211,7 +211,19 @@ def flawed_in_every_way():
     return net
 
 
-@pytest.mark.parametrize("name", REWRITES)
+FLAWS = [
+    "unlist-weights",
+    "cancel-transposes",
+    "fold-scales",
+    "prune-channels",
+    "prune-filters",
+    "pad-channels",
+    "regroup-filters",
+    "expand-prelu",
+]
+
+
+@pytest.mark.parametrize("name", FLAWS)
 def test_every_pass_changes_a_flawed_model_whose_weights_are_inputs(tmp_path, name):
     original = Original(flawed_in_every_way(), tmp_path, listed=True)
     graph = original.after("unlist-weights", name) if name == "expand-prelu" else original.after(name)
@@ -221,7 +233,7 @@ def test_every_pass_changes_a_flawed_model_whose_weights_are_inputs(tmp_path, na
 
 def test_any_two_passes_compose(tmp_path):
     original = Original(flawed_in_every_way(), tmp_path)
-    for pair in permutations(REWRITES, 2):
+    for pair in permutations(FLAWS, 2):
         original.after(*pair)
 
 

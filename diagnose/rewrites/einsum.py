@@ -1,0 +1,112 @@
+"""Writes an Einsum of two operands as a MatMul, whose weight an engine can pack ahead of time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.rewrites.editor import Editor, Site
+from layerlag.diagnose.rewrites.structure import Structure
+
+
+@dataclass(frozen=True)
+class _Product:
+    """An equation's terms, and its letters by their role. A digit stands for an axis of the ellipsis."""
+
+    terms: Sequence[str]
+    result: str
+    batch: str
+    rows: str
+    summed: str
+    columns: str
+    lengths: dict[str, int]  # of the letters whose length is fixed
+
+    def size(self, letters: str) -> int | None:
+        return math.prod(self.lengths.get(letter, 0) for letter in letters) or None
+
+
+def sites(model: Structure) -> list[Site]:
+    products = ((step, _product(model, step)) for step in model.steps("Einsum"))
+    return [Site([step], partial(_multiply, step=step, form=form)) for step, form in products if form]
+
+
+def _product(model: Structure, step: Step) -> _Product | None:
+    names = _operands(step)
+    given, arrow, result = step.attribute("equation").replace(" ", "").partition("->")
+    if len(names) != 2 or model.dtype(step.writes[0]).kind != "f" or None in map(model.fixed, names):
+        return None
+    written = given.split(",")[:: 1 if names == list(step.proto.input) else -1]
+    spans = [
+        len(model.shape(name)) - len(term.replace("...", ""))
+        for name, term in zip(names, written, strict=True)
+    ]
+    ellipsis = "9876543210"[10 - max(spans) :]
+    left, right = (
+        term.replace("...", ellipsis[len(ellipsis) - span :])
+        for term, span in zip(written, spans, strict=True)
+    )
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
+    result = result.replace("...", ellipsis)
+    if any(len(set(term)) < len(term) for term in (left, right)) or not set(left) ^ set(right) <= set(result):
+        return None  # a diagonal, or a sum over one operand
+    summed = "".join(letter for letter in left if letter not in result)
+    seen = [
+        dict(zip(term, model.shape(name), strict=True))
+        for term, name in zip((left, right), names, strict=True)
+    ]
+    if not summed or any(seen[0][letter] != seen[1][letter] for letter in summed):
+        return None
+    fixed = zip(left + right, (length for name in names for length in model.fixed(name) or ()), strict=True)
+    form = _Product(
+        (left, right),
+        result,
+        batch="".join(letter for letter in result if letter in left and letter in right),
+        rows="".join(letter for letter in result if letter not in right),
+        summed=summed,
+        columns="".join(letter for letter in result if letter not in left),
+        lengths={letter: length for letter, length in fixed if length},
+    )
+    # Axes are merged only by fixed lengths, since Reshape can't work out a -1 in an empty batch.
+    merges = len(summed) > 1 or len(form.columns) > 1
+    return None if merges and not form.size(summed + form.columns) else form
+
+
+def _operands(step: Step) -> list[str]:
+    """A stored one comes last, where MatMul packs it."""
+    return sorted(step.proto.input, key=step.constants.__contains__)
+
+
+def _multiply(editor: Editor, step: Step, form: _Product) -> None:
+    def turned(value: str, letters: str, wanted: str) -> str:
+        order = [letters.index(letter) for letter in wanted]
+        return value if letters == wanted else editor.before(step, "Transpose", value, perm=order)
+
+    def reshaped(value: str, kept: int, *lengths: int | None) -> str:
+        return editor.before(step, "Reshape", value, np.array([0] * kept + list(lengths), np.int64))
+
+    batch, rows, summed, columns = form.batch, form.rows, form.summed, form.columns
+    left, right = _operands(step)
+    left = turned(left, form.terms[0], batch + rows + summed)
+    right = turned(right, form.terms[1], batch + summed + columns)
+    if len(summed) > 1:
+        left = reshaped(left, len(batch + rows), form.size(summed))
+    if len(summed) > 1 or len(columns) > 1:
+        right = reshaped(right, len(batch), form.size(summed), form.size(columns))
+    elif not columns:
+        right = editor.with_axes(step, "Unsqueeze", right, [len(batch) + 1])
+    if not rows:
+        left = editor.with_axes(step, "Unsqueeze", left, [len(batch)])
+    if batch and len(rows) > 1:
+        right = editor.with_axes(step, "Unsqueeze", right, range(len(batch), len(batch + rows) - 1))
+    product = editor.before(step, "MatMul", left, right)
+    if not rows:
+        product = editor.with_axes(step, "Squeeze", product, [len(batch)])
+    if not columns:
+        product = editor.with_axes(step, "Squeeze", product, [len(batch + rows)])
+    if len(columns) > 1:
+        product = reshaped(product, len(batch + rows), *(form.lengths[letter] for letter in columns))
+    editor.replace(step, "Identity", turned(product, batch + rows + columns, form.result))
