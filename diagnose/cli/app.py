@@ -28,6 +28,7 @@ VERBS = {
     "machine": "Measure this CPU's peaks, and what subnormals cost on it.",
     "bench": "Measure the kernels against their baselines, and tune them.",
 }
+_NEED_THE_WORKER = ("diagnose", "optimize", "compare", "demo", "replay")
 
 
 class _Interrupted(BaseException):
@@ -40,8 +41,11 @@ def main() -> None:
             stream.reconfigure(errors=ESCAPE)
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, _interrupt)
+    verb = next((word for word in sys.argv[1:] if word != "--"), "")
     try:
-        _build_app([word for word in sys.argv[1:] if word != "--"][:1])(prog_name="layerlag")
+        if verb in _NEED_THE_WORKER and not {"-h", "--help"}.intersection(sys.argv):
+            _start_worker()
+        _build_app(verb)(prog_name="layerlag")
     except _Interrupted as interruption:
         print("Interrupted before the work was finished.", file=sys.stderr)
         sys.exit(128 + interruption.args[0])
@@ -60,7 +64,14 @@ def _interrupt(number: int, _frame: object) -> NoReturn:
     raise _Interrupted(number)
 
 
-def _build_app(arguments: list[str]) -> typer.Typer:
+def _start_worker() -> None:
+    from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
+    from layerlag.diagnose.engines.worker import start_early
+
+    start_early(DEFAULT_ENGINE, "layerlag.diagnose.subnormals.worst_case")
+
+
+def _build_app(wanted: str) -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -71,7 +82,7 @@ def _build_app(arguments: list[str]) -> typer.Typer:
     app.callback()(_layerlag)
     # Importing only the verb that was asked for keeps the others' libraries out of its start-up.
     for verb, summary in VERBS.items():
-        command = import_module(f"{__package__}.{verb}").command if verb in arguments else lambda: None
+        command = import_module(f"{__package__}.{verb}").command if verb == wanted else lambda: None
         app.command(verb, cls=SectionedCommand, help=summary, short_help=summary)(with_groups(command))
     return app
 

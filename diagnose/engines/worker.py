@@ -17,6 +17,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -52,6 +53,12 @@ def run_in_worker(engine: str, function: Callable[P, T], /, *args: P.args, **kwa
         if key not in _workers or not _workers[key].alive:
             _workers[key] = _Worker(engine)
         return _workers[key].call(function, args, kwargs, str(scratch))
+
+
+def start_early(engine: str, module: str) -> None:
+    """Have the worker import `module` while the caller imports its own. A fault shows at the first job."""
+    with _lock, contextlib.suppress(OSError):
+        _workers[os.getpid(), engine] = _Worker(engine, first_import=module)
 
 
 def run_in_fresh_process(engine: str, threads: int, function: Callable[[], T]) -> T:
@@ -97,7 +104,7 @@ def _environment(threads: int) -> dict[str, str]:
 
 
 class _Worker:
-    def __init__(self, engine: str, threads: int = 1) -> None:
+    def __init__(self, engine: str, threads: int = 1, first_import: str = __name__) -> None:
         self._engine, self._threads = engine, threads
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
         ours, theirs = socket.socketpair()
@@ -108,7 +115,7 @@ class _Worker:
                     sys.executable,
                     "-P",
                     "-c",
-                    f"from {__name__} import serve; serve({engine!r}, {theirs.fileno()})",
+                    f"from {__name__} import serve; serve({engine!r}, {theirs.fileno()}, {first_import!r})",
                 ],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
@@ -168,13 +175,15 @@ def means_no_memory(message: str) -> bool:
     return bool(_NO_MEMORY.search(message))
 
 
-def serve(engine: str, descriptor: int) -> None:
+def serve(engine: str, descriptor: int, first_import: str) -> None:
     """The worker's main function."""
     global _serving
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     channel = Connection(descriptor)
     _serving = engine, channel
+    with contextlib.suppress(Exception):
+        import_module(first_import)
     reporting = progress.listening(lambda *update: channel.send(("progress", update)))
     with reporting, contextlib.suppress(EOFError, ConnectionError):
         while True:
