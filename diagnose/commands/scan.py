@@ -1,6 +1,7 @@
 """`scan`: the census of every stored tensor, without running anything."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def scan(
         item for item in found if isinstance(item, ForeignModel) and os.path.realpath(item.path) not in read
     ]
     if not files:
-        unread = [f"{_not_read(skipped)}. Export to ONNX or safetensors."] if skipped else []
+        unread = [_not_read(skipped)] if skipped else []
         raise LayerlagError("\n".join([*(error.message for error in errors), *unread]))
     trends = find_trends(files)
     findings = [finding for trend in trends for finding in trend_findings(trend)]
@@ -65,10 +66,16 @@ def require_complete(report: Scan, override: str) -> None:
     """A scan that passed over a model is no all-clear."""
     if report.skipped:
         raise LayerlagError(
-            f"This is no all-clear. {_not_read(report.skipped)}. "
+            f"This is no all-clear. {_not_read(report.skipped)}\n"
             f"To accept the part that was read, add {override}."
         )
 
 
 def _not_read(skipped: Sequence[ForeignModel]) -> str:
-    return f"layerlag can't read {listed(f'{item.path} ({item.reason})' for item in skipped)}"
+    """A line for each kind."""
+    kinds = defaultdict(list)
+    for item in skipped:
+        kinds[item.reason, item.next_step].append(item.path)
+    return "\n".join(
+        f"layerlag can't read {listed(paths)} ({what}). {step}" for (what, step), paths in kinds.items()
+    )

@@ -4,12 +4,13 @@ import contextlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import cast
 
 from layerlag.diagnose.formats.identify import Identified, identify
 from layerlag.diagnose.formats.names import natural_key
 from layerlag.diagnose.formats.placeholders import PlaceholderError
+from layerlag.diagnose.formats.protocol import Sharded
 from layerlag.diagnose.formats.registry import is_named_like_a_model
-from layerlag.diagnose.formats.shards import shard_paths
 from layerlag.kernels.errors import LayerlagError
 
 # Hugging Face's trainer saves its options in PyTorch's format, beside the weights of every checkpoint.
@@ -53,7 +54,7 @@ def without_parts(files: Sequence[Identified]) -> list[Identified]:
     """Leaves out the shards that an index among `files` covers."""
     parts: set[Path] = set()
     for found in files:
-        if found.format.name == "shards":
+        if found.format.has_shards:
             with contextlib.suppress(LayerlagError):  # reported when the index is read
-                parts.update(shard_paths(found.path))
+                parts.update(cast(Sharded, found.format.weights).shard_paths(found.path))
     return [found for found in files if found.path not in parts or found.format.name == "shards"]

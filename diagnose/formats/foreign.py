@@ -1,56 +1,111 @@
-"""Models in formats that layerlag doesn't read, told apart from the other files that lie beside a model."""
+"""Models in formats that layerlag doesn't read: what each is, and what to do with it."""
 
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from layerlag.diagnose.formats.registry import FORMATS
 
 _HEAD_BYTES = 4096
-_SIGNATURES = {
-    "a GGUF file": rb"GGUF[\x00-\x09]",
-    "a GGML file": rb"(lmgg|fmgg|tjgg|algg).{0,3}\x00",
-    "a TensorFlow Lite file": rb"...\x00TFL3",
-    "an ExecuTorch program": rb"...\x00ET\d\d",
-    "a TensorRT engine": rb"[fp]trt.{0,3}\x00",
-    "a model in ONNX Runtime's own format": rb"...\x00ORTM",
-    "a Keras file": rb"\x89HDF.*(keras_version|layer_names|model_weights|\x00layers\x00)",
-    "a TensorFlow graph": rb"\n.{1,3}\n.{1,200}\x12(\x0bPlaceholder|\x05Const)[\"*]",
-    "an ncnn model": rb"7767517\s+\d+\s+\d+\s",
-    "an OpenVINO model": rb"(<\?xml[^>]*>)?\s*<net\s[^>]*version=",
-}
-# Most formats have no signature, or one that they share with any other flatbuffer, protobuf or zip.
-_SUFFIXES = (
-    "armnn bmodel cntk cvimodel dlc ggml gguf hef keras kmodel litertlm llamafile mge mindir mlmodel mnn "
-    "nemo nnp ort pdiparams pdmodel pdparams pt2 pte ptl rknn t7 tflite tnnmodel torchscript trt uff xmodel"
+
+
+class Foreign(NamedTuple):
+    what: str
+    step: str
+    # Searched for in the path, in lower case.
+    name: str = "(?!)"
+    # Matched at the start of the file. Most formats have none, or share one with any flatbuffer or protobuf.
+    signature: bytes = b"(?!)"
+
+    def refusal(self, path: Path) -> str:
+        return f"{path} is {self.what}, which layerlag does not read. {self.step}"
+
+
+_SOURCE = "Give the model that it was made from, since it doesn't convert back."
+_SOURCE_OR_RUN = f"{_SOURCE} Or count the program that runs it: layerlag run -- COMMAND"
+_EXPORT = "Export it to ONNX or safetensors, or count the program that runs it: layerlag run -- COMMAND"
+_TF2ONNX = "Convert it: python -m tf2onnx.convert {} --output model.onnx"
+_ENDS = "--inputs NAME:0 --outputs NAME:0"
+_RARE = "armnn bmodel cntk cvimodel dlc hef kmodel litertlm llamafile mge mindir nnp rknn t7 tnnmodel xmodel"
+_KNOWN = (
+    Foreign(
+        "a Paddle model",
+        "Convert it: paddle2onnx --model_dir FOLDER --model_filename GRAPH --params_filename NAME.pdiparams "
+        "--save_file model.onnx",
+        r"\.(pdmodel|pdiparams)$|(^|/)__model__$",
+    ),
+    Foreign("a Paddle checkpoint", "Save it with safetensors.paddle.save_file.", r"\.pdparams$"),
+    Foreign("an MNN model", _SOURCE_OR_RUN, r"\.mnn(\.weight)?$"),
+    Foreign("a Core ML model", _SOURCE, r"\.mlmodel$|\.(mlpackage|mlmodelc)(/.*\.bin)?$"),
+    Foreign("a TensorRT engine", _SOURCE, r"\.(trt|engine|plan)$", rb"[fp]trt.{0,3}\x00"),
+    Foreign(
+        "a TensorFlow SavedModel",
+        _TF2ONNX.format("--saved-model FOLDER"),
+        r"(^|/)(saved_model\.pb|variables\.data-\d+-of-\d+)$",
+    ),
+    Foreign(
+        "a TensorFlow checkpoint",
+        "Restore it in TensorFlow, and export the model to ONNX with tf2onnx.",
+        r"\.data-\d+-of-\d+$|\.ckpt(-\d+)?\.(index|meta)$",
+    ),
+    Foreign(
+        "a TensorFlow graph",
+        _TF2ONNX.format(f"--graphdef FILE {_ENDS}"),
+        r"(^|/)frozen[^/]*\.pb$",
+        rb"\n.{1,3}\n.{1,200}\x12(\x0bPlaceholder|\x05Const)[\"*]",
+    ),
+    Foreign("a TensorFlow.js model", _TF2ONNX.format("--tfjs model.json"), r"shard\d+of\d+(\.bin)?$"),
+    Foreign("a Flax checkpoint", "Save it with safetensors.flax.save_file.", r"flax_model[^/]*\.msgpack$"),
+    Foreign("a NeMo archive", "Unpack it with tar, and give its model_weights.ckpt.", r"\.nemo$"),
+    Foreign(
+        "a GGML file",
+        "For a LLaMA model, make it GGUF with llama.cpp's convert_llama_ggml_to_gguf.py. "
+        "For any, count the program that runs it: layerlag run -- COMMAND",
+        r"\.ggml$",
+        rb"(lmgg|fmgg|tjgg|algg).{0,3}\x00",
+    ),
+    Foreign("an ExecuTorch program", _SOURCE_OR_RUN, r"\.pte$", rb"...\x00ET\d\d"),
+    Foreign("a PyTorch Mobile flatbuffer", _SOURCE_OR_RUN, signature=rb"...\x00PTMF"),
+    Foreign("a model in ONNX Runtime's own format", _SOURCE_OR_RUN, r"\.ort$", rb"...\x00ORTM"),
+    Foreign("a model, by its name", _EXPORT, rf"\.({_RARE.replace(' ', '|')}|uff)$"),
 )
-# Notes and scripts use these too, so text doesn't count.
-_SHARED_SUFFIXES = r"engine lite mar ms om ot plan task weights data-\d+-of-\d+"
+# Other files use these names too, so the content has to be binary, and only a folder's scan mentions them.
+_SHARED_SUFFIXES = "lite mar ms om ot task weights"
 # These hold data sets, options and logs as often, so the rest of the name has to say that it is a model.
 _CONTAINERS = "bin dat h5 hdf5 joblib msgpack pb pickle pkl tar tgz zip"
-_MODEL_WORDS = r"(model|weights?|checkpoint|ckpt|frozen\w*|coremldata|shard\d+of)([-_.\d]|final|best|last)*"
+_MODEL_WORDS = r"(model|weights?|checkpoint|ckpt|frozen\w*|coremldata)([-_.\d]|final|best|last)*"
 _PACKED = r"(\.(7z|bz2|gz|tar|xz|zip|zst))"
-_CERTAIN = re.compile(rf"\.({_SUFFIXES.replace(' ', '|')})$")
 _CONTAINED = rf"{_MODEL_WORDS}\.({_CONTAINERS.replace(' ', '|')})"
 _LIKELY = re.compile(rf"(\.({_SHARED_SUFFIXES.replace(' ', '|')})|{_CONTAINED}){_PACKED}*$")
 
 
-def foreign_format(head: bytes) -> str | None:
-    return next((what for what, pattern in _SIGNATURES.items() if re.match(pattern, head, re.DOTALL)), None)
+def by_signature(head: bytes) -> Foreign | None:
+    return next((entry for entry in _KNOWN if re.match(entry.signature, head, re.DOTALL)), None)
 
 
-def foreign_model(path: Path) -> str | None:
+def by_name(path: Path, head: bytes = b"") -> Foreign | None:
+    """For a file or folder whose content is of no format that layerlag reads."""
+    if _is_text(head) and path.suffix.lower() in (".engine", ".plan"):  # notes and scripts use these too
+        return None
+    return next((entry for entry in _KNOWN if re.search(entry.name, path.as_posix().lower())), None)
+
+
+def foreign_model(path: Path) -> Foreign | None:
     """What a file that layerlag can't identify is, if it seems to be a model."""
     head = b""
     with suppress(OSError):  # its name is then all there is to go by
         if path.is_file():
             with path.open("rb") as file:
                 head = file.read(_HEAD_BYTES)
-    if what := foreign_format(head):
-        return what
+    if known := by_signature(head) or by_name(path, head):
+        return known
     unpacked = re.sub(f"{_PACKED}+$", "", name := path.name.lower())
-    if any(entry.is_model and unpacked.endswith(entry.suffixes) for entry in FORMATS):
-        return "a packed model"
-    is_text = head and not re.search(rb"[\x00-\x08\x0e-\x1a]|\Aversion https://git-lfs", head)
-    is_model = _CERTAIN.search(unpacked) or (_LIKELY.search(name) and not is_text)
-    return "a model, by its name" if is_model else None
+    is_ours = any(entry.is_model and unpacked.endswith(entry.suffixes) for entry in FORMATS)
+    if is_ours or (unpacked != name and by_name(Path(unpacked))):
+        return Foreign("a packed model", "Unpack it first.")
+    return Foreign("a model, by its name", _EXPORT) if _LIKELY.search(name) and not _is_text(head) else None
+
+
+def _is_text(head: bytes) -> bool:
+    return bool(head) and not re.search(rb"[\x00-\x08\x0e-\x1a]|\Aversion https://git-lfs", head)

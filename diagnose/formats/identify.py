@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from layerlag.diagnose.formats.foreign import foreign_format
+from layerlag.diagnose.formats.foreign import by_name, by_signature
 from layerlag.diagnose.formats.placeholders import check_not_placeholder
 from layerlag.diagnose.formats.registry import FORMATS, Format
 from layerlag.kernels.errors import LayerlagError
@@ -15,8 +15,8 @@ _EXPORT = "Export the model to ONNX or safetensors."
 _FOREIGN = (
     (rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", "a compressed archive", _UNPACK),
     (rb".{257}ustar", "a tar archive", _UNPACK),
-    (rb"PK\x03\x04", "a zip archive that holds neither PyTorch nor NumPy data", _UNPACK),
-    (rb"\x89HDF", "an HDF5 file, which layerlag does not read", _EXPORT),
+    (rb"PK\x03\x04", "a zip archive that holds no PyTorch, Keras or NumPy data", _UNPACK),
+    (rb"\x89HDF", "an HDF5 file that Keras did not write", _EXPORT),
     (rb"\x80[\x02-\x05]", "a plain Python pickle, which can't be read without running its code", _EXPORT),
     (rb"\x00{64}", "blank at its start, as an interrupted download can be", "Download it again."),
 )
@@ -37,8 +37,8 @@ class Identified:
 def identify(path: Path) -> Identified:
     """Raises LayerlagError, with what the file is instead, where it is of no known format."""
     head = _head(path)
-    if what := foreign_format(head):
-        raise LayerlagError(f"{path} is {what}, which layerlag does not read. {_EXPORT}")
+    if foreign := by_signature(head):
+        raise LayerlagError(foreign.refusal(path))
     check_not_placeholder(path, head)
     for entry in FORMATS:
         if entry.weights.recognises(path, head):
@@ -46,13 +46,15 @@ def identify(path: Path) -> Identified:
     for entry in FORMATS:
         if entry.graph_format == entry.name and entry.graphs.recognises_graph(path, head):
             return Identified(path, entry, is_graph=True)
+    if foreign := by_name(path, head):
+        raise UnknownFormatError(foreign.refusal(path))
     for pattern, what, step in _FOREIGN:
         if re.match(pattern, head, re.DOTALL):
             raise LayerlagError(f"{path} is {what}. {step}")
     short = f" It has only {len(head)} bytes, so it may be truncated." if len(head) < 32 else ""
     raise UnknownFormatError(
         f"{path} is not in a format that layerlag reads.{short} "
-        "Give an ONNX, MXNet, Caffe, safetensors, PyTorch or NumPy file."
+        "Give an ONNX, PyTorch, safetensors, GGUF, Keras, TFLite, OpenVINO, ncnn, MXNet, Caffe or NumPy file."
     )
 
 

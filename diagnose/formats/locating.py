@@ -7,6 +7,7 @@ from pathlib import Path
 
 from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.folder import Folder, files_in, is_folder, without_parts
+from layerlag.diagnose.formats.foreign import foreign_model
 from layerlag.diagnose.formats.identify import Identified, identify
 from layerlag.diagnose.formats.names import (
     is_named_like_a_shard,
@@ -83,6 +84,8 @@ def _from_graph(graph: Identified) -> Located:
 
 def _among(path: Path, folder: Folder, graph: Identified | None) -> Located:
     candidates = without_parts(folder.weights)
+    if any(_is_model(found) and not found.format.is_converted for found in candidates):
+        candidates = [found for found in candidates if not found.format.is_converted]
     # Shards are left over where their index is damaged, and one of them is not the model.
     whole = [found for found in candidates if not is_named_like_a_shard(found.path)]
     candidates = whole if whole or folder.errors else candidates
@@ -97,6 +100,8 @@ def _among(path: Path, folder: Folder, graph: Identified | None) -> Located:
     if folder.graphs and not graph and not runnable and not any(map(_is_model, candidates)):
         return _from_graph(_only(path, folder.graphs))
     if not candidates:
+        if foreign := next(filter(None, map(foreign_model, [path, *folder.unidentified])), None):
+            raise LayerlagError(foreign.refusal(path))
         raise LayerlagError(f"{path} holds no model that layerlag reads. Give the path of the model's file.")
     weights, notes = _latest(path, candidates)
     notes += tuple(f"Passed over: {error}" for error in folder.errors.values())

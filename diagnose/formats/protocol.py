@@ -19,6 +19,11 @@ class WeightsFormat(Protocol):
         """Copy the weights to `out`, clamping the named tensors. Returns the files written, `out` first."""
 
 
+class Sharded(Protocol):
+    def shard_paths(self, path: Path) -> list[Path]:
+        """The other files that reading this one covers."""
+
+
 class GraphFormat(Protocol):
     def recognises_graph(self, path: Path, head: bytes) -> bool:
         """Whether the file is meant to be a graph of this format, even if it is damaged."""

@@ -21,6 +21,12 @@ class Format:
     graph_naming: tuple[str, str] | None = None
     # False for a container that as often holds inputs as weights.
     is_model: bool = True
+    # True where a folder often has one beside the model that it was converted from, which is then meant.
+    is_converted: bool = False
+    # True where one file may stand for several. The module's `shard_paths(path)` lists the others.
+    has_shards: bool = False
+    # For weights that have no graph here: why, and how to learn what they cost. `{path}` is the file.
+    no_graph: str = ""
 
     @property
     def weights(self) -> WeightsFormat:
@@ -47,7 +53,7 @@ _SYMBOL = (r"-\d{4,}", "-symbol.json")
 # Formats with a magic number come before the protobuf ones, which have none.
 FORMATS = (
     Format("safetensors", (".safetensors",)),
-    Format("shards", (".index.json",)),
+    Format("shards", (".index.json",), has_shards=True),
     Format("npy", (".npy",), is_model=False),
     Format(
         "torch", (".pt", ".pth", ".ckpt", ".pt.tar", ".pth.tar", "pytorch_model.bin", "adapter_model.bin")

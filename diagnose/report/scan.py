@@ -53,6 +53,7 @@ class ForeignModel:
 
     path: str
     reason: str
+    next_step: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -108,7 +108,9 @@ def _jobs(folder: Folder, folders: _Folders) -> list[Item]:
         except LayerlagError as error:
             graphs.append(Unreadable(path=str(graph.path), message=str(error)))
     skipped = [
-        ForeignModel(path=str(p), reason=what) for p in folder.unidentified if (what := foreign_model(p))
+        ForeignModel(path=str(path), reason=foreign.what, next_step=foreign.step)
+        for path in folder.unidentified
+        if (foreign := foreign_model(path))
     ]
     return [*items, *graphs, *skipped]
 

@@ -18,22 +18,17 @@ from support.mxnet_files import CONV, write_symbol, write_weights
 BINARY = b"\x20\0\0\0\x1c\0\x24\0" + bytes(range(256))
 HDF5 = b"\x89HDF\r\n\x1a\n" + bytes(100)
 MODELS = {
-    "llama.gguf": b"GGUF\x03\0\0\0" + BINARY,
-    "sha256-0a1b": b"GGUF\x03\0\0\0" + BINARY,
+    "sha256-0a1b": b"tjgg\x03\0\0\0" + BINARY,
     "net.mnn": BINARY,
     "NET.RKNN": b"RKNN",
     "yolo.weights": BINARY,
-    "detector": b"\x1c\0\0\0TFL3" + BINARY,
-    "mobile.param": b"7767517\n3 3\nInput data 0 1 data\n",
-    "ir.xml": b'<?xml version="1.0"?>\n<net name="n" version="11">',
-    "vgg.h5": HDF5 + b"layer_names",
     "graph.pb": b"\n\x1b\n\x01x\x12\x0bPlaceholder*\x09" + BINARY,
     "saved_model.pb": b"\x08\x01\x12\x90\x01\n\x02\x12\x00" + BINARY,
     "flax_model.msgpack": BINARY,
     "model_final.pkl": pickle.dumps({}),
     "variables.data-00000-of-00001": BINARY,
+    "pointer.mnn": b"version https://git-lfs.github.com/spec/v1\n",
     "net.onnx.gz": gzip.compress(BINARY),
-    "pointer.gguf": b"version https://git-lfs.github.com/spec/v1\n",
 }
 OTHERS = {
     "config.json": b'{"model_type": "bert"}',
@@ -72,7 +67,7 @@ def test_models_in_other_formats_are_named_and_nothing_else_is(tmp_path):
         report = scan(given)
         assert not report.errors and len(report.files) == 2
         assert {item.path for item in report.skipped} == {str(tmp_path / name) for name in MODELS}
-    assert "llama.gguf (a GGUF file)" in render_page(report)
+    assert "net.mnn (an MNN model)" in render_page(report)
 
 
 def test_a_scan_that_passed_over_a_model_is_no_all_clear(tmp_path):
