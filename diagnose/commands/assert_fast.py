@@ -2,6 +2,7 @@
 
 from typing import Any, Unpack
 
+from layerlag.diagnose.advice.regression import REGRESSION
 from layerlag.diagnose.base.wording import counted, percent, printable, times
 from layerlag.diagnose.commands.diagnose import diagnose_model, require_complete
 from layerlag.diagnose.commands.keywords import VerdictKeywords, request_for
@@ -23,6 +24,7 @@ def assert_fast(
 ) -> Diagnosis:
     """Raise AssertionError, naming the layer, the tensor and the fix, if the projected slowdown is too high.
 
+    With a `baseline`, an earlier report or its JSON file, also if counted work has grown past `max_growth`.
     Nothing is timed, so the returned report has no times. A model with a weighted layer that can't run is
     no pass: it raises LayerlagError, unless `allow_partial`.
     """
@@ -31,8 +33,11 @@ def assert_fast(
         raise LayerlagError(f"max_slowdown is {max_slowdown}, and no model runs below 1.")
     asked = request_for(inputs, keywords, VerdictKeywords, measure=False)
     report = diagnose_model(model, asked.graph, asked.options, asked.module)
-    if report.summary.projected_slowdown > max_slowdown:
-        raise AssertionError("\n".join(map(printable, _failure(report, max_slowdown))))
+    lines = _failure(report, max_slowdown) if report.summary.projected_slowdown > max_slowdown else []
+    for finding in (finding for finding in report.findings if finding.code == REGRESSION):
+        lines += [f"{report.model} has a regression. {finding.message}", f"Fix: {finding.fix}"]
+    if lines:
+        raise AssertionError("\n".join(map(printable, lines)))
     if not allow_partial:
         require_complete(report, "allow_partial=True")
     return report

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -21,17 +25,19 @@ class Layerlag:
     """Each method takes the arguments of the function with its name."""
 
     def __init__(self, config: pytest.Config) -> None:
-        target, limit = settings.target(config), settings.max_slowdown(config)
+        target, limit = settings.target(config), settings.limit(config, "max_slowdown")
         self._target: dict[str, Any] = {"target": target} if target else {}
         self._limit = {"max_slowdown": limit} if limit else {}
+        self._growth = settings.limit(config, "max_growth")
+        self._saves = config.getoption("layerlag_save_baselines")
 
     def assert_fast(self, model: Any, inputs: Any = None, *limit: float, **options: Any) -> Diagnosis:
         __tracebackhide__ = True
-        defaults: dict[str, Any] = self._target if limit else {**self._target, **self._limit}
-        return diagnose.assert_fast(model, inputs, *limit, **(defaults | options))
+        defaults: dict[str, Any] = {} if limit else self._limit
+        return self._gated(partial(diagnose.assert_fast, model, inputs, *limit), defaults | options)
 
     def diagnose(self, *arguments: Any, **options: Any) -> Diagnosis:
-        return diagnose.diagnose(*arguments, **(self._target | options))
+        return self._gated(partial(diagnose.diagnose, *arguments), options)
 
     def clean(self, *arguments: Any, **options: Any) -> Cleaning:
         return diagnose.clean(*arguments, **(self._target | options))
@@ -52,3 +58,21 @@ class Layerlag:
         if reason := obstacle():
             pytest.skip(f"subnormal operations can't be counted: {reason}")
         return probes.count_subnormal_ops(*cap, **options)
+
+    def _gated(self, command: Callable[..., Diagnosis], options: dict[str, Any]) -> Diagnosis:
+        __tracebackhide__ = True
+        options, baseline = self._target | options, options.get("baseline")
+        if baseline is None:
+            return command(**options)
+        if isinstance(baseline, str | PathLike):
+            from layerlag.diagnose.advice.baseline import save_baseline
+
+            if self._saves:
+                report = command(**(options | {"baseline": None, "max_growth": None}))
+                save_baseline(report, Path(baseline))
+                return report
+            if not Path(baseline).exists():
+                raise diagnose.LayerlagError(
+                    f"The baseline {baseline} does not exist. Write it with pytest --layerlag-save-baselines."
+                )
+        return command(**({"max_growth": self._growth} | options))

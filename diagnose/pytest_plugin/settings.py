@@ -10,6 +10,7 @@ import pytest
 _POLICIES = ("warn", "fail", "off")
 _SUMMARY = "list the tests whose arithmetic met a subnormal"
 _MODE = "what to do when a test or an import leaves flush-to-zero changed: warn (default), fail or off"
+_SAVE = "write each baseline file that the fixture is given, in place of comparing with it"
 
 
 def declare(parser: pytest.Parser) -> None:
@@ -17,10 +18,12 @@ def declare(parser: pytest.Parser) -> None:
     group.addoption("--layerlag", action="store_true", default=None, help=_SUMMARY)
     group.addoption("--no-layerlag", action="store_false", default=None, dest="layerlag", help="don't")
     group.addoption("--layerlag-fp-mode", choices=_POLICIES, help=_MODE)
+    group.addoption("--layerlag-save-baselines", action="store_true", help=_SAVE)
     parser.addini("layerlag", _SUMMARY, type="bool", default=False)
     parser.addini("layerlag_fp_mode", _MODE, default="warn")
     parser.addini("layerlag_no_subnormals", "mark every test no_subnormals", type="bool", default=False)
     parser.addini("layerlag_max_slowdown", "the default of the fixture's assert_fast", default="")
+    parser.addini("layerlag_max_growth", "the fixture's limit on counted work over a baseline's", default="")
     parser.addini("layerlag_target", "the fixture's target CPU: a name, or a saved profile", default="")
 
 
@@ -48,15 +51,15 @@ def forbids_subnormals(item: pytest.Item) -> bool:
     pytest.fail("The no_subnormals marker takes nothing, or enabled=False.", pytrace=False)
 
 
-def max_slowdown(config: pytest.Config) -> float | None:
-    if not (text := config.getini("layerlag_max_slowdown")):
+def limit(config: pytest.Config, name: str) -> float | None:
+    if not (text := config.getini(f"layerlag_{name}")):
         return None
     try:
         value = float(text)
     except ValueError:
         value = math.nan
     if not value >= 1:
-        raise pytest.UsageError(f"layerlag_max_slowdown is {text!r}. Use a ratio of 1 or more, such as 1.1.")
+        raise pytest.UsageError(f"layerlag_{name} is {text!r}. Use a ratio of 1 or more, such as 1.1.")
     return value
 
 

@@ -1,0 +1,96 @@
+"""The earlier report that `--baseline` names: its file, and what makes it unfit to compare with."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike, fspath
+from pathlib import Path
+from typing import NoReturn
+
+from layerlag.diagnose.base.wording import listed
+from layerlag.diagnose.report.diagnosis import Diagnosis
+from layerlag.diagnose.report.loading import load_report
+from layerlag.kernels.atomic import write_atomically
+from layerlag.kernels.errors import LayerlagError
+
+SAVING = "`layerlag diagnose MODEL --json > FILE`, or `report.to_json()` in Python"
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    name: str  # its file, or else its model
+    report: Diagnosis
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether its layers are a graph's, and not an engine's own account of a run."""
+        return any(layer.basis == "simulated" for layer in self.report.layers)
+
+    def has_shapes(self, shapes: Shapes) -> bool:
+        """An export may rename the inputs."""
+        ours, theirs = self.report.inputs.shapes, {name: list(shape) for name, shape in shapes.items()}
+        if ours.keys() == theirs.keys():
+            return ours == theirs
+        return sorted(ours.values()) == sorted(theirs.values())
+
+    def check_setting(self, engine: str, backward: bool, shapes: Sequence[Shapes]) -> None:
+        """`shapes` are those of each input that this run has."""
+        if (theirs := self.report.summary.engine) != engine:
+            self._refuse(f"it counted in {theirs}, and this run is in {engine}", f"Use --deploy {theirs}")
+        trained = any(layer.name.endswith(":backward") for layer in self.report.layers)
+        if trained != backward:
+            self._refuse(
+                "only one of the two is a training step", f"{'Add' if trained else 'Leave out'} --backward"
+            )
+        if not any(map(self.has_shapes, shapes)):
+            self._refuse(
+                f"its inputs are {_described(self.report.inputs.shapes)}, "
+                f"and this run's are {_described(shapes[0])}",
+                "Give inputs of its shapes",
+            )
+
+    def check_skipped(self, skipped: Collection[str]) -> None:
+        """A layer that did not run has no count, and would look like one that was removed or added."""
+        theirs = [layer.layer for layer in self.report.skipped]
+        for names, others, side in ((skipped, {*theirs}, "this run"), (theirs, {*skipped}, "the baseline")):
+            if alone := [name for name in names if name not in others]:
+                self._refuse(f"only {side} left out {listed(alone, 3)}", "Run the same layers in both")
+
+    def _refuse(self, reason: str, step: str) -> NoReturn:
+        raise LayerlagError(
+            f"The baseline {self.name} can't be compared with this run: {reason}. "
+            f"{step}, or save a new baseline with {SAVING}."
+        )
+
+
+def read_baseline(given: object) -> Baseline:
+    """From a report, or the path of its JSON."""
+    if isinstance(given, str | PathLike):
+        name = fspath(given)
+        if not Path(given).exists():
+            raise LayerlagError(f"The baseline {name} does not exist. Save the first one with {SAVING}.")
+        given = load_report(Path(given))
+    else:
+        name = f"report on {given.model}" if isinstance(given, Diagnosis) else "given"
+    if not isinstance(given, Diagnosis):
+        kind = f"a report of `{given.command}`" if hasattr(given, "command") else f"a {type(given).__name__}"
+        raise LayerlagError(f"The baseline {name} is {kind}, and no diagnosis. Save one with {SAVING}.")
+    if not given.layers or any(min(layer.flops, layer.bytes) < 0 for layer in given.layers):
+        raise LayerlagError(f"The baseline {name} holds no sound count of work. Save one with {SAVING}.")
+    return Baseline(name, given)
+
+
+def save_baseline(report: Diagnosis, path: Path) -> None:
+    """It replaces only a file that is a baseline already."""
+    if path.exists():
+        read_baseline(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path.resolve(), report.to_json() + "\n")
+    except OSError as error:
+        raise LayerlagError(f"{path}: can't be written: {error.strerror}. Name another baseline.") from None
+
+
+def _described(shapes: Shapes) -> str:
+    return listed((f"{name} {'×'.join(map(str, shape)) or 'scalar'}" for name, shape in shapes.items()), 4)
