@@ -115,7 +115,7 @@ class _Worker:
                     sys.executable,
                     "-P",
                     "-c",
-                    f"from {__name__} import serve; serve({engine!r}, {theirs.fileno()}, {first_import!r})",
+                    f"from {__name__} import serve; serve({engine!r}, {first_import!r}, {theirs.fileno()})",
                 ],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
@@ -175,7 +175,7 @@ def means_no_memory(message: str) -> bool:
     return bool(_NO_MEMORY.search(message))
 
 
-def serve(engine: str, descriptor: int, first_import: str) -> None:
+def serve(engine: str, first_import: str, descriptor: int) -> None:
     """The worker's main function."""
     global _serving
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
