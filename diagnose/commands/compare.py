@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from os import PathLike
 from typing import Any, Unpack
 
-from layerlag.diagnose.commands.diagnose import check_can_run
+from layerlag.diagnose.commands.diagnose import check_can_run, with_baseline
 from layerlag.diagnose.commands.keywords import DiagnosisKeywords, request_for
 from layerlag.diagnose.commands.opening import opening
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
@@ -29,6 +29,7 @@ def compare_models(
     slow: Any, fast: Any, graph: str | PathLike[str] | None, options: Options, factory: str | None = None
 ) -> Comparison:
     """The `factory` builds each one that is a file of weights alone."""
+    options = with_baseline(options)
     with ExitStack() as stack:
         opened = [
             stack.enter_context(opening(model, graph, _factory_for(model, factory), options))

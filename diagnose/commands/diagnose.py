@@ -1,8 +1,10 @@
 """`diagnose`: which layers are slow, and why."""
 
+from dataclasses import replace
 from os import PathLike
 from typing import Any, Unpack
 
+from layerlag.diagnose.advice.baseline import read_baseline
 from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.commands.keywords import DiagnosisKeywords, request_for
 from layerlag.diagnose.commands.opening import opening
@@ -29,8 +31,13 @@ def diagnose_model(
     model: Any, graph: str | PathLike[str] | None, options: Options, factory: str | None = None
 ) -> Diagnosis:
     check_can_run(options)
-    with opening(model, graph, factory, options) as opened:
+    with opening(model, graph, factory, with_baseline(options)) as opened:
         return call_in_engine(DEFAULT_ENGINE, _diagnose, opened.source, opened.options, host_machine())
+
+
+def with_baseline(options: Options) -> Options:
+    """Read, so that a bad one is refused before the long work."""
+    return options if options.baseline is None else replace(options, baseline=read_baseline(options.baseline))
 
 
 def check_can_run(options: Options) -> None:

@@ -40,7 +40,7 @@ class Options:
     engines: Sequence[str] = ()  # beside the ones that are always used
     deploy: str | Sequence[str] | None = None  # the first gives the verdict, if not the model's own engine
     flushed: bool = False  # whether they run by their flush-to-zero recipes
-    baseline: Any = None  # an earlier diagnosis, or the path of its JSON
+    baseline: Any = None  # an earlier diagnosis, or the path of its JSON; in the worker, a `Baseline`
     max_growth: float = DEFAULT_MAX_GROWTH  # of the counted work, over the baseline's
     threshold: float = DEFAULT_THRESHOLD
     exact: bool = False
@@ -60,7 +60,8 @@ class Options:
         for flag, steps in (("--steps", self.steps), ("--generate", self.generate)):
             if steps is not None and not 1 <= steps <= _MOST_STEPS:
                 raise LayerlagError(f"{flag} {steps}: it must be from 1 to {_MOST_STEPS:,}.")
-        check_magnitude("--max-growth", self.max_growth)
+        if not 1 <= self.max_growth < math.inf:
+            raise LayerlagError(f"--max-growth {self.max_growth}: give a ratio of 1 or more, as 1.1 for 10%.")
         if self.baseline is None and self.max_growth != DEFAULT_MAX_GROWTH:
             raise LayerlagError("--max-growth needs --baseline REPORT.json, the report to compare with.")
         object.__setattr__(self, "caller", observe_caller(self.inputs))

@@ -1,6 +1,7 @@
 """The whole diagnosis, from a case to its report. Runs in the onnxruntime worker."""
 
 from layerlag.diagnose.commands.worker.deployments import deployment_row, other_deployments, rule_and_time
+from layerlag.diagnose.commands.worker.gate import check_comparable, gate
 from layerlag.diagnose.commands.worker.layers import layer_table
 from layerlag.diagnose.commands.worker.measurements import (
     Measurements,
@@ -25,12 +26,12 @@ from layerlag.probes.machine import Machine
 def diagnose_source(source: Source, options: Options, machine: Machine) -> Diagnosis:
     require(options.all_engines)
     subject = subject_for(source, options)
-    return diagnose_case(
-        worst_case(subject, subject.samples(options), options.target.lanes), options, machine
-    )
+    check_comparable(subject, samples := subject.samples(options), options)
+    return diagnose_case(worst_case(subject, samples, options.target.lanes), options, machine)
 
 
 def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagnosis:
+    grown, gate_notes = gate(case, options)
     ruling, measured = rule_and_time(case, options)
     others, their_notes = other_deployments(case.subject.source, options)
     target, case, subject = options.target, ruling.case, case.subject
@@ -51,6 +52,7 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
         *verdict.doubt_finding(ruling.doubt, subject.recipe),
         *([] if ruling.doubt else verdict.stored_finding(survey, _stored_subnormals(case), causes)),
         *slowdown_findings(measured, survey.slowdown(target)),
+        *grown,
         *measured.findings,
     ]
     findings = [course.with_state_fix(item, causes, options.fed_back, subject.recipe) for item in findings]
@@ -74,7 +76,11 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
         skipped=list(survey.plan.graph.skipped),
         layers=layer_table(survey, target, own.profile if own else None, measured.replays),
         causes=causes,
-        notes=list(dict.fromkeys([*case.notes(), *ruling.notes, *measured.notes, *their_notes, *exported])),
+        notes=list(
+            dict.fromkeys(
+                [*gate_notes, *case.notes(), *ruling.notes, *measured.notes, *their_notes, *exported]
+            )
+        ),
         next_command=cure if curable and not state_cure else None,
         explanation=measured.explanation,
         deployments=[deployment_row(ruling, measured, options), *others],
