@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from layerlag.diagnose.engines.recording import Stalls
+from layerlag.diagnose.engines.runner import can_trap
 from layerlag.diagnose.engines.torch.loads import multiply_adds
 from layerlag.diagnose.engines.torch.tensors import is_dense, tensors_in
 from layerlag.diagnose.model.operators import names
@@ -22,6 +23,8 @@ _SHRINK, _VECTOR, _GOLDEN = 4, 16, (5**0.5 - 1) / 2
 def trapped(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traps: int
 ) -> tuple[Any, Stalls, Flags]:
+    if not can_trap():  # the run is then only for its work
+        return function(*args, **kwargs), Stalls(), Flags.NONE
     tally = Tally(traps, traps, alone=True)
     with tally.running():
         set_flags(Flags.NONE)

@@ -30,11 +30,13 @@ class Cleaned:
     proof: Proof
     withheld: list[Withheld]
     engine: str  # that the counts and the proof are from
+    bounded: bool = True  # whether a graph gave an estimate of the change on other inputs
 
 
 def can_clean(tensor: Tensor) -> bool:
     """float16 subnormals become ordinary numbers when an engine widens them, and they carry signal."""
-    return floatbits.is_float(tensor.dtype) and tensor.dtype.name != "float16"
+    spared = tensor.dtype.name == "float16" or tensor.role in ("scale", "aliased")
+    return floatbits.is_float(tensor.dtype) and not spared
 
 
 def changes_made(checkpoint: Checkpoint, thresholds: Mapping[str, float]) -> list[Change]:
