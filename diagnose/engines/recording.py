@@ -50,3 +50,4 @@ class OperatorRun:
     inputs: tuple[str, ...]  # the model's inputs that it reads
     tiny_from: tuple[int, ...]  # the earlier operations, by position, whose tiny values it reads
     exponents: Mapping[int, int] = field(default_factory=dict)  # of its tiny outputs, if it read none
+    call: int = 0  # of the whole model, where one run makes several

@@ -2,6 +2,7 @@
 
 A module with no children is one layer under its own name, `features.3`. Each torch function that another
 module calls is a layer too, `features:add`. A name that recurs gets `#2`, `#3` and so on.
+Where one run calls the whole module again, as generation does, the names start afresh.
 """
 
 import threading
@@ -20,6 +21,7 @@ _WEIGHT_HOLDERS = {"parametrizations", "_packed_params", "_all_weight_values"}
 class Label(NamedTuple):
     layer: str
     op: str
+    call: int = 0  # of the whole module, within the run
 
 
 class Observer(Protocol):
@@ -83,10 +85,15 @@ class _Tracker:
         self._open: list[tuple[str, Label | None]] = []
         self._seen: Counter[str] = Counter()
         self._in_a_call = False
+        self._calls = 0
 
     def enter(self, part: Any, *_: object) -> None:
         if self._is_ours(part):
             name, label, is_layer = self._parts[id(part)]
+            if not name and not self._open:
+                if self._calls:
+                    self._seen.clear()
+                self._calls += 1
             self._open.append((name, label if is_layer and not self._inside_a_layer() else None))
             if self._open[-1][1]:
                 self._observer.begin()
@@ -122,7 +129,8 @@ class _Tracker:
     def _name(self, label: Label) -> None:
         self._seen[label.layer] += 1
         count = self._seen[label.layer]
-        self._observer.name(label if count == 1 else Label(f"{label.layer}#{count}", label.op))
+        layer = label.layer if count == 1 else f"{label.layer}#{count}"
+        self._observer.name(Label(layer, label.op, max(self._calls - 1, 0)))
 
 
 def _function_name(function: Any) -> str:

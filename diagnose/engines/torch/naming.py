@@ -33,7 +33,7 @@ def name_values(graph: onnx.GraphProto, labels: Sequence[Label]) -> None:
     """Call each value after its layer, since a report may show it. The layer's last is `layer.output`."""
     seen: Counter[str] = Counter()
     names = {}
-    for node, (layer, _) in zip(reversed(graph.node), reversed(labels), strict=True):
+    for node, (layer, *_) in zip(reversed(graph.node), reversed(labels), strict=True):
         for value in filter(None, node.output):
             names[value] = f"{layer}.output{seen[layer] or ''}"
             seen[layer] += 1

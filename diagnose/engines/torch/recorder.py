@@ -49,17 +49,17 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         for at, item in enumerate(self._seen[self._begun :], self._begun):
             cycles = item.load.cycles + LAYER_CYCLES * (at == self._begun)
             self._seen[at] = replace(
-                item, layer=label.layer, op=label.op, load=item.load._replace(cycles=cycles)
+                item, **label._asdict(), load=item.load._replace(cycles=cycles)
             )
 
     def operations(self) -> list[OperatorRun]:
         """One from no layer, such as the sum of two gradients, joins the layer before it."""
         last = next((item for item in self._seen if item.layer), None)
-        label = Label(last.layer, last.op) if last else Label("forward", "forward")
+        label = Label(last.layer, last.op, last.call) if last else Label("forward", "forward")
         named = []
         for item in self._seen:
-            label = Label(item.layer, item.op) if item.layer else label
-            named.append(replace(item, layer=label.layer, op=label.op))
+            label = Label(item.layer, item.op, item.call) if item.layer else label
+            named.append(replace(item, **label._asdict()))
         return named
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,0 +1,18 @@
+"""An optional library, or how to install it."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from layerlag.kernels.errors import LayerlagError
+
+
+def imported(module: str, title: str, extra: str) -> Any:
+    install = f'Run: pip install "layerlag[{extra}]"'
+    if not find_spec(module):
+        raise LayerlagError(f"{title} is not installed. {install}")
+    try:
+        return import_module(module)
+    except (ImportError, OSError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise LayerlagError(f"{title} is installed but does not load ({cause}). {install}") from None
