@@ -67,7 +67,7 @@ def read_image(path: Path, spec: InputSpec, options: ImageOptions) -> np.ndarray
             f"{path} is an image, and the input {spec.name} has the shape {spelt(spec.shape)}. "
             "Check --layout, or give an array."
         )
-    image = _decode(path, _MODES[frame.channels or 3])
+    image = decode(path, _MODES[frame.channels or 3])
     height, width = _size(spec, frame, options, image.height, image.width)
     checked_size(spec, (len(image.getbands()), height, width))
     pixels = np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)))
@@ -86,7 +86,7 @@ def normalised(pixels: np.ndarray, options: ImageOptions) -> np.ndarray:
     )
 
 
-def _decode(path: Path, mode: str) -> Image.Image:
+def decode(path: Path, mode: str) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as stored:
             image = ImageOps.exif_transpose(stored) or stored
