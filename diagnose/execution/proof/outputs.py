@@ -24,6 +24,8 @@ GENERATED = {
 }
 # The estimate for other inputs takes every gate at its worst at once, so it gets more tolerance than a run.
 ESTIMATE_SLACK = 10
+# Of normally distributed values, all but 1% lie within this many medians of zero.
+_SPREAD = 4
 _PIECE = 1 << 16
 # The exponents of ordinary outputs. Below them lies what decay leaves, and above them masks and outliers.
 _ORDINARY = range(-26, 6)
@@ -88,6 +90,18 @@ def element_change(reference: Sequence[Any], changed: Sequence[Any], usual: Sequ
     return max(changes, default=0.0)
 
 
+def rounding_change(reference: Sequence[Any], changed: Sequence[Any]) -> float:
+    """For arithmetic done in another order, whose error follows the size of a sum's terms and not its result.
+
+    Each element is held against the largest of itself, 1 and the usual element that moved. So a mask or
+    a column of pixel positions hides nothing. An output that stays below 1 is held against its largest.
+    """
+    if len(reference) != len(changed):
+        return math.inf
+    pairs = zip(reference, changed, strict=True)
+    return max((_change(a, b, partial(_rounding_scale, b)) for a, b in pairs), default=0.0)
+
+
 def typical(output: Any) -> float:
     """A magnitude that is at most the median, even where most elements are masked."""
     if not isinstance(output, np.ndarray) or not floatbits.is_float(output.dtype):
@@ -118,6 +132,13 @@ def same_bits(reference: Sequence[Any], changed: Sequence[Any]) -> bool:
 
 def _least_scale(usual: float, output: np.ndarray) -> float:
     return max(usual, typical(output), negligible(output))
+
+
+def _rounding_scale(changed: Any, output: np.ndarray) -> float:
+    if not isinstance(changed, np.ndarray):  # `output` is then one part of a sequence or a map
+        return _largest(output)
+    moved = np.abs(output[(output != changed) & np.isfinite(output)])
+    return min(_largest(output), max(1.0, _SPREAD * float(np.median(moved)) if moved.size else 0.0))
 
 
 def _below_median(counts: Mapping[int, int], zeros: int) -> float:

@@ -1,0 +1,83 @@
+"""`optimize`: write a model as ONNX that is proven the same and measured faster."""
+
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Unpack
+
+from layerlag.diagnose.base.staging import check_destination, publish, staging
+from layerlag.diagnose.commands.keywords import ModelKeywords, Request, request_for
+from layerlag.diagnose.commands.opening import opening
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine, require
+from layerlag.diagnose.execution.options import Options, check_magnitude
+from layerlag.diagnose.formats.source import Source
+from layerlag.diagnose.inputs import Inputs
+from layerlag.diagnose.optimizing.tolerance import Tolerance, tolerance_for
+from layerlag.diagnose.report.optimization import Optimization
+from layerlag.kernels.errors import LayerlagError
+
+_ONNX_ENGINES = (DEFAULT_ENGINE, "openvino", "opencv")
+
+
+def optimize(
+    model: Any,
+    output: str | PathLike[str],
+    inputs: Inputs = None,
+    *,
+    tolerance: float | None = None,
+    change_precision: bool = False,
+    force: bool = False,
+    allow_partial: bool = False,
+    **keywords: Unpack[ModelKeywords],
+) -> Optimization:
+    """Write `model` to `output` as ONNX, cleaned, with the rewrites that are timed faster in its engine.
+
+    Where nothing gains, nothing is written and the report's `output` is None. A rewrite that moves an
+    output by more than `tolerance` of its size (1e-4) is left out, and listed in `dropped`.
+    With `change_precision`, int8 and float16 may become float32, and the default is then 0.05.
+    """
+    if not isinstance(output, str | PathLike):
+        raise LayerlagError('Name the new ONNX file: optimize(model, "fast.onnx", inputs).')
+    asked = request_for(inputs, keywords, ModelKeywords, allow_partial=allow_partial)
+    return optimize_model(model, Path(output), asked, tolerance, change_precision, force)
+
+
+def optimize_model(
+    model: Any, output: Path, asked: Request, tolerance: float | None, change_precision: bool, force: bool
+) -> Optimization:
+    check_magnitude("--tolerance", tolerance or 0)
+    engine = _engine(asked.options)
+    with opening(model, asked.graph, asked.module, asked.options) as opened:
+        stored = opened.source.open().checkpoint
+        originals = [stored.path, *stored.companions, *opened.files]
+        check_destination(output, originals, force)
+        with staging(output) as staged:
+            limits = tolerance_for(tolerance, change_precision)
+            files, report = call_in_engine(
+                engine, _optimize, opened.source, opened.options, engine, limits, staged
+            )
+            if not files:
+                return report
+            publish(files, output, originals, force)
+    return replace(report, output=str(output), companions=[str(output.with_name(f.name)) for f in files[1:]])
+
+
+def _engine(options: Options) -> str:
+    engine, *others = options.deployed or [DEFAULT_ENGINE]
+    if others:
+        raise LayerlagError("--deploy: a model is optimized for one engine. Run `optimize` once for each.")
+    if engine not in _ONNX_ENGINES:
+        raise LayerlagError(
+            f"--deploy {engine}: `optimize` writes ONNX, which {engine} doesn't run. "
+            f"Choose from {', '.join(_ONNX_ENGINES)}, or use `layerlag clean`."
+        )
+    require(options.deployed)
+    return engine
+
+
+def _optimize(
+    source: Source, options: Options, engine: str, tolerance: Tolerance, out: Path
+) -> tuple[list[Path], Optimization]:
+    from layerlag.diagnose.optimizing.pipeline import optimize_into  # imports onnxruntime
+
+    return optimize_into(source, options, engine, tolerance, out)

@@ -1,0 +1,86 @@
+"""Writes a graph as an ONNX file, inside a shell: a model's inputs, outputs and metadata, with no nodes."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import onnx
+from onnx import helper, numpy_helper
+
+from layerlag.diagnose.formats.names import Names
+from layerlag.diagnose.formats.onnx.contents import read_entries
+from layerlag.diagnose.formats.onnx.skeleton import read_skeleton
+from layerlag.diagnose.model.graph import Graph, Lineage, Node, values_read
+
+# Shape inference reads shapes, scales and pads, and can't from a side file.
+_LARGEST_INLINE = 4096
+_ALIGNMENT = 64
+# Before this version, every weight had to be listed as an input.
+_LEAST_IR_VERSION = 4
+
+
+def shell_of(path: Path) -> onnx.ModelProto:
+    shell = read_skeleton(path, read_entries(path))
+    stored = {tensor.name for tensor in shell.graph.initializer}
+    fed = [value for value in shell.graph.input if value.name not in stored]
+    for name in ("input", "node", "initializer", "value_info"):
+        shell.graph.ClearField(name)  # type: ignore[arg-type]
+    for name in ("opset_import", "functions", "training_info"):
+        shell.ClearField(name)  # type: ignore[arg-type]
+    shell.graph.input.extend(fed)
+    return shell
+
+
+def save(graph: Graph, shell: onnx.ModelProto, path: Path, apart: bool) -> list[Path]:
+    """Returns the files. Weights that go `apart` are written one at a time, so that any size fits."""
+    model = onnx.ModelProto()
+    model.CopyFrom(shell)
+    model.opset_import.extend(helper.make_opsetid(*entry) for entry in graph.opsets.items())
+    needed = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    model.ir_version = max(shell.ir_version, needed, _LEAST_IR_VERSION)
+    model.functions.extend(graph.functions)
+    nodes = Lineage(graph.nodes).making(graph.outputs, given={value.name for value in shell.graph.input})
+    model.graph.node.extend(_named(nodes))
+    read = {name for node in nodes for name in values_read(node.proto)}.union(graph.outputs)
+    data = path.with_name(f"{path.name}.data")
+    for name in filter(read.__contains__, graph.constants):
+        tensor = numpy_helper.from_array(graph.constants[name].load(), name)
+        if name in graph.overridable:
+            model.graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
+        model.graph.initializer.append(_moved_to(data, tensor) if apart else tensor)
+    path.write_bytes(model.SerializeToString())
+    return [path, data] if data.exists() else [path]
+
+
+def checker_objection(path: Path) -> str | None:
+    """What onnx's full check has against the file."""
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        return " ".join(str(error).split())[:200].rstrip(". ")
+    return None
+
+
+def _named(nodes: Sequence[Node]) -> Iterator[onnx.NodeProto]:
+    """After their layers, so that a profile of the new file still speaks the user's names."""
+    names = Names()
+    for node in nodes:
+        proto = onnx.NodeProto()
+        proto.CopyFrom(node.proto)
+        proto.name = names.fresh(node.layer)
+        yield proto
+
+
+def _moved_to(data: Path, tensor: onnx.TensorProto) -> onnx.TensorProto:
+    if len(values := tensor.raw_data) <= _LARGEST_INLINE:
+        return tensor
+    with data.open("ab") as file:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        place = {"location": data.name, "offset": file.tell(), "length": len(values)}
+        file.write(values)
+    return onnx.TensorProto(
+        name=tensor.name,
+        dims=tensor.dims,
+        data_type=tensor.data_type,
+        data_location=onnx.TensorProto.EXTERNAL,
+        external_data=[onnx.StringStringEntryProto(key=k, value=str(v)) for k, v in place.items()],
+    )

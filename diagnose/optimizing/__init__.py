@@ -1,0 +1,1 @@
+"""The search for a faster model that is proven the same."""

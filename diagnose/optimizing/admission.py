@@ -1,0 +1,63 @@
+"""Refuses a model whose optimized form could not be proven the same, before the long work."""
+
+from dataclasses import replace
+
+from layerlag.diagnose.base.wording import counted, listed
+from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.execution.proof.outputs import same_bits
+from layerlag.diagnose.execution.subject import Subject
+from layerlag.diagnose.formats.onnx.saving import checker_objection
+from layerlag.diagnose.optimizing.original import Original, with_outputs_typed
+from layerlag.diagnose.optimizing.running import Running
+from layerlag.diagnose.optimizing.tolerance import Tolerance
+from layerlag.diagnose.optimizing.trials import Setting
+from layerlag.kernels.errors import LayerlagError
+
+
+def admitted(
+    subject: Subject,
+    original: Original,
+    running: Running,
+    options: Options,
+    engine: str,
+    tolerance: Tolerance,
+) -> tuple[Setting, list[str]]:
+    """The setting of its trials, and notes. `options` hold its samples. Raises CannotRun too."""
+    name, feeds = subject.source.name, options.inputs.samples[0].feeds
+    if subject.network.seeded_weights:
+        raise LayerlagError(f"{name} is a graph with no weights to optimize. Give the weights file.")
+    notes = _left_out(name, original, options.allow_partial)
+    expected = running.outputs(feeds)
+    if not same_bits(expected, running.outputs(feeds)):
+        raise LayerlagError(
+            f"{name} gives other outputs each time that it runs, so no rewrite can be proven. "
+            "Export it for inference, with its random values as inputs."
+        )
+    setting = Setting(engine, with_outputs_typed(original.shell, expected), feeds, expected, tolerance)
+    if not _objection(setting, original):
+        return setting, notes
+    loosened = replace(setting, shell=with_outputs_typed(original.shell, expected, anew=True))
+    if objection := _objection(loosened, original):
+        refused = f"onnx's checker refuses the model even before any rewrite. It says: {objection}."
+        return replace(setting, checked=False), [*notes, refused]
+    return loosened, [*notes, "The outputs' declared shapes were wrong, and are left open."]
+
+
+def _objection(setting: Setting, original: Original) -> str | None:
+    with setting.written(original.graph) as path:
+        return checker_objection(path)
+
+
+def _left_out(name: str, original: Original, allow_partial: bool) -> list[str]:
+    if not (skipped := original.graph.skipped):
+        return []
+    first = f"{skipped[0].layer}: {skipped[0].reason}"
+    if any(layer.has_weights for layer in skipped) and not allow_partial:
+        raise LayerlagError(
+            f"{name} was not optimized: some layers with weights have no ONNX form ({first}). "
+            "To write the part before them, add --allow-partial."
+        )
+    return [
+        f"The ONNX model lacks {counted(len(skipped), 'layer')} of the original. The first is {first}. "
+        f"Its outputs are {listed(original.graph.outputs)}."
+    ]

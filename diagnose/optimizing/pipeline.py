@@ -1,0 +1,152 @@
+"""Cleans, searches, writes, proves and times. Runs in the worker of the engine that the model is for."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.base.scratch import scratch_folder
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
+from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
+from layerlag.diagnose.execution.subject import Subject
+from layerlag.diagnose.formats.onnx.saving import save
+from layerlag.diagnose.formats.source import FileSource, Source
+from layerlag.diagnose.optimizing.admission import admitted
+from layerlag.diagnose.optimizing.curing import Cure, cure
+from layerlag.diagnose.optimizing.original import original_of
+from layerlag.diagnose.optimizing.proving import Agreement, Exam, described
+from layerlag.diagnose.optimizing.racing import final_race, speedup
+from layerlag.diagnose.optimizing.reporting import Account, Delivery, report_of
+from layerlag.diagnose.optimizing.running import RunningFile
+from layerlag.diagnose.optimizing.search import Search
+from layerlag.diagnose.optimizing.tolerance import Tolerance
+from layerlag.diagnose.optimizing.trials import Trials
+from layerlag.diagnose.optimizing.versions import Version
+from layerlag.diagnose.report.optimization import Optimization
+from layerlag.diagnose.rewrites.tidying import tidied
+from layerlag.kernels.errors import LayerlagError
+
+# One protobuf message holds less than 2 GiB.
+_LARGEST_IN_ONE_FILE = 2_000_000_000
+# With no --steps, a state is still followed this far.
+_LEAST_STEPS, _MOST_STEPS = 16, 256
+
+
+def optimize_into(
+    source: Source, options: Options, engine: str, tolerance: Tolerance, out: Path
+) -> tuple[list[Path], Optimization]:
+    """The files at `out`, or none where nothing gains."""
+    with scratch_folder() as folder:
+        try:
+            return _Pipeline(source, options, engine, tolerance, folder).run(out)
+        except CannotRun as error:
+            raise LayerlagError(
+                f"{source.name} can't be optimized for {engine}: {error}. Check that it runs there."
+            ) from None
+
+
+class _Pipeline:
+    def __init__(self, source: Source, options: Options, engine: str, tolerance: Tolerance, folder: Path):
+        subject = Subject(source, engine)
+        samples = subject.samples(options)
+        self._options = replace(options, inputs=samples, state=None, steps=None)
+        self._feeds, self._engine, self._tolerance = samples.samples[0].feeds, engine, tolerance
+        self._original = original = original_of(subject, engine, self._feeds, folder)
+        with original.load() as running:
+            self._setting, notes = admitted(subject, original, running, self._options, engine, tolerance)
+            self._exam = Exam(running, samples.samples, original.graph.inputs, tolerance, folder)
+            if options.fed_back:
+                steps = min(max(options.steps or 0, _LEAST_STEPS), _MOST_STEPS)
+                self._exam.follow(running, self._feeds, _wiring(options, original.graph.outputs), steps)
+        self._has_side_files = (
+            subject.model.checkpoint.format == "onnx" and subject.model.checkpoint.companions
+        )
+        cured = self._cure(source)
+        notes = [*notes, *original.notes, *subject.model.notes, *samples.notes]
+        self._account = Account(
+            source, self._options, engine, tolerance, original, cured, self._exam.sizes, notes
+        )
+
+    def run(self, out: Path) -> tuple[list[Path], Optimization]:
+        account = self._account
+        start = Version(tidied(self._original.graph.cleaned(account.cure.thresholds)))
+        best, delivery = self._proven(start, out)
+        was_problem = account.cure.before.slowdown >= PROBLEM_SLOWDOWN and bool(account.cure.changes)
+        if delivery and speedup(delivery.timings).low <= 1:
+            account.tried, delivery = delivery.timings, None
+            reason = "the whole model, timed afresh, was not measurably faster"
+            account.dropped.update(dict.fromkeys((each.name for each in best.rewrites), reason))
+        if not delivery and was_problem and (files := self._written(start, out)):
+            delivery = self._delivered(start, *files)
+            if delivery and speedup(delivery.timings).high < 1:
+                account.tried, delivery = delivery.timings, None
+        return (delivery.files if delivery else []), report_of(account, delivery)
+
+    def _proven(self, start: Version, out: Path) -> tuple[Version, Delivery | None]:
+        """A rewrite that fails the proof is barred, and the search goes on from the version before it."""
+        barred: dict[str, str] = {}
+        while True:
+            with Trials(self._setting, start) as trials:
+                best = (search := Search(trials, barred)).run()
+            self._account.dropped = {**search.dropped, **barred}
+            if not best.rewrites and not self._account.source.is_live:
+                return best, None
+            files, cured = self._written(best, out)
+            agreement = self._agreement(files[0], best)
+            if agreement.change <= self._tolerance.limit(best.is_lossy):
+                return best, self._delivered(best, files, cured, agreement)
+            culprit, agreement = self._first_to_fail(best, agreement)
+            if not (culprit.rewrite and culprit.parent):
+                raise LayerlagError(
+                    f"{self._account.source.name} was not optimized: as ONNX, before any rewrite, "
+                    f"{described(agreement.change)} (input: {agreement.worst}). Try a higher --tolerance."
+                )
+            barred[culprit.rewrite.name] = f"{described(agreement.change)} (input: {agreement.worst})"
+            start = culprit.parent
+
+    def _first_to_fail(self, last: Version, its_agreement: Agreement) -> tuple[Version, Agreement]:
+        for version in [*last.history()][:-1]:
+            with self._setting.written(version.graph) as path:
+                agreement = self._agreement(path, version)
+            if agreement.change > self._tolerance.limit(version.is_lossy):
+                return version, agreement
+        return last, its_agreement
+
+    def _written(self, version: Version, out: Path) -> tuple[list[Path], Cure]:
+        """Folding can make subnormals of its own, so the result is counted, and if need be cleaned too."""
+        announce("Writing the model")
+        with self._setting.written(version.graph) as path:
+            cured = self._cure(FileSource(path), known=self._account.cure.after.ops)
+            size = sum(file.stat().st_size for file in path.parent.iterdir())
+            graph = version.graph
+            if cured.changes:
+                named = {name: replace(constant, tensor=name) for name, constant in graph.constants.items()}
+                graph = replace(graph, constants=named).cleaned(cured.thresholds)
+        for stale in out.parent.iterdir():
+            stale.unlink()
+        apart = bool(self._has_side_files) or size > _LARGEST_IN_ONE_FILE
+        return save(graph, self._setting.shell, out, apart), cured
+
+    def _agreement(self, path: Path, version: Version) -> Agreement:
+        with RunningFile(self._engine, path) as running:
+            return self._exam.agreement(running, version.is_lossy)
+
+    def _delivered(
+        self, version: Version, files: list[Path], cured: Cure, agreement: Agreement | None = None
+    ) -> Delivery | None:
+        agreement = agreement or self._agreement(files[0], version)
+        if agreement.change > self._tolerance.limit(version.is_lossy):
+            return None
+        announce("Timing it against the original")
+        timings = final_race(self._original.load, partial(RunningFile, self._engine, files[0]), self._feeds)
+        return Delivery(version, files, cured, agreement, timings)
+
+    def _cure(self, source: Source, known: int | None = None) -> Cure:
+        arguments = source, self._options, self._engine, self._tolerance.exact, known
+        return call_in_engine(DEFAULT_ENGINE, cure, *arguments)
+
+
+def _wiring(options: Options, outputs: Sequence[str]) -> dict[str, int]:
+    return {name: outputs.index(at) if at in outputs else int(at) for name, at in options.fed_back.items()}
