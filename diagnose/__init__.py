@@ -11,13 +11,14 @@ if TYPE_CHECKING:
     from layerlag.diagnose.commands.clean import clean
     from layerlag.diagnose.commands.compare import compare
     from layerlag.diagnose.commands.diagnose import diagnose
+    from layerlag.diagnose.commands.optimize import optimize
     from layerlag.diagnose.commands.scan import scan
     from layerlag.diagnose.inputs import ImageOptions
     from layerlag.kernels.errors import LayerlagError
 
 _NOT_COMMANDS = {"ImageOptions": "layerlag.diagnose.inputs", "LayerlagError": "layerlag.kernels.errors"}
 
-__all__ = ["ImageOptions", "LayerlagError", "assert_fast", "clean", "compare", "diagnose", "scan"]
+__all__ = ["ImageOptions", "LayerlagError", "assert_fast", "clean", "compare", "diagnose", "optimize", "scan"]
 
 
 def __getattr__(name: str) -> Any:

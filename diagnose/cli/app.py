@@ -19,6 +19,7 @@ from layerlag.kernels.text import ESCAPE
 VERBS = {
     "diagnose": "Name the slow layers, their causes and the fixes.",
     "clean": "Write a copy without the values that slow it, and prove it.",
+    "optimize": "Write an ONNX model that is proven the same and measured faster.",
     "compare": "Show what sets a slow checkpoint apart from a fast one.",
     "scan": "Count the subnormals that files store, without running them.",
     "run": "Count the subnormal operations of any program.",

@@ -25,6 +25,7 @@ _REPORT_TYPES = {
     "demo": "diagnosis.Demo",
     "diagnose": "diagnosis.Diagnosis",
     "machine": "machine.MachineReport",
+    "optimize": "optimization.Optimization",
     "replay": "diagnosis.ReplayReport",
     "run": "run.RunReport",
     "scan": "scan.Scan",
