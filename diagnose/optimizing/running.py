@@ -1,7 +1,7 @@
 """ONNX files and torch modules, loaded as their users would load them, behind one interface."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -18,11 +18,14 @@ from layerlag.diagnose.optimizing.warm import warm_seconds
 from layerlag.probes.timing import Arm
 
 
-class Running(AbstractContextManager["Running"]):
+class Running:
     """It stays loaded until the block ends. `outputs` and `arm` raise CannotRun."""
 
     def __enter__(self) -> Self:
         return self
+
+    def __exit__(self, *_: object) -> None:
+        raise NotImplementedError
 
     def outputs(self, feeds: Feeds) -> list[Any]:
         raise NotImplementedError
