@@ -89,6 +89,7 @@ class EngineNode:
     op_type: str
     seconds: float
     layer: str | None
+    inserted: bool = False  # by the engine, for that layer: its time is overhead, and not the layer's own
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ class Profile:
     seconds: Mapping[str, float]  # for each layer that the engine runs by itself
     fused_into: Mapping[str, str] = field(default_factory=dict)
     nodes: Sequence[EngineNode] = ()
+    dispatch: float | None = None  # the seconds that it takes to start a run and its nodes, where known
 
 
 class Instance:
