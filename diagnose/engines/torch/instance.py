@@ -1,7 +1,6 @@
 """A live module as a loaded model. It runs in the caller's process, and is left as it was found."""
 
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,8 +10,9 @@ import numpy as np
 
 from layerlag.diagnose.engines.protocol import CannotRun, Instance, Job, Profile
 from layerlag.diagnose.engines.recording import Allowance, OperatorRun
+from layerlag.diagnose.engines.torch.clock import LayerClock
 from layerlag.diagnose.engines.torch.holdings import Snapshot
-from layerlag.diagnose.engines.torch.layers import Label, Observer
+from layerlag.diagnose.engines.torch.layers import Observer
 from layerlag.diagnose.engines.torch.live import LIVE, LiveModule, summarise
 from layerlag.diagnose.engines.torch.recorder import Recorder
 from layerlag.diagnose.engines.torch.source import ModuleSource
@@ -27,7 +27,7 @@ def loaded(job: Job, source: ModuleSource) -> Iterator[Instance]:
     live = LIVE[source.captured]
     tensors = live.tensors()
     with holding(tensors, _replaced(job, source, tensors)), live.borrowed() as snapshot:
-        yield _ModuleInstance(live, snapshot, tensors)
+        yield ModuleInstance(live, snapshot, tensors)
 
 
 def _replaced(job: Job, source: ModuleSource, own: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -36,7 +36,7 @@ def _replaced(job: Job, source: ModuleSource, own: Mapping[str, Any]) -> dict[st
     return {name: value for name, value in values if value.tobytes() != as_array(own[name]).tobytes()}
 
 
-class _ModuleInstance(Instance):
+class ModuleInstance(Instance):
     def __init__(self, live: LiveModule, snapshot: Snapshot, stored: Mapping[str, Any]) -> None:
         self._live, self._snapshot, self._stored = live, snapshot, stored
         self._seconds: defaultdict[str, list[float]] = defaultdict(list)
@@ -49,7 +49,7 @@ class _ModuleInstance(Instance):
 
     def observe(self, feeds: Feeds) -> None:
         self.reset()
-        self._run(self._tensors(feeds), clock := _LayerClock())
+        self._run(self._tensors(feeds), clock := LayerClock())
         for layer, seconds in clock.seconds.items():
             self._seconds[layer].append(seconds)
 
@@ -71,18 +71,3 @@ class _ModuleInstance(Instance):
             return self._live.run(tensors, observer)
         except Exception as error:  # a module may check its input's range
             raise CannotRun(summarise(error)) from None
-
-
-class _LayerClock:
-    def __init__(self) -> None:
-        self.seconds: defaultdict[str, float] = defaultdict(float)
-        self._start = self._last = 0.0
-
-    def begin(self) -> None:
-        self._start = time.perf_counter()
-
-    def end(self) -> None:
-        self._last = time.perf_counter() - self._start
-
-    def name(self, label: Label) -> None:
-        self.seconds[label.layer] += self._last
