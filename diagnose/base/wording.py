@@ -1,15 +1,28 @@
 """Figures and users' names as short, safe text."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+
+_UNPRINTABLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
 def printable(text: str) -> str:
     """`text` with control and formatting characters escaped, so that a name can't drive the terminal."""
+    if text.isprintable():
+        return text
     return "".join(
-        char.encode("unicode_escape").decode() if unicodedata.category(char) in ("Cc", "Cf", "Cs") else char
+        char.encode("unicode_escape").decode() if unicodedata.category(char) in _UNPRINTABLE else char
         for char in text
     )
+
+
+def sentences(text: str) -> list[str]:
+    return re.split(r"(?<=[.?]) (?=[A-Z`]|--)", text)
+
+
+def shape(sizes: Sequence[int]) -> str:
+    return "×".join(map(str, sizes)) or "scalar"
 
 
 def duration(seconds: float) -> str:

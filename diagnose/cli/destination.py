@@ -15,6 +15,7 @@ from layerlag.kernels.text import encode
 _KINDS = {
     "--html": ("page", rb"<!doctype html>.*<title>layerlag "),
     "--trace": ("trace", rb'\{"traceEvents": \[.*"layerlag'),
+    "--markdown": ("summary", rb"<!-- layerlag "),
     "--save": ("profile", rb'\{\s*"schema": \d+,\s*"command": "machine"'),
     "--export-tuning": ("tuning file", rb'\{\s*"version": \d+,\s*"tunings"'),
 }

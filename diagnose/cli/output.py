@@ -1,6 +1,7 @@
 """How a command's report leaves the program: progress, stdout, files and the exit code."""
 
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +12,12 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from layerlag.diagnose.base.progress import listening
 from layerlag.diagnose.base.wording import printable
 from layerlag.diagnose.cli.destination import check_destinations, write_whole
 from layerlag.diagnose.cli.flags import flag
-from layerlag.diagnose.render.terminal import print_report
+from layerlag.diagnose.render.terminal import print_report, render_text
 from layerlag.diagnose.report.base import Report
 
 
@@ -42,10 +41,13 @@ class Output:
     everything: AllOption = False
     html: Annotated[Path | None, flag("--html FILE", "Write a self-contained page.", "Output")] = None
     trace: Annotated[Path | None, flag("--trace FILE", "Write a Chrome trace.", "Output")] = None
+    markdown: Annotated[
+        Path | None, flag("--markdown FILE", "Write a summary for a pull request.", "Output")
+    ] = None
 
     def check(self, *others: str | PathLike[str] | None, save: Path | None = None) -> None:
         """Refuse a bad destination before the long work. `others` are the command's other paths."""
-        flags = {"--save": save, "--html": self.html, "--trace": self.trace}
+        flags = {"--save": save, "--html": self.html, "--trace": self.trace, "--markdown": self.markdown}
         check_destinations(
             {flag: path for flag, path in flags.items() if path}, [Path(path) for path in others if path]
         )
@@ -58,11 +60,9 @@ class Output:
             self._print(report)
 
     def _print(self, report: Report) -> None:
-        with (console := stdout_console()).capture() as captured:
-            if not self.as_json:
-                print_report(console, report, self.everything)
+        text = report.to_json() + "\n" if self.as_json else _for_stdout(report, self.everything)
         try:
-            print(report.to_json() + "\n" if self.as_json else captured.get(), end="", flush=True)
+            print(text, end="", flush=True)
         except BrokenPipeError:  # as with `| head`; the exit code must still be the report's
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -76,10 +76,21 @@ class Output:
             from layerlag.diagnose.render.trace import render_trace
 
             write_whole(self.trace, render_trace(report))
+        if self.markdown:
+            from layerlag.diagnose.render.markdown import render_markdown
+
+            write_whole(self.markdown, render_markdown(report))
 
 
-def stdout_console() -> Console:
-    return Console(highlight=False, emoji=False, width=None if sys.stdout.isatty() else 110)
+def _for_stdout(report: Report, everything: bool) -> str:
+    width = shutil.get_terminal_size().columns
+    if not (sys.stdout.isatty() or os.environ.get("FORCE_COLOR")):
+        return render_text(report, width, everything)
+    from rich.console import Console
+
+    with (console := Console(width=width)).capture() as captured:
+        print_report(console, report, everything)
+    return captured.get()
 
 
 def exit_on(report: Report, level: FailOn) -> None:
@@ -90,10 +101,14 @@ def exit_on(report: Report, level: FailOn) -> None:
 @contextmanager
 def showing_progress() -> Iterator[None]:
     """A bar on stderr that leaves no trace, where stderr is a terminal."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    ) as bar:
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("Starting", total=None)
 
         def show(stage: str, done: int, total: int) -> None:

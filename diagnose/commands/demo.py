@@ -46,7 +46,7 @@ def demo(keep: Path | None, target: str) -> Demo:
         fast_model=healthy.name,
         cleaning=replace(report.cleaning, model=decayed.name),
         findings=[
-            replace(f, fix=f"layerlag clean, on the files from `{again}`")
+            replace(f, fix=f"layerlag clean, on the files from `{again}`", command=None)
             if f.fix == report.next_command
             else f
             for f in report.findings

@@ -1,1 +1,1 @@
-"""Reports as terminal text, HTML and traces."""
+"""Reports as terminal text, Markdown, HTML and traces."""

@@ -11,6 +11,7 @@ from layerlag.diagnose.report.targets import Target
 from layerlag.diagnose.subnormals.survey import Survey
 
 _NEGLIGIBLE = 0.1
+_SOURCES = {"weight": "Tiny weights", "input": "Tiny inputs", "operator": "Operators' tiny outputs"}
 NO_WEIGHTS = (
     "This graph has no weights, so it ran on seeded ones: layout and times hold, subnormals are unknown."
 )
@@ -44,7 +45,11 @@ def _blame(causes: Sequence[Cause]) -> str:
 def describe_cause(cause: Cause) -> str:
     if cause.kind == "operator":
         return f"the output of {cause.path[0]}"
-    return cause.tensor if cause.kind == "weight" else f"the input {cause.tensor}"
+    return cause.tensor if cause.kind == "weight" else _input(cause.tensor)
+
+
+def _input(name: str) -> str:
+    return "the input" if name == "input" else f"the input {name}"
 
 
 def arithmetic_findings(
@@ -66,6 +71,7 @@ def arithmetic_findings(
     findings = []
     for kind, group in groups.items():
         share = shares[kind]
+        ops = round(share * survey.subnormal_ops)
         leads = share == max(shares.values())
         matters = leads or 1 + share * (survey.slowdown(target) - 1) >= PROBLEM_SLOWDOWN
         layers = list(dict.fromkeys(layer for cause in group for layer in cause.layers))
@@ -74,9 +80,11 @@ def arithmetic_findings(
                 kind="subnormal",
                 code=f"subnormal-{kind}",
                 severity="problem" if serious and matters else "note",
-                message=_message(group, layers, round(share * survey.subnormal_ops)),
+                message=_message(group, layers, ops),
                 layers=layers,
                 fix=cure if kind == "weight" else _flush_instead(kind, recipe),
+                headline=f"{_SOURCES[kind]} cause {counted(ops, 'subnormal operation')}",
+                command=cure if kind == "weight" and cure.startswith("layerlag") else None,
             )
         )
     return findings
@@ -111,9 +119,11 @@ def stored_finding(survey: Survey, stored: dict[str, int], causes: Sequence[Caus
     idle = {name: count for name, count in stored.items() if name not in guilty}
     if not idle or survey.partial or survey.unplaced > _NEGLIGIBLE * survey.subnormal_ops:
         return []
+    total, most = sum(idle.values()), max(idle, key=lambda name: idle[name])
     message = (
-        f"{counted(sum(idle.values()), 'stored subnormal')} in {counted(len(idle), 'tensor')} "
-        f"(most in {max(idle, key=lambda name: idle[name])}) cost nothing on this input."
+        f"{counted(total, 'stored subnormal')} in {counted(len(idle), 'tensor')} "
+        f"cost{'s' * (total == 1)} nothing on this input. "
+        f"{'Most are in' if len(idle) > 1 else 'That is'} {most}."
     )
     return [Finding(kind="subnormal", code="harmless-subnormals", severity="note", message=message)]
 

@@ -33,3 +33,9 @@ def refusal(*arguments, **options):
     done = layerlag(*arguments, **options)
     assert done.returncode == 2, done.stdout + done.stderr
     return done.stderr
+
+
+def commands_in(screen, opening):
+    """As a shell reads them, with continued lines joined."""
+    lines = [line.strip() for line in screen.replace("\\\n", "").splitlines()]
+    return [line for line in lines if line.startswith(opening)]

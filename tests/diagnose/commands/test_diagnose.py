@@ -11,7 +11,7 @@ from rich.console import Console
 from layerlag.diagnose import LayerlagError, assert_fast, compare, diagnose, scan
 from layerlag.diagnose.render.terminal import print_report
 
-from support.cli import layerlag, layerlag_json, refusal
+from support.cli import commands_in, layerlag, layerlag_json, refusal
 from support.networks import Net, decayed, normal, slope_net
 from support.penalty import penalty_environment, skip_without_traps
 from support.real_models import real_model
@@ -41,7 +41,7 @@ def test_the_report_of_a_slow_model(tmp_path):
     assert (report["findings"][0]["kind"], report["findings"][0]["severity"]) == ("subnormal", "problem")
 
 
-def test_one_screen_ends_in_a_command_that_works(tmp_path):
+def test_one_screen_gives_a_command_that_works(tmp_path):
     net = slope_net()
     np.save(tmp_path / "my input.npy", net.feeds["x"])
     lines = layerlag(
@@ -52,7 +52,8 @@ def test_one_screen_ends_in_a_command_that_works(tmp_path):
     assert "projected" in verdict and "prelu.w1" in verdict
     assert any("PRelu → Conv" in line for line in lines)
     assert not any(line.startswith("conv1") for line in lines)
-    assert layerlag(*shlex.split(lines[-1])[2:], cwd=tmp_path).returncode == 0
+    (command,) = commands_in("\n".join(lines), "layerlag clean")
+    assert layerlag(*shlex.split(command)[1:], cwd=tmp_path).returncode == 0
     assert assert_fast(tmp_path / "net-clean.onnx").summary.subnormal_ops == 0
 
 

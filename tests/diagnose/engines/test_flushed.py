@@ -45,7 +45,7 @@ def test_the_command_passes_and_says_what_flushing_does(tmp_path):
     np.savez(tmp_path / "x.npz", **net.feeds)
     with pytest.raises(AssertionError, match="projected slowdown"):
         assert_fast(path := net.save(tmp_path), net.feeds)
-    done = layerlag("diagnose", path, "--input", tmp_path / "x.npz", "--flushed")
+    done = layerlag("diagnose", path, "--input", tmp_path / "x.npz", "--flushed", "--all")
     assert done.returncode == 0 and done.stdout.startswith("onnxruntime with flush-to-zero: No arithmetic")
     assert "by 1 of its size, and no value by more than 3.2e-41" in " ".join(done.stdout.split())
 

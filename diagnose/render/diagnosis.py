@@ -1,0 +1,93 @@
+"""The words that every form of a diagnosis uses."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from layerlag.diagnose.base.wording import sentences
+from layerlag.diagnose.render.gains import gain_in, ranked
+from layerlag.diagnose.report.base import Finding
+from layerlag.diagnose.report.diagnosis import DeploymentSummary, Diagnosis, Replay
+from layerlag.diagnose.report.explanation import Breakdown, TimeShare
+from layerlag.probes.machine import Machine
+
+_OVERHEADS = {"casts": "added casts", "reorders": "added reorders", "other": "other added work"}
+
+
+def has_subnormal_problem(report: Diagnosis) -> bool:
+    return any(finding.kind == "subnormal" and finding.severity == "problem" for finding in report.findings)
+
+
+def headline(report: Diagnosis) -> str:
+    """The verdict on subnormals, after any other problem and before what else the model could gain."""
+    failures = [_opening(f) for f in report.findings if f.severity == "problem" and f.kind != "subnormal"]
+    parts = [*failures, report.summary.verdict]
+    if not report.reaches("suspect"):
+        gains = [gain for finding in agenda(report) if (gain := gain_in(report, finding))]
+        if gains:
+            parts.append(f"The best change below gains {gains[0].words}.")
+        elif report.breakdown and report.breakdown.at_limit:
+            parts.append(report.breakdown.conclusion)
+    return " ".join(parts)
+
+
+def _opening(finding: Finding) -> str:
+    return f"{(finding.headline or sentences(finding.message)[0]).rstrip('.')}."
+
+
+def agenda(report: Diagnosis) -> list[Finding]:
+    """The findings, the most rewarding first. Earlier releases kept the command only with the report."""
+    findings = [
+        replace(finding, command=finding.fix)
+        if finding.fix == report.next_command and finding.fix
+        else finding
+        for finding in report.findings
+    ]
+    return ranked(findings, partial(gain_in, report))
+
+
+def count_basis(report: Diagnosis) -> str:
+    return "estimated" if any(row.basis == "estimated" for row in report.deployments[:1]) else "counted"
+
+
+def count_lanes(report: Diagnosis) -> int:
+    return report.target.lanes if report.summary.hardware_ops is None else report.machine.lanes
+
+
+def time_basis(report: Diagnosis) -> str:
+    """Of the layers' times."""
+    return report.breakdown.basis if report.breakdown else "measured"
+
+
+def deployment_name(row: DeploymentSummary) -> str:
+    return row.engine + ", flushed" * row.flushed
+
+
+def with_overhead(shares: Sequence[TimeShare], breakdown: Breakdown) -> list[TimeShare]:
+    """With the time that is in no layer, so that the shares add up. The largest first."""
+    extra = [
+        TimeShare(
+            name=f"({_OVERHEADS.get(item.kind, item.kind)})",
+            seconds=item.seconds,
+            share=item.share,
+            layers=item.nodes,
+            flops=0,
+        )
+        for item in breakdown.overhead
+    ]
+    return sorted([*shares, *extra], key=lambda item: -item.seconds) if shares else []
+
+
+def is_timed(replay: Replay) -> bool:
+    """A single run only checks the output and the flags."""
+    return len(replay.samples) != 1
+
+
+def replays_agree(replays: Sequence[Replay], machine: Machine) -> str | None:
+    """Where no mode was faster or slower than as-is, the one sentence that says so."""
+    if not replays or any(replay.speedup for replay in replays if replay.mode != "as-is"):
+        return None
+    if not any(is_timed(replay) for replay in replays):
+        return "This CPU has no penalty, so each mode was checked and not timed. --thorough times them."
+    why = "" if machine.has_penalty else ": this CPU has no penalty"
+    return f"The modes make no measurable difference{why}."
