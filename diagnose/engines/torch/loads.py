@@ -24,6 +24,8 @@ _SELECTIONS = ("embedding", "_embedding_bag", "index", "gather", "take")
 # Each calls about this many operators in turn.
 _FUSED_TRANSFORMERS, _FUSED_OPERATORS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd"), 30
 _MATRIX_PRODUCTS = ("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation")
+_INNER_PRODUCTS = ("_cdist_forward", "_euclidean_dist", "_int_mm", "_weight_int8pack_mm", "_grouped_mm")
+_QUANTISED_GATES = {"quantized_lstm": 4, "quantized_gru": 3}
 
 
 def load(operator: str, args: Sequence[Any], read: list[Any], stored: list[Any], written: list[Any]) -> Load:
@@ -43,7 +45,9 @@ def load(operator: str, args: Sequence[Any], read: list[Any], stored: list[Any],
         cycles += _RECURRENT_CYCLES + _STEP_CYCLES * len(args[0])
     elif operator in _FUSED_TRANSFORMERS:
         cycles += _FUSED_OPERATORS * _OPERATOR_CYCLES
-    flops = 2 * products or max(item.numel() for item in touched)
+    flops = 2 * (products or _other_products(operator, args, written)) or max(
+        item.numel() for item in touched
+    )
     return Load(flops, products, _bytes(touched), _bytes(stored), cycles)
 
 
@@ -70,6 +74,29 @@ def multiply_adds(operator: str, args: Sequence[Any], written: Sequence[Any]) ->
         return math.prod(x.shape[:-1]) * weights + 2 * x.numel() * x.shape[-2]
     if operator.startswith("linear") and x.dim():  # quantised, with bytes for a quarter of the work
         return x.numel() * written[0].shape[-1] // 4
+    return 0
+
+
+def _other_products(operator: str, args: Sequence[Any], written: Sequence[Any]) -> int:
+    """Those of kernels whose speed is unknown. They count as work, and add nothing to the time."""
+    x, outputs = args[0] if args else None, written[0].numel()
+    if operator in _FUSED_TRANSFORMERS and args[0].is_nested:  # torch's form of a padded batch
+        lengths = args[0]._nested_tensor_size()[:, 0].tolist()
+        weights = sum(item.numel() for item in args if isinstance(item, torch.Tensor) and item.dim() == 2)
+        return sum(length * (weights + 2 * length * args[0].size(-1)) for length in lengths)
+    if not isinstance(x, torch.Tensor) or x.is_nested:
+        return 0
+    if operator == "_trilinear":
+        return outputs * math.prod(args[1].shape[1:])
+    if operator in _INNER_PRODUCTS:
+        return outputs * x.shape[-1]
+    if operator.startswith("conv") and isinstance(packed := args[1], torch.ScriptObject):
+        return (x.numel() if "transpose" in operator else outputs) * math.prod(packed.weight().shape[1:]) // 4
+    if operator in _QUANTISED_GATES and isinstance(args[2], list) and x.dim() == 3:
+        cells, hidden, width = len(written[1]), written[1].shape[-1], written[0].shape[-1]
+        first = width // hidden  # the cells of the first layer, one for each direction
+        inputs = first * x.shape[-1] + (cells - first) * width + cells * hidden
+        return math.prod(x.shape[:-1]) * _QUANTISED_GATES[operator] * hidden * inputs // 4
     return 0
 
 
