@@ -1,0 +1,1 @@
+"""Advice for a torch module, measured in torch itself, in the caller's process."""

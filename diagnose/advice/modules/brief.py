@@ -1,0 +1,98 @@
+"""What the analysis worker asks of the process that has the module, and the answer. Imports no torch."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from layerlag.diagnose.engines.protocol import Profile
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, is_installed
+from layerlag.diagnose.engines.torch.source import ModuleSource
+from layerlag.diagnose.engines.worker import call_in_caller
+from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.model.values import Feeds
+from layerlag.diagnose.report.base import Finding
+from layerlag.diagnose.report.explanation import Experiment
+from layerlag.diagnose.subnormals.survey import Survey
+from layerlag.diagnose.subnormals.worst_case import WorstCase
+from layerlag.diagnose.timing.whole_model import ModelTime
+
+_SPATIAL = re.compile(r"conv|pool|upsample|resize|(batch|group|instance)_?norm", re.IGNORECASE)
+_RIVALS = (DEFAULT_ENGINE, "openvino", "opencv")
+# A shorter run is mostly Python's calls, which any other engine saves.
+_SHORTEST_SECONDS = 5e-4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Brief:
+    source: ModuleSource
+    feeds: Feeds
+    seconds: float  # of one run
+    spatial_share: float  # of that, in the operators that have a kernel for channels_last
+    rivals: Mapping[str, str]  # the engines to try its graph in, each with the command that exports it
+    thorough: bool
+
+    @property
+    def captured(self) -> Path:
+        return self.source.captured
+
+
+@dataclass(frozen=True)
+class ModuleAdvice:
+    findings: list[Finding] = field(default_factory=list)  # causes by their gain, and then another engine
+    experiments: list[Experiment] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def advise_module(case: WorstCase, times: Mapping[str, ModelTime], options: Options) -> ModuleAdvice:
+    """For inference in torch. `times` has onnxruntime's where the module has a graph that runs there."""
+    source, own = case.subject.source, times.get(case.subject.engine)
+    if not isinstance(source, ModuleSource) or case.subject.engine != source.engine:
+        return ModuleAdvice()
+    if options.backward or own is None:
+        return ModuleAdvice()
+    brief = Brief(
+        source=source,
+        feeds=case.sample.feeds,
+        seconds=own.seconds,
+        spatial_share=_spatial_share(case.survey, own.profile),
+        rivals={name: _export_command(source, name) for name in _rivals(own, times, options)},
+        thorough=options.thorough,
+    )
+    return call_in_caller(partial(_in_caller, brief))
+
+
+def _in_caller(brief: Brief) -> ModuleAdvice:
+    from layerlag.diagnose.advice.modules.session import try_ideas  # imports torch
+
+    return try_ideas(brief)
+
+
+def _rivals(own: ModelTime, times: Mapping[str, ModelTime], options: Options) -> list[str]:
+    if not (exported := times.get(DEFAULT_ENGINE)):
+        return []
+    promising = [DEFAULT_ENGINE] if own.seconds > max(exported.seconds, _SHORTEST_SECONDS) else []
+    wanted = _RIVALS if options.thorough else [*promising, *options.deployed]
+    return [name for name in _RIVALS if name in wanted and is_installed(name)]
+
+
+def _spatial_share(ran: Survey, profile: Profile | None) -> float:
+    layers = {r.step.layer for r in ran.readings if len(r.shape) > 3 and _SPATIAL.search(r.step.op_type)}
+    seconds = profile.seconds if profile else {}
+    return sum(seconds.get(layer, 0.0) for layer in layers) / (sum(seconds.values()) or 1.0)
+
+
+def _export_command(source: ModuleSource, engine: str) -> str:
+    """`optimize` takes a model and its inputs as `clean` does."""
+    is_default = engine == DEFAULT_ENGINE
+    if not source.cure.startswith("layerlag clean "):
+        deploy = "" if is_default else f", deploy={engine!r}"
+        return f"layerlag.diagnose.optimize(module, 'model.onnx', inputs{deploy})"
+    words = shlex.split(source.cure)[2:]
+    own = {at + step for at, word in enumerate(words) if word in ("-o", "--deploy") for step in (0, 1)}
+    kept = [word for at, word in enumerate(words) if at not in own]
+    return shlex.join(
+        ["layerlag", "optimize", *kept, "-o", "model.onnx", *["--deploy", engine] * (not is_default)]
+    )
