@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from layerlag.diagnose.advice.explanation import explain
+from layerlag.diagnose.advice.modules.brief import advise_module
 from layerlag.diagnose.advice.profiled import Profiled
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.wording import listed, times
@@ -55,6 +56,17 @@ def time_in(case: WorstCase, engine: Deployment, measured: Measurements, flushed
 
 def measure_further(case: WorstCase, options: Options, machine: Machine, measured: Measurements) -> None:
     """After the verdict's own engine: advice, the time where the model is at home, and the replays."""
+    _measure_its_graph(case, options, machine, measured)
+    in_torch = advise_module(case, measured.times, options)
+    measured.findings[:0] = in_torch.findings
+    measured.notes += in_torch.notes
+    if explanation := measured.explanation:
+        measured.explanation = replace(
+            explanation, experiments=in_torch.experiments + explanation.experiments
+        )
+
+
+def _measure_its_graph(case: WorstCase, options: Options, machine: Machine, measured: Measurements) -> None:
     if (exported := _as_exported(case, options, measured)) is None:
         return
     case, ran, subject = exported, exported.survey, case.subject
@@ -63,7 +75,7 @@ def measure_further(case: WorstCase, options: Options, machine: Machine, measure
             time_in(case, engine, measured)
         measured.notes.append(
             f"Layer and model times are {subject.engine}'s. "
-            f"Any advice was measured on its graph in {DEFAULT_ENGINE}."
+            f"Rewrites were measured on its graph in {DEFAULT_ENGINE}."
         )
     if (time := measured.times.get(DEFAULT_ENGINE)) and time.profile:
         _explain(case, Profiled(ran, time.profile, time.seconds, machine), options, measured)
@@ -92,7 +104,7 @@ def _as_exported(case: WorstCase, options: Options, measured: Measurements) -> W
     try:
         exported = case.on_its_graph(options.target.lanes)
     except LayerlagError as error:
-        measured.notes.append(f"Advice and replays were left out. {error}")
+        measured.notes.append(f"Rewrites and replays were left out. {error}")
         return None
     stalling = [item for item in exported.survey.counted if case.survey.layer_ops[item.step.layer]]
     return replace(exported, survey=replace(exported.survey, counted=stalling))
