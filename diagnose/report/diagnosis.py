@@ -86,6 +86,7 @@ class Inputs:
 class StepCount:
     step: int
     subnormal_ops: int
+    projected_slowdown: float | None = None  # with --generate, where step 0 is the prompt
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,22 +1,25 @@
 """How the count runs over the steps of a workload with a state."""
 
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from layerlag.diagnose.base.wording import counted, times
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN
 from layerlag.diagnose.execution.walk import SMALL
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.diagnosis import Cause, StepCount
 from layerlag.diagnose.report.targets import Target
+from layerlag.diagnose.subnormals.clean_time import clean_seconds
 from layerlag.diagnose.subnormals.survey import projected_slowdown
 from layerlag.diagnose.subnormals.worst_case import WorstCase
 
 
-def step_counts(case: WorstCase) -> list[StepCount]:
+def step_counts(case: WorstCase, target: Target) -> list[StepCount]:
     """For the run that has the worst step. The hardware's counts are scaled to the lanes of that step's."""
     worst, history = case.sample.step, case.sample.history
     if worst is None:
-        return []
+        return _generated_steps(case, target)
     scale = case.survey.subnormal_ops / real if (real := history[worst]) else 1
     counts = {step: round(ops * scale) for step, ops in enumerate(history) if ops is not None}
     for sample, ops in zip(case.samples.samples, case.counts, strict=True):
@@ -25,16 +28,44 @@ def step_counts(case: WorstCase) -> list[StepCount]:
     return [StepCount(step=step, subnormal_ops=counts[step]) for step in sorted(counts)]
 
 
+def _generated_steps(case: WorstCase, target: Target) -> list[StepCount]:
+    """Of a run that calls the model for its prompt, and again for each token."""
+    ran, ops, efforts = case.survey, Counter[int](), defaultdict(list)
+    for item, final, reading in zip(ran.recording or (), ran.counted, ran.readings, strict=False):
+        ops[item.call] += final.count.ops
+        efforts[item.call].append(reading.effort)
+    steps = [
+        StepCount(
+            step=step,
+            subnormal_ops=ops[step],
+            projected_slowdown=projected_slowdown(target, ops[step], clean_seconds(efforts[step], target)),
+        )
+        for step in sorted(efforts)
+    ]
+    return steps if steps[1:] else []
+
+
 def first_costly(steps: Sequence[StepCount], case: WorstCase, target: Target) -> int | None:
     """The first step that is a problem or, where none is, the first that stalls at all."""
     seconds = case.survey.clean_seconds(target)
     stalling = [item for item in steps if item.subnormal_ops]
-    costly = [s for s in stalling if projected_slowdown(target, s.subnormal_ops, seconds) >= PROBLEM_SLOWDOWN]
+    costly = [
+        item
+        for item in stalling
+        if (item.projected_slowdown or projected_slowdown(target, item.subnormal_ops, seconds))
+        >= PROBLEM_SLOWDOWN
+    ]
     return next((item.step for item in costly or stalling), None)
 
 
-def sentence(case: WorstCase, first: int | None) -> str:
+def sentence(case: WorstCase, steps: Sequence[StepCount], first: int | None) -> str:
     """To follow the verdict."""
+    if steps and case.sample.step is None:
+        prompt, *cached = (item.projected_slowdown or 1.0 for item in steps)
+        apart = f": the prompt is at {times(prompt)}, and the worst step at {times(max(cached))}"
+        return (
+            f" That covers the prompt and {counted(len(cached), 'cached step')}{apart * (first is not None)}."
+        )
     if case.sample.step is None or first is None:
         return f" That holds over {len(case.sample.history):,} steps." if case.sample.history[1:] else ""
     return f" That is at step {case.sample.step}, the worst; the cost begins at step {first}."

@@ -84,7 +84,7 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
         next_command=cure if curable and not state_cure else None,
         explanation=measured.explanation,
         deployments=[deployment_row(ruling, measured, options), *others],
-        steps=course.step_counts(case),
+        steps=course.step_counts(case, target),
     )
 
 
@@ -103,13 +103,14 @@ def summarise(
         if slowdown and slowdown > 1 and (machine.has_penalty or slowdown >= PROBLEM_SLOWDOWN)
         else None
     )
-    first_costly = course.first_costly(course.step_counts(case), case, target)
+    steps = course.step_counts(case, target)
+    first_costly = course.first_costly(steps, case, target)
     return Summary(
         engine=name,
         verdict=verdict.NO_WEIGHTS
         if case.subject.network.seeded_weights
         else verdict.verdict(survey, causes, target, leading, ruling.doubt)
-        + course.sentence(case, first_costly),
+        + course.sentence(case, steps, first_costly),
         subnormal_ops=survey.subnormal_ops,
         projected_slowdown=survey.slowdown(target),
         projected_clean_seconds=survey.clean_seconds(target),
