@@ -1,9 +1,10 @@
 """Zip archives whose members are read, and patched, where they lie."""
 
+import bisect
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +12,18 @@ from typing import IO
 
 import numpy as np
 
-from layerlag.diagnose.formats.extents import stream_extents
+from layerlag.diagnose.formats.extents import copy_patched, stream_extents
 from layerlag.diagnose.formats.limits import MAX_TENSORS, check_limit, damaged
 from layerlag.diagnose.formats.reader import Reader
-from layerlag.diagnose.model.checkpoint import Extent
+from layerlag.diagnose.formats.window import Window
+from layerlag.diagnose.model.checkpoint import Checkpoint, Extent
 from layerlag.kernels.text import decode
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _DIRECTORY_ENTRY = struct.Struct("<28xHHH12x")
 _LOCAL_CRC, _DIRECTORY_CRC = 14, 16
 _ENCRYPTED, _HAS_DESCRIPTOR = 0x1, 0x8
+_BROKEN = (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Member:
     offset: int
     # Every place where the archive repeats the member's checksum.
     crc_offsets: tuple[int, ...]
+
+    @property
+    def span(self) -> range:
+        return range(self.offset, self.offset + self.info.compress_size)
 
     @property
     def compressed(self) -> bool:
@@ -47,17 +54,32 @@ def is_archive(path: Path) -> bool:
         return file.read(2) == b"PK"
 
 
-def members(path: Path) -> list[Member]:
+def member_names(path: Path) -> list[str]:
+    """Empty for a damaged archive."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    except _BROKEN:
+        return []
+
+
+def members(path: Path, inside: Member | None = None) -> list[Member]:
+    """Those of the file, or of the archive that is one of its uncompressed members."""
     with Reader(path) as reader:
+        span = inside.span if inside else range(reader.size)
+        reader.size = span.stop
         try:
-            with zipfile.ZipFile(reader.file) as archive:
-                infos, entry = archive.infolist(), archive.start_dir
-        except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError):
+            with Window(path, span) as window, zipfile.ZipFile(window) as archive:
+                infos, entry = archive.infolist(), span.start + archive.start_dir
+        except _BROKEN:
             raise damaged(path, "it is truncated, or the directory at its end is broken") from None
+        # The directory that was found is then that of an archive among the members.
+        if infos and min(info.header_offset for info in infos) > 0:
+            raise damaged(path, "it is truncated")
         check_limit(path, "archive members", len(infos), MAX_TENSORS)
         found = []
         for info in infos:
-            found.append(_member(reader, info, entry))
+            found.append(_member(reader, info, entry, span.start))
             reader.position = entry
             entry += _DIRECTORY_ENTRY.size + sum(reader.unpack(_DIRECTORY_ENTRY.format, "the zip directory"))
         return found
@@ -76,6 +98,27 @@ def opened(path: Path, member: Member) -> Iterator[IO[bytes]]:
             ) from None
 
 
+def write_patched(
+    checkpoint: Checkpoint, thresholds: Mapping[str, float], out: Path, nested: Sequence[Member] = ()
+) -> list[Path]:
+    """A format's `write`, for tensors in uncompressed members. `nested` are members of members."""
+    copy_patched(checkpoint.path, out, checkpoint, thresholds)
+    tensors = [checkpoint.tensors[name] for name in thresholds]
+    places = sorted(extent.offset for tensor in tensors for extent in tensor.extents)
+    # A tensor with gaps has no extent to say which member it is in.
+    anywhere = any(tensor.patch for tensor in tensors)
+
+    def is_touched(member: Member) -> bool:
+        return anywhere or bisect.bisect_left(places, member.offset) < bisect.bisect_left(
+            places, member.span.stop
+        )
+
+    # An outer checksum covers the inner ones, so those come first.
+    for level in (nested, members(checkpoint.path)):
+        refresh_checksums(out, [member for member in level if not member.compressed and is_touched(member)])
+    return [out]
+
+
 def refresh_checksums(path: Path, patched: Iterable[Member]) -> None:
     with path.open("r+b") as file:
         for member in patched:
@@ -87,10 +130,10 @@ def refresh_checksums(path: Path, patched: Iterable[Member]) -> None:
                 file.write(struct.pack("<I", crc))
 
 
-def _member(reader: Reader, info: zipfile.ZipInfo, entry: int) -> Member:
+def _member(reader: Reader, info: zipfile.ZipInfo, entry: int, base: int) -> Member:
     if info.flag_bits & _ENCRYPTED or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise damaged(reader.path, f"{info.filename} is encrypted, or compressed in an unusual way")
-    reader.position = max(info.header_offset, 0)
+    reader.position = base + max(info.header_offset, 0)
     magic, *lengths = reader.unpack(_LOCAL_HEADER.format, info.filename)
     # Deflate can't shrink anything by more than this.
     most = info.compress_size * (1032 if info.compress_type else 1)
@@ -98,7 +141,7 @@ def _member(reader: Reader, info: zipfile.ZipInfo, entry: int) -> Member:
         raise damaged(reader.path, f"the zip directory is wrong about the place or size of {info.filename}")
     reader.skip(sum(lengths), info.filename)
     offset = reader.skip(info.compress_size, info.filename)
-    local = info.header_offset + _LOCAL_CRC
+    local = base + info.header_offset + _LOCAL_CRC
     if info.flag_bits & _HAS_DESCRIPTOR:
         local = reader.position + (4 if reader.at(reader.position, 4) == b"PK\x07\x08" else 0)
     return Member(info, offset, (local, entry + _DIRECTORY_CRC))

@@ -1,7 +1,12 @@
 """Tensors' and files' names."""
 
 import re
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+
+from layerlag.diagnose.formats.limits import MAX_TENSORS, check_limit
+from layerlag.diagnose.model.checkpoint import Tensor
 
 _SHARD = r"[0-9]+-of-[0-9]+"
 _EPOCH = r"(?<![a-z])(?:epoch|ep|step|iter|iteration|checkpoint|ckpt)s?[-_= ]?[0-9]+"
@@ -20,6 +25,15 @@ class Names:
             name = f"{wanted}#{self._uses[wanted]}"
         self._uses[name] = 1
         return name
+
+
+def uniquely_named(path: Path, tensors: Iterable[Tensor]) -> dict[str, Tensor]:
+    names, named = Names(), dict[str, Tensor]()
+    for tensor in tensors:
+        check_limit(path, "tensors or more", len(named) + 1, MAX_TENSORS)
+        name = names.fresh(tensor.name)
+        named[name] = tensor if name == tensor.name else replace(tensor, name=name)
+    return named
 
 
 def without_mxnet_prefix(name: str) -> str:

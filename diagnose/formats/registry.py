@@ -1,6 +1,7 @@
 """Every format. A new one is a module in this package that follows protocol.py, and a line here."""
 
 import re
+import shlex
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -27,6 +28,8 @@ class Format:
     has_shards: bool = False
     # For weights that have no graph here: why, and how to learn what they cost. `{path}` is the file.
     no_graph: str = ""
+    # An optional library without which a folder's scan passes over such a file. Its extra is called `name`.
+    library: str | None = None
 
     @property
     def weights(self) -> WeightsFormat:
@@ -49,10 +52,31 @@ class Format:
 
 
 _SYMBOL = (r"-\d{4,}", "-symbol.json")
+_GGUF = (
+    "Its graph is in the program that loads it, so count that: layerlag run -- llama-cli -m {path} -p Hello"
+)
+_KERAS = (
+    'Only Keras runs it: diagnose its model.export("model.onnx", format="onnx"), '
+    "or count your program with layerlag run -- COMMAND"
+)
+_PROGRAM = (
+    "It is a program, and loading it can run any code. If you trust it: layerlag diagnose {path} --trust"
+)
 
 # Formats with a magic number come before the protobuf ones, which have none.
 FORMATS = (
     Format("safetensors", (".safetensors",)),
+    Format("gguf", (".gguf",), is_converted=True, has_shards=True, no_graph=_GGUF),
+    Format(
+        "keras",
+        (".keras", ".weights.h5", ".weights.json"),
+        is_converted=True,
+        has_shards=True,
+        no_graph=_KERAS,
+        library="h5py",
+    ),
+    Format("pt2", (".pt2",), is_converted=True, no_graph=_PROGRAM),
+    Format("torchscript", (".torchscript", ".ptl", ".jit"), is_converted=True, no_graph=_PROGRAM),
     Format("shards", (".index.json",), has_shards=True),
     Format("npy", (".npy",), is_model=False),
     Format(
@@ -65,6 +89,12 @@ FORMATS = (
 )
 
 
+def no_graph_step(name: str, path: Path | str) -> str:
+    """Why a file of the format `name` isn't run, and how to learn its cost. Empty for plain weights."""
+    step = next((entry.no_graph for entry in FORMATS if entry.name == name), "")
+    return step.format(path=shlex.quote(str(path)))
+
+
 def is_named_like_a_model(path: Path, loosely: bool = False) -> bool:
     """Whether an unreadable file in a folder is a damaged model, and not just some other file.
 
@@ -72,5 +102,10 @@ def is_named_like_a_model(path: Path, loosely: bool = False) -> bool:
     """
     suffixes = [suffix for entry in FORMATS for suffix in entry.suffixes]
     if loosely:
-        suffixes += [".bin", *(entry.graph_naming[1] for entry in FORMATS if entry.graph_naming)]
+        suffixes += [
+            ".bin",
+            ".h5",
+            ".hdf5",
+            *(entry.graph_naming[1] for entry in FORMATS if entry.graph_naming),
+        ]
     return path.name.lower().endswith(tuple(suffixes))

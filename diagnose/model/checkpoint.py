@@ -50,6 +50,8 @@ class Tensor:
     strided: bool = False
     # True where only some values are stored, with their indices.
     sparse: bool = False
+    # For bytes that are blocks of quantised values: their type's name, and the shape that they stand for.
+    quantised: tuple[str, tuple[int, ...]] | None = None
 
     @property
     def size(self) -> int:

@@ -88,6 +88,8 @@ def _graph_facts(
 
 
 def _pieces(tensor: Tensor) -> list[Piece]:
+    if tensor.quantised:  # its scales are a tensor of their own
+        return []
     step = _PIECE_BYTES // tensor.dtype.itemsize
     if len(tensor.extents) != 1 or tensor.extents[0].count <= step or tensor.extents[0].gap:
         return [tensor.chunks]
@@ -106,6 +108,11 @@ def _count(piece: Piece) -> Census:
 
 
 def _described(tensor: Tensor, count: Census, role: Role, checkpoint: Checkpoint) -> TensorScan:
+    if tensor.quantised:
+        kind, shape = tensor.quantised
+        return TensorScan(
+            name=tensor.name, dtype=kind, shape=[*shape], subnormal=0, tiny=0, zero=0, nonfinite=0
+        )
     return TensorScan(
         name=tensor.name,
         dtype=tensor.dtype.name,

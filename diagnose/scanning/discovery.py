@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from layerlag.diagnose.formats.folder import Folder, files_in, is_folder, without_parts
@@ -98,7 +99,7 @@ def _with_graph(item: Item, folders: _Folders) -> Item:
 
 
 def _jobs(folder: Folder, folders: _Folders) -> list[Item]:
-    items: list[Item] = [ScanJob(found) for found in folder.weights]
+    items: list[Item] = [*map(_job, folder.weights)]
     items += [Unreadable(path=str(path), message=str(error)) for path, error in folder.errors.items()]
     graphs: list[Item] = []
     for graph in folder.graphs:
@@ -113,6 +114,13 @@ def _jobs(folder: Folder, folders: _Folders) -> list[Item]:
         if (foreign := foreign_model(path))
     ]
     return [*items, *graphs, *skipped]
+
+
+def _job(found: Identified) -> Item:
+    if (library := found.format.library) and not find_spec(library):
+        step = f'Run: pip install "layerlag[{found.format.name}]"'
+        return ForeignModel(path=str(found.path), reason=f"a file that needs {library}", next_step=step)
+    return ScanJob(found)
 
 
 def _tree(root: Path, folders: _Folders) -> Iterator[Item]:

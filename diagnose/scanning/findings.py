@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from layerlag.diagnose.base.wording import counted, listed, percent
+from layerlag.diagnose.formats.registry import no_graph_step
 from layerlag.diagnose.report.base import Finding, Kind
 from layerlag.diagnose.report.scan import FileScan, TensorScan, Trend
 
@@ -67,10 +68,10 @@ def _next_step(file: FileScan) -> str:
         return f"To learn what they cost: layerlag diagnose {path}"
     if file.format in ("mxnet", "caffe"):
         return f"To learn what they cost: layerlag diagnose {path} --graph FILE"
-    return (
-        "To learn what they cost, export the model to ONNX and run `layerlag diagnose` on that.\n"
-        f"To zero the subnormals unchecked: layerlag clean {path} -o OUT"
+    cost = no_graph_step(file.format, file.path) or (
+        "To learn what they cost, export the model to ONNX and run `layerlag diagnose` on that."
     )
+    return f"{cost}\nTo zero the subnormals unchecked: layerlag clean {path} -o OUT"
 
 
 def _harmless_subnormals(file: FileScan) -> Iterator[Finding]:

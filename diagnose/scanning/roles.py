@@ -8,7 +8,9 @@ import numpy as np
 from layerlag.diagnose.model.checkpoint import Role, Tensor
 from layerlag.kernels.census import Census
 
-_STATISTIC = re.compile(r"(running|moving)[_.]?(mean|var|variance)$|[._]_(mean|variance)$", re.IGNORECASE)
+_STATISTIC = re.compile(
+    r"(running|moving)[_.]?(mean|var|variance)(:\d+)?$|[._]_(mean|variance)$", re.IGNORECASE
+)
 # What PyTorch's optimisers call their state, which keeps these names when flattened into another format.
 _OPTIMISER = re.compile(r"[./](exp_avg|(max_)?exp_avg_sq|momentum_buffer|square_avg)$")
 # One tiny value is as likely an epsilon as decay, and a few in a large tensor rarely meet a tiny activation.

@@ -1,12 +1,11 @@
 """PyTorch checkpoints, as a zip or the legacy stream. Only reading one needs `torch`."""
 
-import bisect
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
 from layerlag.diagnose.formats import archive
-from layerlag.diagnose.formats.extents import copy_patched
+from layerlag.diagnose.formats.extents import write_patched
 from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.kernels.errors import LayerlagError
 
@@ -35,16 +34,6 @@ def read(path: Path) -> Checkpoint:
 
 
 def write(checkpoint: Checkpoint, thresholds: Mapping[str, float], out: Path) -> list[Path]:
-    copy_patched(checkpoint.path, out, checkpoint, thresholds)
-    if thresholds and archive.is_archive(checkpoint.path):
-        members = sorted(archive.members(checkpoint.path), key=lambda member: member.offset)
-        tensors = [checkpoint.tensors[name] for name in thresholds]
-        # A tensor with gaps has no extent to say which member it is in.
-        if not any(tensor.patch for tensor in tensors):
-            starts = [member.offset for member in members]
-            touched = {
-                bisect.bisect(starts, place.offset) - 1 for tensor in tensors for place in tensor.extents
-            }
-            members = [members[index] for index in touched]
-        archive.refresh_checksums(out, [member for member in members if not member.compressed])
-    return [out]
+    return (archive.write_patched if archive.is_archive(checkpoint.path) else write_patched)(
+        checkpoint, thresholds, out
+    )

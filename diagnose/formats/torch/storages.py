@@ -1,7 +1,7 @@
 """Where each storage of a PyTorch checkpoint lies in its file. Pickles are listed here, never loaded."""
 
 import pickletools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,19 +18,11 @@ class ZipStorages:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        members = {member.info.filename.partition("/")[2]: member for member in archive.members(path)}
+        members = records(path)
         self._members = {name[5:]: member for name, member in members.items() if name.startswith("data/")}
-        if "constants.pkl" in members:
-            raise LayerlagError(
-                f"{path} is a TorchScript archive, which can't be loaded without its code. "
-                "Save the module's state_dict(), or export it to ONNX."
-            )
         if "data.pkl" not in members:
             raise damaged(path, "it has no data.pkl")
-        if any(member.compressed for member in self._members.values()) or _is_big_endian(path, members):
-            raise LayerlagError(
-                f"{path} was zipped again, or saved on a big-endian machine. Save it afresh with torch.save."
-            )
+        check_raw(path, members, self._members.values())
         check_limit(path, "bytes of pickle", members["data.pkl"].info.file_size, MAX_TEXT_BYTES)
         with archive.opened(path, members["data.pkl"]) as stream:
             self._keys = _keys_in_order(_operations(path, stream), self._members)
@@ -68,7 +60,19 @@ class LegacyStorages:
         return [offset_of[key] for key in self._keys]
 
 
-def _is_big_endian(path: Path, members: dict[str, archive.Member]) -> bool:
+def records(path: Path, inside: archive.Member | None = None) -> dict[str, archive.Member]:
+    """By their names below the one folder that torch puts them all in."""
+    return {member.info.filename.split("/", 1)[-1]: member for member in archive.members(path, inside)}
+
+
+def check_raw(path: Path, members: Mapping[str, archive.Member], storages: Iterable[archive.Member]) -> None:
+    if any(member.compressed for member in storages) or _is_big_endian(path, members):
+        raise LayerlagError(
+            f"{path} was zipped again, or saved on a big-endian machine. Load and save it afresh in torch."
+        )
+
+
+def _is_big_endian(path: Path, members: Mapping[str, archive.Member]) -> bool:
     if "byteorder" not in members:
         return False
     with archive.opened(path, members["byteorder"]) as stream:

@@ -1,0 +1,95 @@
+"""Keras 2 and 3: an HDF5 file, a .keras zip around one, or several with an index. Reading needs `h5py`."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from layerlag.diagnose.base.libraries import imported
+from layerlag.diagnose.formats import archive
+from layerlag.diagnose.formats.companions import companion
+from layerlag.diagnose.formats.limits import damaged
+from layerlag.diagnose.formats.reader import ascii_of, read_json
+from layerlag.diagnose.model.checkpoint import Checkpoint, Tensor
+from layerlag.kernels.errors import LayerlagError
+
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+# Keras writes one of these names before any weight, and other HDF5 files hold data sets.
+_TELLTALE = re.compile(rb"keras_version|layer_names|model_weights|[\x00\x04]vars")
+_SNIFFED_BYTES = 1 << 16
+_INDEX = re.compile(r'\s*\{.*"weight_map"\s*:\s*\{\s*"(/[^"]*)?/vars"', re.DOTALL)
+_WEIGHTS = "model.weights.h5"
+
+
+def recognises(path: Path, head: bytes) -> bool:
+    if head.startswith(_HDF5):
+        with path.open("rb") as file:
+            return bool(_TELLTALE.search(file.read(_SNIFFED_BYTES)))
+    if first := archive.first_member_name(head):
+        is_keras = first == "metadata.json" and b"keras_version" in head
+        return is_keras or _WEIGHTS in archive.member_names(path)
+    return bool(_INDEX.match(ascii_of(head)))
+
+
+def read(path: Path) -> Checkpoint:
+    imported("h5py", f"{path} is a Keras file, and h5py", "keras")
+    from layerlag.diagnose.formats.keras.datasets import read_datasets
+
+    shards = shard_paths(path)
+    tensors: dict[str, Tensor] = {}
+    for file in shards or [path]:
+        tensors |= read_datasets(file, _span(file))
+    notes = () if tensors else (f"{path.name} holds no tensors.",)
+    return Checkpoint(path, "keras", tensors, tuple(shards), notes)
+
+
+def write(checkpoint: Checkpoint, thresholds: Mapping[str, float], out: Path) -> list[Path]:
+    from layerlag.diagnose.formats.keras.datasets import write_datasets
+
+    if not checkpoint.companions:
+        write_datasets(checkpoint, _span(checkpoint.path), thresholds, out)
+        return [out]
+    stem = re.sub(r"(\.weights)?(\.json)?$", "", out.name, count=1)
+    copies = {shard: f"{stem}_{number:05}.weights.h5" for number, shard in enumerate(checkpoint.companions)}
+    for shard, name in copies.items():
+        held = read(shard)
+        write(held, {key: thresholds[key] for key in held.tensors if key in thresholds}, out.with_name(name))
+    index = _index(checkpoint.path)
+    index["weight_map"] = {
+        group: [copies[companion(checkpoint.path, name, "shard")] for name in names]
+        for group, names in index["weight_map"].items()
+    }
+    out.write_text(json.dumps(index, indent=4))
+    return [out, *map(out.with_name, copies.values())]
+
+
+def shard_paths(path: Path) -> list[Path]:
+    with path.open("rb") as file:
+        if file.read(len(_HDF5)).startswith((_HDF5, b"PK")):
+            return []
+    names = {name for names in _index(path)["weight_map"].values() for name in names}
+    return sorted({companion(path, name, "shard") for name in names})
+
+
+def _index(path: Path) -> dict[str, Any]:
+    match index := read_json(path):
+        case {"weight_map": dict(places)}:
+            lists = {group: names if isinstance(names, list) else [names] for group, names in places.items()}
+            if any(lists.values()) and all(
+                isinstance(name, str) for names in lists.values() for name in names
+            ):
+                return {**index, "weight_map": lists}
+    raise damaged(path, "its weight_map does not map layers to files")
+
+
+def _span(path: Path) -> range:
+    """The bytes of the file that are HDF5."""
+    if not archive.is_archive(path):
+        return range(path.stat().st_size)
+    member = next((member for member in archive.members(path) if member.info.filename == _WEIGHTS), None)
+    if not member:
+        raise LayerlagError(f"{path} has no {_WEIGHTS}. Load it in Keras, and save it again.")
+    if member.compressed:
+        raise LayerlagError(f"{path} was zipped again, with compression. Unzip it, and give its {_WEIGHTS}.")
+    return member.span

@@ -1,0 +1,139 @@
+"""The datasets of an HDF5 file that Keras wrote. Nothing outside the file is ever opened."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from layerlag.diagnose.formats import archive
+from layerlag.diagnose.formats.extents import copy_patched, gather, stored_tensor
+from layerlag.diagnose.formats.limits import MAX_TENSORS, check_limit, checked_shape, damaged, truncated
+from layerlag.diagnose.formats.window import Window
+from layerlag.diagnose.model.checkpoint import CHUNK_BYTES, Checkpoint, Extent, Role, Tensor
+from layerlag.kernels import floatbits
+from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.text import decode
+
+# Keras 3 names a group after the attribute that holds it, except under `layers`, where it is the class.
+_TRAINING = re.compile(r"optimizer_weights/.*|(.*(?<!layers)/)?((\w*_)?optimizers?|_?metrics)/(.*/)?vars/.*")
+_BATCH_NORM = re.compile(r"((.*/)?(sync_)?batch_normalization(_\d+)?/vars/)(\d)")
+# Deflate can't shrink anything by more than this, and chunks that were never written take no room at all.
+_MOST_INFLATION, _ALWAYS_ALLOWED = 1100, 64 << 20
+
+
+def read_datasets(path: Path, span: range) -> dict[str, Tensor]:
+    """By their paths in the HDF5 file, which is the bytes `span` of `path`."""
+    with _opened(path, span) as file:
+        links: list[tuple[bytes, int]] = []
+        file.id.links.visit(lambda key, info: links.append((key, info.type)), info=True)
+        check_limit(path, "groups and datasets", len(links), MAX_TENSORS)
+        keys, tensors = {key for key, _ in links}, {}
+        for key, kind in links:
+            if kind not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
+                raise _elsewhere(path, decode(key))
+            # What a soft link leads to has a hard one too.
+            is_dataset = kind == h5py.h5l.TYPE_HARD and isinstance(dataset := file[key], h5py.Dataset)
+            if is_dataset and (tensor := _tensor(path, span, key, dataset, _role(decode(key), keys))):
+                tensors[tensor.name] = tensor
+        return tensors
+
+
+def write_datasets(checkpoint: Checkpoint, span: range, thresholds: Mapping[str, float], out: Path) -> None:
+    copy_patched(checkpoint.path, out, checkpoint, thresholds)
+    is_zip = archive.is_archive(checkpoint.path)
+    tensors = [checkpoint.tensors[name] for name in thresholds]
+    if scattered := [t for t in tensors if t.size and not t.extents and floatbits.is_float(t.dtype)]:
+        raw = Window(out, span, writable=True) if is_zip else out.open("r+b")
+        with raw, _explaining(checkpoint.path), h5py.File(raw, "r+") as file:
+            for tensor in scattered:
+                _clamp(checkpoint.path, file[tensor.name], tensor.dtype, thresholds[tensor.name], is_zip)
+    if is_zip and thresholds:
+        archive.refresh_checksums(out, [m for m in archive.members(checkpoint.path) if m.span == span])
+
+
+def _clamp(path: Path, dataset: Any, dtype: np.dtype, threshold: float, is_zip: bool) -> None:
+    """A compressed chunk may move, since its size changes."""
+    for slab in _slabs(dataset):
+        values = np.asarray(dataset[slab]).view(dtype)
+        if (clamped := floatbits.clamp(values, threshold)) is not values:
+            if is_zip and dataset.id.get_create_plist().get_nfilters():
+                raise LayerlagError(
+                    f"{path} has compressed weights, which can't be patched inside a zip. "
+                    "Unzip it, and clean its model.weights.h5."
+                )
+            dataset[slab] = clamped.view(dataset.dtype)
+
+
+def _tensor(path: Path, span: range, key: bytes, dataset: Any, role: Role | None) -> Tensor | None:
+    name = decode(key)
+    if dataset.external or dataset.is_virtual:
+        raise _elsewhere(path, name)
+    # h5py has no bfloat16 or float8, and saves them as opaque bytes.
+    dtype = {"|V2": floatbits.BFLOAT16, "|V1": np.dtype("u1")}.get(dataset.dtype.str, dataset.dtype)
+    if dataset.shape is None or not (dtype.kind in "biufc" or dtype == floatbits.BFLOAT16):
+        return None  # such as a vocabulary
+    shape = checked_shape(path, name, dataset.shape)
+    size, stored = math.prod(shape) * dtype.itemsize, dataset.id.get_storage_size()
+    is_raw = dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+    if (offset := dataset.id.get_offset()) is not None and size == stored and is_raw:
+        if offset + size > len(span):
+            raise truncated(path, name, span.start + offset + size, span.stop)
+        extent = Extent(path, span.start + offset, math.prod(shape))
+        return stored_tensor(path, name, dtype, shape, [extent], role=role)
+    most = max(min(stored, len(span)) * _MOST_INFLATION, _ALWAYS_ALLOWED)
+    check_limit(path, f"bytes for {name}", size, most)
+    stream = partial(_stream, path, span, key, dtype)
+    return Tensor(name, dtype, shape, lambda: gather(stream(), dtype, shape), stream=stream, role=role)
+
+
+def _role(name: str, keys: set[bytes]) -> Role | None:
+    if _TRAINING.fullmatch(name):
+        return "optimiser"
+    # Its variables have only numbers, and the mean and variance are the last two.
+    if (match := _BATCH_NORM.fullmatch(name)) and f"{match[1]}{int(match[5]) + 2}".encode() not in keys:
+        return "statistic"
+    return None
+
+
+def _stream(path: Path, span: range, key: bytes, dtype: np.dtype) -> Iterator[np.ndarray]:
+    with _opened(path, span) as file:
+        for slab in _slabs(dataset := file[key]):
+            yield np.asarray(dataset[slab]).view(dtype).ravel()
+
+
+def _slabs(dataset: Any) -> list[Any]:
+    """Whole rows of chunks, so that each is unpacked once."""
+    if not dataset.shape or not dataset.size:
+        return [...]
+    rows = dataset.chunks[0] if dataset.chunks else 1
+    rows *= max(1, CHUNK_BYTES // (rows * dataset.nbytes // len(dataset)))
+    return [slice(start, start + rows) for start in range(0, len(dataset), rows)]
+
+
+@contextmanager
+def _opened(path: Path, span: range) -> Iterator[Any]:
+    with Window(path, span) as raw, _explaining(path), h5py.File(raw, "r") as file:
+        yield file
+
+
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, ValueError, TypeError, LookupError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        cause = str(error).partition("\n")[0][:160]
+        raise damaged(path, f"it is truncated, or h5py can't read it ({cause})") from None
+
+
+def _elsewhere(path: Path, name: str) -> LayerlagError:
+    return LayerlagError(
+        f"{path} keeps {name} in another file, which will not be read. Save the weights into one file."
+    )

@@ -1,0 +1,83 @@
+"""The tensors that one of torch's pickles describes, found without torch."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerlag.diagnose.formats.archive import Member
+from layerlag.diagnose.formats.limits import MAX_NESTING, check_limit, damaged, unknown_type
+from layerlag.diagnose.formats.torch.pickles import Made, read_pickle
+from layerlag.diagnose.formats.torch.storages import check_raw
+from layerlag.diagnose.formats.torch.views import dtype_named, viewed
+from layerlag.diagnose.model.checkpoint import Role, Tensor
+
+_REBUILDS = re.compile(r"torch\._utils\._rebuild_(tensor(_v\d)?|qtensor)")
+_STORAGE_TYPES = {
+    "double": "float64", "float": "float32", "half": "float16", "long": "int64", "int": "int32",
+    "short": "int16", "char": "int8", "byte": "uint8",
+    "complexfloat": "complex64", "complexdouble": "complex128",
+}  # fmt: skip
+# Several values to a byte: listed as the bytes that they are.
+_PACKED = ("quint4x2", "quint2x4")
+_LONGEST_NAME = 1000
+
+
+def pickled_tensors(
+    path: Path, records: Mapping[str, Member], record: str, prefix: str = ""
+) -> Iterator[Tensor]:
+    """Those of RECORD.pkl, whose storages are under RECORD/. Each is named by `prefix` and its keys."""
+    if f"{record}.pkl" not in records:
+        raise damaged(path, f"it has no {record}.pkl")
+    storages = {name.partition("/")[2]: m for name, m in records.items() if name.startswith(f"{record}/")}
+    check_raw(path, records, storages.values())
+    for name, made, role in _rebuilt(path, read_pickle(path, records[f"{record}.pkl"]), "", None, 0, set()):
+        yield _tensor(path, prefix + name, made, storages, role)
+
+
+def _rebuilt(
+    path: Path, value: Any, name: str, role: Role | None, depth: int, seen: set[int]
+) -> Iterator[tuple[str, Made, Role | None]]:
+    if not isinstance(value, Made | list):
+        return
+    if is_tensor := isinstance(value, Made) and _REBUILDS.fullmatch(value.name):
+        yield name, value, role
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    # A module is two levels: itself, and its state.
+    check_limit(path, "levels of nesting", depth // 2, MAX_NESTING)
+    if isinstance(value, list):
+        children: list[tuple[Any, Any]] = [*enumerate(value)]
+    elif is_tensor:  # a quantised one holds its scales and zero points
+        children, role = [("quantiser", item) for item in value.args[4:5]], "scale"
+    else:
+        entries = zip(value.entries[::2], value.entries[1::2], strict=False)
+        args = [] if id(value.args) in seen else value.args
+        seen.add(id(value.args))
+        children = [*(("", item) for item in (*args, value.state)), *entries]
+    for key, item in children:
+        is_key = isinstance(key, str) or (isinstance(key, int) and key.bit_length() <= 64)
+        inner = ".".join(filter(None, (name, str(key)[:_LONGEST_NAME] if is_key else "")))[:_LONGEST_NAME]
+        yield from _rebuilt(path, item, inner, role, depth + 1, seen)
+
+
+def _tensor(path: Path, name: str, made: Made, storages: Mapping[str, Member], role: Role | None) -> Tensor:
+    match made.args:
+        case [Made("persistent", [_, Made(kind), str(key), *_]), first, [*dims], [*strides], *rest] if (
+            key in storages and all(type(n) is int and n.bit_length() < 64 for n in (first, *dims, *strides))
+        ):
+            storage = storages[key].span
+        case _:
+            raise damaged(path, f"the record of {name} is malformed, or its storage is missing")
+    # Newer types have a storage of plain bytes, and say what they are further on.
+    if made.name.endswith("_v3") and len(rest) > 2 and isinstance(rest[2], Made):
+        kind = rest[2].name
+    kind = kind.rpartition(".")[2].removesuffix("Storage").lower()
+    if kind in _PACKED:
+        return viewed(path, name, np.dtype("u1"), [len(storage)], [1], 0, storage, role)
+    if not (dtype := dtype_named(_STORAGE_TYPES.get(kind, kind))):
+        raise unknown_type(path, name, f"dtype {kind}")
+    return viewed(path, name, dtype, dims, strides, first, storage, role)

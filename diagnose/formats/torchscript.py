@@ -1,0 +1,30 @@
+"""TorchScript, from torch.jit.save or for the lite interpreter. Its code is never read or run."""
+
+from itertools import chain
+from pathlib import Path
+
+from layerlag.diagnose.formats import archive
+from layerlag.diagnose.formats.names import uniquely_named
+from layerlag.diagnose.formats.torch.pickled import pickled_tensors
+from layerlag.diagnose.formats.torch.storages import records
+from layerlag.diagnose.model.checkpoint import Checkpoint
+
+# The code calls its constants CONSTANTS.c0 and so on. Freezing makes one of every weight.
+CONSTANT_PREFIX = "CONSTANTS.c"
+
+write = archive.write_patched
+
+
+def recognises(path: Path, head: bytes) -> bool:
+    names = archive.member_names(path) if archive.first_member_name(head) else []
+    return any(name.partition("/")[2] == "constants.pkl" for name in names)
+
+
+def read(path: Path) -> Checkpoint:
+    found = records(path)
+    prefixes = {"data": "", "constants": CONSTANT_PREFIX}
+    # Older files for the lite interpreter store their constants twice.
+    if any(name.startswith("bytecode/") for name in found):
+        prefixes["bytecode"] = "bytecode."
+    tensors = chain.from_iterable(pickled_tensors(path, found, *pair) for pair in prefixes.items())
+    return Checkpoint(path, "torchscript", uniquely_named(path, tensors))
