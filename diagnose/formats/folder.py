@@ -34,6 +34,7 @@ class Folder:
                     self.errors[path] = error
                 else:
                     self.unidentified.append(path)
+        self.weights = list(dict.fromkeys(self.weights))  # both files of a pair may stand for the same one
 
 
 def is_folder(path: str | os.PathLike[str]) -> bool:

@@ -1,5 +1,6 @@
 """Tells what a file is from its first bytes."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,12 +38,14 @@ class Identified:
 def identify(path: Path) -> Identified:
     """Raises LayerlagError, with what the file is instead, where it is of no known format."""
     head = _head(path)
+    if index := _index_beside(path):
+        return identify(index)
     if foreign := by_signature(head):
         raise LayerlagError(foreign.refusal(path))
-    check_not_placeholder(path, head)
-    for entry in FORMATS:
+    for entry in FORMATS if head else ():
         if entry.weights.recognises(path, head):
             return Identified(path, entry)
+    check_not_placeholder(path, head)
     for entry in FORMATS:
         if entry.graph_format == entry.name and entry.graphs.recognises_graph(path, head):
             return Identified(path, entry, is_graph=True)
@@ -52,10 +55,26 @@ def identify(path: Path) -> Identified:
         if re.match(pattern, head, re.DOTALL):
             raise LayerlagError(f"{path} is {what}. {step}")
     short = f" It has only {len(head)} bytes, so it may be truncated." if len(head) < 32 else ""
+    if path.suffix == ".bin":
+        short += f" OpenVINO's weights need {path.stem}.xml beside them, and ncnn's {path.stem}.param."
     raise UnknownFormatError(
         f"{path} is not in a format that layerlag reads.{short} "
         "Give an ONNX, PyTorch, safetensors, GGUF, Keras, TFLite, OpenVINO, ncnn, MXNet, Caffe or NumPy file."
     )
+
+
+def _index_beside(path: Path) -> Path | None:
+    """A .bin of bare values is known only by the text beside it, which then stands for both."""
+    for entry in FORMATS if path.suffix.lower() == ".bin" else ():
+        if entry.index_suffix and os.path.isfile(index := path.with_suffix(entry.index_suffix)):  # noqa: PTH113
+            head = _head(index)
+            if (
+                not head
+                or head.startswith(b"version https://git-lfs")
+                or entry.weights.recognises(index, head)
+            ):
+                return index
+    return None
 
 
 def _head(path: Path) -> bytes:

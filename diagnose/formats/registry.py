@@ -24,6 +24,8 @@ class Format:
     is_model: bool = True
     # True where a folder often has one beside the model that it was converted from, which is then meant.
     is_converted: bool = False
+    # Where the file is text, and the values are in a .bin of the same name: the text's usual suffix.
+    index_suffix: str | None = None
     # True where one file may stand for several. The module's `shard_paths(path)` lists the others.
     has_shards: bool = False
     # For weights that have no graph here: why, and how to learn what they cost. `{path}` is the file.
@@ -84,6 +86,9 @@ FORMATS = (
     ),
     Format("npz", (".npz",), "mxnet", _SYMBOL, is_model=False),
     Format("mxnet", (".params", ".nd"), "mxnet", _SYMBOL),
+    Format("tflite", (".tflite",), "tflite", is_converted=True),
+    Format("openvino", ("openvino_model.xml",), "openvino", is_converted=True, index_suffix=".xml"),
+    Format("ncnn", (".ncnn.param",), "ncnn", is_converted=True, index_suffix=".param"),
     Format("onnx", (".onnx",), "onnx"),
     Format("caffe", (".caffemodel",), "caffe", ("", ".prototxt")),
 )
