@@ -1,31 +1,30 @@
-"""What a command is given, as a source: a file, a live torch module, or a factory with its weights file."""
+"""What a command is given, as a source: a file, a model folder, a live module, or a factory's weights."""
 
+import os
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from layerlag.diagnose.base.libraries import imported
+from layerlag.diagnose.commands.folders.exported import exported_in
+from layerlag.diagnose.commands.opened import Opened, running_on, trains
 from layerlag.diagnose.execution.options import Options
-from layerlag.diagnose.formats.source import Source, file_source
-from layerlag.diagnose.inputs import ImageOptions
+from layerlag.diagnose.formats.hub.fetching import fetched, is_hub_name
+from layerlag.diagnose.formats.hub.layout import ModelFolder, folder_around, model_folder
+from layerlag.diagnose.formats.source import file_source
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.trap.tally import obstacle
 
+if TYPE_CHECKING:
+    from layerlag.diagnose.engines.torch.training import Training
 
-@dataclass(frozen=True)
-class Opened:
-    source: Source
-    options: Options  # as the worker takes them
-    files: Sequence[Path]  # that the command reads, apart from the source's own
-    # Where the source is only a copy: writes these thresholds to a path, in the user's own form.
-    save: Callable[[Mapping[str, float], Path | None], list[Path]] | None = None
-    # The names that tensors have in that file, where they differ.
-    saved_names: Mapping[str, str] = field(default_factory=dict)
+__all__ = ["Opened", "is_module", "opening"]
 
 
 def is_module(model: object) -> bool:
@@ -33,41 +32,78 @@ def is_module(model: object) -> bool:
     return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
-@contextmanager
 def opening(
     model: Any, graph: str | PathLike[str] | None, factory: str | None, options: Options
-) -> Iterator[Opened]:
-    """With a `factory`, `model` is its weights file."""
-    trains = options.backward or options.optimizer is not None
-    if factory is None and not is_module(model):
-        if trains:
-            raise LayerlagError(
-                f"--backward needs a PyTorch module, and {file_source(model, graph).name} is a file. "
-                "Name its module with --module, or leave --backward out."
-            )
-        yield Opened(file_source(model, graph), options, options.files_read())
-        return
-    from layerlag.diagnose.engines.torch.engine import require_torch
+) -> AbstractContextManager[Opened]:
+    """With a `factory`, `model` is its weights file or folder."""
+    if is_module(model):
+        _check_needs_no_folder(type(model).__name__, options)
+        return _live(model, options, _training(options))
+    name, prefers_onnx = file_source(model, graph).name, factory is None and _prefers_onnx(options)
+    path = fetched(name, prefers_onnx) if is_hub_name(name) else Path(model)
+    folder = None if graph else model_folder(path, name)
+    if folder and folder.weights and not (prefers_onnx and folder.graphs()):
+        imported("torch", "PyTorch", "hf")
+        from layerlag.diagnose.commands.folders.in_torch import built_from
 
-    require_torch()
+        return built_from(folder, factory, options, _training(options))
+    if factory is not None:
+        _check_needs_no_folder(name, options)
+        return _built(path, factory, options, _training(options))
+    return nullcontext(_stored(path, graph, name, folder, options))
+
+
+def _prefers_onnx(options: Options) -> bool:
+    return bool(options.deployed) and "torch" not in options.deployed
+
+
+def _stored(
+    path: Path, graph: str | PathLike[str] | None, name: str, folder: ModelFolder | None, options: Options
+) -> Opened:
+    if trains(options):
+        raise LayerlagError(
+            f"--backward needs a PyTorch module, and {name} is a file. "
+            "Name its module with --module, or leave --backward out."
+        )
+    if folder and folder.graphs():
+        return exported_in(folder, folder.graph(), options)
+    if not graph and os.path.isfile(path) and (around := folder_around(path, name)):  # noqa: PTH113
+        return replace(exported_in(around, path, options), folder=None, save_folder=None)
+    if folder and (folder.path / "adapter_config.json").exists():
+        raise LayerlagError(f"{name} holds only a PEFT adapter. Merge it (merge_and_unload) and save that.")
+    source = file_source(path, graph)
+    if options.text or options.generate:
+        source.open()  # a missing or damaged file is the likelier fault
+        _check_needs_no_folder(name, options)
+    return Opened(source, options, options.files_read())
+
+
+def _check_needs_no_folder(name: str, options: Options) -> None:
+    if options.text or options.generate:
+        raise LayerlagError(
+            f"{'--text' if options.text else '--generate'} needs a model folder with its config.json and "
+            f"tokenizer, and {name} is not in one. Give such a folder, or arrays with --input."
+        )
+
+
+@contextmanager
+def _live(module: Any, options: Options, training: "Training | None") -> Iterator[Opened]:
     from layerlag.diagnose.engines.torch.capture import capturing
-    from layerlag.diagnose.engines.torch.saving import patch_weights, save_module
-    from layerlag.diagnose.engines.torch.source import ModuleSource
-    from layerlag.diagnose.engines.torch.stored import stored_module
-    from layerlag.diagnose.engines.torch.training import Training
+    from layerlag.diagnose.engines.torch.saving import save_module
 
-    if trains:
-        _check_can_train(ModuleSource.engine, options)
-    training = Training(options.optimizer) if trains else None
+    with capturing(module, options.inputs, options.shape, options.image, None, training) as (source, samples):
+        if options.deployed:
+            source = replace(source, cure=f"{source.cure.removesuffix(')')}, deploy={options.deploy!r})")
+        yield Opened(source, running_on(samples, options), options.files_read(), partial(save_module, module))
+
+
+@contextmanager
+def _built(path: Path, factory: str, options: Options, training: "Training | None") -> Iterator[Opened]:
+    from layerlag.diagnose.engines.torch.capture import capturing
+    from layerlag.diagnose.engines.torch.saving import patch_weights
+    from layerlag.diagnose.engines.torch.stored import stored_module
+
     given = options.inputs, options.shape, options.image
-    if factory is None:
-        with capturing(model, *given, None, training) as (source, samples):
-            sent = _on(samples, options, trains)
-            if options.deployed:
-                source = replace(source, cure=f"{source.cure.removesuffix(')')}, deploy={options.deploy!r})")
-            yield Opened(source, sent, options.files_read(), partial(save_module, model))
-        return
-    path = Path(model)
     words = ["layerlag", "clean", str(path), "-o", f"{path.stem}-clean{path.suffix}", "--module", factory]
     with (
         stored_module(factory, path) as stored,
@@ -77,20 +113,24 @@ def opening(
         cure = f"{shlex.join(words)} {options.input_flags()}".strip()
         yield Opened(
             replace(source, format=checkpoint.format, notes=[*stored.notes, *source.notes], cure=cure),
-            _on(samples, options, trains),
+            running_on(samples, options),
             [checkpoint.path, *checkpoint.companions, *options.files_read()],
             partial(patch_weights, stored),
             {name: keys[0] for name, keys in stored.keys.items() if keys},
         )
 
 
-def _on(samples: Any, options: Options, trains: bool) -> Options:
-    return replace(options, inputs=samples, shape=None, image=ImageOptions(), backward=trains, optimizer=None)
-
-
-def _check_can_train(engine: str, options: Options) -> None:
+def _training(options: Options) -> "Training | None":
     """An export has no backward pass, so only the module's own engine will do, and only under the trap."""
-    if options.export or set(options.all_engines) - {engine}:
-        raise LayerlagError(f"--backward runs only in {engine}. Leave out --export and other engines.")
+    from layerlag.diagnose.engines.torch.engine import require_torch
+
+    require_torch()
+    if not trains(options):
+        return None
+    from layerlag.diagnose.engines.torch.training import Training
+
+    if options.export or set(options.all_engines) - {"torch"}:
+        raise LayerlagError("--backward runs only in torch. Leave out --export and other engines.")
     if reason := obstacle():
         raise LayerlagError(f"--backward can't count here: {reason}. Run it on x86-64 Linux.")
+    return Training(options.optimizer)

@@ -40,6 +40,7 @@ class Arguments:
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+    is_one_call = True
 
     def __call__(self, module: Any, tensors: Mapping[str, Any]) -> Any:
         return module(*_filled(self.args, tensors), **_filled(self.kwargs, tensors))

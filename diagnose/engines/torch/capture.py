@@ -1,5 +1,6 @@
 """A live module with its inputs, and the copy of it that the analysis worker reads."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.scratch import scratch_folder
+from layerlag.diagnose.engines.torch.calling import Arguments
 from layerlag.diagnose.engines.torch.live import LIVE, LiveModule, summarise
 from layerlag.diagnose.engines.torch.samples import module_samples
 from layerlag.diagnose.engines.torch.source import ModuleSource
@@ -34,17 +36,32 @@ def capturing(
     module = unwrapped(module)
     name = name or type(module).__name__
     _check_can_run(module, name)
+    with unobserved(), flush_mode(Flush.OFF):
+        call, samples = module_samples(module, inputs, shape, image)
+    with capturing_call(module, call, samples, name, training) as source:
+        yield source, samples
+
+
+@contextmanager
+def capturing_call(
+    module: Any,
+    call: Arguments,
+    samples: Samples,
+    name: str,
+    training: Training | None = None,
+    names: Mapping[str, str] | None = None,
+) -> Iterator[ModuleSource]:
+    """`names` are for a module that layerlag built: what its file calls its tensors."""
     with unobserved(), flush_mode(Flush.OFF), scratch_folder() as folder:
         announce(f"Running {name}")
-        call, samples = module_samples(module, inputs, shape, image)
-        live = LiveModule(module, name, call, samples.samples, folder, training)
+        live = LiveModule(module, name, call, samples.samples, folder, training, names)
         notes = [note for sample in samples.samples for note in _try_out(live, sample)]
         tensors = live.tensors()
         weights = _save(tensors, folder / "weights.safetensors")
-        state = tensors.keys() - stored_tensors(module).keys()
+        state = tensors.keys() - {live.known_as(key) for key in stored_tensors(module)}
         LIVE[weights] = live
         try:
-            yield ModuleSource(name, weights, weights, _declared(samples), state, notes=notes), samples
+            yield ModuleSource(name, weights, weights, _declared(samples), state, notes=notes)
         finally:
             del LIVE[weights]
 
@@ -91,8 +108,12 @@ def _declared(samples: Samples) -> list[InputSpec]:
 
 def _save(tensors: Mapping[str, Any], path: Path) -> Path:
     # safetensors refuses tensors that share memory, as the slices of a fused weight do.
+    users = Counter(item.untyped_storage().data_ptr() for item in tensors.values())
     copies = {
-        name: item.detach().clone(memory_format=torch.contiguous_format) for name, item in tensors.items()
+        name: item.detach().contiguous()
+        if users[item.untyped_storage().data_ptr()] == 1
+        else item.detach().clone(memory_format=torch.contiguous_format)
+        for name, item in tensors.items()
     }
     safetensors.torch.save_file(copies, path)
     return path

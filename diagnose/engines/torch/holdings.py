@@ -67,7 +67,8 @@ def _contents(value: Any) -> list[tuple[Any, Any]]:
 class Snapshot:
     """It writes only what has changed, and in a way that leaves a graph of the caller's usable."""
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, *roots: Any, frozen: bool = False) -> None:
+        """Parameters that are known to be `frozen` are not copied, which halves a large model's memory."""
         self._undo: list[Callable[[], object]] = [
             partial(random.setstate, random.getstate()),
             partial(np.random.set_state, np.random.get_state()),
@@ -75,7 +76,8 @@ class Snapshot:
         ]
         self._tensors: list[_SavedTensor] = []
         for _, value in held({str(index): root for index, root in enumerate(roots)}):
-            self._remember(value)
+            if not (frozen and isinstance(value, torch.nn.Parameter)):
+                self._remember(value)
 
     def restore(self, thorough: bool = True) -> None:
         """Only a `thorough` one reads the parameters, to find what was written through `.data`."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +34,18 @@ class LiveModule:
     samples: Sequence[Sample]
     folder: Path  # for its traces
     training: Training | None = None
+    # Only for a module that layerlag built from a folder: its file's names for its tensors.
+    names: Mapping[str, str] | None = None
     _traces: dict[int, Trace] = field(default_factory=dict)
 
     def borrowed(self) -> AbstractContextManager[Snapshot]:
-        return borrowing(self.module, self.arguments, self.training, training=bool(self.training))
+        trains, is_ours = bool(self.training), self.names is not None
+        return borrowing(
+            self.module, self.arguments, self.training, training=trains, frozen=is_ours and not trains
+        )
+
+    def known_as(self, tensor: str) -> str:
+        return (self.names or {}).get(tensor, tensor)
 
     def ready(self, snapshot: Snapshot) -> None:
         """Every run starts from the state that the caller left, but for the gradients."""
@@ -62,7 +70,7 @@ class LiveModule:
         named: dict[int, tuple[str, Any]] = {}
         for name, tensor in (*stored_tensors(self.module).items(), *state.items(), *found):
             if is_dense(tensor) and not tensor.is_complex():
-                named.setdefault(id(tensor), (name, tensor))
+                named.setdefault(id(tensor), (self.known_as(name), tensor))
         return dict(named.values())
 
     def trace(self, shapes: Mapping[str, Shape]) -> Trace:
@@ -79,6 +87,8 @@ class LiveModule:
             return self.arguments(self.module, tensors)
 
     def _trace(self, sample: Sample, path: Path) -> Trace:
+        if not self.arguments.is_one_call:
+            raise _no_graph("generation is a loop", "Leave out --generate")
         announce(f"Tracing {self.name}")
         if any(isinstance(part, torch.jit.ScriptModule) for part in self.module.modules()):
             raise _no_graph("it holds TorchScript", "Give the module that it was made from")
@@ -87,9 +97,10 @@ class LiveModule:
                 raise _no_graph(f"{key} is in bfloat16", "Call module.float() first: it keeps every value")
         try:
             with borrowing(self.module, self.arguments):
-                return trace(self.module, self.arguments, sample.feeds, path)
+                made = trace(self.module, self.arguments, sample.feeds, path)
         except Exception as error:
             raise _no_graph(summarise(error), "Give a submodule without that operation") from None
+        return replace(made, weights={value: self.known_as(name) for value, name in made.weights.items()})
 
 
 def _no_graph(reason: str, step: str) -> LayerlagError:

@@ -48,9 +48,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def name(self, label: Label) -> None:
         for at, item in enumerate(self._seen[self._begun :], self._begun):
             cycles = item.load.cycles + LAYER_CYCLES * (at == self._begun)
-            self._seen[at] = replace(
-                item, **label._asdict(), load=item.load._replace(cycles=cycles)
-            )
+            self._seen[at] = replace(item, **label._asdict(), load=item.load._replace(cycles=cycles))
 
     def operations(self) -> list[OperatorRun]:
         """One from no layer, such as the sum of two gradients, joins the layer before it."""

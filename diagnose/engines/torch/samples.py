@@ -16,13 +16,16 @@ from layerlag.probes.arrays import as_array
 
 
 def module_samples(
-    module: Any, inputs: Inputs, shape: Shapes, image: ImageOptions
+    module: Any, inputs: Inputs, shape: Shapes, image: ImageOptions, main: str | None = None
 ) -> tuple[Arguments, Samples]:
-    """A list is several examples. A tuple is the arguments of one call."""
+    """A list is several examples. A tuple is the arguments of one call.
+
+    With a `main` input, which need not be the first, files are passed by keyword.
+    """
     examples = inputs if isinstance(inputs, list) else [inputs]
     if not examples or any(map(_needs_loading, examples)):
-        return _loaded(module, inputs, shape, image)
-    calls, feeds = zip(*(split(module, example, _float_dtype(module)) for example in examples), strict=True)
+        return _loaded(module, inputs, shape, image, main)
+    calls, feeds = zip(*(split(module, example, float_dtype(module)) for example in examples), strict=True)
     if any(call != calls[0] for call in calls[1:]):
         raise LayerlagError(
             "The examples differ in more than their tensors. Give each kind a run of its own."
@@ -38,26 +41,28 @@ def _needs_loading(example: Any) -> bool:
     return example is None or isinstance(example, str | os.PathLike)
 
 
-def _loaded(module: Any, inputs: Inputs, shape: Shapes, image: ImageOptions) -> tuple[Arguments, Samples]:
+def _loaded(
+    module: Any, inputs: Inputs, shape: Shapes, image: ImageOptions, main: str | None
+) -> tuple[Arguments, Samples]:
     """`forward` declares no types, and its optional arguments are used only where a file names them."""
-    required = argument_names(module)
+    required = [main] if main else argument_names(module)
     found = sources(inputs, [*required, *keyword_names(module)]) if inputs else ()
     given = {name or required[0]: value for source in found for name, value in source.values.items()}
     names = list(dict.fromkeys([*required, *given]))
-    specs = [InputSpec(name, _dtype(module, given.get(name), name == names[0]), None) for name in names]
+    specs = [InputSpec(name, _dtype(module, given.get(name), name, name == names[0]), None) for name in names]
     samples = load_samples(specs, inputs or None, shape, image)
-    return call_with(required, names[len(required) :]), samples
+    return call_with([], names) if main else call_with(required, names[len(required) :]), samples
 
 
-def _dtype(module: Any, given: Any, is_first: bool) -> np.dtype:
+def _dtype(module: Any, given: Any, name: str, is_first: bool) -> np.dtype:
     if isinstance(given, np.ndarray) and given.dtype.name in ("bool", "int32", "int64"):
         return np.dtype(given.dtype.name)
     first_layer = next((part for part in module.modules() if [*part.parameters(recurse=False)]), None)
-    if given is None and is_first and isinstance(first_layer, torch.nn.Embedding):
+    if given is None and (name == "input_ids" or (is_first and isinstance(first_layer, torch.nn.Embedding))):
         return np.dtype(np.int64)
-    return _float_dtype(module)
+    return float_dtype(module)
 
 
-def _float_dtype(module: Any) -> np.dtype:
+def float_dtype(module: Any) -> np.dtype:
     dtypes = (parameter.dtype for parameter in module.parameters() if parameter.is_floating_point())
     return as_array(torch.empty(0, dtype=next(dtypes, torch.float32))).dtype

@@ -14,6 +14,7 @@ from layerlag.diagnose.engines.torch.state import assign, holding
 from layerlag.diagnose.engines.torch.stored import StoredModule
 from layerlag.diagnose.engines.torch.tensors import stored_tensors
 from layerlag.diagnose.formats import open_model, write_cleaned
+from layerlag.diagnose.model.checkpoint import Tensor
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.floatbits import clamp
 from layerlag.probes.arrays import as_array
@@ -50,14 +51,23 @@ def patch_weights(stored: StoredModule, thresholds: Mapping[str, float], path: P
     _check_stored(thresholds, stored.keys, path)
     in_file = {key: threshold for name, threshold in thresholds.items() for key in stored.keys[name]}
     files = write_cleaned(stored.weights, in_file, path)
-    written = open_model(path).checkpoint.tensors
-    for name, proven in _cleaned(stored.module, thresholds).items():
-        for key in stored.keys[name]:
+    check_holds_as_proven(stored.module, stored.keys, open_model(path).checkpoint.tensors, thresholds, path)
+    return files
+
+
+def check_holds_as_proven(
+    module: Any,
+    keys: Mapping[str, list[str]],
+    written: Mapping[str, Tensor],
+    thresholds: Mapping[str, float],
+    path: Path,
+) -> None:
+    for name, proven in _cleaned(module, thresholds).items():
+        for key in keys[name]:
             if written[key].load().astype(proven.dtype).tobytes() != proven.tobytes():
                 raise LayerlagError(
                     f"{path.name} was not written: the module changes {key} as it loads it. {_IN_PLACE}"
                 )
-    return files
 
 
 def _cleaned(module: Any, thresholds: Mapping[str, float]) -> dict[str, np.ndarray]:

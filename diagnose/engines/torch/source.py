@@ -37,6 +37,7 @@ class ModuleSource:
     format: str = "torch"
     notes: Sequence[str] = ()
     cure: str = "layerlag.diagnose.clean(module, inputs)"
+    exports: bool = True  # whether cleaning may count on a graph of it
     engine = "torch"
     is_live = True
 

@@ -16,7 +16,7 @@ from layerlag.probes.pools import one_thread
 
 
 @contextmanager
-def borrowing(module: Any, *others: Any, training: bool = False) -> Iterator[Snapshot]:
+def borrowing(module: Any, *others: Any, training: bool = False, frozen: bool = False) -> Iterator[Snapshot]:
     """Eagerly, unflushed and on one thread. Unless `training`, in eval mode and with no gradients.
 
     All that the module and the `others` hold is then put back. The snapshot can do so between runs too.
@@ -32,7 +32,7 @@ def borrowing(module: Any, *others: Any, training: bool = False) -> Iterator[Sna
                 stack.callback(setattr, part, "training", getattr(part, "training", False))
             with suppress(NotImplementedError):  # one from torch.export has its mode built in
                 module.eval()
-        snapshot = Snapshot(module, *others)
+        snapshot = Snapshot(module, *others, frozen=frozen)
         stack.callback(snapshot.restore)
         yield snapshot
 

@@ -77,7 +77,7 @@ def _importing_from(folder: Path) -> Iterator[None]:
 
 def _load(module: Any, factory: str, model: Model) -> StoredModule:
     checkpoint = model.checkpoint
-    aliases = _aliases(module)
+    aliases = aliases_of(module)
     prefix = _prefix(checkpoint, [name for names in aliases.values() for name in names])
     keys = {
         first: [prefix + name for name in names if prefix + name in checkpoint.tensors]
@@ -103,7 +103,7 @@ def _load(module: Any, factory: str, model: Model) -> StoredModule:
     return StoredModule(module, model, keys, [*model.notes, *notes])
 
 
-def _aliases(module: Any) -> dict[str, list[str]]:
+def aliases_of(module: Any) -> dict[str, list[str]]:
     """Each tensor's names in the state dict, under the first of them."""
     groups: dict[int, list[str]] = {}
     for name, tensor in module.state_dict(keep_vars=True).items():

@@ -1,0 +1,138 @@
+"""What a folder's model is called with: preprocessed texts, pictures and recordings, or the user's arrays."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from layerlag.diagnose.engines.torch.calling import Arguments, argument_names, call_with, keyword_names
+from layerlag.diagnose.engines.torch.pretrained.generation import Generation
+from layerlag.diagnose.engines.torch.pretrained.sentences import Pipeline, PipelinePreprocessor
+from layerlag.diagnose.engines.torch.samples import float_dtype, module_samples
+from layerlag.diagnose.formats.hub.layout import ModelFolder
+from layerlag.diagnose.inputs import ImageOptions, Inputs, Samples, Shapes
+from layerlag.diagnose.inputs.media import Kind, media_among, mixed_kinds
+from layerlag.diagnose.inputs.preprocessing import KINDS, Preprocessor
+from layerlag.kernels import floatbits
+from layerlag.kernels.errors import LayerlagError
+
+_TOKENS, _SAMPLES = 16, 48_000
+
+
+def folder_samples(
+    module: Any,
+    folder: ModelFolder,
+    inputs: Inputs,
+    shape: Shapes,
+    image: ImageOptions,
+    text: Sequence[str],
+    generate: int | None,
+) -> tuple[Arguments, Samples]:
+    if generate and not _generates(module):
+        raise LayerlagError(
+            f"--generate needs a model that generates, and {folder.name} holds a {type(module).__name__}. "
+            "Leave it out."
+        )
+    config = getattr(module, "config", None)
+    has_decoder = getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in keyword_names(
+        module
+    )
+    preprocessor = Preprocessor(folder, pads_left=bool(generate and not has_decoder))
+    if isinstance(module, Pipeline):
+        preprocessor = PipelinePreprocessor(folder, module=module)
+    main = getattr(module, "main_input_name", argument_names(module)[0])
+    needed, taken = _kinds(module, folder, main)
+    media, others = media_among(inputs, text, preprocessor.notes)
+    by_hand = others or shape or image != ImageOptions()
+    if by_hand and any(item.kind != "image" for item in media):
+        raise mixed_kinds(others)
+    unread = not (needed and all(map(preprocessor.has, needed))) and all(m.kind == "image" for m in media)
+    if by_hand or unread:
+        shape = shape or (None if others else _usual_shape(config, main))
+        call, samples = module_samples(module, inputs, shape, image, main)
+        if unread and not by_hand:
+            note = "The folder has no tokenizer or preprocessor, so the input is not a real one."
+            samples = replace(samples, notes=[note, *samples.notes])
+    else:
+        samples = _fitted(preprocessor.samples(media, needed, taken), module, folder, main)
+        call = None
+    names = list(samples.samples[0].feeds)
+    if generate:
+        _check_room(config, samples, generate, has_decoder)
+        keywords = call_with([], names)
+        return Generation(keywords.args, keywords.kwargs, generate), samples
+    if has_decoder and not {"decoder_input_ids", "decoder_inputs_embeds"} & {*names}:
+        samples, call = _with_first_token(samples, module), None
+    return call or call_with([], list(samples.samples[0].feeds)), samples
+
+
+def _generates(module: Any) -> bool:
+    return hasattr(module, "can_generate") and module.can_generate()
+
+
+def _kinds(module: Any, folder: ModelFolder, main: str) -> tuple[list[Kind], list[Kind]]:
+    """Those that it needs, and those that it takes. A language model that can also see needs only text."""
+    if folder.library == "timm":
+        return ["image"], ["image"]
+    taken = list(dict.fromkeys(KINDS[name] for name in (main, *keyword_names(module)) if name in KINDS))
+    return taken[:1] if _generates(module) else taken, taken
+
+
+def _fitted(samples: Samples, module: Any, folder: ModelFolder, main: str) -> Samples:
+    """A tokenizer may give more than its model takes, such as token types."""
+    known, dtype = set(keyword_names(module)), float_dtype(module)
+
+    def fitted(feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {
+            main if folder.library == "timm" else name: x.astype(dtype) if floatbits.is_float(x.dtype) else x
+            for name, x in feeds.items()
+            if name in known or folder.library == "timm" or isinstance(module, Pipeline)
+        }
+
+    return replace(samples, samples=[replace(item, feeds=fitted(item.feeds)) for item in samples.samples])
+
+
+def _usual_shape(config: Any, main: str) -> tuple[int, ...] | None:
+    if main == "pixel_values":
+        side = getattr(config, "image_size", 224)
+        return 1, getattr(config, "num_channels", 3), *(side if isinstance(side, Sequence) else (side, side))
+    if (
+        main == "input_features"
+        and hasattr(config, "num_mel_bins")
+        and hasattr(config, "max_source_positions")
+    ):
+        return 1, config.num_mel_bins, 2 * config.max_source_positions
+    return {"input_ids": (1, _TOKENS), "input_values": (1, _SAMPLES)}.get(main)
+
+
+def _with_first_token(samples: Samples, module: Any) -> Samples:
+    settings = (
+        getattr(module, "generation_config", None),
+        module.config,
+        getattr(module.config, "decoder", None),
+    )
+    tokens = (
+        getattr(item, f"{key}_token_id", None) for key in ("decoder_start", "bos", "pad") for item in settings
+    )
+    first = next((token for token in tokens if token is not None), 0)
+    started = [
+        replace(item, feeds={**item.feeds, "decoder_input_ids": np.full((len(x), 1), first, np.int64)})
+        for item in samples.samples
+        for x in [next(iter(item.feeds.values()))]
+    ]
+    more = " For more, add --generate N." if _generates(module) else ""
+    return replace(
+        samples, samples=started, notes=[*samples.notes, f"The decoder ran on its first token only.{more}"]
+    )
+
+
+def _check_room(config: Any, samples: Samples, steps: int, has_decoder: bool) -> None:
+    limit = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+    lengths = (item.feeds["input_ids"].shape[-1] for item in samples.samples if "input_ids" in item.feeds)
+    prompt = 1 if has_decoder else max(lengths, default=1)
+    if limit and 0 < limit < prompt + steps:
+        raise LayerlagError(
+            f"--generate {steps}: the model has {limit:,} positions, and the prompt takes {prompt:,}. "
+            "Ask for fewer steps, or give a shorter text."
+        )

@@ -1,0 +1,1 @@
+"""Model folders as the Hugging Face libraries write them. Nothing here loads a model."""

@@ -1,0 +1,80 @@
+"""`hf:NAME`: the files of a repository that a command needs, in the hub's cache."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from layerlag.diagnose.base.libraries import imported
+from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.formats.hub.layout import WEIGHTS, chosen_graph, graphs_among
+from layerlag.kernels.errors import LayerlagError
+
+_SPEC = re.compile(r"hf:(?P<repo>[^/@]+(/[^/@]+)?)(@(?P<revision>[^/]+))?(/(?P<file>.+))?")
+# Configs, tokenizers and preprocessors.
+_DESCRIPTIONS = (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes")
+# Where sentence-transformers keeps a module: 1_Pooling.
+_PART = re.compile(r"\.|\d+_\w+(/.+)?")
+
+
+def is_hub_name(model: object) -> bool:
+    text = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
+    return text.startswith("hf:") and not os.path.lexists(text)
+
+
+def fetched(name: str, onnx: bool = False) -> Path:
+    """The snapshot of `hf:OWNER/NAME[@REVISION]`, or the file that `/PATH` after that names.
+
+    One copy of the weights is fetched: torch's, or the ONNX model if it is asked for or is the only one.
+    """
+    if not (spec := _SPEC.fullmatch(name)):
+        raise LayerlagError(f"{name} names no repository. Write it as hf:OWNER/NAME.")
+    hub = imported("huggingface_hub", "huggingface_hub", "hf")
+    repo, revision, file = spec["repo"], spec["revision"], spec["file"]
+    announce(f"Fetching {repo}")
+    try:
+        if hub.is_offline_mode():
+            return Path(hub.snapshot_download(repo, revision=revision, local_files_only=True), file or "")
+        wanted = needed(name, hub.list_repo_files(repo, revision=revision), file, onnx)
+        with hub.utils.disable_progress_bars():
+            snapshot = hub.snapshot_download(
+                repo, revision=revision, allow_patterns=[*map(glob.escape, wanted)]
+            )
+    except LayerlagError:
+        raise
+    except Exception as error:  # its own, and those of whichever HTTP client it uses
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise LayerlagError(
+            f"{name} could not be fetched: {cause}. Check the name, the network and `hf auth login`. "
+            "For a copy that is already in the cache, set HF_HUB_OFFLINE=1."
+        ) from None
+    return Path(snapshot, file or "")
+
+
+def needed(name: str, files: Sequence[str], file: str | None, onnx: bool) -> list[str]:
+    paths = [path for path in map(PurePosixPath, files) if _PART.fullmatch(str(path.parent))]
+    weights = [str(path) for part in {path.parent for path in paths} for path in _weights(part, paths)]
+    graphs = graphs_among(files)
+    if not file and graphs and (onnx or not weights):
+        file = chosen_graph(name, graphs)
+    if file and file not in files:
+        raise LayerlagError(f"{name}: the repository has no file {file}. Check its name.")
+    if not file and not weights:
+        raise LayerlagError(
+            f"{name} has no {WEIGHTS[0]} or ONNX model. Name one of its files, as in {name}/FILE."
+        )
+    described = [str(path) for path in paths if path.suffix in _DESCRIPTIONS and path.name not in WEIGHTS]
+    # External data is named after its model.
+    return [*described, *([item for item in files if item.startswith(file)] if file else weights)]
+
+
+def _weights(part: PurePosixPath, paths: Sequence[PurePosixPath]) -> list[PurePosixPath]:
+    first = next((name for name in WEIGHTS if part / name in paths), "")
+    stem, _, suffix = first.removesuffix(".index.json").partition(".")
+    shards = rf"{stem}(\.{suffix})?-\d+-of-\d+\.{suffix}" if first.endswith(".json") else ""
+    return [
+        path
+        for path in paths
+        if path.parent == part and (path.name == first or re.fullmatch(shards, path.name))
+    ]

@@ -1,0 +1,153 @@
+"""Which library a model folder belongs to, and which of its files hold the weights."""
+
+import os
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from layerlag.diagnose.base.wording import listed
+from layerlag.diagnose.formats.folder import files_in, is_folder
+from layerlag.diagnose.formats.limits import damaged
+from layerlag.diagnose.formats.opening import open_checkpoint
+from layerlag.diagnose.formats.reader import read_json
+from layerlag.diagnose.model.checkpoint import Checkpoint, Tensor
+from layerlag.kernels.errors import LayerlagError
+
+Library = Literal["transformers", "sentence-transformers", "timm"]
+
+# In the order in which the libraries look for them.
+WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_USUAL_GRAPHS = ("onnx/model.onnx", "model.onnx")
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    name: str  # as the user gave it
+    library: Library
+    config: Mapping[str, Any]
+    # The entries of a sentence-transformers pipeline.
+    modules: Sequence[Mapping[str, Any]] = ()
+
+    @property
+    def parts(self) -> list[Path]:
+        """The folders that may hold weights. The first has the config and the tokenizer."""
+        return list(dict.fromkeys(self.path / entry["path"] for entry in self.modules)) or [self.path]
+
+    @cached_property
+    def weights(self) -> list[Path]:
+        """The file that torch loads from each part."""
+        found = (
+            next((part / name for name in WEIGHTS if os.path.lexists(part / name)), None)
+            for part in self.parts
+        )
+        return [path for path in found if path]
+
+    @cached_property
+    def checkpoints(self) -> list[Checkpoint]:
+        return [open_checkpoint(path) for path in self.weights]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """By their names in the file. Those of a later part go by its folder too: `2_Dense/linear.weight`."""
+        return {
+            self.key(checkpoint, name): tensor
+            for checkpoint in self.checkpoints
+            for name, tensor in checkpoint.tensors.items()
+        }
+
+    def key(self, checkpoint: Checkpoint, name: str) -> str:
+        part = checkpoint.path.parent
+        return f"{part.relative_to(self.path).as_posix()}/{name}" if part in self.parts[1:] else name
+
+    def settings(self, name: str) -> Mapping[str, Any]:
+        return read_json(self.path / name) if os.path.lexists(self.path / name) else {}
+
+    def graphs(self) -> list[str]:
+        files = [*files_in(self.path), *files_in(self.path / "onnx")]
+        return graphs_among([file.relative_to(self.path).as_posix() for file in files])
+
+    def graph(self) -> Path:
+        return self.path / chosen_graph(self.name, self.graphs())
+
+    def clean_command(self, flags: str) -> str:
+        """The new folder is named after the model, and lies outside this one."""
+        own = self.path.resolve()
+        is_snapshot = own.parent.name == "snapshots" and "--" in own.parent.parent.name
+        name = f"{own.parent.parent.name.rpartition('--')[2] if is_snapshot else own.name}-clean"
+        out = str(own.with_name(name)) if Path.cwd().is_relative_to(own) else name
+        return f"{shlex.join(['layerlag', 'clean', self.name, '-o', out])} {flags}".strip()
+
+    def copied_to(self, path: Path) -> "ModelFolder":
+        return replace(self, path=path)
+
+
+def model_folder(path: Path, name: str | None = None) -> ModelFolder | None:
+    """None for a file, and for a folder that none of the libraries wrote."""
+    if not is_folder(path):
+        return None
+    modules = _modules(path / "modules.json")
+    file = path / (modules[0]["path"] if modules else "") / "config.json"
+    if not os.path.lexists(file):
+        return ModelFolder(path, name or str(path), "sentence-transformers", {}, modules) if modules else None
+    try:
+        config = read_json(file)
+    except LayerlagError:
+        if modules or any(os.path.lexists(path / weights) for weights in WEIGHTS):
+            raise
+        return None
+    keys = config.keys() if isinstance(config, dict) else set()
+    if modules or keys & {"model_type", "auto_map"}:
+        library: Library = "sentence-transformers" if modules else "transformers"
+        return ModelFolder(path, name or str(path), library, config if keys else {}, modules)
+    is_timm = "architecture" in keys and keys & {"pretrained_cfg", "input_size"}
+    return ModelFolder(path, name or str(path), "timm", config) if is_timm else None
+
+
+def folder_around(file: Path, name: str) -> ModelFolder | None:
+    """The folder that an ONNX file lies in, directly or under onnx/."""
+    parent = Path(os.path.abspath(file)).parent  # noqa: PTH100 - a snapshot's file is a link to elsewhere
+    found = (model_folder(path, name) for path in [parent.parent] * (parent.name == "onnx") + [parent])
+    return next(filter(None, found), None)
+
+
+def graphs_among(names: Collection[str]) -> list[str]:
+    paths = map(PurePosixPath, names)
+    return sorted(str(path) for path in paths if path.suffix == ".onnx" and str(path.parent) in (".", "onnx"))
+
+
+def chosen_graph(folder: str, graphs: Sequence[str]) -> str:
+    if usual := [name for name in _USUAL_GRAPHS if name in graphs] or (graphs if len(graphs) == 1 else []):
+        return usual[0]
+    raise LayerlagError(
+        f"{folder} has several ONNX models: {listed(graphs)}. Name one, as in {folder}/{graphs[0]}"
+    )
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """Through links, and without the hidden folders in which tools keep their own state."""
+    seen = set()
+    for root, folders, names in os.walk(folder, followlinks=True):
+        seen.add(os.path.realpath(root))
+        folders[:] = sorted(
+            name for name in folders if name[0] != "." and os.path.realpath(Path(root, name)) not in seen
+        )
+        yield from (path for name in sorted(names) if (path := Path(root, name)).is_file())
+
+
+def _modules(file: Path) -> list[Mapping[str, Any]]:
+    entries = read_json(file) if os.path.lexists(file) else []
+    if not isinstance(entries, list) or not all(isinstance(e, dict) and "type" in e for e in entries):
+        return []
+    for entry in entries:
+        place = entry.get("path")
+        if not isinstance(place, str) or Path(place).is_absolute() or ".." in Path(place).parts:
+            raise damaged(file, f"its module {entry['type']} has no path inside the folder")
+    return entries

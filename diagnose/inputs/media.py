@@ -1,0 +1,116 @@
+"""Texts, pictures and recordings: the inputs that need a model's own preprocessor."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from layerlag.diagnose.base.wording import counted
+from layerlag.diagnose.formats.folder import files_in, is_folder
+from layerlag.diagnose.formats.names import natural_key
+from layerlag.diagnose.formats.reader import read_text
+from layerlag.diagnose.inputs.audio import MOST_SECONDS, is_audio, read_audio
+from layerlag.kernels.errors import LayerlagError
+
+Kind = Literal["text", "image", "audio"]
+
+_BATCH, _MOST_LINES = 32, 256
+_TEXT = "The quick brown fox jumps over the lazy dog, and then it runs back into the forest."
+_SIDE, _SECONDS = 384, 3
+_DEFAULTS: dict[Kind, str] = {
+    "text": f'No text was given, so a default sentence is used. It is "{_TEXT}" For your own, add --text.',
+    "image": "No image was given, so a seeded pattern is used. For a photo, add --input FILE.",
+    "audio": f"No audio was given, so {_SECONDS} s of a seeded voice-like tone is used. "
+    "For a recording, add --input FILE.",
+}
+
+
+@dataclass(frozen=True)
+class Medium:
+    """One batch of texts, one picture or one recording. With no `content`, it is the default of its kind."""
+
+    kind: Kind
+    label: str
+    content: Sequence[str] | Path | None = None
+
+    def texts(self) -> list[str]:
+        return list(self.content) if isinstance(self.content, Sequence) else [_TEXT]
+
+    def image(self, mode: str = "RGB") -> Any:
+        from PIL import Image
+
+        from layerlag.diagnose.inputs.images import decode
+
+        if isinstance(self.content, Path):
+            return decode(self.content, mode)
+        random = np.random.default_rng(0)
+        blobs = Image.fromarray(random.integers(0, 256, (12, 12, 3), np.uint8)).resize((_SIDE, _SIDE))
+        grainy = np.asarray(blobs) + random.normal(0, 12, (_SIDE, _SIDE, 3))
+        return Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).convert(mode)
+
+    def audio(self, rate: int, notes: list[str]) -> np.ndarray:
+        if isinstance(self.content, Path):
+            values, is_whole = read_audio(self.content, rate)
+            notes += [] if is_whole else [f"Only the first {MOST_SECONDS} s of {self.label} were used."]
+            return values
+        time = np.arange(_SECONDS * rate) / rate
+        phase = 2 * np.pi * 140 * time + 20 * np.sin(2 * np.pi * time)
+        voice = sum(np.sin(harmonic * phase) / harmonic for harmonic in range(1, 20))
+        noise = np.random.default_rng(0).normal(0, 0.005, time.size)
+        return (0.1 * voice * np.sin(4 * np.pi * time) ** 2 + noise).astype(np.float32)
+
+
+def default_medium(kind: Kind, notes: list[str]) -> Medium:
+    notes.append(_DEFAULTS[kind])
+    return Medium(kind, f"the default {kind}")
+
+
+def media_among(inputs: Any, text: Sequence[str], notes: list[str]) -> tuple[list[Medium], list[Any]]:
+    """Also returns the inputs that are something else, such as arrays."""
+    media, others = [Medium("text", counted(len(text), "text"), text)] if text else [], []
+    for item in inputs if isinstance(inputs, list) else [] if inputs is None else [inputs]:
+        path = Path(item) if isinstance(item, str | os.PathLike) else None
+        files = (
+            sorted(files_in(path), key=natural_key) if path and is_folder(path) else [path] if path else []
+        )
+        kinds = {file: kind for file in files if (kind := kind_of(file))}
+        # Text beside pictures or recordings is their labels.
+        kinds = {file: kind for file, kind in kinds.items() if kind != "text"} or kinds
+        for file, kind in kinds.items():
+            media += _batches(file, notes) if kind == "text" else [Medium(kind, file.name, file)]
+        others += [] if kinds else [item]
+    return media, others
+
+
+def mixed_kinds(others: Sequence[Any]) -> LayerlagError:
+    if absent := [item for item in others if isinstance(item, str | Path) and not os.path.lexists(item)]:
+        return LayerlagError(f"{absent[0]} does not exist. Check the path.")
+    return LayerlagError(
+        "Text and audio go through the folder's preprocessor, so they can't be combined with arrays, "
+        "--shape or image options. Give one kind of input."
+    )
+
+
+def kind_of(path: Path) -> Kind | None:
+    from layerlag.diagnose.inputs.images import is_image  # Pillow is slow to import
+
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # noqa: PTH113 - false for an overlong name
+        return None
+    if path.suffix.lower() in (".txt", ".text", ".md"):
+        return "text"
+    return "audio" if is_audio(path) else "image" if is_image(path) else None
+
+
+def _batches(path: Path, notes: list[str]) -> Iterator[Medium]:
+    lines = [line.rstrip("\r") for line in read_text(path).split("\n") if line.strip()]
+    if not lines:
+        raise LayerlagError(f"{path} holds no text. Give a file with one text on each line.")
+    if len(lines) > _MOST_LINES:
+        notes.append(f"Only the first {_MOST_LINES} of {len(lines):,} lines were used, in {path.name}.")
+    for start in range(0, min(len(lines), _MOST_LINES), _BATCH):
+        batch = lines[start : start + _BATCH]
+        span = f", texts {start + 1} to {start + len(batch)}" if lines[_BATCH:] else ""
+        yield Medium("text", path.name + span, batch)

@@ -1,0 +1,180 @@
+"""A folder's own tokenizer and preprocessor, through their libraries."""
+
+import logging
+import os
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from layerlag.diagnose.base.libraries import imported
+from layerlag.diagnose.base.wording import listed
+from layerlag.diagnose.formats.folder import files_in
+from layerlag.diagnose.formats.hub.custom_code import needs_code
+from layerlag.diagnose.formats.hub.layout import ModelFolder
+from layerlag.diagnose.inputs.media import Kind, Medium, default_medium
+from layerlag.diagnose.inputs.samples import Sample, Samples
+from layerlag.kernels.errors import LayerlagError
+from layerlag.probes.arrays import as_array
+
+# What transformers calls the main input of each kind.
+KINDS: dict[str, Kind] = {
+    "input_ids": "text",
+    "pixel_values": "image",
+    "input_features": "audio",
+    "input_values": "audio",
+}
+LOCAL = {"local_files_only": True, "trust_remote_code": False}
+_TOKENIZERS = ("tokenizer", "vocab.", "spiece.", "sentencepiece.")
+_PREPROCESSORS = ("preprocessor_config.json", "processor_config.json")
+_NO_LIMIT = 1 << 30
+
+
+@dataclass
+class Preprocessor:
+    folder: ModelFolder
+    pads_left: bool = False  # as a prompt must be, to be continued
+    notes: list[str] = field(default_factory=list)
+
+    def has(self, kind: Kind) -> bool:
+        if self.folder.library == "timm":
+            return kind == "image"
+        names = _TOKENIZERS if kind == "text" else _PREPROCESSORS
+        return any(file.name.startswith(names) for file in files_in(self.folder.parts[0]))
+
+    def samples(self, media: Sequence[Medium], needed: Collection[Kind], taken: Collection[Kind]) -> Samples:
+        """The nth of each kind go together. A kind that is `needed` and not given gets its default."""
+        for item in media:
+            if item.kind not in taken:
+                raise LayerlagError(
+                    f"{self.folder.name} takes {listed(taken) or 'only arrays'}, and was given {item.kind} "
+                    f"({item.label}). Give an input of its kind."
+                )
+        columns = {kind: [item for item in media if item.kind == kind] for kind in taken}
+        columns |= {kind: [default_medium(kind, self.notes)] for kind in needed if not columns[kind]}
+        rows = [
+            {kind: column[index % len(column)] for kind, column in columns.items() if column}
+            for index in range(max(map(len, columns.values())))
+        ]
+        samples = [Sample(" + ".join(item.label for item in row.values()), self._feeds(row)) for row in rows]
+        return Samples(samples, not media, list(dict.fromkeys(self.notes)))
+
+    def encode(self, row: Mapping[Kind, Medium]) -> Mapping[str, Any]:
+        if self.folder.library == "timm":
+            return {"pixel_values": self._timm_pixels(row["image"])}
+        processor, given, options = self._processor, dict[str, Any](), dict[str, Any]()
+        if "image" in row:
+            is_grey = self.folder.config.get("num_channels") == 1
+            given["images"] = [row["image"].image("L" if is_grey else "RGB")]
+        if "audio" in row:
+            extractor = getattr(processor, "feature_extractor", processor)
+            options["sampling_rate"] = extractor.sampling_rate
+            given["audio"] = row["audio"].audio(extractor.sampling_rate, self.notes)
+        if "text" not in row:
+            part = getattr(processor, "image_processor" if "image" in row else "feature_extractor", processor)
+            return part(*given.values(), **options, return_tensors="np")
+        texts, tokenizer = row["text"].texts(), getattr(processor, "tokenizer", processor)
+        options |= self._fitting(tokenizer, texts)
+        if not given:
+            return tokenizer(texts, **options, return_tensors="np")
+        # A language model reads a picture or a recording at the place of a marker in its prompt.
+        markers = "".join(str(getattr(processor, f"{kind}_token", "")) for kind in row if kind != "text")
+        texts = [text if markers in text else markers + text for text in texts]
+        given = {
+            name: value * len(texts) if markers and name == "images" else value
+            for name, value in given.items()
+        }
+        return processor(text=texts, **given, **options, return_tensors="np")
+
+    def _feeds(self, row: Mapping[Kind, Medium]) -> dict[str, np.ndarray]:
+        labels = listed(item.label for item in row.values())
+        for kind in row:
+            if not self.has(kind):
+                raise LayerlagError(
+                    f"{self.folder.name} has no {'tokenizer' if kind == 'text' else 'preprocessor'} to read "
+                    f"{labels}. Save it in the folder, or give arrays with --input FILE.npz."
+                )
+        with library_errors(self.folder, f"can't preprocess {labels}", "Give arrays with --input FILE.npz"):
+            encoded = self.encode(row)
+        feeds = {name: np.array(as_array(x), order="C") for name, x in encoded.items() if hasattr(x, "shape")}
+        if not all(value.size for value in feeds.values()):
+            raise LayerlagError(
+                f"{labels} is empty once preprocessed, so nothing would be computed. Give more."
+            )
+        return feeds
+
+    @cached_property
+    def _processor(self) -> Any:
+        transformers = imported("transformers", "transformers", "hf")
+        has_more = self.has("image")
+        loader = transformers.AutoProcessor if has_more and self.has("text") else transformers.AutoTokenizer
+        if has_more and not self.has("text"):
+            settings = transformers.FeatureExtractionMixin.get_feature_extractor_dict(
+                self._path, local_files_only=True
+            )[0]
+            is_audio = "sampling_rate" in settings
+            loader = transformers.AutoFeatureExtractor if is_audio else transformers.AutoImageProcessor
+        return loader.from_pretrained(self._path, **LOCAL)
+
+    @property
+    def _path(self) -> str:
+        return os.fspath(self.folder.parts[0].absolute())
+
+    def _fitting(self, tokenizer: Any, texts: Sequence[str]) -> dict[str, Any]:
+        """The options that make one batch of the texts, no longer than the model takes."""
+        if tokenizer.pad_token is None and texts[1:]:
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+        if self.pads_left:
+            tokenizer.padding_side = "left"
+        places = (self.folder.config.get(key) for key in ("max_position_embeddings", "n_positions"))
+        limit = min(
+            tokenizer.model_max_length, _NO_LIMIT, *(n for n in places if isinstance(n, int) and n > 0)
+        )
+        options = {"padding": bool(texts[1:]), "return_attention_mask": True if texts[1:] else None}
+        if max(map(len, tokenizer(texts, verbose=False)["input_ids"])) <= limit:
+            return options
+        self.notes.append(f"A text was cut to the {limit:,} tokens that the model takes.")
+        return {**options, "truncation": True, "max_length": limit}
+
+    def _timm_pixels(self, medium: Medium) -> Any:
+        data = imported("timm.data", "timm", "hf")
+        settings = data.resolve_data_config(
+            pretrained_cfg=self.folder.config.get("pretrained_cfg", self.folder.config)
+        )
+        return data.create_transform(**settings)(
+            medium.image("L" if settings["input_size"][0] == 1 else "RGB")
+        )[None]
+
+
+@contextmanager
+def quietly(folder: ModelFolder) -> Iterator[None]:
+    """The libraries' warnings and progress bars are about calls that the user didn't make."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if folder.library != "timm":
+            settings = imported("transformers", "transformers", "hf").logging
+            if settings.is_progress_bar_enabled():
+                settings.disable_progress_bar()
+                stack.callback(settings.enable_progress_bar)
+        for logger in map(logging.getLogger, ("transformers", "sentence_transformers", "timm")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield
+
+
+@contextmanager
+def library_errors(folder: ModelFolder, fault: str, step: str) -> Iterator[None]:
+    """The libraries raise whatever a damaged or unusual folder happens to provoke."""
+    try:
+        yield
+    except (LayerlagError, MemoryError):
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise needs_code(folder, "its library asks for trust_remote_code") from None
+        cause = " ".join(str(error).strip().split("\n\n")[0].split())[:300].rstrip(".")
+        raise LayerlagError(f"{folder.name} {fault} ({type(error).__name__}: {cause}). {step}.") from error
