@@ -12,6 +12,7 @@ from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.execution.plan import Plan, make_plan
 from layerlag.diagnose.execution.tiles.splitting import tiled
 from layerlag.diagnose.execution.workload import with_later_steps
+from layerlag.diagnose.formats.registry import no_graph_step
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Samples, load_samples
 from layerlag.diagnose.model.graph import Graph
@@ -31,6 +32,8 @@ class Subject:
         self.source, self._deploy, self._tiles = source, deploy, tiles
         self.model = source.open()
         if self.model.network is None:
+            if step := no_graph_step(self.model.checkpoint.format, self.model.checkpoint.path):
+                raise LayerlagError(f"{source.name} was not run. {step}")
             paired = self.model.checkpoint.format in ("caffe", "mxnet")
             step = "Name its graph with --graph FILE" if paired else "Name its PyTorch model with --module"
             raise LayerlagError(
