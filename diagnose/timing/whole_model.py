@@ -1,60 +1,91 @@
 """A whole model's time on this host, in any engine: as it is, flushed, and layer by layer."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from layerlag.diagnose.engines.protocol import Instance, Profile
 from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.model.values import Feeds
+from layerlag.diagnose.timing.accounting import Ledger, reconcile
 from layerlag.kernels.fpmode import Flags, Flush, flush_mode
-from layerlag.probes.timing import Ratio, time_paired
+from layerlag.probes.timing import Ratio, cpu_stopwatch, stopwatch, time_paired, time_until_decided
 
-_SECONDS, _PROFILE_SECONDS = 0.3, 0.25
+_SECONDS, _MOST_SECONDS = 0.1, 0.4
 _FEWEST_RUNS, _MOST_RUNS = 3, 15
+# A run whose wall time is this many times its CPU time was kept waiting.
+_DISTURBED, _RUNS_IF_DISTURBED = 1.25, 6
 
 
 @dataclass(frozen=True)
 class ModelTime:
     seconds: float
-    profile: Profile | None
+    ledger: Ledger | None  # None in an engine that can't time its layers
     slowdown: Ratio | None = None  # None where there was nothing for a flush to change
     read_a_subnormal: bool = False
 
+    @property
+    def profile(self) -> Profile | None:
+        return self.ledger.profile if self.ledger else None
+
+
+@dataclass(frozen=True)
+class _Observed:
+    profile: Profile | None
+    seconds: float  # of CPU time, for a run under the profiler
+
+    def against(self, seconds: float) -> Ledger | None:
+        return reconcile(self.profile, seconds, self.seconds) if self.profile else None
+
 
 def time_model(instance: Instance, feeds: Feeds, affected: bool) -> ModelTime:
-    (profile,) = _profiles([(instance, feeds)])
     as_is, flushed = (CpuRunner.of(instance, feeds, flush) for flush in (False, True))
+    (observed,) = _observe([(instance, feeds)])
     read_a_subnormal = Flags.OPERAND in as_is.flags()
     if not (affected or read_a_subnormal):
-        timings = time_paired({"as-is": as_is.run}, budget=_SECONDS / 2, min_rounds=2)
-        return ModelTime(timings.seconds("as-is"), profile)
-    timings = time_paired({"as-is": as_is.run, "ftz": flushed.run}, budget=_SECONDS)
-    return ModelTime(timings.seconds("as-is"), profile, timings.ratio("as-is", "ftz"), read_a_subnormal)
+        return _alone(as_is, observed)
+    timings = time_until_decided(as_is.run, flushed.run, budget=_SECONDS, most_seconds=_MOST_SECONDS)
+    seconds = timings.seconds("before")
+    return ModelTime(seconds, observed.against(seconds), timings.ratio("before", "after"), read_a_subnormal)
 
 
 def time_flushed(instance: Instance, feeds: Feeds) -> ModelTime:
-    (profile,) = _profiles([(instance, feeds)], flush=True)
-    timings = time_paired({"ftz": CpuRunner.of(instance, feeds, True).run}, budget=_SECONDS / 2, min_rounds=2)
-    return ModelTime(timings.seconds("ftz"), profile)
+    (observed,) = _observe([(instance, feeds)], flush=True)
+    return _alone(CpuRunner.of(instance, feeds, True), observed)
 
 
 def time_side_by_side(
     first: tuple[Instance, Feeds], second: tuple[Instance, Feeds], flush: bool = False
 ) -> tuple[ModelTime, ModelTime, Ratio]:
     """Both in the same rounds, and the time of the first over that of the second."""
-    profiles = _profiles([first, second], flush)
+    observed = _observe([first, second], flush)
     timings = time_paired(
-        {"0": CpuRunner.of(*first, flush).run, "1": CpuRunner.of(*second, flush).run}, budget=_SECONDS
+        {"0": CpuRunner.of(*first, flush).run, "1": CpuRunner.of(*second, flush).run}, budget=_MOST_SECONDS
     )
-    a, b = (ModelTime(timings.seconds(str(index)), profile) for index, profile in enumerate(profiles))
+    a, b = (
+        ModelTime(seconds := timings.seconds(str(index)), each.against(seconds))
+        for index, each in enumerate(observed)
+    )
     return a, b, timings.ratio("0", "1")
 
 
-def _profiles(models: Sequence[tuple[Instance, Feeds]], flush: bool = False) -> list[Profile | None]:
+def _alone(runner: CpuRunner, observed: _Observed) -> ModelTime:
+    timings = time_paired({"run": runner.run}, budget=_SECONDS, min_rounds=2)
+    seconds = statistics.median([*timings.samples["run"], *timings.control])
+    return ModelTime(seconds, observed.against(seconds))
+
+
+def _observe(models: Sequence[tuple[Instance, Feeds]], flush: bool = False) -> list[_Observed]:
     """Several models take turns, so that a change in the machine's load reaches them all."""
     cold = max(CpuRunner.of(*model, flush).run() for model in models)
-    for _ in range(min(max(round(_PROFILE_SECONDS / cold), _FEWEST_RUNS), _MOST_RUNS)):
-        for instance, feeds in models:
-            with flush_mode(Flush.ON if flush else Flush.OFF):
-                instance.observe(feeds)
-    return [instance.profile() for instance, _ in models]
+    runs = min(max(round(_SECONDS / max(cold, 1e-9)), _FEWEST_RUNS), _MOST_RUNS)
+    arms = [cpu_stopwatch(partial(instance.observe, feeds)) for instance, feeds in models]
+    rounds: list[list[float]] = []
+    with flush_mode(Flush.ON if flush else Flush.OFF):
+        while len(rounds) < runs:
+            wall = stopwatch(lambda: rounds.append([arm() for arm in arms]))()
+            if wall > _DISTURBED * sum(rounds[-1]) and cold < _SECONDS:
+                runs = max(runs, _RUNS_IF_DISTURBED)
+    times = map(statistics.median, zip(*rounds, strict=True))
+    return [_Observed(instance.profile(), time) for (instance, _), time in zip(models, times, strict=True)]

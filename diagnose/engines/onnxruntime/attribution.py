@@ -11,6 +11,9 @@ from layerlag.diagnose.model import operators
 from layerlag.diagnose.model.graph import Graph, Node, standard_op, values_read
 
 _BLOCKED_NAME = re.compile(r"(.*?)(_bn|_mul)?_nchwc(_token_\d+)?", re.DOTALL)
+# The runtime computes float16 in float32, and puts this before the name of each value that it widens.
+_WIDENED = "InsertedPrecisionFreeCast_"
+_CONVERSIONS = ("Cast", "ReorderInput", "ReorderOutput", "Transpose")
 _HEAVY = operators.PRODUCTS | {"FusedConv", "FusedGemm", "FusedMatMul"}
 
 
@@ -27,25 +30,28 @@ class Attribution:
             if any(name in inputs or name in self._producers for name in values_read(node.proto)):
                 self._producers.update(dict.fromkeys(filter(None, node.proto.output), node))
         self._order = {name: index for index, name in enumerate(self._by_name)}
+        self._writers = {name: node for node in optimised for name in node.output}
+        self._readers = {name: node for node in reversed(optimised) for name in node.input}
         self._owners: dict[str, str] = {}  # the layer that does each original node's work
 
     def profile(self, seconds: Mapping[str, float]) -> Profile:
         anchors = {node.name: anchor for node in self._optimised if (anchor := self._anchor(node))}
         self._owners = {anchor.proto.name: anchor.layer for anchor in anchors.values()}
+        expanded = self._expansions(anchors)
+        self._owners |= {original.proto.name: original.layer for original in expanded.values()}
         for node in self._optimised:
             anchor = anchors.get(node.name)
             if anchor and node.op_type != anchor.proto.op_type and not node.name.endswith("_nchwc"):
-                self._claim_upstream(anchor, set(node.input))
-        layers = {name: anchor.layer for name, anchor in anchors.items()}
-        self._credit_conversions(layers)
+                self._claim_upstream(anchor, {name.removeprefix(_WIDENED) for name in node.input})
+        own = {name: anchor.layer for name, anchor in (anchors | expanded).items()}
+        layers = self._with_conversions(own)
         nodes = [
-            EngineNode(n.name, n.op_type, seconds.get(n.name, 0.0), layers.get(n.name))
+            EngineNode(n.name, n.op_type, seconds.get(n.name, 0.0), layers.get(n.name), n.name not in own)
             for n in self._optimised
         ]
         totals: defaultdict[str, float] = defaultdict(float)
-        for timed in nodes:
-            if timed.layer is not None:
-                totals[timed.layer] += timed.seconds
+        for timed in (timed for timed in nodes if timed.name in own):
+            totals[own[timed.name]] += timed.seconds
         return Profile(dict(totals), self._fusions(totals), nodes)
 
     def _anchor(self, node: onnx.NodeProto) -> Node | None:
@@ -58,11 +64,10 @@ class Attribution:
         # A fused product's name may begin with that of the product, or of a node that it absorbed.
         if named and node.op_type in _HEAVY and standard_op(named.proto) in _HEAVY:
             return named
-        blocked = _BLOCKED_NAME.fullmatch(node.name)
+        blocked = _BLOCKED_NAME.fullmatch(node.name.removeprefix(_WIDENED))
         names = [blocked[1], blocked[1] + (blocked[2] or "")] if blocked else []
-        last = next(
-            (self._producers[name] for name in (*names, *node.output) if name in self._producers), None
-        )
+        names += [name.removeprefix(_WIDENED) for name in node.output]
+        last = next((self._producers[name] for name in names if name in self._producers), None)
         if last is None or node.op_type not in _HEAVY or (blocked and blocked[2]):
             return last
         # The engine names a fused product after the last thing that it absorbed.
@@ -85,17 +90,36 @@ class Attribution:
                     self._owners[producer.proto.name] = anchor.layer
                     waiting.append(producer)
 
-    def _credit_conversions(self, layers: dict[str, str]) -> None:
-        """A reorder or cast that the engine added goes to the layer that needed it."""
-        writers = {name: node for node in self._optimised for name in node.output}
-        readers = {name: node for node in reversed(self._optimised) for name in node.input}
-        for node in (node for node in self._optimised if node.name not in layers):
-            before = [writers[name] for name in node.input if name in writers]
-            after = [readers[name] for name in node.output if name in readers]
+    def _expansions(self, anchors: Mapping[str, Node]) -> dict[str, Node]:
+        """An operator with no kernel, such as HardSwish, runs in parts that bear none of its names."""
+        found: dict[str, Node] = {}
+        for node in reversed(self._optimised):
+            if node.name in anchors or node.op_type in _CONVERSIONS or _is_conversion(node):
+                continue
+            value = node.output[0]
+            while (reader := self._readers.get(value)) and _is_conversion(reader):
+                value = reader.output[0]
+            original = self._producers.get(value.removeprefix(_WIDENED))
+            if reader and not original and (anchor := anchors.get(reader.name)):
+                sources = (self._producers.get(name) for name in anchor.proto.input)
+                whole = reader.name in self._by_name or reader.op_type in _HEAVY
+                unowned = (s for s in sources if whole and s and s.proto.name not in self._owners)
+                original = max(unowned, key=lambda source: self._order[source.proto.name], default=anchor)
+            if original := original or (found.get(reader.name) if reader else None):
+                found[node.name] = original
+        return found
+
+    def _with_conversions(self, own: Mapping[str, str]) -> dict[str, str]:
+        """A reorder or cast that the engine added is there for the layer that needed it."""
+        layers = dict(own)
+        for node in [*self._optimised, *reversed(self._optimised)]:
+            before = [self._writers[name] for name in node.input if name in self._writers]
+            after = [self._readers[name] for name in node.output if name in self._readers]
             follows = node.op_type == "ReorderOutput" or node.name.startswith("gemm_output")
             neighbours = before + after if follows else after + before
             if known := [layers[other.name] for other in neighbours if other.name in layers]:
-                layers[node.name] = known[0]
+                layers.setdefault(node.name, known[0])
+        return layers
 
     def _fusions(self, timed: Mapping[str, float]) -> dict[str, str]:
         fused = {}
@@ -110,6 +134,5 @@ class Attribution:
 
 
 def _is_conversion(node: onnx.NodeProto) -> bool:
-    return node.op_type.startswith("Reorder") or node.name.startswith(
-        ("gemm_input_reshape", "gemm_output_reshape")
-    )
+    prefixes = ("gemm_input_reshape", "gemm_output_reshape", *[_WIDENED] * (node.op_type == "Cast"))
+    return node.op_type.startswith("Reorder") or node.name.startswith(prefixes)

@@ -1,9 +1,8 @@
 """ONNX Runtime on one thread, at its default optimisation."""
 
-import json
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,11 @@ import onnxruntime
 
 from layerlag.diagnose.base.scratch import scratch_folder
 from layerlag.diagnose.engines.exporting import numbered
-from layerlag.diagnose.engines.onnxruntime import sessions
+from layerlag.diagnose.engines.onnxruntime import profiler, sessions
 from layerlag.diagnose.engines.onnxruntime.attribution import Attribution
 from layerlag.diagnose.engines.protocol import CannotRun, Engine, Instance, Job, LayerCase, Profile
 from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.model.values import Feeds
-from layerlag.kernels.text import decode
 
 
 class SessionInstance(Instance):
@@ -39,7 +37,7 @@ class _ProfiledInstance(SessionInstance):
         options = sessions.session_options()
         # The pattern's one block comes on top of the first run's, and saves nothing on large values.
         options.enable_mem_pattern = not job.frugal
-        options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+        profiler.start_profiling(options, folder)
         options.optimized_model_filepath = str(self._optimised)
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "unread")
         super().__init__(sessions.open_session(sessions.write_model(self._graph, folder, True), options))
@@ -50,15 +48,10 @@ class _ProfiledInstance(SessionInstance):
         self._observed += 1
 
     def profile(self) -> Profile:
-        durations = defaultdict(list)
-        for event in json.loads(decode(Path(self._session.end_profiling()).read_bytes()), strict=False):
-            if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
-                durations[event["name"].removesuffix("_kernel_time")].append(event["dur"] / 1e6)
-        # Earlier runs were for a count. Noise only ever adds time.
-        observed = {name: sorted(runs[-self._observed :]) for name, runs in durations.items()}
-        seconds = {name: runs[len(runs) // 4] for name, runs in observed.items()}
-        optimised = onnx.load(self._optimised, load_external_data=False).graph.node
-        return Attribution(self._graph, optimised).profile(seconds)
+        nodes = onnx.load(self._optimised, load_external_data=False).graph.node
+        seconds = profiler.node_seconds(self._session, nodes, self._observed)  # earlier runs were for a count
+        dispatch = profiler.tolls().call + len(nodes) * profiler.tolls().dispatch
+        return replace(Attribution(self._graph, nodes).profile(seconds), dispatch=dispatch)
 
 
 class OnnxRuntime(Engine):
