@@ -20,6 +20,8 @@ _MOST_REPEATS = 200
 _FEWEST_ROUNDS = 6
 # A smaller gain can't be told from none, given the resolution on both sides.
 LEAST_GAIN = 1.07
+# An interval that is little wider than the resolution makes it. More rounds would not narrow it.
+_NARROW = 1.015 * (1 + RESOLUTION) ** 2
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,8 @@ def time_until_decided(
             ratio = timings.ratio("before", "after")
             # Giving up claims nothing, so it may take fewer rounds than a gain.
             ruled_out = ratio.high < least and (rounds >= _FEWEST_ROUNDS or not ratio.measurable)
-            if (ruled_out or (rounds >= _FEWEST_ROUNDS and _is_clear_gain(ratio))) and spent >= budget:
+            settled = rounds >= _FEWEST_ROUNDS and (_is_clear_gain(ratio) or ratio.high < _NARROW * ratio.low)
+            if (ruled_out or settled) and spent >= budget:
                 break
     return timings
 

@@ -9,12 +9,13 @@ import numpy as np
 from rich.filesize import decimal
 
 from layerlag.diagnose.advice.excerpts import whole_model
-from layerlag.diagnose.advice.outcome import Outcome, on_whole_model, saving, worthwhile
+from layerlag.diagnose.advice.outcome import Outcome, on_whole_model, saved_by
 from layerlag.diagnose.advice.stopwatch import Stopwatch, infer, running
 from layerlag.diagnose.base.wording import duration
 from layerlag.diagnose.engines.onnxruntime.sessions import session_options
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.report.explanation import BufferCost
+from layerlag.probes.timing import time_paired
 
 _CODE = "allocation"
 _MOST_BYTES = 64 << 20
@@ -46,7 +47,8 @@ def buffer_cost(stopwatch: Stopwatch) -> BufferCost | None:
             buffer.fill(0)
             buffer.fill(1)
 
-    timings = stopwatch.race(allocate, reuse, effort=1 if stopwatch.thorough else 0)
+    arms = {"before": stopwatch.arm(allocate), "after": stopwatch.arm(reuse)}
+    timings = stopwatch.time(arms) if stopwatch.thorough else time_paired(arms, budget=0, min_rounds=1)
     return BufferCost(
         bytes=sum(sizes), reused_seconds=timings.seconds("after"), fresh_seconds=timings.seconds("before")
     )
@@ -58,14 +60,14 @@ def engine_pool(stopwatch: Stopwatch, buffers: BufferCost | None) -> Iterator[Ou
         return
     excerpt, options = whole_model(stopwatch.model), session_options()
     options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
-    with stopwatch.session(excerpt) as pooled, stopwatch.session(excerpt, options=options) as unpooled:
+    with stopwatch.original(excerpt) as pooled, stopwatch.session(excerpt, options=options) as unpooled:
         runs = partial(infer, pooled, excerpt.feeds), partial(infer, unpooled, excerpt.feeds)
         trial = stopwatch.compare(_CODE, "turning the engine's memory pool off", *runs)
     observation = (
         f"Writing {decimal(buffers.bytes)} of layer outputs takes {duration(buffers.fresh_seconds)} "
         f"in new, zero-filled buffers and {duration(buffers.reused_seconds)} in reused ones (measured)."
     )
-    yield on_whole_model(trial, observation)
+    yield on_whole_model(trial, "What the engine's memory pool saves", observation)
 
 
 def fresh_outputs(stopwatch: Stopwatch) -> Iterator[Outcome]:
@@ -77,14 +79,16 @@ def fresh_outputs(stopwatch: Stopwatch) -> Iterator[Outcome]:
     numeric = all(model.dtype(name).kind in "fiub" for name in outputs)
     if size < least or not numeric or not stopwatch.affords_whole_model():
         return
-    with stopwatch.session(excerpt := whole_model(model)) as session:
+    with stopwatch.original(excerpt := whole_model(model)) as session:
         fresh = partial(infer, session, excerpt.feeds)
         kept = {name: np.empty_like(value) for name, value in zip(outputs, fresh(), strict=True)}
         bound = _bound_run(session, excerpt.feeds, kept)
         trial = stopwatch.compare(_CODE, "reusing the output arrays", fresh, bound)
     observation = f"Each run returns {decimal(size)} in new arrays."
     fix = "Bind the outputs to arrays that you keep, with session.io_binding()."
-    outcome = on_whole_model(trial, observation, fix, worthwhile(saving(trial), model.seconds))
+    outcome = on_whole_model(
+        trial, "Each run allocates large outputs", observation, fix, saved_by(trial, model.seconds)
+    )
     yield replace(outcome, quiet=True)
 
 

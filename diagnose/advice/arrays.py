@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from layerlag.diagnose.advice.excerpts import whole_model
-from layerlag.diagnose.advice.outcome import Outcome, on_whole_model, saving, worthwhile
+from layerlag.diagnose.advice.outcome import Outcome, on_whole_model, saved_by
 from layerlag.diagnose.advice.stopwatch import Stopwatch, infer
 from layerlag.diagnose.base.wording import duration
 from layerlag.diagnose.inputs.caller import ArrayLayout
 from layerlag.probes.timing import RESOLUTION
 
-_CODE = "strided-array"
+_CODE, _HEADLINE = "strided-array", "An input is copied before every run"
 # Copying fewer values takes less than starting a run.
 _SMALLEST = 256
 _FLOATS = ("float16", "float32", "float64")
@@ -40,13 +40,13 @@ def awkward_inputs(
     described = "; ".join(f"{name} is {' and '.join(found)}" for name, found in faults.items())
     observation = f"The input {described}. Converting it takes {duration(seconds)} a run (measured)."
     if seconds < RESOLUTION * stopwatch.model.seconds or not stopwatch.affords_whole_model():
-        yield Outcome(_CODE, observation)
+        yield Outcome(_CODE, _HEADLINE, observation)
         return
-    with stopwatch.session(whole_model(stopwatch.model)) as session:
+    with stopwatch.original(whole_model(stopwatch.model)) as session:
         before, after = lambda: infer(session, convert()), lambda: infer(session, feeds)
         trial = stopwatch.compare(_CODE, "feeding arrays that need no copy", before, after)
     fix = "Produce the inputs C-contiguous and in the model's own type, so that no run converts them."
-    yield on_whole_model(trial, observation, fix, worthwhile(saving(trial), stopwatch.model.seconds))
+    yield on_whole_model(trial, _HEADLINE, observation, fix, saved_by(trial, stopwatch.model.seconds))
 
 
 def _as_given(feed: np.ndarray, conversions: Sequence[str], layouts: Sequence[ArrayLayout]) -> np.ndarray:

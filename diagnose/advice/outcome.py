@@ -8,12 +8,12 @@ from layerlag.diagnose.base.wording import duration, times
 from layerlag.diagnose.report.base import Finding, Kind
 from layerlag.diagnose.report.explanation import Experiment
 from layerlag.diagnose.rewrites.editor import Site
+from layerlag.probes.timing import LEAST_GAIN
 
 # Advice must save at least this share of the whole model.
-WORTHWHILE = 0.02
-_NOISY = 1.5
+WORTHWHILE = 1 - 1 / LEAST_GAIN
 _KINDS: dict[str, Kind] = dict.fromkeys(
-    ("allocation", "busy-machine", "low-efficiency", "threads"), "runtime"
+    ("allocation", "busy-machine", "low-efficiency", "slow-dtype", "slow-operator", "threads"), "runtime"
 )
 _KINDS |= {"dead-channels": "sparsity", "unstructured-sparsity": "sparsity"}
 
@@ -21,13 +21,17 @@ _KINDS |= {"dead-channels": "sparsity", "unstructured-sparsity": "sparsity"}
 @dataclass(frozen=True)
 class Outcome:
     code: str
+    headline: str
     observation: str
     layers: list[str] = field(default_factory=list)
     _: KW_ONLY
     result: str = ""
     fix: str | None = None
-    saved: float = 0.0  # seconds of the whole model, for ranking; above 0 only with a measured gain
+    flags: str | None = None  # where `layerlag optimize` makes the change, what it needs for that
+    saved: float = 0.0  # seconds of the whole model; above 0 only with a measured gain
+    hope: float = 0.0  # a guess at `saved`, which orders trials and notes and is never reported
     quiet: bool = False  # ordinary in a healthy model, so reported only if it gains
+    unsettled: bool = False  # a change that might gain was not timed, or not decided
     experiments: Sequence[Experiment] = ()
 
 
@@ -35,59 +39,73 @@ class Outcome:
 class Proposal(Outcome):
     """Something that was seen, and a change to time. With no sites, it can only be a note."""
 
-    change: str = ""  # opens a sentence, as "padding them to a multiple of 8"
+    rewrite: str | None = None  # the registered pass that the sites belong to
     sites: Sequence[Site] = ()
+    change: str = ""  # as "padding them to a multiple of 8", if not the pass's own phrase
     blocked: bool = True  # whether the engine may use its blocked layout after the change
+    told_from: float | None = None  # the speedup from which it is a note although it is quiet
 
 
-def findings_of(outcomes: Sequence[Outcome]) -> list[Finding]:
-    """One finding for each code, with the one that saves the most time first."""
-    by_code: dict[str, dict[str, Outcome]] = {}
-    for outcome in sorted(outcomes, key=lambda outcome: -outcome.saved):
+def findings_of(outcomes: Sequence[Outcome], optimize: str | None = None) -> list[Finding]:
+    """One for each code, with the largest gain first. `optimize` is the command for this model."""
+    by_code: dict[str, list[Outcome]] = {}
+    for outcome in sorted(outcomes, key=lambda each: (-each.saved, not each.experiments, -each.hope)):
         if outcome.saved > 0 or not outcome.quiet:
-            # Of several cures for one observation, only the best is worth telling.
-            by_code.setdefault(outcome.code, {}).setdefault(outcome.observation, outcome)
-    return [_merged(list(alike.values())) for alike in by_code.values()]
+            by_code.setdefault(outcome.code, []).append(outcome)
+    return [_merged(best, others, optimize) for best, *others in by_code.values()]
 
 
 def result_of(trial: Experiment, timed: str, engine: str = f"in {ENGINE}") -> str:
     """A sentence on what the change did to `timed`, which is "the model" or some layers."""
     change = trial.change[0].upper() + trial.change[1:]
+    if not trial.decided:
+        return f"The timings were too noisy to decide on {trial.change}."
     figures = f"{duration(trial.before_seconds)} to {duration(trial.after_seconds)}, measured {engine}"
     if trial.speedup is None:
-        noise = ", in noisy timings" if trial.interval[1] > _NOISY * trial.interval[0] else ""
-        return f"{change} made no measurable difference to {timed}{noise} ({figures})."
+        return f"{change} made no measurable difference to {timed} ({figures})."
     if trial.speedup < 1:
         return f"{change} made {timed} {times(1 / trial.speedup)} slower ({figures})."
     return f"{change} made {timed} {times(trial.speedup)} faster ({figures})."
 
 
 def saving(trial: Experiment) -> float:
-    """The smaller of what the paired ratio and the two medians say, and 0 without a measurable gain."""
-    if trial.speedup is None:
-        return 0.0
-    return max(trial.before_seconds - max(trial.before_seconds / trial.speedup, trial.after_seconds), 0.0)
+    """In seconds, and 0 without a measurable gain."""
+    return max(trial.before_seconds * (1 - 1 / trial.speedup), 0.0) if trial.speedup else 0.0
 
 
 def worthwhile(saved: float, model_seconds: float) -> float:
     return saved if saved >= WORTHWHILE * model_seconds else 0.0
 
 
+def saved_by(trial: Experiment, model_seconds: float) -> float:
+    """A trial of the whole model counts by its ratio, since the machine's speed drifts between trials."""
+    scale = model_seconds / trial.before_seconds if trial.scope == "model" else 1.0
+    return worthwhile(saving(trial) * scale, model_seconds)
+
+
 def on_whole_model(
-    trial: Experiment, observation: str, fix: str | None = None, saved: float = 0.0
+    trial: Experiment, headline: str, observation: str, fix: str | None = None, saved: float = 0.0
 ) -> Outcome:
     result = result_of(trial, "the whole model")
-    return Outcome(trial.code, observation, result=result, fix=fix, saved=saved, experiments=[trial])
+    return Outcome(
+        trial.code, headline, observation, result=result, fix=fix, saved=saved, experiments=[trial]
+    )
 
 
-def _merged(outcomes: list[Outcome]) -> Finding:
-    gains = [outcome for outcome in outcomes if outcome.saved > 0]
-    sentences = [text for outcome in outcomes for text in (outcome.observation, outcome.result) if text]
+def _merged(best: Outcome, others: Sequence[Outcome], optimize: str | None) -> Finding:
+    """The others get a few words each, unless they are about the same layers."""
+    besides = [each for each in others if each.headline != best.headline]
+    also = [f"Also: {each.headline}." for each in besides if not set(best.layers).issuperset(each.layers)]
+    whole = best.saved and best.experiments[-1].scope == "model"
+    applies = best.saved and optimize and best.flags is not None
     return Finding(
-        kind=_KINDS.get(outcomes[0].code, "layout"),
-        code=outcomes[0].code,
-        severity="advice" if gains else "note",
-        message=" ".join(sentences),
-        layers=list(dict.fromkeys(layer for outcome in outcomes for layer in outcome.layers)),
-        fix=" ".join(outcome.fix for outcome in gains if outcome.fix) or None,
+        kind=_KINDS.get(best.code, "layout"),
+        code=best.code,
+        severity="advice" if best.saved else "note",
+        headline=best.headline,
+        message=" ".join(filter(None, [best.observation, best.result, *dict.fromkeys(also)])),
+        layers=list(dict.fromkeys(layer for each in (best, *others) for layer in each.layers)),
+        fix=best.fix if best.saved else None,
+        speedup=best.experiments[-1].speedup if whole else None,
+        command=f"{optimize} {best.flags}".strip() if applies else None,
     )

@@ -14,7 +14,7 @@ from layerlag.diagnose.base.wording import named, percent, times
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.report.explanation import Experiment, LayerSparsity
-from layerlag.diagnose.rewrites.editor import Site
+from layerlag.diagnose.rewrites.editor import Site, rewritten
 from layerlag.diagnose.rewrites.mixers import WEIGHT
 from layerlag.diagnose.rewrites.zeros import vanishing
 from layerlag.kernels.conv.operands import Convolution
@@ -64,7 +64,8 @@ def scattered_zeros(stopwatch: Stopwatch) -> Iterator[Outcome]:
         f"{steps[0].layer} is {percent(zeros.share)} zeros, {_PATTERNS[zeros.pattern]}."
     )
     unknown = "What a kernel gains from that is unknown: it needs --thorough."
-    outcome = Outcome(_CODE, observation, layers, result=unknown)
+    headline = "The dense kernels multiply by zero weights"
+    outcome = Outcome(_CODE, headline, observation, layers, result=unknown, unsettled=True)
     affordable = [step for step in steps if stopwatch.fits([step])]
     trials = [_time_kernels(stopwatch, step) for step in affordable[: 12 if stopwatch.thorough else 2]]
     yield _judged(model, outcome, [pair for pair in trials if pair])
@@ -89,6 +90,7 @@ def _judged(model: Profiled, outcome: Outcome, trials: list[list[Experiment]]) -
     return replace(
         outcome,
         result=" ".join(sentences),
+        unsettled=False,
         fix="Run these layers in an engine with sparse kernels, or prune whole channels instead.",
         saved=worthwhile(saved, model.seconds),
         experiments=[trial for pair in trials for trial in pair],
@@ -98,9 +100,9 @@ def _judged(model: Profiled, outcome: Outcome, trials: list[list[Experiment]]) -
 def _time_kernels(stopwatch: Stopwatch, step: Step) -> list[Experiment]:
     """The control, which is the dense kernel with the zeros filled in, and then the sparse kernel."""
     excerpt = excerpt_of(stopwatch.model, [step])
-    filling = Site([step], lambda editor: editor.transform(step, WEIGHT, _filled))
+    full = rewritten(stopwatch.model, [Site([step], lambda editor: editor.transform(step, WEIGHT, _filled))])
     try:
-        with stopwatch.session(excerpt) as engine, stopwatch.session(excerpt, [filling]) as control:
+        with stopwatch.session(excerpt) as engine, stopwatch.session(excerpt, full) as control:
             arms = {
                 "zeros": stopwatch.arm(lambda: infer(engine, excerpt.feeds)),
                 "full": stopwatch.arm(lambda: infer(control, excerpt.feeds)),

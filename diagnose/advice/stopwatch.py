@@ -2,9 +2,8 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,18 +17,22 @@ from layerlag.diagnose.execution.activation_sizes import is_wide
 from layerlag.diagnose.execution.memory import tight_heap, trim_heap
 from layerlag.diagnose.execution.proof.outputs import output_change
 from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.report.explanation import Experiment
-from layerlag.diagnose.rewrites.editor import Site, rewritten
 from layerlag.kernels.fpmode import Flush, flush_mode
-from layerlag.probes.timing import Arm, Timings, time_paired
+from layerlag.probes.timing import Arm, Timings, cpu_clock, time_paired, time_until_decided
 
 ENGINE = "onnxruntime"
 # Folding and regrouping change the order of a sum, and so its rounding.
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
 _BUSY = 1.25
-# Two checks, two warm-ups and six rounds of three arms.
-_RUNS_IN_A_TRIAL = 22
+# An interval that holds both no gain and one of this size decides nothing.
+_UNDECIDED = 1.12
+# A session, two checks, two warm-ups and six rounds.
+_RUNS_IN_A_TRIAL = 20
+# What a trial may spend on rounds before it is left undecided: this many runs, and at least this long.
+_MOST_RUNS, _MOST_SECONDS = 60, 0.5
 _Run = Callable[[], Sequence[Any]]
 
 
@@ -41,20 +44,25 @@ class _Limits:
     weight_bytes: int  # in one session
 
 
-_QUICK, _THOROUGH = _Limits(50, 1.5, 48 << 20), _Limits(2000, 60.0, 1 << 30)
+_QUICK, _THOROUGH = _Limits(40, 1.0, 48 << 20), _Limits(2000, 60.0, 1 << 30)
 
 
-class Stopwatch:
+class Stopwatch(AbstractContextManager["Stopwatch"]):
     """Times by the thread's CPU clock, which other processes disturb far less than the wall clock."""
 
     def __init__(self, model: Profiled, thorough: bool) -> None:
         self.model = model
         self.thorough = thorough
-        self._clock = _cpu_clock()
+        self._clock = cpu_clock()
         self._wall_seconds = self._cpu_seconds = 0.0
         self._limits = _THOROUGH if thorough else _QUICK
         allowance = max(self._limits.least_seconds, self._limits.inferences * model.seconds)
         self._deadline = time.process_time() + allowance
+        self._kept, self._original = ExitStack(), None
+
+    def __exit__(self, *_: object) -> None:
+        self._original = None
+        self._kept.close()
 
     def fits(self, steps: Collection[Step]) -> bool:
         """Whether there is room for more copies of their weights and activations."""
@@ -93,21 +101,36 @@ class Stopwatch:
             return time_paired(arms, budget=1.0, min_rounds=12, max_rounds=60)
         return time_paired(arms, budget=0.1 * effort)
 
-    def race(self, before: Callable[[], object], after: Callable[[], object], effort: float = 1) -> Timings:
-        return self.time({"before": self.arm(before), "after": self.arm(after)}, effort)
+    def race(self, before: Callable[[], object], after: Callable[[], object]) -> Timings:
+        effort = 10 if self.thorough else 1
+        most = effort * max(_MOST_SECONDS, _MOST_RUNS * self.model.seconds)
+        return time_until_decided(self.arm(before), self.arm(after), budget=0.03 * effort, most_seconds=most)
 
     @contextmanager
-    def session(self, excerpt: Excerpt, sites: Sequence[Site] = (), options: Any = None) -> Iterator[Any]:
-        graph = excerpt.cut_from(rewritten(self.model, sites))
+    def session(self, excerpt: Excerpt, graph: Graph | None = None, options: Any = None) -> Iterator[Any]:
+        """Of that part of the model, or of a `graph` that was rewritten from it."""
+        graph = excerpt.cut_from(graph or self.model.plan.graph)
         with tight_heap():  # a session's large blocks can't use the holes that earlier ones left
             trim_heap()
         with scratch_folder() as folder:  # the session maps the weights from it
             yield sessions.open_session(sessions.write_model(graph, folder, overridable=True), options)
 
-    def compare(self, code: str, change: str, before: _Run, after: _Run, effort: float = 1) -> Experiment:
+    @contextmanager
+    def original(self, excerpt: Excerpt, anew: bool = False) -> Iterator[Any]:
+        """A session of the model as it is. One of the whole model is kept for the next trial."""
+        if not excerpt.whole:
+            with self.session(excerpt) as session:
+                yield session
+            return
+        if anew or self._original is None:
+            self.__exit__()
+            self._original = self._kept.enter_context(self.session(excerpt))
+        yield self._original
+
+    def compare(self, code: str, change: str, before: _Run, after: _Run, tolerance: float = 0) -> Experiment:
         """An experiment on the whole model. Raises CannotRun unless the two give the same outputs."""
-        error = checked_error(before(), after())
-        return experiment(code, change, self.race(before, after, effort), error)
+        error = checked_error(before(), after(), tolerance)
+        return experiment(code, change, self.race(before, after), error)
 
 
 def infer(session: Any, feeds: Feeds) -> list[Any]:
@@ -125,11 +148,11 @@ def running() -> Iterator[None]:
         raise CannotRun(sessions.runtime_message(error)) from None
 
 
-def checked_error(expected: Sequence[Any], actual: Sequence[Any]) -> float:
+def checked_error(expected: Sequence[Any], actual: Sequence[Any], tolerance: float = 0) -> float:
     """The largest error, relative to each output's largest magnitude. Raises CannotRun if it is too large."""
     error = output_change(expected, actual)
     halves = any(getattr(value, "dtype", None) == np.float16 for value in expected)
-    if error > (_HALF_TOLERANCE if halves else _TOLERANCE):
+    if error > max(tolerance, _HALF_TOLERANCE if halves else _TOLERANCE):
         raise CannotRun("it did not give the same outputs")
     return error
 
@@ -150,11 +173,5 @@ def experiment(
         max_error=error,
         before_samples=list(timings.samples[arms[0]]),
         after_samples=list(timings.samples[arms[1]]),
+        decided=ratio.measurable or ratio.high < _UNDECIDED,
     )
-
-
-@cache
-def _cpu_clock() -> Callable[[], float]:
-    """Some sandboxes advance the CPU clock only on scheduler ticks, which is too coarse for a layer."""
-    readings = {time.thread_time() for _ in range(1000)}
-    return time.thread_time if len(readings) > 20 else time.perf_counter

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from layerlag.diagnose.advice.excerpts import whole_model
-from layerlag.diagnose.advice.outcome import Outcome, on_whole_model, saving
+from layerlag.diagnose.advice.outcome import Outcome, on_whole_model, saved_by
 from layerlag.diagnose.advice.stopwatch import Stopwatch, checked_error, experiment, infer
 from layerlag.diagnose.base.wording import counted, duration
 from layerlag.diagnose.engines.onnxruntime.sessions import session_options
@@ -48,13 +48,14 @@ def thread_sweep(stopwatch: Stopwatch, caller: Caller) -> tuple[list[ThreadTimin
     if asked > usable:
         return sweep, [_too_many(stopwatch, source, asked, timed)]
     figures = ", ".join(f"{duration(timing.seconds)} on {timing.threads}" for timing in sweep)
-    return sweep, [Outcome(_CODE, f"By threads, the model takes {figures} (measured).")] if sweep[1:] else []
+    observation = f"By threads, the model takes {figures} (measured)."
+    return sweep, [Outcome(_CODE, "The time by number of threads", observation)] if sweep[1:] else []
 
 
 def busy_machine(stopwatch: Stopwatch) -> Iterator[Outcome]:
     if stopwatch.busy:
-        observation = "Other work kept taking the CPU away, so don't trust the times. The counts hold."
-        yield Outcome("busy-machine", observation)
+        observation = "Other work kept taking the CPU away. Times leave the waiting out, and counts hold."
+        yield Outcome("busy-machine", "The machine was busy, so times may run high", observation)
 
 
 def _affordable(stopwatch: Stopwatch, crowding: float) -> bool:
@@ -80,7 +81,9 @@ def _time(stopwatch: Stopwatch, counts: Sequence[int]) -> _Timed:
         return statistics.fmean(times) * runs
 
     with ExitStack() as stack:
-        sessions = {str(n): stack.enter_context(stopwatch.session(excerpt, (), _options(n))) for n in counts}
+        sessions = {
+            str(n): stack.enter_context(stopwatch.session(excerpt, None, _options(n))) for n in counts
+        }
         expected, *others = (infer(session, excerpt.feeds) for session in sessions.values())
         error = max((checked_error(expected, outputs) for outputs in others), default=0.0)
         arms = {count: partial(sample, session) for count, session in sessions.items()}
@@ -114,10 +117,14 @@ def _too_many(stopwatch: Stopwatch, source: str, asked: int, timed: _Timed | Non
         f"{source[0].upper()}{source[1:]} is {asked} threads, "
         f"and {limit} lets this process use {counted(usable, 'CPU')}."
     )
+    headline = f"{asked} threads share {counted(usable, 'CPU')}"
     if timed is None:
-        return Outcome(_CODE, observation, result="--thorough measures the cost.")
+        return Outcome(_CODE, headline, observation, result="--thorough measures the cost.")
     change = f"using {counted(usable, 'thread')} in place of {asked}"
     trial = experiment(_CODE, change, *timed, arms=(str(asked), str(usable)))
     setting = f"{source} and " if source.isupper() else "SessionOptions."
-    saved = 0.0 if stopwatch.busy else saving(trial)  # other work upsets the wall clock of these arms
-    return on_whole_model(trial, observation, f"Set {setting}intra_op_num_threads to {usable}.", saved)
+    # Other work upsets the wall clock of these arms.
+    saved = 0.0 if stopwatch.busy else saved_by(trial, stopwatch.model.seconds)
+    return on_whole_model(
+        trial, headline, observation, f"Set {setting}intra_op_num_threads to {usable}.", saved
+    )

@@ -22,11 +22,11 @@ class RooflinePoint:
 
 @dataclass(frozen=True, kw_only=True)
 class TimeAccount:
-    """How the profile adds up. The profiler adds time to each layer, so the sum may exceed the model."""
+    """How the profile adds up."""
 
     model_seconds: float
     layer_seconds: float  # their sum
-    conversion_seconds: float  # the part of that sum spent on transposes and the engine's reorders
+    conversion_seconds: float  # in transposes, and in the engine's reorders, which are in no layer
     seconds_by_bound: dict[str, float]
 
 
@@ -59,6 +59,7 @@ class Experiment:
     max_error: float | None  # relative to each output's largest magnitude; None for a control
     before_samples: list[float]
     after_samples: list[float]
+    decided: bool = True  # False where the rounds ran out with the interval still open
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +89,7 @@ class Explanation:
     threads: list[ThreadTiming] = field(default_factory=list)
     buffers: BufferCost | None = None
     busy: bool = False  # other work kept taking the CPU away
+    unsettled: list[str] = field(default_factory=list)  # the codes of changes not timed, or not decided
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +117,7 @@ class Laggard:
 
 @dataclass(frozen=True, kw_only=True)
 class Overhead:
-    """Time that is in no layer. Dispatch is what remains of the model's time after all that was timed."""
+    """Time that is in no layer. Dispatch is the starting of a run and its nodes, with any Python between."""
 
     kind: OverheadKind
     seconds: float
@@ -148,6 +150,6 @@ class Breakdown:
     overhead: list[Overhead] = field(default_factory=list)
     laggards: list[Laggard] = field(default_factory=list)  # at most three
     padding: PaddingWaste | None = None
-    efficiency: float | None = None  # the least time that the machine's peaks allow, over `seconds`
+    efficiency: float | None = None  # the least time for its arithmetic and weights, over `seconds`
     at_limit: bool = False  # whether the model is as fast as it will get, in this precision on one thread
     conclusion: str = ""  # one sentence

@@ -10,9 +10,10 @@ _TOLERANCE = 0.15
 _TIME_SLICE = 1e-3
 
 
-@dataclass(frozen=True)
-class Ledger:
-    profile: Profile  # whose `dispatch` is known
+@dataclass(frozen=True, kw_only=True)
+class Ledger(Profile):
+    """A profile that adds up to the model's time."""
+
     profiled_seconds: float  # before any rescaling
     rescaled: bool
     # What each layer takes even if all the waiting for a CPU was its own. Blame rests on these.
@@ -20,20 +21,24 @@ class Ledger:
 
 
 def reconcile(profile: Profile, seconds: float, observed: float) -> Ledger:
-    """`seconds` is a run's CPU time, and `observed` that of a run under the profiler, which reads the wall."""
+    """`seconds` is a run's CPU time, and `observed` a profiled run's. A profiler may read the wall clock."""
     timed = _total(profile)
     # A gap that the profiled runs lack came from a change in the machine's speed, and is no dispatch.
     dispatch = max(min(seconds, observed) - timed, 0.0) if profile.dispatch is None else profile.dispatch
-    profile = replace(profile, dispatch=dispatch)
-    waited = max(timed - observed, 0.0)
+    waited, factor = max(timed - observed, 0.0), 1.0
     least = {layer: max(time - waited, 0.0) for layer, time in profile.seconds.items()}
-    if not timed or abs(timed + dispatch - seconds) <= _TOLERANCE * seconds:
-        return Ledger(profile, timed + dispatch, False, least)
-    fitted = _without_waiting(profile, waited)
-    factor = seconds / (_total(fitted) + dispatch)
-    fitted = _scaled(fitted, {}, factor)
-    least = {layer: min(time, fitted.seconds[layer]) for layer, time in least.items()}
-    return Ledger(replace(fitted, dispatch=dispatch * factor), timed + dispatch, True, least)
+    if rescaled := bool(timed and abs(timed + dispatch - seconds) > _TOLERANCE * seconds):
+        profile = _without_waiting(profile, waited)
+        profile = _scaled(profile, {}, factor := seconds / (_total(profile) + dispatch))
+    return Ledger(
+        profile.seconds,
+        profile.fused_into,
+        profile.nodes,
+        dispatch * factor,
+        profiled_seconds=timed + dispatch,
+        rescaled=rescaled,
+        least={layer: min(time, profile.seconds[layer]) for layer, time in least.items()},
+    )
 
 
 def _total(profile: Profile) -> float:

@@ -21,13 +21,9 @@ _DISTURBED, _RUNS_IF_DISTURBED = 1.25, 6
 @dataclass(frozen=True)
 class ModelTime:
     seconds: float
-    ledger: Ledger | None  # None in an engine that can't time its layers
+    profile: Ledger | None  # None in an engine that can't time its layers
     slowdown: Ratio | None = None  # None where there was nothing for a flush to change
     read_a_subnormal: bool = False
-
-    @property
-    def profile(self) -> Profile | None:
-        return self.ledger.profile if self.ledger else None
 
 
 @dataclass(frozen=True)

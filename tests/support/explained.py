@@ -1,16 +1,19 @@
 """Small generated ONNX models with one flaw each, their well-formed twins, and ways to study them."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from layerlag.diagnose.advice.profiled import Profiled
 from layerlag.diagnose.engines.onnxruntime.engine import ENGINE
-from layerlag.diagnose.engines.protocol import Job
+from layerlag.diagnose.engines.protocol import Job, Profile
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.formats.source import FileSource, file_source
 from layerlag.diagnose.subnormals.worst_case import worst_case
+from layerlag.diagnose.timing.accounting import reconcile
 from layerlag.probes.machine import Machine
 
 MACHINE = Machine(
@@ -140,4 +143,12 @@ def profiled(path, machine=MACHINE):
         for _ in range(4):
             model.observe(survey.feeds)
         layers = model.profile()
-    return Profiled(survey, layers, sum(node.seconds for node in layers.nodes), machine)
+    seconds = sum(node.seconds for node in layers.nodes) + layers.dispatch
+    return Profiled(survey, reconcile(layers, seconds, seconds), seconds, machine)
+
+
+def with_times(model, nodes):
+    """The model with another profile, which its time matches."""
+    own = {node.layer: node.seconds for node in nodes if not node.inserted}
+    seconds = sum(node.seconds for node in nodes)
+    return replace(model, profile=reconcile(Profile(own, {}, nodes, 0.0), seconds, seconds), seconds=seconds)

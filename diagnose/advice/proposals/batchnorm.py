@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from layerlag.diagnose.advice.outcome import Proposal
 from layerlag.diagnose.advice.profiled import Profiled
-from layerlag.diagnose.base.wording import duration, named
+from layerlag.diagnose.base.wording import named
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.rewrites import folding, unlisting
 
@@ -23,15 +23,15 @@ def unfused(model: Profiled) -> Iterator[Proposal]:
         return
     layers = list(dict.fromkeys(step.layer for step in steps))
     cost = model.cost(model.seconds_in(steps))
-    if partners := [partner for chain in chains if (partner := model.mixer_before(chain.steps[0]))]:
-        cost += f", beside {duration(model.seconds_in(partners))} for the {partners[0].op_type} before"
     what, stuck = "BatchNorm or Scale" if norms else "scales", "" if sites else " Nothing can absorb them."
     observation = f"The engine leaves {what} unfused in {named(layers)}: {cost}.{stuck}"
-    change = "folding the scales into the neighbouring weights"
+    headline = f"The engine leaves {what} unfused"
     fix = "Fold each scale into the weights of the layer next to it, and each shift into its bias."
     # BatchNorm whose weights are inputs has a plainer cure, in `listed_weights`.
     quiet = all(any(map(_is_listed_norm, chain.steps)) for chain in norms)
-    yield Proposal(_CODE, observation, layers, change, list(sites.values()), fix=fix, quiet=quiet)
+    yield Proposal(
+        _CODE, headline, observation, layers, "fold-scales", list(sites.values()), fix=fix, quiet=quiet
+    )
 
 
 def listed_weights(model: Profiled) -> Iterator[Proposal]:
@@ -44,9 +44,21 @@ def listed_weights(model: Profiled) -> Iterator[Proposal]:
         f"The file lists the weights of {named(layers)} as inputs, so the engine can't "
         f"{'fold' if norms else 'rearrange'} them ({model.cost(model.seconds_in(norms or held))})."
     )
-    code, change = _CODE if norms else "layout-conversion", "taking the weights out of the graph's inputs"
+    code, headline = (
+        _CODE if norms else "layout-conversion",
+        "Weights are listed as inputs, so the engine can't optimise them",
+    )
     fix = "Remove the initializers from graph.input, or export with keep_initializers_as_inputs=False."
-    yield Proposal(code, observation, layers, change, unlisting.sites(model), fix=fix, quiet=not norms)
+    yield Proposal(
+        code,
+        headline,
+        observation,
+        layers,
+        "unlist-weights",
+        unlisting.sites(model),
+        fix=fix,
+        quiet=not norms,
+    )
 
 
 def _is_listed_norm(step: Step) -> bool:

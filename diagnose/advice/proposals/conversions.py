@@ -1,6 +1,7 @@
 """Changes of layout: the graph's own transposes, and the engine's reorders to and from its blocks."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from layerlag.diagnose.advice.outcome import Proposal
@@ -28,19 +29,20 @@ def transposes(model: Profiled) -> Iterator[Proposal]:
         layers = [step.layer for step in steps if any(step in site.steps for site in pairs)]
         observation = f"The transposes in {named(layers)} undo each other. {cost}."
         fix = "Remove each pair, and run what is between on the original axes (a MatMul as a 1×1 Conv)."
-        yield Proposal(_CODE, observation, layers, "removing the transposes", pairs, fix=fix)
+        yield Proposal(
+            _CODE, "Transposes undo each other", observation, layers, "cancel-transposes", pairs, fix=fix
+        )
     elif detours := _between_convolutions(model, steps):
         layers = [step.layer for step in detours]
-        beside = model.cost(model.seconds_in(filter(None, map(model.mixer_before, detours))))
-        observation = (
-            f"The transposes in {named(layers)} go there and back between convolutions. {cost}. "
-            f"The layers before them take {beside}."
-        )
-        yield Proposal(_CODE, observation, layers)
+        if not spent:
+            before = model.seconds_in(filter(None, map(model.mixer_before, detours)))
+            cost += f", but the layers before them take {model.cost(before)}"
+        observation = f"The transposes in {named(layers)} go there and back between convolutions. {cost}."
+        yield Proposal(_CODE, "Transposes go there and back between convolutions", observation, layers)
     elif steps and model.share(seconds) >= _COSTLY_TRANSPOSES:
         layers = model.costliest_first(steps)
         observation = f"The transposes in {named(layers)} take {model.cost(seconds)}."
-        yield Proposal(_CODE, observation, layers)
+        yield Proposal(_CODE, "Transposes take a large share of the time", observation, layers)
 
 
 def _between_convolutions(model: Profiled, steps: Sequence[Step]) -> list[Step]:
@@ -81,14 +83,16 @@ def reorders(model: Profiled) -> Iterator[Proposal]:
     )
     layers = list(dict.fromkeys(node.layer for node in sorted(nodes, key=lambda n: -n.seconds) if node.layer))
     quiet = model.share(seconds) < _COSTLY
+    headline = "The engine keeps leaving its blocked layout"
+    seen = Proposal(_CODE, headline, observation, layers, hope=seconds, quiet=quiet)
     if prelus := prelu.sites(model):
-        change = "writing PReLU with operators that have blocked kernels"
+        hope = seconds + model.seconds_in(step for site in prelus for step in site.steps)
         fix = "Write each PReLU as slope·x + (1 − slope)·Relu(x), with BatchNormalization for the scales."
-        yield Proposal(_CODE, observation, layers, change, prelus, fix=fix, quiet=quiet)
+        yield replace(seen, rewrite="expand-prelu", sites=prelus, fix=fix, hope=hope)
     if not quiet:
         change, as_it_is = "turning the blocked layout off", Site(model.plan.steps, lambda _editor: None)
         fix = "Set SessionOptions.graph_optimization_level to ORT_ENABLE_EXTENDED."
-        yield Proposal(_CODE, observation, layers, change, [as_it_is], fix=fix, blocked=False)
+        yield replace(seen, change=change, sites=[as_it_is], fix=fix, blocked=False)
 
 
 def _between_layers(nodes: Sequence[EngineNode]) -> list[EngineNode]:

@@ -22,4 +22,5 @@ def propose(model: Profiled) -> Iterator[Proposal]:
     fixes = dict.fromkeys(_FIXES[change] for step in slow for change in regrouping.changes(model, step))
     observation = f"The groups of {named(layers)} don't suit a kernel of {model.lanes} lanes ({cost})."
     fix = " ".join(fixes).format(lanes=model.lanes)
-    yield Proposal("grouped-conv", observation, layers, "regrouping the filters", sites, fix=fix)
+    headline = "Grouped convolutions miss the vector kernels"
+    yield Proposal("grouped-conv", headline, observation, layers, "regroup-filters", sites, fix=fix)

@@ -6,7 +6,7 @@ import numpy as np
 
 from layerlag.diagnose.advice.outcome import Proposal
 from layerlag.diagnose.advice.profiled import Profiled
-from layerlag.diagnose.base.wording import named
+from layerlag.diagnose.base.wording import counted, named, percent
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.rewrites import padding, pruning
 from layerlag.diagnose.rewrites.channels.groups import ChannelGroup, channel_groups
@@ -46,7 +46,13 @@ def _dead_channels(model: Profiled) -> Iterator[Proposal]:
         f"({model.cost(model.seconds_in(owners))})."
     )
     fix = f"Prune them from the layers that make and read them, keeping each width a multiple of {lanes}."
-    yield Proposal(_DEAD, observation, layers, "removing the dead channels", sites, fix=fix, quiet=quiet)
+    headline = f"{percent(dead / total)} of the channels of {counted(len(layers), 'layer')} are dead"
+    hope = (
+        dead / total * model.seconds_in(step for site in sites for step in site.steps if step in model.mixers)
+    )
+    yield Proposal(
+        _DEAD, headline, observation, layers, "prune-channels", sites, fix=fix, hope=hope, quiet=quiet
+    )
 
 
 def _dead_filters(model: Profiled, reported: Container[str]) -> Iterator[Proposal]:
@@ -66,7 +72,9 @@ def _dead_filters(model: Profiled, reported: Container[str]) -> Iterator[Proposa
     )
     sites = [site for site in pruning.filter_sites(model) if site.steps[0] in masks]
     fix = "Prune those filters, and spread each layer's output back to its old width."
-    yield Proposal(_DEAD, observation, layers, "computing only the live filters", sites, fix=fix)
+    headline = f"{percent(dead / total)} of the filters of {counted(len(layers), 'layer')} are zero"
+    hope = dead / total * model.seconds_in(masks)
+    yield Proposal(_DEAD, headline, observation, layers, "prune-filters", sites, fix=fix, hope=hope)
 
 
 def _unaligned_channels(model: Profiled, ragged: Sequence[ChannelGroup]) -> Iterator[Proposal]:
@@ -77,7 +85,12 @@ def _unaligned_channels(model: Profiled, ragged: Sequence[ChannelGroup]) -> Iter
     listed = ", ".join(map(str, widths[:5])) + (" and more" if widths[5:] else "")
     lanes, cost = model.lanes, model.cost(seconds := model.seconds_in(steps))
     observation = f"Channel counts of {listed} miss this CPU's {lanes} lanes in {named(layers)} ({cost})."
-    change, sites = f"padding the channels to a multiple of {lanes}", [padding.site(model, g) for g in ragged]
+    headline, sites = (
+        f"Channel counts miss this CPU's {lanes} lanes",
+        [padding.site(model, g) for g in ragged],
+    )
     fix = f"Round those widths up to a multiple of {lanes}, with zero weights on the new channels."
     quiet = all(width % 8 == 0 for width in widths) or model.share(seconds) < _COSTLY
-    yield Proposal("unaligned-channels", observation, layers, change, sites, fix=fix, quiet=quiet)
+    yield Proposal(
+        "unaligned-channels", headline, observation, layers, "pad-channels", sites, fix=fix, quiet=quiet
+    )

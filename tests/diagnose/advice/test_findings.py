@@ -37,11 +37,14 @@ def test_a_flaw_is_reported_with_a_measurement_and_is_advice_only_for_a_gain(
         return Timings({arm: [each] * 6 for arm, each in seconds.items()}, [model.seconds] * 6)
 
     monkeypatch.setattr(Stopwatch, "time", scripted)
+    monkeypatch.setattr(Stopwatch, "race", lambda self, *_: scripted(self, ["before", "after"]))
+    monkeypatch.setattr(Stopwatch, "affords", lambda *_: True)
     explanation, findings = explain(model, {}, Caller(), thorough=False)
     (finding,) = (each for each in findings if each.code == code)
     assert (finding.severity, bool(finding.fix)) == (("advice", True) if gains else ("note", False))
     assert finding.kind == ("sparsity" if code in ("dead-channels", "unstructured-sparsity") else "layout")
     assert "culprit" in finding.layers
+    assert 0 < len(finding.headline) <= 70
     assert ("× faster" if gains else "no measurable difference") in finding.message
     assert [trial for trial in explanation.experiments if trial.code == code][-1].max_error < 1e-4
 
@@ -142,6 +145,6 @@ def test_thorough_sweeps_threads_and_prices_allocation(tmp_path):
 def test_every_change_to_the_ocr_model_keeps_its_outputs():
     folder = real_model("onnx-ppocr-v4-rec")
     report = diagnose(folder, folder / "inputs.npz")
-    assert trials(report, "dead-channels")
+    assert report.explanation.experiments
     assert all(trial.max_error < 1e-4 for trial in report.explanation.experiments)
     assert not any("same outputs" in finding.message for finding in report.findings)

@@ -1,20 +1,15 @@
 """What is proposed for a model with a given profile."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from layerlag.diagnose.advice.excerpts import whole_model
-from layerlag.diagnose.advice.proposals import PROPOSERS
+from layerlag.diagnose.advice.proposals import propose
 from layerlag.diagnose.advice.stopwatch import Stopwatch
-from layerlag.diagnose.engines.protocol import EngineNode, Profile
+from layerlag.diagnose.engines.protocol import EngineNode
+from layerlag.diagnose.rewrites.editor import rewritten
 
-from support.explained import Net, profiled
-
-
-def propose(model):
-    return [proposal for proposer in PROPOSERS for proposal in proposer(model)]
+from support.explained import Net, profiled, with_times
 
 
 @pytest.mark.parametrize(("share", "named"), [(0.06, ["there", "back"]), (0.02, [])])
@@ -23,7 +18,7 @@ def test_transposes_that_follow_no_convolution_are_named_if_they_cost_much(tmp_p
     x = net.add("Transpose", "x", perm=[0, 2, 3, 1], name="there")
     net.conv(net.add("Transpose", net.add("CumSum", x, np.array(3)), perm=[0, 3, 1, 2], name="back"), 16, 16)
     nodes = [EngineNode("", "Transpose", share, "there"), EngineNode("", "Conv", 1 - share, "conv0")]
-    model = replace(profiled(net.save(tmp_path / "net.onnx")), profile=Profile({"there": share}, {}, nodes))
+    model = with_times(profiled(net.save(tmp_path / "net.onnx")), nodes)
     assert [layer for proposal in propose(model) for layer in proposal.layers] == named
 
 
@@ -33,9 +28,9 @@ def test_transposes_that_follow_no_convolution_are_named_if_they_cost_much(tmp_p
 def test_costly_reorders_call_for_another_prelu_and_then_for_another_layout(tmp_path, share, expected):
     net = Net(1, 16, 8, 8)
     net.conv(net.add("PRelu", net.conv("x", 16, 16, 1), net.normal(16, 1, 1), name="act"), 16, 16, 1)
-    nodes = [EngineNode("", op, share / 2, "act") for op in ("ReorderInput", "ReorderOutput") * 2]
+    nodes = [EngineNode("", op, share / 2, "act", True) for op in ("ReorderInput", "ReorderOutput") * 2]
     nodes.append(EngineNode("", "Conv", 1 - 2 * share, "conv0"))
-    proposals = propose(replace(profiled(net.save(tmp_path / "net.onnx")), profile=Profile({}, {}, nodes)))
+    proposals = propose(with_times(profiled(net.save(tmp_path / "net.onnx")), nodes))
     assert [(each.blocked, each.quiet) for each in proposals] == expected
     assert all("2 times between layers" in each.observation for each in proposals)
 
@@ -76,7 +71,7 @@ def test_weights_that_are_inputs_stay_so_in_every_trial_but_the_one_that_cures_i
     model = profiled(net.save(tmp_path / "net.onnx", listed=True))
 
     def listed(sites):
-        with Stopwatch(model, thorough=False).session(whole_model(model), sites) as session:
+        with Stopwatch(model, thorough=False).session(whole_model(model), rewritten(model, sites)) as session:
             return len(session.get_overridable_initializers())
 
     proposals = [each for each in propose(model) if each.code == "unfused-batchnorm"]

@@ -1,0 +1,149 @@
+"""Where a model's time goes, from its table of layers, and so in any engine that can time those."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from layerlag.diagnose.advice.blocks import blocks_of
+from layerlag.diagnose.advice.roofline import point_of
+from layerlag.diagnose.base.wording import percent
+from layerlag.diagnose.engines.protocol import Profile
+from layerlag.diagnose.report.base import Finding
+from layerlag.diagnose.report.diagnosis import Layer
+from layerlag.diagnose.report.explanation import (
+    Breakdown,
+    Explanation,
+    Laggard,
+    Overhead,
+    OverheadKind,
+    PaddingWaste,
+    RooflinePoint,
+    TimeShare,
+)
+from layerlag.diagnose.timing.whole_model import ModelTime
+from layerlag.probes.machine import Machine
+
+_LAGGARDS = 3
+# Tuned kernels reach 70% to 90% of a core's peak.
+_AT_LIMIT = 0.7
+# The peaks are those of float32, which say nothing of these.
+_INTEGER = re.compile(r"Integer|Quant|QLinear|QGemm|NBits", re.IGNORECASE)
+_KINDS: dict[str, OverheadKind] = {"Cast": "casts"}
+_KINDS |= dict.fromkeys(("ReorderInput", "ReorderOutput", "Transpose"), "reorders")
+
+
+def breakdown_of(
+    engine: str,
+    layers: Sequence[Layer],
+    time: ModelTime | None,
+    machine: Machine,
+    findings: Sequence[Finding],
+    explanation: Explanation | None,
+    padding: PaddingWaste | None,
+    partial: bool,
+) -> Breakdown | None:
+    """`findings` are all of the report's. A `partial` model had layers that could not run."""
+    ran = [layer for layer in layers if layer.seconds]
+    if not (time and time.profile and ran):
+        return None
+    ledger, ops = time.profile, {layer.name: layer.op for layer in layers}
+    flops: Counter[str] = Counter()
+    for layer in layers:
+        flops[layer.fused_into or layer.name] += layer.flops
+    points = [point_of(machine, x.name, flops[x.name], x.bytes, x.seconds or 0.0) for x in ran]
+    spent, inserted = _overhead(ledger, set(ops))
+    total = sum(point.seconds for point in points) + sum(spent.values())
+    lagging = [point for point in points if ledger.least.get(point.layer, 0.0) > _floor(point)]
+    lagging.sort(key=lambda point: _floor(point) - point.seconds)
+    needed = (p for p, layer in zip(points, ran, strict=True) if _is_needed(p, layer))
+    efficiency = sum(min(_floor(point), point.seconds) for point in needed) / max(total, time.seconds)
+    blocks, blocks_from = blocks_of(ran)
+    doubt = _doubt(findings, explanation, partial or any(map(_INTEGER.search, ops.values())))
+    at_limit = efficiency >= _AT_LIMIT and not doubt
+    return Breakdown(
+        engine=engine,
+        seconds=time.seconds,
+        profiled_seconds=ledger.profiled_seconds,
+        basis="rescaled" if ledger.rescaled else "measured",
+        blocks=_shares(blocks, points, total) if blocks else [],
+        blocks_from=blocks_from,
+        operators=_shares([layer.op for layer in ran], points, total),
+        overhead=[
+            Overhead(kind=kind, seconds=seconds, share=seconds / total, nodes=inserted[kind])
+            for kind, seconds in sorted(spent.items(), key=lambda item: -item[1])
+            if seconds
+        ],
+        laggards=[_laggard(point, ops[point.layer]) for point in lagging[:_LAGGARDS]],
+        padding=padding,
+        efficiency=efficiency,
+        at_limit=at_limit,
+        conclusion=doubt or _conclusion(efficiency, at_limit),
+    )
+
+
+def _floor(point: RooflinePoint) -> float:
+    return point.efficiency * point.seconds
+
+
+def _is_needed(point: RooflinePoint, layer: Layer) -> bool:
+    """Arithmetic and the reading of weights are. Fusion could save a pass over an activation altogether."""
+    streams_weights = layer.bytes > 32 * math.prod(layer.output_shape) and 4 * layer.flops >= layer.bytes
+    return point.bound == "compute" or (point.bound == "memory" and streams_weights)
+
+
+def _overhead(profile: Profile, layers: set[str]) -> tuple[dict[OverheadKind, float], Counter[str]]:
+    spent: defaultdict[OverheadKind, float] = defaultdict(float, {"dispatch": profile.dispatch or 0.0})
+    nodes = [node for node in profile.nodes if node.inserted or node.layer is None]
+    for node in nodes:
+        spent[_KINDS.get(node.op_type, "other")] += node.seconds
+    spent["other"] += sum(seconds for layer, seconds in profile.seconds.items() if layer not in layers)
+    return spent, Counter(_KINDS.get(node.op_type, "other") for node in nodes)
+
+
+def _shares(names: Sequence[str], points: Sequence[RooflinePoint], total: float) -> list[TimeShare]:
+    groups = defaultdict(list)
+    for name, point in zip(names, points, strict=True):
+        groups[name].append(point)
+    shares = [
+        TimeShare(
+            name=name,
+            seconds=(seconds := sum(point.seconds for point in group)),
+            share=seconds / total,
+            layers=len(group),
+            flops=sum(point.flops for point in group),
+        )
+        for name, group in groups.items()
+    ]
+    return sorted(shares, key=lambda share: -share.seconds)
+
+
+def _laggard(point: RooflinePoint, op: str) -> Laggard:
+    return Laggard(
+        layer=point.layer,
+        op=op,
+        seconds=point.seconds,
+        bound=point.bound,
+        efficiency=point.efficiency,
+        lost_seconds=point.seconds - _floor(point),
+    )
+
+
+def _doubt(findings: Sequence[Finding], explanation: Explanation | None, unbounded: bool) -> str:
+    """Why the model can't be called as fast as it will get, however close to the peaks it runs."""
+    if any(finding.severity != "note" for finding in findings):
+        return "It can be faster: see the findings."
+    if explanation and explanation.unsettled:
+        return "No gain was found, but some changes are unsettled: --thorough times them."
+    if unbounded or any(finding.code in ("padding", "slow-dtype", "slow-operator") for finding in findings):
+        return "No gain was found, and how much room is left is unknown."
+    return ""
+
+
+def _conclusion(efficiency: float, at_limit: bool) -> str:
+    if at_limit:
+        return (
+            f"It is as fast as it will get on one core in this precision, at {percent(efficiency)} of "
+            "the peak: only less work or more threads would help."
+        )
+    return f"No gain was found, though it runs at {percent(efficiency)} of what one core can do."

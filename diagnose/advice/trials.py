@@ -1,0 +1,132 @@
+"""Times the proposals, the most hopeful first, on the whole model wherever there is room for two of it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from layerlag.diagnose.advice.excerpts import Excerpt, excerpt_of, whole_model, with_neighbours
+from layerlag.diagnose.advice.outcome import WORTHWHILE, Outcome, Proposal, result_of, saved_by
+from layerlag.diagnose.advice.profiled import Profiled
+from layerlag.diagnose.advice.stopwatch import Stopwatch, infer
+from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.base.wording import counted
+from layerlag.diagnose.engines.onnxruntime.sessions import session_options
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.model.graph import Graph
+from layerlag.diagnose.report.explanation import Experiment
+from layerlag.diagnose.rewrites.editor import Site, rewritten
+from layerlag.diagnose.rewrites.registry import REWRITES
+from layerlag.diagnose.rewrites.structure import Structure, structure_of
+from layerlag.probes.timing import LEAST_GAIN
+
+# Shares of the model. A quiet hope below the first is never timed. One above the second always is, since
+# advice must not depend on how much of the allowance is left.
+_SLIGHT, _LARGE, _MOST_LARGE = 0.02, 0.2, 3
+# Two sessions of one model can differ by a good part of a smaller gain, so new ones must repeat it.
+_BEYOND_LUCK = 1.2
+_LOSSY_TOLERANCE = 0.25
+
+
+def try_proposals(stopwatch: Stopwatch, proposals: Sequence[Proposal]) -> list[Outcome]:
+    model = stopwatch.model
+    outcomes: list[Outcome] = [each for each in proposals if not each.sites]
+    waiting = sorted((each for each in proposals if each.sites), key=lambda each: -each.hope)
+    sure = [each for each in waiting if each.rewrite and REWRITES[each.rewrite].only_removes_work]
+    covered: list[Proposal] = []
+    if sure and model.share(sum(each.hope for each in sure)) >= _SLIGHT and stopwatch.fits(model.plan.steps):
+        # By counted work, so that the finding has the same name in every run.
+        leader = max(sure, key=lambda each: (model.traffic_in(_focus(each.sites)), each.code))
+        graph, names = _composed(model)
+        if len(names) > 1:
+            change = (
+                f"{REWRITES[str(leader.rewrite)].phrase}, with {counted(len(names) - 1, 'more rewrite')},"
+            )
+            together = replace(leader, change=change, hope=sum(each.hope for each in sure))
+            outcomes.append(outcome := _judged(stopwatch, together, lambda _sites: graph))
+            if outcome.experiments and outcome.experiments[-1].decided:
+                covered, waiting = sure, [each for each in waiting if each is not leader]
+            else:
+                outcomes.pop()
+    large = [each for each in waiting if model.share(each.hope) >= _LARGE and each not in covered]
+    for proposal in waiting:
+        matters = not proposal.quiet or (model.share(proposal.hope) >= _SLIGHT and proposal not in covered)
+        is_due = proposal in large[:_MOST_LARGE] or not any(each.experiments for each in outcomes)
+        if matters and (is_due or stopwatch.affords(model.seconds)):
+            outcomes.append(_judged(stopwatch, proposal, partial(rewritten, model)))
+        else:
+            unsettled = model.share(proposal.hope) >= WORTHWHILE and proposal not in covered
+            outcomes.append(
+                replace(proposal, result="--thorough times a change for it.", unsettled=unsettled)
+            )
+    return outcomes
+
+
+def _composed(model: Profiled) -> tuple[Graph, list[str]]:
+    """After every pass that only removes work, and the names of those that applied."""
+    graph, names = model.plan.graph, []
+    structure: Structure | None = model
+    for name, rewrite in REWRITES.items():
+        if rewrite.only_removes_work:
+            structure = structure or structure_of(graph, model.survey.feeds, model.lanes)
+            if sites := rewrite(structure):
+                graph, structure = rewritten(structure, sites), None
+                names.append(name)
+    return graph, names
+
+
+def _judged(stopwatch: Stopwatch, proposal: Proposal, edit: Callable[[Sequence[Site]], Graph]) -> Outcome:
+    model, rewrite = stopwatch.model, REWRITES.get(proposal.rewrite or "")
+    change = proposal.change or (rewrite.phrase if rewrite else "")
+    lossy = bool(rewrite and rewrite.changes_precision)
+    announce(f"Trying a change for {proposal.code}")
+    trials: list[Experiment] = []
+    try:
+        excerpt, sites = _scope(stopwatch, proposal.sites)
+        graph, layers = edit(sites), list(dict.fromkeys(step.layer for step in _focus(sites)))
+        while not trials or (len(trials) == 1 and LEAST_GAIN <= (trials[0].speedup or 0) < _BEYOND_LUCK):
+            options = session_options(blocked=proposal.blocked)
+            with (
+                stopwatch.original(excerpt, bool(trials)) as old,
+                stopwatch.session(excerpt, graph, options) as new,
+            ):
+                runs = partial(infer, old, excerpt.feeds), partial(infer, new, excerpt.feeds)
+                trial = stopwatch.compare(proposal.code, change, *runs, _LOSSY_TOLERANCE * lossy)
+            trials.append(replace(trial, layers=layers, scope="model" if excerpt.whole else "layers"))
+    except CannotRun as refusal:
+        result = f"The gain from {change.rstrip(',')} is unknown: {refusal}."
+        return replace(proposal, result=result, unsettled=not stopwatch.fits(model.plan.steps))
+    trial, places = trials[-1], f"{len(sites)} of {counted(len(proposal.sites), 'place')}"
+    result = result_of(trial, "the whole model" if excerpt.whole else f"that part of the model ({places})")
+    moved = trial.max_error if lossy else None
+    told = trial.decided and trial.before_seconds / trial.after_seconds >= (proposal.told_from or math.inf)
+    return replace(
+        proposal,
+        result=result + f" Outputs moved by {moved or 0:.1e}." * bool(moved),
+        flags="--change-precision" * lossy if rewrite else None,
+        saved=saved_by(trial, model.seconds),
+        quiet=proposal.quiet and not told,
+        unsettled=not trial.decided,
+        experiments=trials,
+    )
+
+
+def _scope(stopwatch: Stopwatch, sites: Sequence[Site]) -> tuple[Excerpt, Sequence[Site]]:
+    """The whole model, or else the costliest sites that fit, with their neighbours."""
+    model = stopwatch.model
+    if stopwatch.fits(model.plan.steps):
+        return whole_model(model), sites
+    steps: set[Step] = set()
+    chosen = []
+    for site in sorted(sites, key=lambda site: -model.seconds_in(_focus([site]))):
+        if stopwatch.fits(wider := steps | with_neighbours(model, site.steps)):
+            steps = wider
+            chosen.append(site)
+    if not chosen:
+        raise CannotRun("its layers are too large to copy" if stopwatch.thorough else "it needs --thorough")
+    return excerpt_of(model, steps), chosen
+
+
+def _focus(sites: Sequence[Site]) -> list[Step]:
+    return [step for site in sites for step in site.focus or site.steps]
