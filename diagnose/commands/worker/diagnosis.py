@@ -1,5 +1,6 @@
 """The whole diagnosis, from a case to its report. Runs in the onnxruntime worker."""
 
+from layerlag.diagnose.advice.breakdown import breakdown_of
 from layerlag.diagnose.commands.worker.deployments import deployment_row, other_deployments, rule_and_time
 from layerlag.diagnose.commands.worker.gate import check_comparable, gate
 from layerlag.diagnose.commands.worker.layers import layer_table
@@ -59,6 +60,8 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
     curable = any(
         finding.code == "subnormal-weight" and finding.severity == "problem" for finding in findings
     )
+    findings.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), -(finding.speedup or 0)))
+    layers = layer_table(survey, target, own.profile if own else None, measured.replays)
     return Diagnosis(
         model=subject.source.name,
         format=checkpoint.format,
@@ -72,9 +75,9 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
             shapes={name: list(value.shape) for name, value in survey.feeds.items()},
         ),
         summary=summarise(ruling, causes, measured, options, machine),
-        findings=sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity)),
+        findings=findings,
         skipped=list(survey.plan.graph.skipped),
-        layers=layer_table(survey, target, own.profile if own else None, measured.replays),
+        layers=layers,
         causes=causes,
         notes=list(
             dict.fromkeys(
@@ -83,6 +86,16 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
         ),
         next_command=cure if curable and not state_cure else None,
         explanation=measured.explanation,
+        breakdown=breakdown_of(
+            subject.engine,
+            layers,
+            own,
+            machine,
+            findings,
+            measured.explanation,
+            measured.padding,
+            survey.partial,
+        ),
         deployments=[deployment_row(ruling, measured, options), *others],
         steps=course.step_counts(case, target),
     )

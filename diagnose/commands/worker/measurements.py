@@ -1,11 +1,14 @@
 """Everything in a diagnosis that needs a stopwatch or the real engine."""
 
 import os
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from layerlag.diagnose.advice.explanation import explain
 from layerlag.diagnose.advice.modules.brief import advise_module
+from layerlag.diagnose.advice.padding import NOTABLE, padded_batch, padding_finding, time_unpadded
 from layerlag.diagnose.advice.profiled import Profiled
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.wording import listed, times
@@ -17,9 +20,10 @@ from layerlag.diagnose.execution.activation_sizes import is_wide
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.execution.walk import calls
+from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.diagnosis import Replay
-from layerlag.diagnose.report.explanation import Explanation
+from layerlag.diagnose.report.explanation import Explanation, PaddingWaste
 from layerlag.diagnose.subnormals.survey import Survey
 from layerlag.diagnose.subnormals.worst_case import WorstCase
 from layerlag.diagnose.timing.replays import replay
@@ -37,6 +41,7 @@ class Measurements:
     times: dict[str, ModelTime] = field(default_factory=dict)
     replays: dict[str, list[Replay]] = field(default_factory=dict)
     explanation: Explanation | None = None
+    padding: PaddingWaste | None = None
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -56,6 +61,7 @@ def time_in(case: WorstCase, engine: Deployment, measured: Measurements, flushed
 
 def measure_further(case: WorstCase, options: Options, machine: Machine, measured: Measurements) -> None:
     """After the verdict's own engine: advice, the time where the model is at home, and the replays."""
+    _price_padding(case, measured)
     _measure_its_graph(case, options, machine, measured)
     in_torch = advise_module(case, measured.times, options)
     measured.findings[:0] = in_torch.findings
@@ -126,9 +132,10 @@ def slowdown_findings(measured: Measurements, projected: float) -> Iterator[Find
 
 
 def _explain(case: WorstCase, model: Profiled, options: Options, measured: Measurements) -> None:
+    optimize = _optimize_command(case.subject.source, options)
     try:
         measured.explanation, findings = explain(
-            model, case.sample.conversions, options.caller, options.thorough
+            model, case.sample.conversions, options.caller, options.thorough, optimize
         )
     except Exception as error:  # an odd graph must not cost the user the verdict on subnormals
         if os.environ.get("LAYERLAG_DEBUG"):
@@ -136,8 +143,33 @@ def _explain(case: WorstCase, model: Profiled, options: Options, measured: Measu
         measured.notes.append(f"Sparsity and layout were left out, after a {type(error).__name__}: {error}.")
         return
     if not case.subject.simulated:  # a gain in one engine says little about another
-        findings = [replace(finding, severity="note", fix=None) for finding in findings]
+        findings = [
+            replace(finding, severity="note", fix=None, speedup=None, command=None) for finding in findings
+        ]
     measured.findings += findings
+
+
+def _optimize_command(source: Source, options: Options) -> str | None:
+    if source.is_live:
+        return None
+    graph = ["--graph", str(path)] if (path := getattr(source, "graph", None)) else []
+    words = ["layerlag", "optimize", source.name, "-o", f"{Path(source.name).stem}-fast.onnx", *graph]
+    return f"{shlex.join(words)} {options.input_flags()}".strip()
+
+
+def _price_padding(case: WorstCase, measured: Measurements) -> None:
+    feeds, name = case.survey.feeds, case.subject.engine
+    if name not in measured.times or not (batch := padded_batch(feeds)):
+        return
+    measured.padding = batch.waste(measured.times[name].seconds)
+    if batch.share >= NOTABLE:
+        announce("Timing the batch without its padding")
+        try:
+            with case.deployed() as engine:
+                finding = padding_finding(batch, name, engine.call(time_unpadded, feeds, batch))
+        except CannotRun as error:
+            finding = padding_finding(batch, name, str(error))
+        measured.findings.append(finding)
 
 
 def _time_at_home(case: WorstCase, options: Options, measured: Measurements) -> bool:
