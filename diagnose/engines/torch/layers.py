@@ -8,7 +8,7 @@ Where one run calls the whole module again, as generation does, the names start 
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -37,13 +37,13 @@ class Observer(Protocol):
 def observing_layers(module: Any, observer: Observer) -> Iterator[None]:
     """Tell `observer` of each layer of one forward pass, which takes the paths that it takes unobserved."""
     tracker = _Tracker(module, observer)
-    mode = FunctionCalls(tracker.call)
     # A transformer leaves its fused kernel where it finds a hook of its own, or a function mode.
     with (
         torch.nn.modules.module.register_module_forward_pre_hook(tracker.enter),
         torch.nn.modules.module.register_module_forward_hook(tracker.leave, always_call=True),
-        _unseen(mode),
-        mode,
+        _unseen(tracker.mode),
+        tracker.mode,
+        tracker.paused,
     ):
         yield
 
@@ -86,6 +86,7 @@ class _Tracker:
         self._seen: Counter[str] = Counter()
         self._in_a_call = False
         self._calls = 0
+        self.mode, self.paused = FunctionCalls(self.call), ExitStack()
 
     def enter(self, part: Any, *_: object) -> None:
         if self._is_ours(part):
@@ -96,11 +97,15 @@ class _Tracker:
                 self._calls += 1
             self._open.append((name, label if is_layer and not self._inside_a_layer() else None))
             if self._open[-1][1]:
+                # Inside a layer the mode has nothing to tell, and can cost more than a small operator.
+                if torch.overrides._get_current_function_mode() is self.mode:
+                    self.paused.enter_context(torch.overrides._pop_mode_temporarily())
                 self._observer.begin()
 
     def leave(self, part: Any, *_: object) -> None:
         if self._is_ours(part) and (label := self._open.pop()[1]):
             self._observer.end()
+            self.paused.close()
             self._name(label)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

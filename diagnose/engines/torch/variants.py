@@ -11,8 +11,8 @@ import torch
 
 from layerlag.diagnose.engines.torch.holdings import Snapshot, held
 from layerlag.diagnose.engines.torch.instance import ModuleInstance
+from layerlag.diagnose.engines.torch.layers import Observer
 from layerlag.diagnose.engines.torch.live import LiveModule
-from layerlag.diagnose.model.values import Feeds
 
 
 class Variant(ModuleInstance):
@@ -30,9 +30,9 @@ class Variant(ModuleInstance):
         }
         super().__init__(replace(live, module=module), _StateSnapshot(module, live.arguments), {})
 
-    def _tensors(self, feeds: Feeds) -> dict[str, Any]:
-        tensors = super()._tensors(feeds)
-        return tensors | {name: convert(tensors[name]) for name, convert in self._conversions.items()}
+    def _run(self, tensors: Mapping[str, Any], observer: Observer | None = None) -> Any:
+        converted = {name: convert(tensors[name]) for name, convert in self._conversions.items()}
+        return super()._run({**tensors, **converted}, observer)
 
 
 class _StateSnapshot(Snapshot):
