@@ -26,6 +26,11 @@ class Finding:
     speedup: float | None = None  # that the fix gave the whole model, measured
     command: str | None = None  # the shell command or line of Python that applies the fix
 
+    @property
+    def is_fallback(self) -> bool:
+        """Another engine names no cause, so it comes after those that do, whatever it gains."""
+        return self.code == "faster-engine"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report:

@@ -60,7 +60,7 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
     curable = any(
         finding.code == "subnormal-weight" and finding.severity == "problem" for finding in findings
     )
-    findings.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), -(finding.speedup or 0)))
+    findings.sort(key=lambda f: (-SEVERITIES.index(f.severity), f.is_fallback, -(f.speedup or 0)))
     layers = layer_table(survey, target, own.profile if own else None, measured.replays)
     return Diagnosis(
         model=subject.source.name,
