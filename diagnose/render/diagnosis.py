@@ -1,14 +1,14 @@
 """The words that every form of a diagnosis uses."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from layerlag.diagnose.base.wording import sentences
+from layerlag.diagnose.base.wording import counted, duration, percent, sentences, times
 from layerlag.diagnose.render.gains import gain_in, ranked
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.diagnosis import DeploymentSummary, Diagnosis, Replay
-from layerlag.diagnose.report.explanation import Breakdown, TimeShare
+from layerlag.diagnose.report.explanation import Breakdown, PaddingWaste, TimeShare
 from layerlag.probes.machine import Machine
 
 _OVERHEADS = {"casts": "added casts", "reorders": "added reorders", "other": "other added work"}
@@ -44,6 +44,37 @@ def agenda(report: Diagnosis) -> list[Finding]:
         for finding in report.findings
     ]
     return ranked(findings, partial(gain_in, report))
+
+
+def left_out(report: Diagnosis) -> str:
+    first = next((item for item in report.skipped if "depends on" not in item.reason), report.skipped[0])
+    weighted = sum(item.has_weights for item in report.skipped)
+    extent = counted(len(report.skipped), "layer") + f", {weighted:,} with weights" * bool(weighted)
+    return f"Left out: {extent} ({first.layer}: {first.reason})."
+
+
+def course(report: Diagnosis) -> Iterator[tuple[str, str]]:
+    """How the count runs over the steps. Only a prompt and its cached steps have projections of their own."""
+    if not report.steps[1:] or not any(step.subnormal_ops for step in report.steps):
+        return
+    first, *later = report.steps
+    worst = max(later, key=lambda step: step.subnormal_ops)
+    if first.projected_slowdown is None:
+        marks = dict.fromkeys((first, worst, later[-1]))
+        yield "by step", ", ".join(f"{step.subnormal_ops:,} at step {step.step:,}" for step in marks)
+        return
+    for label, step, which in (
+        ("prompt", first, ""),
+        ("cached", worst, f" in the worst of {len(later):,} steps"),
+    ):
+        cost = f"a projected {times(step.projected_slowdown or 1)}"
+        yield label, f"{counted(step.subnormal_ops, 'operation')}{which}, {cost}"
+
+
+def padding(waste: PaddingWaste) -> str:
+    share = percent(waste.padded / max(waste.positions, 1))
+    extent = f"{waste.padded:,} of {waste.positions:,} positions ({share})"
+    return f"{extent}, a projected {duration(waste.projected_seconds)}"
 
 
 def count_basis(report: Diagnosis) -> str:

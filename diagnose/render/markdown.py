@@ -50,20 +50,24 @@ class _Writer:
             case Code(text):
                 fence = "`" * max(3, _longest_ticks(text) + 1)
                 yield "\n".join([fence, *map(printable, text.split("\n")), fence])
-            case Action(number, headline, steps):
+            case Action(number, headline, steps, gain):
+                steps = [Prose(f"Gain: {gain}."), *steps] if gain else steps
                 body = "\n\n".join(part for step in (Prose(headline), *steps) for part in self.parts(step))
                 yield f"{number}. {indent(body, ' ' * len(f'{number}. ')).lstrip()}"
             case Facts(rows):
                 yield self._list(rows)
-            case Notes(rows, most) if rows:
-                summary = f"<details><summary>Notes ({len(rows)})</summary>"
-                rest = f"and {counted(len(rows) - most, 'more note')}" if rows[most:] else ""
-                yield from (summary, self._list(rows[:most]), rest, "</details>")
+            case Notes(caveats, remarks, most):
+                yield self._list(caveats, most)
+                if remarks:
+                    summary = f"<details><summary>Notes ({len(remarks)})</summary>"
+                    yield from (summary, self._list(remarks, most), "</details>")
             case Table():
                 yield from self._table(*block.cut(_MOST_ROWS))
 
-    def _list(self, rows: Sequence[tuple[str, str]]) -> str:
-        return "\n".join(f"- **{self._text(label)}** {self._text(text)}".rstrip() for label, text in rows)
+    def _list(self, rows: Sequence[tuple[str, str]], most: int | None = None) -> str:
+        items = [f"- **{self._text(label)}:** {self._text(text)}".rstrip() for label, text in rows[:most]]
+        rest = len(rows) - len(items)
+        return "\n".join([*items, *[f"- and {counted(rest, 'more note')}"] * bool(rest)])
 
     def _table(self, table: Table, rest: str) -> Iterator[str]:
         if table.headings:

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from layerlag.diagnose.render.diagnosis import is_timed, time_basis
 from layerlag.diagnose.report.base import Report
 from layerlag.diagnose.report.bench import Bench
 from layerlag.diagnose.report.diagnosis import Comparison, Diagnosis, Layer, Replay, ReplayReport
 from layerlag.diagnose.report.machine import MachineReport
+from layerlag.diagnose.report.optimization import Optimization
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ def _spans(report: Report) -> Iterator[_Span]:
         yield from (_Span("the fast model's layers", pair.name, pair.fast_seconds) for pair in report.pairs)
     if isinstance(report, ReplayReport):
         yield from (_replay_span(report.layer, replay) for replay in report.replays)
+    if isinstance(report, Optimization):
+        for track, state in (("before", report.before), ("after", report.after)):
+            yield _Span(track, "the whole model", state.seconds if state else None)
     if isinstance(report, Bench):
         for case in report.cases:
             yield _Span(f"{case.suite}, baselines", f"{case.name}: {case.baseline}", case.baseline_seconds)
@@ -77,7 +82,9 @@ def _layer_spans(report: Diagnosis) -> Iterator[_Span]:
         fused.setdefault(layer.fused_into, []).append(layer.name)
     for layer in report.layers:
         details = {**_details(layer), "fused": fused.get(layer.name, [])}
-        yield _Span(f"layers in {report.summary.engine}", layer.name, layer.seconds, details=details)
+        yield _Span(
+            f"layers in {report.summary.engine}", layer.name, layer.seconds, time_basis(report), details
+        )
     for layer in report.layers:
         track = f"what subnormals would add on {report.target.name}"
         yield _Span(track, layer.name, layer.projected_seconds, "projected", _details(layer))
@@ -91,5 +98,8 @@ def _details(layer: Layer) -> dict[str, Any]:
 
 def _replay_span(layer: str, replay: Replay) -> _Span:
     return _Span(
-        f"replays in {replay.engine}, {replay.mode}", layer, replay.seconds, details={"device": replay.device}
+        f"replays in {replay.engine}, {replay.mode}",
+        layer,
+        replay.seconds if is_timed(replay) else None,
+        details={"device": replay.device},
     )

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from layerlag.diagnose.report.diagnosis import Layer, Swap
+from layerlag.diagnose.render.diagnosis import deployment_name
+from layerlag.diagnose.report.diagnosis import Diagnosis, Layer, Swap
 from layerlag.diagnose.report.explanation import RooflinePoint
 from layerlag.probes.machine import Machine
 
@@ -50,6 +51,33 @@ class Roofline:
     dots: list[Dot]
     x_ticks: list[Tick]
     y_ticks: list[Tick]
+
+
+@dataclass(frozen=True)
+class EngineBar:
+    name: str
+    measured: float
+    projected: float  # what subnormals would add
+
+    @property
+    def longest(self) -> float:
+        return max(self.measured, self.projected)
+
+
+def engine_bars(report: Diagnosis) -> list[EngineBar]:
+    """The deployments, and then the engines that were only timed."""
+    bars = [
+        EngineBar(deployment_name(row), row.seconds or 0, report.target.penalty_seconds(row.subnormal_ops))
+        for row in report.deployments
+    ]
+    deployed = {row.engine for row in report.deployments}
+    timed = {report.summary.engine: report.summary.seconds, **report.summary.engine_seconds}
+    return bars + [EngineBar(name, time or 0, 0) for name, time in timed.items() if name not in deployed]
+
+
+def replay_headings(timed: bool, compared: bool) -> list[str]:
+    times = [">Measured", ">95% interval"] if timed else []
+    return ["Engine", "Mode", *times, *[">Speedup"] * compared, ">Error", "Subnormal seen"]
 
 
 def scaled(value: float | None, most: float) -> float:

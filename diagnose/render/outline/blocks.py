@@ -26,6 +26,7 @@ class Action(NamedTuple):
     number: int
     headline: str
     steps: Sequence[Prose | Code]
+    gain: str | None = None
 
 
 class Facts(NamedTuple):
@@ -33,9 +34,10 @@ class Facts(NamedTuple):
 
 
 class Notes(NamedTuple):
-    """Labelled remarks, of which only the opening words may be shown. The last are the first to go."""
+    """Labelled sentences, of which only the opening words may be shown."""
 
-    rows: Sequence[tuple[str, str]]
+    caveats: Sequence[tuple[str, str]]  # that bear on trusting the verdict
+    remarks: Sequence[tuple[str, str]] = ()
     most: int = 20
 
 

@@ -60,7 +60,7 @@ def swaps(report: Comparison, everything: bool) -> Iterator[Table]:
                 cells = [cell for swap in row for cell in _cells(swap.subnormal_ops, swap.seconds, timed)]
                 rows += [(f"{weights} weights{suffix}", *cells)] if len(row) == 2 else []
         headings = ">slow activations", ">measured", ">fast activations", ">measured"
-        yield Table((f"ops in {layer}", *headings), rows, spare=(">measured",))
+        yield Table((f"ops in {layer}", *headings), rows, len(rows), spare=(">measured",))
 
 
 def _cells(ops: int, seconds: float | None, timed: bool) -> tuple[str, str]:

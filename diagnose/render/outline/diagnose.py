@@ -34,10 +34,7 @@ def opening(report: Diagnosis, verdict: str, everything: bool) -> Iterator[Block
     yield Names(_names(report))
     yield Prose(f"{report.summary.setting}: {verdict}", "bad" if report.reaches("problem") else "strong")
     if report.skipped:
-        first = next((item for item in report.skipped if "depends on" not in item.reason), report.skipped[0])
-        weighted = sum(item.has_weights for item in report.skipped)
-        extent = counted(len(report.skipped), "layer") + f", {weighted:,} with weights" * bool(weighted)
-        yield Prose(f"Left out: {extent} ({first.layer}: {first.reason}).", "warning")
+        yield Prose(diagnosis.left_out(report), "warning")
     if everything and report.skipped[1:]:
         yield Table(("left out", "why"), [(item.layer, item.reason) for item in report.skipped])
 
@@ -57,7 +54,7 @@ def facts(report: Diagnosis) -> Iterator[tuple[str, str]]:
         rate = f"{'an assumed' if target.assumed else 'its measured'} {target.ns_per_op:.3g} ns each"
         yield diagnosis.count_basis(report), f"{count} a run, at {diagnosis.count_lanes(report)} lanes"
         yield "projected", f"{times(summary.projected_slowdown)} on {target.name}, at {rate}"
-    yield from stalls.course(report)
+    yield from diagnosis.course(report)
     if report.deployments and (change := report.deployments[0].max_output_change):
         yield "flushing", f"moves an output by {change:.2g} of its size"
     if summary.seconds is not None:
@@ -66,10 +63,10 @@ def facts(report: Diagnosis) -> Iterator[tuple[str, str]]:
 
 def described_input(report: Diagnosis) -> str:
     inputs = report.inputs
-    source = "synthetic" if inputs.synthetic else inputs.shown
+    source = inputs.shown + " (synthetic)" * (inputs.synthetic and "synthetic" not in inputs.shown)
     source += f", the worst of {len(inputs.sources)}" if inputs.sources[1:] and not report.steps else ""
-    shapes = f" ({listed(map(shape, inputs.shapes.values()), 3)})" if inputs.shapes else ""
-    return source + shapes + "; real data may differ" * inputs.synthetic
+    shapes = listed(dict.fromkeys(map(shape, inputs.shapes.values())), 3)
+    return source + f", {shapes}" * bool(shapes)
 
 
 def _measured(report: Diagnosis, seconds: float) -> Iterator[tuple[str, str]]:

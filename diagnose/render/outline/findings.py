@@ -22,41 +22,38 @@ class Agenda:
         self._everything, self._gain_of = everything, gain_of
         order, most = ranked(findings, gain_of), None if everything else MOST_ACTIONS
         serious = [finding for finding in order if finding.severity != "note"]
-        self._actions = [finding for finding in serious if finding.fix or finding.command][:most]
+        self.to_do = [finding for finding in serious if finding.fix or finding.command][:most]
         self._warnings = [finding for finding in serious if not (finding.fix or finding.command)][:most]
-        self._rest = [finding for finding in order if finding not in (*self._actions, *self._warnings)]
+        self._rest = [finding for finding in order if finding not in (*self.to_do, *self._warnings)]
 
     def actions(self) -> Iterator[Block]:
         for finding in self._warnings:
             yield Prose(f"{finding.severity}: {finding.message}", "warning")
         told: dict[str | None, int] = {}
-        for number, finding in enumerate(self._actions, 1):
+        for number, finding in enumerate(self.to_do, 1):
             gain = self._gain_of(finding)
-            steps: list[Prose | Code] = [Prose(f"Gain: {gain.words}.", "good")] if gain else []
             first = told.setdefault(finding.command or finding.fix, number)
-            if first == number or self._everything:
-                steps += _remedy(finding, self._everything)
-            else:
-                steps.append(
-                    Prose(f"The {'command' if finding.command else 'fix'} of {first} does this too.")
-                )
-            yield Action(number, finding.message if self._everything else _headline(finding), steps)
+            same = Prose(f"The {'command' if finding.command else 'fix'} of {first} does this too.")
+            steps = (
+                list(_remedy(finding, self._everything)) if first == number or self._everything else [same]
+            )
+            headline = finding.message if self._everything else headline_of(finding)
+            yield Action(number, headline, steps, gain.words if gain else None)
 
     def notes(self, assumptions: Sequence[str] = ()) -> Notes:
-        """What was assumed or left out comes before what was merely seen."""
-        rows = [(f.severity, self._remark(f)) for f in self._rest]
-        serious = [row for row in rows if row[0] != "note"]
-        seen = [row for row in rows if row[0] == "note"]
-        return Notes([*serious, *(("note", note) for note in assumptions), *seen])
+        rows = [(finding.severity, self._remark(finding)) for finding in self._rest]
+        doubts = [row for row in rows if row[0] in ("problem", "suspect")]
+        seen = [row for row in rows if row[0] in ("advice", "note")]
+        return Notes([*doubts, *(("note", note) for note in assumptions)], seen)
 
     def _remark(self, finding: Finding) -> str:
         if self._everything or not finding.headline:
             return finding.message
         gain = self._gain_of(finding)
-        return f"{gain.words}: {finding.headline}" if gain else _stopped(finding.headline)
+        return f"For {gain.words}: {_stopped(finding.headline)}" if gain else _stopped(finding.headline)
 
 
-def _headline(finding: Finding) -> str:
+def headline_of(finding: Finding) -> str:
     """Only advice is cut short, since the rest bears on the verdict."""
     if finding.severity != "advice":
         return finding.message

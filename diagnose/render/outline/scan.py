@@ -80,7 +80,7 @@ def _notes(report: Scan, detailed: Sequence[FileScan], everything: bool) -> Note
         for finding in _about(file, report.findings)
         if finding.severity == "note"
     ]
-    return Notes([("note", note) for note in (*seen, *dict.fromkeys(notes))], _NOTES)
+    return Notes([("note", note) for note in dict.fromkeys(notes)], [("note", note) for note in seen], _NOTES)
 
 
 def _tensors(file: FileScan, everything: bool) -> Table:

@@ -1,4 +1,4 @@
-"""Where a diagnosis found subnormal arithmetic: the layers, the causes and the steps."""
+"""Where a diagnosis found subnormal arithmetic: the layers and the causes."""
 
 from collections.abc import Iterator, Sequence
 
@@ -74,11 +74,3 @@ def _path(cause: Cause, ops: dict[str, str]) -> str:
     if len(steps) > _LONGEST_PATH:
         steps = [*steps[: _LONGEST_PATH - 2], "…", steps[-1]]
     return " → ".join(steps)
-
-
-def course(report: Diagnosis) -> Iterator[tuple[str, str]]:
-    """How the count runs over the steps."""
-    if report.steps[1:] and any(step.subnormal_ops for step in report.steps):
-        worst = max(report.steps, key=lambda step: step.subnormal_ops)
-        marks = sorted({report.steps[0], worst, report.steps[-1]}, key=lambda step: step.step)
-        yield "by step", ", ".join(f"{step.subnormal_ops:,} at step {step.step}" for step in marks)

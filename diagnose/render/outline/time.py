@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from layerlag.diagnose.base.wording import duration, percent, times
-from layerlag.diagnose.render.diagnosis import headline, with_overhead
+from layerlag.diagnose.render.diagnosis import headline, padding, with_overhead
 from layerlag.diagnose.render.outline.blocks import Table
 from layerlag.diagnose.report.diagnosis import Diagnosis
 from layerlag.diagnose.report.explanation import Breakdown, Explanation, TimeShare
@@ -17,10 +17,8 @@ def facts(report: Diagnosis) -> Iterator[tuple[str, str]]:
     if breakdown := report.breakdown:
         if breakdown.conclusion not in headline(report):
             yield "speed", breakdown.conclusion
-        if padding := breakdown.padding:
-            share = percent(padding.padded / max(padding.positions, 1))
-            extent = f"{padding.padded:,} of {padding.positions:,} positions ({share})"
-            yield "padding", f"{extent}, a projected {duration(padding.projected_seconds)}"
+        if breakdown.padding:
+            yield "padding", padding(breakdown.padding)
         if breakdown.basis == "rescaled":
             profiled = duration(breakdown.profiled_seconds)
             yield "rescaled", f"layer times summed to {profiled}, and were fitted to the model's"

@@ -9,7 +9,7 @@ import pytest
 from rich.console import Console
 
 from layerlag.diagnose import LayerlagError, assert_fast, compare, diagnose, scan
-from layerlag.diagnose.render.terminal import print_report
+from layerlag.diagnose.render.terminal import print_report, render_text
 
 from support.cli import commands_in, layerlag, layerlag_json, refusal
 from support.networks import Net, decayed, normal, slope_net
@@ -190,6 +190,8 @@ def test_healthy_real_models(name, shape):
     report = diagnose(real_model(name), shape=shape)
     assert report.skipped == [] and not report.reaches("suspect")
     assert sum(layer.seconds for layer in report.layers) > 0
+    lines = render_text(report, 80).splitlines()
+    assert len(lines) <= 40 and all(len(line) <= 80 or report.model in line for line in lines)
 
 
 def test_a_linear_layer_on_a_sequence_keeps_its_own_time(tmp_path):

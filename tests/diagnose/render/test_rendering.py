@@ -11,11 +11,14 @@ import pytest
 from rich.console import Console
 
 from layerlag.diagnose.render.html import charts, render_page
+from layerlag.diagnose.render.html.course import course_of
 from layerlag.diagnose.render.terminal import print_report
 from layerlag.diagnose.render.trace import render_trace
 from layerlag.diagnose.report.base import Finding
+from layerlag.diagnose.report.diagnosis import StepCount
 from layerlag.diagnose.report.loading import load_report
 
+from support.crowded_reports import CROWDED, naming
 from support.saved_reports import COMMANDS, FOLDER, saved, with_hostile_text, with_layers, write
 
 
@@ -90,3 +93,24 @@ def test_two_thousand_layers_still_fit_a_screen(tmp_path):
     report = load_report(write(with_layers(2000), tmp_path))
     assert terminal(report, everything=False).count("\n") < 36
     assert len(render_page(report)) < 2_500_000
+
+
+def test_the_chart_of_a_long_run_loses_no_spike():
+    steps = [StepCount(step=step, subnormal_ops=50 if step == 7531 else step % 2) for step in range(10_000)]
+    chart = course_of(steps)
+    (spike,) = (column for column in chart.columns if column.height == 100)
+    assert len(chart.columns) <= 200 and spike.step.step == 7531 and spike.x == pytest.approx(75.3, abs=0.5)
+
+
+def test_engines_side_by_side_include_those_that_were_only_timed():
+    report = CROWDED["stalled"](naming("short"))
+    report = replace(report, summary=replace(report.summary, engine_seconds={"mxnet": 0.5, "openvino": 9}))
+    bars = {bar.name: (bar.measured, bar.projected) for bar in charts.engine_bars(report)}
+    stalls = pytest.approx(123_456 * report.target.ns_per_op / 1e9)
+    assert bars == {"onnxruntime": (0.01, stalls), "openvino": (0.01, stalls), "mxnet": (0.5, 0)}
+
+
+@pytest.mark.parametrize("kind", CROWDED)
+def test_names_stay_text_in_a_crowded_page(kind):
+    page = Page(render_page(CROWDED[kind](naming("markup"))))
+    assert "<img src=x>" in page.text and "img" not in page.tags

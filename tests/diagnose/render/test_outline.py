@@ -1,0 +1,145 @@
+"""What a diagnosis says first, and what it leaves for --all."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from layerlag.diagnose.render.html import render_page
+from layerlag.diagnose.render.markdown import render_markdown
+from layerlag.diagnose.render.terminal import render_text
+from layerlag.diagnose.render.trace import render_trace
+from layerlag.diagnose.report.diagnosis import UNSETTLED, StepCount
+
+from support.crowded_reports import breakdown, finding, naming, scanned, stored
+
+NAME = naming("short")
+
+
+def shown(report, everything=False):
+    return render_text(report, 200, everything)
+
+
+def actions(report):
+    return re.findall(r"^\d\. (.*)", shown(report), re.MULTILINE)
+
+
+def advice(speedup, command="layerlag optimize m.onnx -o fast.onnx"):
+    return finding(f"x{speedup}", headline=f"Flaw {speedup}", speedup=speedup, command=command)
+
+
+def stalled(slowdown, *findings):
+    report = stored("diagnose")
+    summary = replace(report.summary, projected_slowdown=slowdown)
+    return replace(report, summary=summary, findings=[report.findings[0], *findings])
+
+
+def healthy(*findings, **fields):
+    report = stored("diagnose")
+    summary = replace(report.summary, verdict="No arithmetic meets a subnormal.", subnormal_ops=0)
+    return replace(report, summary=summary, findings=list(findings), causes=[], next_command=None, **fields)
+
+
+def test_three_actions_are_ranked_by_gain_and_a_projection_says_so():
+    report = stalled(1.5, advice(1.1), advice(2.5), advice(1.2))
+    first, second, third = actions(report)
+    assert (first, second.split()[0], third) == ("Flaw 2.5.", "Tiny", "Flaw 1.2.")
+    gains = re.findall(r"Gain: (.*)\.", text := shown(report))
+    assert gains == ["a measured 2.50×", "a projected 1.50× on intel-avx512", "a measured 1.20×"]
+    assert text.count("layerlag optimize") == 1 and "The command of 1 does this too" in text
+    assert report.next_command in text and "advice: For a measured 1.10×: Flaw 1.1" in text
+    assert re.findall(r'class="tag (\w+)">gain', render_page(report)) == ["measured", "projected", "measured"]
+
+
+def test_cleaning_is_not_credited_with_the_stalls_that_it_leaves():
+    report = stalled(5.0)
+    weight = replace(report.causes[0], share=0.75)
+    report = replace(report, causes=[weight, replace(weight, kind="input", share=0.25)])
+    assert "Gain: up to a projected 2.50×" in shown(report)  # from 5 to 1 + 4 × 0.25
+
+
+def test_advice_from_an_earlier_release_gets_its_gain_from_the_experiment():
+    report = healthy(finding("old", fix="Do it by hand."))
+    trial = replace(report.explanation.experiments[0], code="old", scope="model", speedup=1.75)
+    trials = [trial, replace(trial, scope="layers", speedup=9.0)]
+    text = shown(replace(report, explanation=replace(report.explanation, experiments=trials)))
+    assert "1. The long story of old.\n   Gain: a measured 1.75×.\n   Do it by hand." in text
+
+
+def test_a_doubt_comes_before_any_gain():
+    doubt = finding(UNSETTLED, "suspect", kind="subnormal", fix="Flush:\nimport x\nx.flush()")
+    report = healthy(advice(3), advice(4), advice(5), doubt)
+    assert actions(report) == [doubt.message, "Flaw 5.", "Flaw 4."]
+    assert "   Flush:\n   import x\n   x.flush()\n" in shown(report)
+
+
+def test_a_regression_opens_every_form():
+    grown = finding(
+        "regression", "problem", kind="runtime", headline="Counted work has grown", fix="Undo it."
+    )
+    report = healthy(grown, breakdown=replace(breakdown(NAME), at_limit=True))
+    opening = "onnxruntime: Counted work has grown. No arithmetic meets a subnormal."
+    assert shown(report).splitlines()[0] == opening
+    assert f"**{opening}**" in render_markdown(report) and f"<h1>{opening}</h1>" in render_page(report)
+
+
+def test_a_healthy_model_gets_the_breakdown():
+    report = healthy(breakdown=breakdown(NAME))
+    text = shown(report)
+    rows = [line.split() for line in text.partition("time by block")[2].splitlines()[1:3]]
+    assert rows[0] == [NAME(1), "100", "ms", "20%", "Op0", "100", "ms", "20%"] and "reorders)" in rows[1]
+    assert "100 of 400 positions (25%), a projected 125 ms" in text and "furthest from its bound" in text
+    assert "It reaches 40%" in text.partition("\n")[2] and 'id="blocks"' in render_page(report)
+
+    done = replace(report.breakdown, at_limit=True, conclusion="It is as fast as it will get.")
+    first, _, rest = shown(replace(report, breakdown=done)).partition("\n")
+    assert first.endswith(done.conclusion) and done.conclusion not in rest
+
+
+def test_rescaled_times_are_never_called_measured():
+    report = healthy(breakdown=replace(breakdown(NAME), basis="rescaled"))
+    headings = [line for line in shown(report).splitlines() if line.startswith(("time by", "furthest"))]
+    assert len(headings) == 2 and all("rescaled" in line and "measured" not in line for line in headings)
+    assert "rescaled: layers in" in render_trace(report) and "rescaled on" in render_page(report)
+
+
+def without_penalty(report, replays):
+    return replace(report, machine=replace(report.machine, ns_per_op=0.0)), [
+        replace(replay, speedup=None) for replay in replays
+    ]
+
+
+def test_no_measurable_difference_is_said_once():
+    report, replays = without_penalty(report := stored("replay"), report.replays)
+    for text in (shown(report := replace(report, replays=replays)), render_page(report)):
+        assert text.count("no measurable difference") == 1 and len(replays) > 2
+
+
+def test_one_checked_run_is_no_timing():
+    report, replays = without_penalty(report := stored("diagnose"), stored("replay").replays)
+    once = [replace(replay, engine="mxnet", seconds=777.0, samples=[777.0]) for replay in replays]
+    report = replace(report, layers=[replace(report.layers[0], replays=once)])
+    assert "777 s" not in shown(report, everything=True) + (page := render_page(report))
+    assert "replays in" not in render_trace(report) and "checked and not timed" in page
+
+
+def test_a_host_with_a_penalty_shows_what_flushing_gained():
+    report = stalled(3.0)
+    replays = [replace(replay, speedup=4.0, samples=[1, 2]) for replay in stored("replay").replays]
+    layers = [replace(report.layers[0], subnormal_ops=9, replays=replays)]
+    text = shown(replace(report, machine=replace(report.machine, ns_per_op=50.0), layers=layers))
+    assert text.count("4.00× faster") == 2 and "no penalty" not in text
+
+
+def test_the_prompt_and_the_cached_steps_are_told_apart():
+    costs = [(900, 1.1), (10, 1.5), (70, 4.0), (20, 2.0)]
+    steps = [StepCount(step=i, subnormal_ops=ops, projected_slowdown=x) for i, (ops, x) in enumerate(costs)]
+    for text in (shown(report := replace(stalled(2.0), steps=steps)), render_page(report)):
+        assert "900 operations, a projected 1.10×" in text
+        assert "70 operations in the worst of 3 steps, a projected 4.00×" in text
+
+
+@pytest.mark.parametrize("files", [1, 8])
+def test_a_scan_spends_one_line_on_a_suspect(files):
+    lines = shown(replace(scanned(NAME, files), skipped=[])).splitlines()
+    assert sum(NAME(7) in line for line in lines) == 1
