@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from layerlag.diagnose.base.destinations import objection
@@ -33,6 +33,41 @@ def check_destination(path: Path, originals: Sequence[Path], force: bool) -> Non
         raise LayerlagError(f"{path}: {reason}. Name the new weights file with another -o.")
     if os.path.lexists(path) and not force:
         raise LayerlagError(f"{path} exists. Add --force to replace it, or choose another -o.")
+
+
+def check_folder_destination(path: Path, original: Path, read: Sequence[Path], force: bool) -> None:
+    """--force replaces only a model folder, and none that holds anything that the command reads."""
+    place, own = Path(os.path.realpath(path)), Path(os.path.realpath(original))
+    links = [Path(os.path.realpath(file.parent), file.name) for file in read]
+    taken = [own, Path.cwd(), *links, *map(Path, map(os.path.realpath, read))]
+    reason = None
+    if place.is_relative_to(own):
+        reason = "it is the model's own folder, or inside it"
+    elif any(item.is_relative_to(place) for item in taken):
+        reason = "it holds the working folder or a file that this command reads, so it is never replaced"
+    elif not place.parent.is_dir():
+        reason = f"the folder {path.parent} does not exist"
+    elif path.is_symlink() or (path.exists() and not path.is_dir()):
+        reason = "it is a file or a link, and the cleaned model is a folder"
+    elif path.exists() and any(path.iterdir()):
+        if not any((path / name).exists() for name in ("config.json", "modules.json")):
+            reason = "it is a folder of other files, so it is never replaced"
+        elif not force:
+            raise LayerlagError(f"{path} exists. Add --force to replace it, or choose another -o.")
+    if reason:
+        raise LayerlagError(f"{path}: {reason}. Name the new folder with another -o.")
+
+
+def publish_folder(staged: Path, destination: Path) -> None:
+    """One rename, once every file is on the disk. What it replaces goes with the staging folder."""
+    for path in filter(Path.is_file, staged.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    with ExitStack() as undo:
+        if destination.exists():
+            undo.callback(destination.rename(staged.with_name(f"{staged.name}.old")).rename, destination)
+        staged.rename(destination)
+        undo.pop_all()
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from layerlag.diagnose.cli.flags import flag
 from layerlag.diagnose.cli.model_flags import AllowPartialOption, ForceOption, ModelArgument, ModelFlags
 from layerlag.diagnose.cli.output import FailOn, FailOnOption, Output, exit_on, showing_progress
 from layerlag.diagnose.commands.clean import clean_model
+from layerlag.diagnose.formats.hub.fetching import is_hub_name
+from layerlag.diagnose.formats.hub.layout import model_folder
 from layerlag.diagnose.subnormals.cure.changes import DEFAULT_TOLERANCE
 from layerlag.kernels.errors import LayerlagError
 
@@ -31,7 +33,7 @@ def command(
     allow_partial: AllowPartialOption = False,
     fail_on: FailOnOption = FailOn.problem,
 ) -> None:
-    if name.endswith(os.sep):
+    if name.endswith(os.sep) and not (is_hub_name(model) or model_folder(model)):
         raise LayerlagError(f"-o {name} names a folder. Name the new weights file.")
     destination, asked = Path(name), flags.request(allow_partial=allow_partial)
     output.check(model, destination, asked.graph, *asked.options.files_read())

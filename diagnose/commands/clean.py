@@ -2,14 +2,22 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Unpack
 
 from layerlag.diagnose.base.scratch import scratch_folder
-from layerlag.diagnose.base.staging import check_destination, publish, staging
+from layerlag.diagnose.base.staging import (
+    check_destination,
+    check_folder_destination,
+    publish,
+    publish_folder,
+    staging,
+)
 from layerlag.diagnose.base.wording import counted
+from layerlag.diagnose.commands.folders.destination import checked_for, names_a_file
 from layerlag.diagnose.commands.keywords import ModelKeywords, request_for
 from layerlag.diagnose.commands.opening import Opened, is_module, opening
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
@@ -71,7 +79,16 @@ def clean_model(
     """Check, stage, prove and publish. With no `output`, a module is changed in place."""
     check_magnitude("--tolerance", tolerance)
     check_magnitude("--threshold", threshold or 0)
+    if output and not is_module(model) and not graph:
+        model = checked_for(model, output, factory, options, force)
     with opening(model, graph, factory, options) as opened:
+        if output and opened.folder and not names_a_file(output):
+            check_folder_destination(output, opened.folder.path, opened.files, force)
+            with staging(output) as staged:
+                report = _proven_folder(opened, staged, threshold, tolerance)
+                check_folder_destination(output, opened.folder.path, opened.files, force)
+                publish_folder(staged, output)
+            return replace(report, output=str(output))
         if output is None:
             return _proven(opened, opened.source.open(), None, threshold, tolerance)[1]
         stored = opened.source.open()
@@ -107,6 +124,18 @@ def _proven(
     return files, replace(report, changes=changes)
 
 
+def _proven_folder(opened: Opened, staged: Path, threshold: float | None, tolerance: float) -> Cleaning:
+    notes: list[str] = []
+
+    def save(thresholds: Mapping[str, float], _: Path | None) -> list[Path]:
+        assert opened.save_folder
+        notes.extend(opened.save_folder(thresholds, staged))
+        return [staged]
+
+    report = _proven(replace(opened, save=save), opened.source.open(), None, threshold, tolerance)[1]
+    return replace(report, notes=[*notes, *report.notes])
+
+
 def _clean(source: Source, options: Options, threshold: float | None, out: Path, tolerance: float) -> Cleaned:
     from layerlag.diagnose.subnormals.cure.search import clean_into  # imports onnxruntime
 
@@ -140,7 +169,7 @@ def _judge(cleaned: Cleaned, tolerance: float, model: str) -> Cleaning:
         changes=cleaned.changes,
         findings=[*cleaned.findings, *_withheld_finding(cleaned.withheld)],
         withheld=cleaned.withheld,
-        proven=_what_was_shown(proof, tolerance) if cleaned.changes else [],
+        proven=_what_was_shown(proof, tolerance, cleaned.bounded) if cleaned.changes else [],
         notes=cleaned.notes,
         summary=CleanSummary(
             engine=cleaned.engine,
@@ -154,12 +183,14 @@ def _judge(cleaned: Cleaned, tolerance: float, model: str) -> Cleaning:
     )
 
 
-def _what_was_shown(proof: Proof, tolerance: float) -> list[str]:
+def _what_was_shown(proof: Proof, tolerance: float, bounded: bool) -> list[str]:
     return [
         f"Run: on {counted(proof.inputs, 'input')}, no output element moved by more "
         f"than {tolerance:g} of its size.",
         "Estimated: on other inputs of this scale, with any gate open, any row or branch picked and loops "
-        f"of up to a million trips, none moves by more than {tolerance * ESTIMATE_SLACK:g}.",
+        f"of up to a million trips, none moves by more than {tolerance * ESTIMATE_SLACK:g}."
+        if bounded
+        else "Not shown: that the same holds on other inputs, since the proof is by running the model.",
     ]
 
 

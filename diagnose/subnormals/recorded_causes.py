@@ -60,7 +60,7 @@ def _apportioned(
     for name, is_input in everyone:
         values = ran.feeds[name] if is_input else tensors[name].load()
         decayed = count_small(values, SMALL) / values.size
-        for layer in _reached((name, is_input), operations)[0]:
+        for layer in reached((name, is_input), operations)[0]:
             claims[layer][name, is_input] = decayed
     total = max(before.total(), 1)
     for layer, removed in (before - left).items():
@@ -111,22 +111,22 @@ def _operator_causes(operations: Sequence[OperatorRun]) -> list[Cause]:
 
 
 def _followed(cause: Cause, operations: Sequence[OperatorRun]) -> Cause:
-    ops, paths = _reached((cause.tensor, cause.kind == "input"), operations)
+    ops, paths = reached((cause.tensor, cause.kind == "input"), operations)
     layers = [layer for layer, _ in ops.most_common()]
     return replace(cause, layers=layers, path=list(paths[layers[0]])) if layers else cause
 
 
-def _reached(suspect: _Suspect, operations: Sequence[OperatorRun]) -> tuple[Counter[str], dict[str, _Path]]:
+def reached(suspect: _Suspect, operations: Sequence[OperatorRun]) -> tuple[Counter[str], dict[str, _Path]]:
     """The stalls in each layer that its tiny values reach, and their way there."""
     (name, is_input), ops = suspect, Counter[str]()
-    reached: dict[int, _Path] = {}
+    met: dict[int, _Path] = {}
     paths: dict[str, _Path] = {}
     for at, item in enumerate(operations):
-        trails = [reached[earlier] for earlier in item.tiny_from if earlier in reached]
+        trails = [met[earlier] for earlier in item.tiny_from if earlier in met]
         if trails or name in (item.inputs if is_input else item.stored):
-            reached[at] = _extended(trails[0] if trails else (), item.layer)
+            met[at] = _extended(trails[0] if trails else (), item.layer)
             ops[item.layer] += item.stalls.ops
-            paths.setdefault(item.layer, reached[at])
+            paths.setdefault(item.layer, met[at])
     return +ops, paths
 
 

@@ -49,10 +49,14 @@ def built_from(
             capturing_call(loaded.module, call, samples, folder.name, training, None if stored else names)
         )
         notes = stored.notes if stored else loading_notes(loaded, LIVE[source.captured])
+        saved = {
+            name if stored else names.get(name, name): keys[0] for name, keys in loaded.keys.items() if keys
+        }
         flags = f"{shlex.join(['--module', factory]) if factory else ''} {options.input_flags()}".strip()
         source = replace(
             source,
             format=folder.checkpoints[0].format,
+            state=source.state if stored else LIVE[source.captured].tensors().keys() - saved.keys(),
             notes=[*notes, *source.notes],
             cure=folder.clean_command(flags),
             exports=bool(stored and not _is_spoken(options)),
@@ -62,11 +66,7 @@ def built_from(
             running_on(samples, options),
             [*files_under(folder.path), *options.files_read()],
             partial(patch_weights, stored) if stored else None,
-            {
-                name if stored else names.get(name, name): keys[0]
-                for name, keys in loaded.keys.items()
-                if keys
-            },
+            saved,
             folder,
             partial(_save, loaded, {} if stored else names, stored is None),
         )

@@ -9,6 +9,8 @@ from pathlib import Path
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.engines.registry import require
+from layerlag.diagnose.engines.runner import can_trap
+from layerlag.diagnose.engines.torch.source import ModuleSource
 from layerlag.diagnose.execution.memory import tight_heap
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.execution.plan import Plan, make_plan
@@ -18,11 +20,14 @@ from layerlag.diagnose.execution.walk import SMALL
 from layerlag.diagnose.formats import write_cleaned
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Sample, generate_like
+from layerlag.diagnose.inputs.synthetic import other_tokens
 from layerlag.diagnose.subnormals import verdict
 from layerlag.diagnose.subnormals.cure.changes import DEFAULT_TOLERANCE, Cleaned, can_clean, changes_made
+from layerlag.diagnose.subnormals.cure.run_vetting import RunVetting
 from layerlag.diagnose.subnormals.cure.thresholds import find_thresholds
+from layerlag.diagnose.subnormals.cure.trials import thresholds_by_trial
 from layerlag.diagnose.subnormals.cure.vetting import Vetting
-from layerlag.diagnose.subnormals.guards import guard_tensors, padded_variances
+from layerlag.diagnose.subnormals.guards import padded_variances
 from layerlag.diagnose.subnormals.referee import Ruling, referee
 from layerlag.diagnose.subnormals.survey import survey
 from layerlag.diagnose.subnormals.suspects import suspects
@@ -46,16 +51,22 @@ def clean_into(
 ) -> Cleaned:
     """Write the cleaned copy at `out`, and compare its outputs with the original's."""
     require(options.deployed)
-    subject, lanes = subject_for(source, options, tiles=True), options.target.lanes
+    by_runs = _goes_by_runs(source, options)
+    subject, lanes = subject_for(source, options, tiles=not by_runs), options.target.lanes
     before = worst_case(subject, subject.samples(options), lanes)
     _check_provable(before, options)
     ops = _ruled(before, options).case.survey.subnormal_ops
-    checkpoint, vetting = subject.model.checkpoint, Vetting(before, tolerance)
+    checkpoint = subject.model.checkpoint
     samples = [*before.samples.samples, *generated_inputs(before.sample)]
-    if threshold is None:
+    samples += other_tokens(before.sample) if by_runs else []
+    vetting = RunVetting(before, tolerance, samples) if by_runs else Vetting(before, tolerance)
+    if threshold is None and by_runs:
+        thresholds = vetting.lowered(thresholds_by_trial(before, vetting.cleanable()))
+        files, after = _write_and_recount(before, thresholds, lanes, out)
+    elif threshold is None:
         thresholds, files, after = _search(before, vetting, lanes, out)
     else:
-        asked = changes_made(checkpoint, dict.fromkeys(_cleanable(before), threshold))
+        asked = changes_made(checkpoint, dict.fromkeys(vetting.cleanable(), threshold))
         thresholds = vetting.lowered({change.tensor: threshold for change in asked})
         files, after = _write_and_recount(before, thresholds, lanes, out)
     left = _ruled(after, options)
@@ -84,7 +95,10 @@ def clean_into(
         if threshold is not None
         else "Turn on flush-to-zero, or try --threshold."
     )
-    proof = compare_models(subject, after.subject if changes else subject, samples)
+    if isinstance(vetting, RunVetting):
+        proof = vetting.proof(thresholds)
+    else:
+        proof = compare_models(subject, after.subject if changes else subject, samples)
     return Cleaned(
         files=files,
         changes=changes,
@@ -103,7 +117,13 @@ def clean_into(
         proof=proof,
         withheld=withheld,
         engine=subject.engine,
+        bounded=not by_runs,
     )
+
+
+def _goes_by_runs(source: Source, options: Options) -> bool:
+    in_its_engine = options.deployed[:1] in ([], [source.engine])
+    return isinstance(source, ModuleSource) and not source.exports and in_its_engine and can_trap()
 
 
 def _ruled(case: WorstCase, options: Options) -> Ruling:
@@ -228,17 +248,12 @@ def _write_and_recount(
     )
 
 
-def _cleanable(before: WorstCase) -> set[str]:
-    plan, tensors = before.survey.plan, before.subject.model.checkpoint.tensors
-    guards = guard_tensors(before.subject.lowered(before.sample.feeds)) | plan.unseen
-    read = {tensor for step in plan.steps for tensor in plan.tensors(step)} - guards
-    return {name for name in read if can_clean(tensors[name])}
-
-
 def _notes(before: WorstCase) -> list[str]:
     notes = before.notes()
     if before.samples.synthetic:
-        notes.append("The inputs were synthetic. Real ones, given with --input, make a stronger proof.")
+        notes.append(
+            "The inputs were synthetic. Real ones, given with --input or --text, make a stronger proof."
+        )
     if before.subject.source.is_live:
         notes.append("A branch of the module's Python code that the example didn't take was not checked.")
     if skipped := before.survey.plan.graph.skipped:

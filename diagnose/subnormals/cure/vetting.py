@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from layerlag.diagnose.execution.plan import Plan
 from layerlag.diagnose.report.cleaning import Withheld
-from layerlag.diagnose.subnormals.cure.changes import packed_among
+from layerlag.diagnose.subnormals.cure.changes import can_clean, packed_among
 from layerlag.diagnose.subnormals.cure.drift import unproven
 from layerlag.diagnose.subnormals.cure.thresholds import useful_levels
+from layerlag.diagnose.subnormals.guards import guard_tensors
 from layerlag.diagnose.subnormals.worst_case import WorstCase
 
 
@@ -17,6 +19,15 @@ class Vetting:
         self.caps: dict[str, float] = {}
         # The thresholds that were asked for, of the tensors whose drift was too large or had no bound.
         self.doubted: dict[str, float] = {}
+
+    @property
+    def plan(self) -> Plan:
+        return self._before.subject.lowered(self._before.sample.feeds)
+
+    def cleanable(self) -> set[str]:
+        ran, tensors = self._before.survey.plan, self._before.subject.model.checkpoint.tensors
+        read = {tensor for step in ran.steps for tensor in ran.tensors(step)}
+        return {name for name in read - guard_tensors(self.plan) - ran.unseen if can_clean(tensors[name])}
 
     def lowered(self, wanted: Mapping[str, float]) -> dict[str, float]:
         """The highest thresholds, up to those wanted, that are harmless together."""
@@ -46,12 +57,11 @@ class Vetting:
     def _unproven(self, thresholds: Mapping[str, float]) -> dict[str, str]:
         if not thresholds:
             return {}
-        feeds = self._before.sample.feeds
-        return unproven(self._before.subject.lowered(feeds), feeds, thresholds, self._tolerance)
+        return unproven(self.plan, self._before.sample.feeds, thresholds, self._tolerance)
 
     def _highest_harmless(self, failed: Mapping[str, float]) -> dict[str, float]:
         """Bisects all the tensors at once, below the thresholds that failed."""
-        plan = self._before.subject.lowered(self._before.sample.feeds)
+        plan = self.plan
         holders = {item.tensor: name for name, item in plan.graph.constants.items()}
         levels = {
             tensor: [level for level in useful_levels(plan, holders[tensor]) if level < failed[tensor]]

@@ -1,0 +1,90 @@
+"""Vets thresholds for a model that has no graph, by running it in its own engine."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from layerlag.diagnose.base.progress import tracked
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.execution.plan import Plan
+from layerlag.diagnose.execution.proof.outputs import ESTIMATE_SLACK, Proof, compare_outputs
+from layerlag.diagnose.inputs import Sample
+from layerlag.diagnose.subnormals.cure.changes import DEFAULT_TOLERANCE, can_clean
+from layerlag.diagnose.subnormals.cure.vetting import Vetting
+from layerlag.diagnose.subnormals.worst_case import WorstCase
+from layerlag.kernels.counting import holds_below
+
+
+class RunVetting(Vetting):
+    def __init__(self, before: WorstCase, tolerance: float, samples: Sequence[Sample]) -> None:
+        super().__init__(before, tolerance)
+        self._samples = samples
+        self._proofs: dict[frozenset[tuple[str, float]], Proof] = {}
+
+    @property
+    def plan(self) -> Plan:
+        return self._before.survey.plan
+
+    def cleanable(self) -> set[str]:
+        """Not an epsilon, nor what the model's code makes."""
+        stored = self._before.subject.model.checkpoint.tensors
+        tensors = (stored[name] for name in self.plan.graph.constants)
+        return {
+            item.name
+            for item in tensors
+            if can_clean(item)
+            and item.role != "optimiser"
+            and (item.size > 1 or holds_below(item.load(), 0.0))
+        }
+
+    def proof(self, thresholds: Mapping[str, float]) -> Proof:
+        if (key := frozenset(thresholds.items())) not in self._proofs:
+            pairs = self._outputs(thresholds)  # taken in turns, so that one pair is held at a time
+            before, after = ((next(pairs) for _ in self._samples) for _ in range(2))
+            self._proofs[key] = compare_outputs(self._samples, before, after)
+        return self._proofs[key]
+
+    def _outputs(self, thresholds: Mapping[str, float]) -> Iterator[list[Any] | None]:
+        for sample in tracked(self._samples, "Comparing outputs"):
+            yield (original := self._run(sample, {}))
+            yield self._run(sample, thresholds) if thresholds and original is not None else original
+
+    def _run(self, sample: Sample, thresholds: Mapping[str, float]) -> list[Any] | None:
+        with suppress(CannotRun), self._before.deployed(thresholds=thresholds) as engine:
+            return engine.outputs(sample.feeds)
+        return None
+
+    def _unproven(self, thresholds: Mapping[str, float]) -> dict[str, str]:
+        if not thresholds:
+            return {}
+        (largest, holder), limit = self._largest, max(self._tolerance, DEFAULT_TOLERANCE) * ESTIMATE_SLACK
+        reason = f"{holder} holds a value of {largest:.2g}, which could scale the change up on another input"
+        scaled = {name: reason for name, level in thresholds.items() if level * largest > limit}
+        return scaled or self._harmful({}, thresholds)
+
+    def _harmful(self, harmless: Mapping[str, float], more: Mapping[str, float]) -> dict[str, str]:
+        """Those of `more` that can't join `harmless`, by halving."""
+        proof = self.proof({**harmless, **more})
+        if proof.max_output_change <= self._tolerance:
+            return {}
+        if len(more) == 1:
+            change = f"{proof.max_output_change:.2g} of its size ({proof.worst_input})"
+            return dict.fromkeys(more, f"zeroing them moves an output by {change}")
+        items = list(more.items())
+        first, second = dict(items[: len(items) // 2]), dict(items[len(items) // 2 :])
+        found = self._harmful(harmless, first)
+        kept = {name: level for name, level in first.items() if name not in found}
+        return found | self._harmful({**harmless, **kept}, second)
+
+    @cached_property
+    def _largest(self) -> tuple[float, str]:
+        """A tiny weight can be the other half of a huge one, behind a gate that no tried input opens."""
+        tensors, sizes = self._before.subject.model.checkpoint.tensors, [(0.0, "")]
+        for name in self.cleanable():
+            for chunk in tensors[name].chunks():
+                low, high = float(chunk.min(initial=0)), float(chunk.max(initial=0))
+                sizes += [(size, name) for size in (high, -low) if np.isfinite(size)]
+        return max(sizes)
