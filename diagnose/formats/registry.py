@@ -30,6 +30,8 @@ class Format:
     has_shards: bool = False
     # For weights that have no graph here: why, and how to learn what they cost. `{path}` is the file.
     no_graph: str = ""
+    # True where only `--trust` lets it be run.
+    is_program: bool = False
     # An optional library without which a folder's scan passes over such a file. Its extra is called `name`.
     library: str | None = None
 
@@ -77,8 +79,10 @@ FORMATS = (
         no_graph=_KERAS,
         library="h5py",
     ),
-    Format("pt2", (".pt2",), is_converted=True, no_graph=_PROGRAM),
-    Format("torchscript", (".torchscript", ".ptl", ".jit"), is_converted=True, no_graph=_PROGRAM),
+    Format("pt2", (".pt2",), is_converted=True, is_program=True, no_graph=_PROGRAM),
+    Format(
+        "torchscript", (".torchscript", ".ptl", ".jit"), is_converted=True, is_program=True, no_graph=_PROGRAM
+    ),
     Format("shards", (".index.json",), has_shards=True),
     Format("npy", (".npy",), is_model=False),
     Format(

@@ -3,11 +3,14 @@
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
+
 from layerlag.diagnose.formats import archive
 from layerlag.diagnose.formats.names import uniquely_named
-from layerlag.diagnose.formats.torch.pickled import pickled_tensors
+from layerlag.diagnose.formats.torch.pickled import pickled_kinds, pickled_tensors
 from layerlag.diagnose.formats.torch.storages import records
 from layerlag.diagnose.model.checkpoint import Checkpoint
+from layerlag.diagnose.model.values import Shape
 
 # The code calls its constants CONSTANTS.c0 and so on. Freezing makes one of every weight.
 CONSTANT_PREFIX = "CONSTANTS.c"
@@ -28,3 +31,9 @@ def read(path: Path) -> Checkpoint:
         prefixes["bytecode"] = "bytecode."
     tensors = chain.from_iterable(pickled_tensors(path, found, *pair) for pair in prefixes.items())
     return Checkpoint(path, "torchscript", uniquely_named(path, tensors))
+
+
+def traced_inputs(path: Path) -> list[tuple[np.dtype, Shape]]:
+    """What a module was traced with. Empty for one that was scripted or frozen, or saved by an old torch."""
+    member = records(path).get("traced_inputs.pkl")
+    return pickled_kinds(path, member) if member else []

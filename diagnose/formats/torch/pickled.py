@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from layerlag.diagnose.formats.torch.pickles import Made, read_pickle
 from layerlag.diagnose.formats.torch.storages import check_raw
 from layerlag.diagnose.formats.torch.views import dtype_named, viewed
 from layerlag.diagnose.model.checkpoint import Role, Tensor
+from layerlag.diagnose.model.values import Shape
 
 _REBUILDS = re.compile(r"torch\._utils\._rebuild_(tensor(_v\d)?|qtensor)")
 _STORAGE_TYPES = {
@@ -20,7 +21,7 @@ _STORAGE_TYPES = {
     "short": "int16", "char": "int8", "byte": "uint8",
     "complexfloat": "complex64", "complexdouble": "complex128",
 }  # fmt: skip
-# Several values to a byte: listed as the bytes that they are.
+# Listed as the bytes that they are.
 _PACKED = ("quint4x2", "quint2x4")
 _LONGEST_NAME = 1000
 
@@ -64,20 +65,41 @@ def _rebuilt(
         yield from _rebuilt(path, item, inner, role, depth + 1, seen)
 
 
+def pickled_kinds(path: Path, member: Member) -> list[tuple[np.dtype, Shape]]:
+    """The dtype and shape of each tensor, for a pickle whose storages were left empty."""
+    found = _rebuilt(path, read_pickle(path, member), "", None, 0, set())
+    layouts = [_layout(path, name, made) for name, made, _ in found]
+    return [(layout.dtype, tuple(layout.dims)) for layout in layouts if layout.dtype is not None]
+
+
+class _Layout(NamedTuple):
+    key: str  # of its storage
+    dtype: np.dtype | None  # None where a byte has several values
+    dims: list[int]
+    strides: list[int]
+    first: int
+
+
 def _tensor(path: Path, name: str, made: Made, storages: Mapping[str, Member], role: Role | None) -> Tensor:
+    key, dtype, dims, strides, first = _layout(path, name, made)
+    if key not in storages:
+        raise damaged(path, f"the storage of {name} is missing")
+    if dtype is None:
+        dtype, dims, strides, first = np.dtype("u1"), [len(storages[key].span)], [1], 0
+    return viewed(path, name, dtype, dims, strides, first, storages[key].span, role)
+
+
+def _layout(path: Path, name: str, made: Made) -> _Layout:
     match made.args:
-        case [Made("persistent", [_, Made(kind), str(key), *_]), first, [*dims], [*strides], *rest] if (
-            key in storages and all(type(n) is int and n.bit_length() < 64 for n in (first, *dims, *strides))
+        case [Made("persistent", [_, Made(kind), str(key), *_]), first, [*dims], [*strides], *rest] if all(
+            type(number) is int and number.bit_length() < 64 for number in (first, *dims, *strides)
         ):
-            storage = storages[key].span
-        case _:
-            raise damaged(path, f"the record of {name} is malformed, or its storage is missing")
-    # Newer types have a storage of plain bytes, and say what they are further on.
-    if made.name.endswith("_v3") and len(rest) > 2 and isinstance(rest[2], Made):
-        kind = rest[2].name
-    kind = kind.rpartition(".")[2].removesuffix("Storage").lower()
-    if kind in _PACKED:
-        return viewed(path, name, np.dtype("u1"), [len(storage)], [1], 0, storage, role)
-    if not (dtype := dtype_named(_STORAGE_TYPES.get(kind, kind))):
-        raise unknown_type(path, name, f"dtype {kind}")
-    return viewed(path, name, dtype, dims, strides, first, storage, role)
+            # Newer types have a storage of plain bytes, and say what they are further on.
+            if made.name.endswith("_v3") and len(rest) > 2 and isinstance(rest[2], Made):
+                kind = rest[2].name
+            kind = kind.rpartition(".")[2].removesuffix("Storage").lower()
+            dtype = dtype_named(_STORAGE_TYPES.get(kind, kind))
+            if dtype is None and kind not in _PACKED:
+                raise unknown_type(path, name, f"dtype {kind}")
+            return _Layout(key, dtype, dims, strides, first)
+    raise damaged(path, f"the record of {name} is malformed")

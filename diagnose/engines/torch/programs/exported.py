@@ -1,0 +1,91 @@
+"""A .pt2 file, from torch.export. Each node of its graph knows the module that it came from."""
+
+import operator
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export.passes import move_to_device_pass
+from torch.utils import _pytree as pytree
+
+from layerlag.diagnose.engines.torch.layers import Label
+from layerlag.diagnose.engines.torch.programs.program import Loaded, Marks, call_in, place_of
+from layerlag.diagnose.engines.torch.tensors import is_dense, tensors_in
+from layerlag.diagnose.model.checkpoint import Checkpoint
+from layerlag.diagnose.model.values import InputSpec
+from layerlag.probes.arrays import as_array
+
+
+def load_exported(checkpoint: Checkpoint) -> Loaded:
+    # From an open file, since torch insists on the suffix of a path.
+    with checkpoint.path.open("rb") as file:
+        exported = move_to_device_pass(torch.export.load(file), "cpu")
+    module = exported.module()
+    places = [node for node in module.graph.nodes if node.op == "placeholder"]
+    stored = pytree.tree_leaves(exported.example_inputs) if exported.example_inputs else []
+    given = dict(zip((node.name for node in places), stored, strict=False))
+    declared = {node.name: node.meta.get("val") for node in places}
+    specs = [_spec(name, value) for name, value in declared.items() if isinstance(value, torch.Tensor)]
+    # An argument that is no tensor keeps the value that it was exported with.
+    fixed = {name: given.get(name, value) for name, value in declared.items()}
+    layers = _layers(module.graph)
+
+    def run(tensors: Mapping[str, Any], marks: Marks | None) -> Any:
+        flat = [tensors.get(name, value) for name, value in fixed.items()]
+        if marks:
+            return _Marking(module, layers, marks).run(*flat, enable_io_processing=False)
+        args, kwargs = pytree.tree_unflatten(flat, exported.call_spec.in_spec)
+        return pytree.tree_leaves(module(*args, **kwargs))
+
+    example = {name: np.array(as_array(x)) for name, x in given.items() if torch.is_tensor(x) and is_dense(x)}
+    return Loaded(run, _tensors(module, checkpoint), specs, example)
+
+
+def _spec(name: str, value: Any) -> InputSpec:
+    shape = tuple(length if isinstance(length, int) else None for length in value.shape)
+    return InputSpec(name, as_array(torch.empty(0, dtype=value.dtype)).dtype, shape)
+
+
+def _tensors(module: Any, checkpoint: Checkpoint) -> dict[str, Any]:
+    tensors, first = {}, dict[object, Any]()
+    for name in checkpoint.tensors:
+        *parents, key = name.rpartition("/")[2].split(".")
+        owner = reduce(lambda part, child: getattr(part, child, None), parents, module)
+        if isinstance(tensor := getattr(owner, key, None), torch.Tensor) and is_dense(tensor):
+            tensors[name] = first.setdefault(place_of(tensor), tensor)
+            if type(tensors[name]) is type(tensor):
+                setattr(owner, key, tensors[name])
+    return tensors
+
+
+def _layers(graph: Any) -> dict[Any, Label | None]:
+    """The nodes at which a layer begins. A module that calls no other is one layer."""
+    calls = [n for n in graph.nodes if n.op == "call_function" and n.target is not operator.getitem]
+    stacks = {node: [*(node.meta.get("nn_module_stack") or {"": ("", "")}).items()] for node in calls}
+    parents = {path for stack in stacks.values() for _, (path, _) in stack[:-1]}
+    layers: dict[Any, Label | None] = {}
+    previous = None
+    for node, stack in stacks.items():
+        call, (path, kind) = stack[-1]
+        if path and path not in parents:
+            if call != previous:
+                layers[node] = Label(path, str(kind).rpartition(".")[2])
+        else:
+            op = getattr(node.target, "__name__", "call").partition(".")[0]
+            layers[node] = call_in(path, op) if tensors_in(node.meta.get("val")) else None
+        previous = call
+    return layers
+
+
+class _Marking(torch.fx.Interpreter):  # type: ignore[misc]
+    def __init__(self, module: Any, layers: Mapping[Any, Label | None], marks: Marks) -> None:
+        super().__init__(module)
+        self._layers, self._marks, self.extra_traceback = layers, marks, False
+
+    def run_node(self, node: Any) -> Any:
+        if node in self._layers:
+            self._marks.enter(self._layers[node])
+        # The one module that the graph calls checks the inputs' shapes, which an unobserved run has done.
+        return None if node.op == "call_module" and not node.users else super().run_node(node)

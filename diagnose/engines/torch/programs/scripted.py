@@ -1,0 +1,148 @@
+"""A TorchScript file. It runs unoptimised, since the optimiser would fold away the tensors under trial."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from layerlag.diagnose.engines.torch.programs.marking import MarkedScript
+from layerlag.diagnose.engines.torch.programs.program import Loaded, Marks, by_name, place_of
+from layerlag.diagnose.engines.torch.samples import float_dtype
+from layerlag.diagnose.engines.torch.tensors import is_dense
+from layerlag.diagnose.formats.torchscript import CONSTANT_PREFIX, traced_inputs
+from layerlag.diagnose.inputs import Inputs
+from layerlag.diagnose.inputs.sources import sources
+from layerlag.diagnose.model.checkpoint import Checkpoint
+from layerlag.diagnose.model.values import InputSpec
+from layerlag.kernels.errors import LayerlagError
+from layerlag.probes.arrays import as_array
+
+_NUMBERS = {"IntType": np.int64, "FloatType": np.float64, "BoolType": np.bool_}
+
+
+def load_scripted(checkpoint: Checkpoint, inputs: Inputs, trains: bool) -> Loaded:
+    """`forward` declares no dtypes, and its optional arguments are used only where `inputs` has them."""
+    module = torch.jit.load(checkpoint.path, map_location="cpu")
+    if not module._c._has_method("forward"):
+        raise LayerlagError(f"{checkpoint.path} has no forward method. Save a module whose forward calls it.")
+    notes = []
+    if not trains and getattr(module, "training", False):
+        notes.append("It was saved in training mode, and ran after eval().")
+        module.eval()
+    arguments = module.forward.schema.arguments[1:]
+    offered = {a.name: dict(_leaves(a.name, a.type)) for a in arguments}
+    names = [name for leaves in offered.values() for name in leaves]
+    found = sources(by_name(inputs, names), names) if inputs is not None else ()
+    given = {name: value for source in found for name, value in source.values.items()}
+    fed = {a.name for a in arguments if not a.has_default_value() or given.keys() & offered[a.name]}
+    leaves = [leaf for name, held in offered.items() if name in fed for leaf in held.items()]
+    graph = module.forward.inlined_graph
+    tensors = _attributes(module, checkpoint) | _constants(graph, checkpoint)
+    state, marked = _assigned_attributes(module, graph), MarkedScript(module)
+
+    def run(tensors: Mapping[str, Any], marks: Marks | None) -> Any:
+        if torch.jit.is_tracing():
+            raise RuntimeError("it is TorchScript")
+        for owner, key, value in state:
+            owner.setattr(key, value)
+        args = [_value(a.name, a.type, tensors) if a.name in fed else a.default_value for a in arguments]
+        with torch.jit.optimized_execution(False):
+            return marked(args, marks) if marks else module(*args)
+
+    return Loaded(run, tensors, _specs(module, checkpoint, leaves, given), {}, notes, exports=False)
+
+
+def _leaves(name: str, kind: Any) -> Iterator[tuple[str, str]]:
+    if kind.kind() == "OptionalType":
+        yield from _leaves(name, kind.getElementType())
+    elif kind.kind() == "TupleType":
+        for at, element in enumerate(kind.elements()):
+            yield from _leaves(f"{name}.{at}", element)
+    else:
+        yield name, kind.kind()
+
+
+def _value(name: str, kind: Any, tensors: Mapping[str, Any]) -> Any:
+    if kind.kind() == "OptionalType":
+        return _value(name, kind.getElementType(), tensors)
+    if kind.kind() == "TupleType":
+        return tuple(_value(f"{name}.{at}", item, tensors) for at, item in enumerate(kind.elements()))
+    return tensors[name].item() if kind.kind() in _NUMBERS else tensors[name]
+
+
+def _specs(
+    module: Any, checkpoint: Checkpoint, leaves: list[tuple[str, str]], given: Mapping[str, Any]
+) -> list[InputSpec]:
+    """Only a trace records its inputs' types and shapes, and it may well run on other shapes."""
+    if len(traced := traced_inputs(checkpoint.path)) == len(leaves):
+        pairs = zip(leaves, traced, strict=True)
+        return [InputSpec(name, dtype, (None,) * len(shape), shape) for (name, _), (dtype, shape) in pairs]
+    first_layer = next((part for part in module.modules() if [*part.parameters(recurse=False)]), module)
+    specs = []
+    for at, (name, kind) in enumerate(leaves):
+        value = given.get(name, None if at else given.get(""))
+        if kind in _NUMBERS:
+            specs.append(InputSpec(name, np.dtype(_NUMBERS[kind]), ()))
+        elif kind != "TensorType":
+            raise LayerlagError(
+                f"{checkpoint.path} takes {name} as a {kind.removesuffix('Type')}, which --input can't give. "
+                "In Python, call diagnose(torch.jit.load(path), example)."
+            )
+        elif isinstance(value, np.ndarray) and value.dtype.name in ("bool", "int32", "int64"):
+            specs.append(InputSpec(name, np.dtype(value.dtype.name), None))
+        else:
+            is_index = value is None and not at and first_layer.original_name == "Embedding"
+            specs.append(InputSpec(name, np.dtype(np.int64) if is_index else float_dtype(module), None))
+    return specs
+
+
+def _attributes(module: Any, checkpoint: Checkpoint) -> dict[str, Any]:
+    tensors, first = {}, dict[object, Any]()
+    for name in checkpoint.tensors:
+        owner, value = None, module._c
+        for key in name.split("."):
+            owner, value = value, _member(value, key)
+        if isinstance(value, torch.Tensor) and is_dense(value):
+            own = torch.nn.Parameter(value.data) if value.requires_grad else value
+            tensors[name] = first.setdefault(place_of(value), own)
+            if isinstance(owner, torch._C.ScriptModule):
+                owner.setattr(key, tensors[name])
+    return tensors
+
+
+def _member(holder: Any, key: str) -> Any:
+    if isinstance(holder, torch._C.ScriptModule):
+        return holder.getattr(key) if holder.hasattr(key) else None
+    if isinstance(holder, list | tuple | dict):
+        items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+        return next((item for at, item in items if str(at) == key), None)
+    return None
+
+
+def _constants(graph: Any, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Loading forgets their numbers and merges equal ones, so they are known by their values."""
+    loaded = defaultdict(list)
+    for node in graph.findAllNodes("prim::Constant"):
+        if node.hasAttribute("value") and node.kindOf("value") == "t" and is_dense(tensor := node.t("value")):
+            loaded[_identity(as_array(tensor))].append(tensor)
+    tensors, shared = {}, dict[object, Any]()
+    for name, stored in checkpoint.tensors.items():
+        if name.startswith(CONSTANT_PREFIX) and (equal := loaded[key := _identity(stored.load())]):
+            tensors[name] = shared.setdefault(key, torch.nn.Parameter(equal[0].data, requires_grad=False))
+            for tensor in equal[1:]:
+                tensor.data = equal[0].data
+    return tensors
+
+
+def _identity(array: np.ndarray) -> object:
+    return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+
+
+def _assigned_attributes(module: Any, graph: Any) -> list[tuple[Any, str, Any]]:
+    """The state that a call replaces, with its values in the file. Every run starts from those."""
+    keys = {node.s("name") for node in graph.findAllNodes("prim::SetAttr")}
+    owners = [part._c for part in module.modules()]
+    return [(owner, key, owner.getattr(key)) for owner in owners for key in keys if owner.hasattr(key)]
