@@ -64,9 +64,7 @@ def measure_further(case: WorstCase, options: Options, machine: Machine, measure
     _price_padding(case, measured)
     _measure_its_graph(case, options, machine, measured)
     in_torch = advise_module(case, measured.times, options)
-    told = {
-        finding.code for finding in in_torch.findings
-    }  # what its export shows of them is beside the point
+    told = {finding.code for finding in in_torch.findings}  # these replace what its export shows
     measured.findings = [*in_torch.findings, *(item for item in measured.findings if item.code not in told)]
     measured.notes += in_torch.notes
     if explanation := measured.explanation:
