@@ -1,11 +1,9 @@
 """What the analysis worker asks of the process that has the module, and the answer. Imports no torch."""
 
 import re
-import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 from layerlag.diagnose.engines.protocol import Profile
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, is_installed
@@ -31,12 +29,8 @@ class Brief:
     feeds: Feeds
     seconds: float  # of one run
     spatial_share: float  # of that, in the operators that have a kernel for channels_last
-    rivals: Mapping[str, str]  # the engines to try its graph in, each with the command that exports it
+    rivals: Sequence[str]  # the engines to try its graph in
     thorough: bool
-
-    @property
-    def captured(self) -> Path:
-        return self.source.captured
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,7 @@ def advise_module(case: WorstCase, times: Mapping[str, ModelTime], options: Opti
         feeds=case.sample.feeds,
         seconds=own.seconds,
         spatial_share=_spatial_share(case.survey, own.profile),
-        rivals={name: _export_command(source, name) for name in _rivals(own, times, options)},
+        rivals=_rivals(own, times, options),
         thorough=options.thorough,
     )
     return call_in_caller(partial(_in_caller, brief))
@@ -82,17 +76,3 @@ def _spatial_share(ran: Survey, profile: Profile | None) -> float:
     layers = {r.step.layer for r in ran.readings if len(r.shape) > 3 and _SPATIAL.search(r.step.op_type)}
     seconds = profile.seconds if profile else {}
     return sum(seconds.get(layer, 0.0) for layer in layers) / (sum(seconds.values()) or 1.0)
-
-
-def _export_command(source: ModuleSource, engine: str) -> str:
-    """`optimize` takes a model and its inputs as `clean` does."""
-    is_default = engine == DEFAULT_ENGINE
-    if not source.cure.startswith("layerlag clean "):
-        deploy = "" if is_default else f", deploy={engine!r}"
-        return f"layerlag.diagnose.optimize(module, 'model.onnx', inputs{deploy})"
-    words = shlex.split(source.cure)[2:]
-    own = {at + step for at, word in enumerate(words) if word in ("-o", "--deploy") for step in (0, 1)}
-    kept = [word for at, word in enumerate(words) if at not in own]
-    return shlex.join(
-        ["layerlag", "optimize", *kept, "-o", "model.onnx", *["--deploy", engine] * (not is_default)]
-    )

@@ -12,8 +12,8 @@ import psutil
 
 from layerlag.diagnose.advice.modules.brief import Brief, ModuleAdvice
 from layerlag.diagnose.advice.modules.changes import Change, changes_for
-from layerlag.diagnose.advice.modules.rivals import LEAST_ENGINE_GAIN, rival_idea, rival_trial
-from layerlag.diagnose.advice.modules.trials import Idea, Loaded, Terms, finding, trial
+from layerlag.diagnose.advice.modules.rivals import LEAST_ENGINE_GAIN, export_command, rival_idea, rival_trial
+from layerlag.diagnose.advice.modules.trials import TOLERANCE, Idea, Loaded, Terms, finding, trial
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.protocol import CannotRun, Instance
 from layerlag.diagnose.engines.torch.instance import ModuleInstance
@@ -33,14 +33,14 @@ class _Limits(NamedTuple):
 
 
 _QUICK, _THOROUGH = _Limits(0.5, 5.0, 1 << 30, (0.05, 1.0)), _Limits(60.0, 600.0, np.inf, (1.0, 10.0))
-# Other kernels sum in another order. A half-precision original is itself some roundings from the truth.
-_TOLERANCE, _HALF_TOLERANCES = 1e-4, {"float16": 2e-2, "bfloat16": 1e-1}
+# A half-precision original is itself some roundings from the truth.
+_HALF_TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}
 # A layer is named if it has this share of the time that was saved.
 _NAMED_SHARE = 0.02
 
 
 def try_ideas(brief: Brief) -> ModuleAdvice:
-    live, advice = LIVE[brief.captured], ModuleAdvice()
+    live, advice = LIVE[brief.source.captured], ModuleAdvice()
     limits = _THOROUGH if brief.thorough else _QUICK
     weights = list(live.module.parameters())
     terms = Terms([brief.feeds], _tolerance([*weights, *brief.feeds.values()]), *limits.trial_seconds)
@@ -69,7 +69,8 @@ def try_ideas(brief: Brief) -> ModuleAdvice:
             causes += attempt(change, partial(changed, change))
         # A trace holds only the path and the numbers of its own input, so another must agree too.
         strict = replace(terms, inputs=[brief.feeds, _another(brief.feeds)])
-        for engine, command in brief.rivals.items():
+        for engine in brief.rivals:
+            command = export_command(brief.source.cure, engine, terms.tolerance)
             idea = rival_idea(engine, command, sum(item.nbytes for item in weights))
             engines += attempt(idea, partial(rival_trial, idea, original, strict, brief, engine))
     return replace(advice, findings=_ranked(causes, engines))
@@ -126,7 +127,7 @@ def _another(feeds: Feeds) -> Feeds:
 
 def _tolerance(tensors: list[Any]) -> float:
     types = {str(item.dtype).removeprefix("torch.") for item in tensors}
-    return max((_HALF_TOLERANCES.get(name, _TOLERANCE) for name in types), default=_TOLERANCE)
+    return max((_HALF_TOLERANCES.get(name, TOLERANCE) for name in types), default=TOLERANCE)
 
 
 def _gain(found: Finding) -> float:

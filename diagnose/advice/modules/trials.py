@@ -13,6 +13,8 @@ from layerlag.diagnose.report.base import Finding, Kind
 from layerlag.diagnose.report.explanation import Experiment
 from layerlag.probes.timing import LEAST_GAIN, time_until_decided
 
+# Other kernels sum in another order.
+TOLERANCE = 1e-4
 # A run shorter than this is repeated, since the other side has just emptied the caches.
 _SHORT_SECONDS = 2e-3
 

@@ -28,19 +28,13 @@ class Variant(ModuleInstance):
             name: eval(f"lambda tensor: tensor.{call}", {"torch": torch})
             for name, call in conversions.items()
         }
-        super().__init__(replace(live, module=module), _StateSnapshot(module, live.arguments), {})
+        # Its parameters are its own, or else the borrowed module's snapshot has them.
+        snapshot = Snapshot(module, live.arguments, frozen=True)
+        super().__init__(replace(live, module=module), snapshot, {})
 
     def _run(self, tensors: Mapping[str, Any], observer: Observer | None = None) -> Any:
         converted = {name: convert(tensors[name]) for name, convert in self._conversions.items()}
         return super()._run({**tensors, **converted}, observer)
-
-
-class _StateSnapshot(Snapshot):
-    """The parameters are the copy's own, or else the borrowed module's snapshot has them."""
-
-    def _remember(self, value: Any) -> None:
-        if not isinstance(value, torch.nn.Parameter):
-            super()._remember(value)
 
 
 def _twin(module: Any) -> Any:
