@@ -25,7 +25,7 @@ def headline(report: Diagnosis) -> str:
     if not report.reaches("suspect"):
         gains = [gain for finding in agenda(report) if (gain := gain_in(report, finding))]
         if gains:
-            parts.append(f"The best change below gains {gains[0].words}.")
+            parts.append(f"The best change below gains {max(gains, key=lambda gain: gain.ratio).words}.")
         elif report.breakdown and report.breakdown.at_limit:
             parts.append(report.breakdown.conclusion)
     return " ".join(parts)

@@ -58,7 +58,7 @@ def ranked(findings: Iterable[Finding], gain_of: Callable[[Finding], Gain | None
 
     def rank(finding: Finding) -> tuple[int, float]:
         if gain := gain_of(finding):
-            return 1, -gain.ratio
-        return 0 if finding.severity in ("problem", "suspect") else 2, -SEVERITIES.index(finding.severity)
+            return 1 + finding.is_fallback, -gain.ratio
+        return 0 if finding.severity in ("problem", "suspect") else 3, -SEVERITIES.index(finding.severity)
 
     return sorted(findings, key=rank)

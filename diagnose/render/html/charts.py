@@ -71,8 +71,10 @@ def engine_bars(report: Diagnosis) -> list[EngineBar]:
         for row in report.deployments
     ]
     deployed = {row.engine for row in report.deployments}
-    timed = {report.summary.engine: report.summary.seconds, **report.summary.engine_seconds}
-    return bars + [EngineBar(name, time or 0, 0) for name, time in timed.items() if name not in deployed]
+    timed = report.summary.engine_seconds
+    return bars + [
+        EngineBar(f"{name}, only timed", time, 0) for name, time in timed.items() if name not in deployed
+    ]
 
 
 def replay_headings(timed: bool, compared: bool) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from layerlag.diagnose.base.wording import named, sentences
+from layerlag.diagnose.base.wording import sentences
 from layerlag.diagnose.render.gains import Gain, measured_gain, ranked
 from layerlag.diagnose.render.outline.blocks import Action, Block, Code, Notes, Prose
 from layerlag.diagnose.report.base import Finding
@@ -41,9 +41,10 @@ class Agenda:
             yield Action(number, headline, steps, gain.words if gain else None)
 
     def notes(self, assumptions: Sequence[str] = ()) -> Notes:
-        rows = [(finding.severity, self._remark(finding)) for finding in self._rest]
-        doubts = [row for row in rows if row[0] in ("problem", "suspect")]
-        seen = [row for row in rows if row[0] in ("advice", "note")]
+        doubts, seen = (
+            [(f.severity, self._remark(f)) for f in self._rest if _is_doubt(f) == wanted]
+            for wanted in (True, False)
+        )
         return Notes([*doubts, *(("note", note) for note in assumptions)], seen)
 
     def _remark(self, finding: Finding) -> str:
@@ -53,14 +54,20 @@ class Agenda:
         return f"For {gain.words}: {_stopped(finding.headline)}" if gain else _stopped(finding.headline)
 
 
+def _is_doubt(finding: Finding) -> bool:
+    return finding.severity in ("problem", "suspect") or finding.code == "busy-machine"
+
+
 def headline_of(finding: Finding) -> str:
     """Only advice is cut short, since the rest bears on the verdict."""
     if finding.severity != "advice":
         return finding.message
     if not finding.headline:
         return sentences(finding.message)[0]
-    unnamed = finding.layers and finding.layers[0] not in finding.headline
-    return _stopped(finding.headline.rstrip(".") + (f" ({named(finding.layers)})" if unnamed else ""))
+    if not finding.layers or finding.layers[0] in finding.headline:
+        return _stopped(finding.headline)
+    more = f" and {len(finding.layers) - 1:,} more" if finding.layers[1:] else ""
+    return f"{finding.headline.rstrip('.')} (layer {finding.layers[0]}{more})."
 
 
 def _stopped(sentence: str) -> str:

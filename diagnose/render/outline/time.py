@@ -15,7 +15,7 @@ _MOST_LAYERS = 3
 
 def facts(report: Diagnosis) -> Iterator[tuple[str, str]]:
     if breakdown := report.breakdown:
-        if breakdown.conclusion not in headline(report):
+        if not report.reaches("advice") and breakdown.conclusion not in headline(report):
             yield "speed", breakdown.conclusion
         if breakdown.padding:
             yield "padding", padding(breakdown.padding)
@@ -62,7 +62,7 @@ def _laggards(breakdown: Breakdown) -> Table:
         (item.layer, item.op, duration(item.seconds), item.bound, percent(item.efficiency))
         for item in breakdown.laggards
     ]
-    headings = "furthest from its bound", "op", f">{breakdown.basis}", "bound", ">reaches"
+    headings = "furthest from its bound", "op", f">{breakdown.basis}", "bound", ">efficiency"
     return Table(headings, rows, _MOST_LAYERS, spare=("op", "bound"))
 
 
@@ -77,7 +77,7 @@ def _roofline(explanation: Explanation) -> Table:
         )
         for point in sorted(explanation.roofline, key=lambda point: -point.seconds)
     ]
-    return Table(("layer", ">measured", ">MFLOP", ">MB", ">GFLOP/s", "bound", ">reaches"), rows)
+    return Table(("layer", ">measured", ">MFLOP", ">MB", ">GFLOP/s", "bound", ">efficiency"), rows)
 
 
 def _experiments(explanation: Explanation) -> Table:

@@ -51,6 +51,13 @@ def test_three_actions_are_ranked_by_gain_and_a_projection_says_so():
     assert re.findall(r'class="tag (\w+)">gain', render_page(report)) == ["measured", "projected", "measured"]
 
 
+def test_another_engine_comes_after_the_causes():
+    report = healthy(replace(advice(3), code="faster-engine"), advice(2))
+    assert actions(report) == ["Flaw 2.", "Flaw 3."] and "best change below gains a measured 3.00×" in shown(
+        report
+    )
+
+
 def test_cleaning_is_not_credited_with_the_stalls_that_it_leaves():
     report = stalled(5.0)
     weight = replace(report.causes[0], share=0.75)

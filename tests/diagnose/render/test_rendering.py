@@ -107,7 +107,7 @@ def test_engines_side_by_side_include_those_that_were_only_timed():
     report = replace(report, summary=replace(report.summary, engine_seconds={"mxnet": 0.5, "openvino": 9}))
     bars = {bar.name: (bar.measured, bar.projected) for bar in charts.engine_bars(report)}
     stalls = pytest.approx(123_456 * report.target.ns_per_op / 1e9)
-    assert bars == {"onnxruntime": (0.01, stalls), "openvino": (0.01, stalls), "mxnet": (0.5, 0)}
+    assert bars == {"onnxruntime": (0.01, stalls), "openvino": (0.01, stalls), "mxnet, only timed": (0.5, 0)}
 
 
 @pytest.mark.parametrize("kind", CROWDED)
