@@ -6,8 +6,6 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from os.path import commonprefix
 
-from layerlag.diagnose.base.wording import sentences
-
 _ELLIPSIS = "…"
 _SHORTEST_NAME = 24
 
@@ -64,14 +62,11 @@ def filled(words: Iterable[str], width: int, later_width: int | None = None) -> 
 
 def one_line(words: Sequence[str], width: int) -> str:
     """As many sentences as fit. Of a longer first one, the clauses or the words that do."""
-    if columns(whole := " ".join(words)) <= width:
-        return whole
-    ends = accumulate(sentences(whole), lambda before, sentence: f"{before} {sentence}")
-    if fitting := [text for text in ends if columns(text) <= width]:
-        return fitting[-1]
     brief = [shortened(word, min(_SHORTEST_NAME, width - 1)) for word in words]
-    if columns(first := sentences(" ".join(brief))[0]) <= width:
-        return first
+    ends = [index + 1 for index, word in enumerate(words[:-1]) if word.endswith(".")] + [len(words)]
+    for choice in (*(words[:end] for end in reversed(ends)), brief[: ends[0]]):
+        if columns(line := " ".join(choice)) <= width:
+            return line
     line = filled(brief, width - 1)[0]
     clause = re.match(r"(.*)(?:[,;:]( |$)| \()", line)
     return (clause[1] if clause and columns(clause[1]) > width // 2 else line) + _ELLIPSIS
