@@ -41,7 +41,7 @@ class _Writer:
     def __init__(self, names: Sequence[str]) -> None:
         self._word = re.compile(f"(?:{'|'.join([*names, _OUR_COMMAND, '[^ ]'])})+")
 
-    def parts(self, block: Block) -> Iterator[str]:
+    def parts(self, block: Block | Code) -> Iterator[str]:
         match block:
             case Prose(text, tone) if text.strip():
                 # A figure and a stop would open a list.

@@ -68,7 +68,7 @@ class Names(NamedTuple):
     names: Iterable[str | None]
 
 
-Block = Prose | Code | Action | Facts | Notes | Table | Names
+Block = Prose | Action | Facts | Notes | Table | Names
 
 
 def spaced_names(blocks: Iterable[Block]) -> list[str]:

@@ -30,7 +30,7 @@ def outline(report: Scan, everything: bool) -> Iterator[Block]:
     onsets = [finding for finding in report.findings if finding.code == "decay-began"]
     for onset in onsets if everything else onsets[:_TRENDS]:
         yield Prose(f"{onset.message} {onset.fix or ''}")
-    yield from _next_steps(report, suspect if everything else suspect[:1])
+    yield from _next_steps(report, suspect, everything)
     yield Table(("not read", "what it is"), [(f.path, f.reason) for f in report.skipped], _ROWS, "file")
     if everything or (len(alone) == 1 and not trends):
         yield from (_tensors(file, everything) for file in (report.files if everything else alone))
@@ -58,13 +58,13 @@ def _about(file: FileScan, findings: Sequence[Finding]) -> Iterator[Finding]:
     return (finding for finding in findings if finding.message.startswith(f"{file.path} "))
 
 
-def _next_steps(report: Scan, files: Sequence[FileScan]) -> Iterator[Action]:
+def _next_steps(report: Scan, files: Sequence[FileScan], everything: bool) -> Iterator[Action]:
     """The tables say all else that the findings about suspects do."""
     fixes = [finding for finding in report.findings if finding.severity == "suspect" and finding.fix]
-    for number, file in enumerate(files, 1):
+    for number, file in enumerate(files if everything else files[:1], 1):
         for finding in islice(_about(file, fixes), 1):
-            name = Path(file.path).name if report.files[1:] else "It"
-            headline = f"{name} stores values that may be slow."
+            name = "The worst file" if files[1:] else Path(file.path).name if report.files[1:] else "It"
+            headline = f"{file.path if everything else name} stores values that may be slow."
             yield Action(number, headline, list(steps_of(finding.fix or "")))
 
 

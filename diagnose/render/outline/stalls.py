@@ -55,7 +55,7 @@ def causes(report: Diagnosis, everything: bool) -> Table:
     ops = {layer.name: layer.op for layer in report.layers}
     rows = [
         (
-            cause.tensor if cause.kind == "weight" else f"{cause.tensor} ({cause.kind})",
+            cause.tensor if cause.kind in ("weight", cause.tensor) else f"{cause.tensor} ({cause.kind})",
             percent(cause.share),
             str(len(cause.channels) or ""),
             _path(cause, ops),

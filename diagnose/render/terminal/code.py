@@ -9,11 +9,13 @@ from layerlag.diagnose.render.terminal.fitting import columns, filled
 _WORD = r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|\S)+"""
 # A flag stays with its value, and a comment with the word before it.
 _UNBROKEN = re.compile(rf"(?:(--?[a-z][\w-]* )(?!-))?({_WORD}(?: +#.*)?)")
+_LONG_COMMENT = re.compile(r"^# .*(?:\n# .*)+", re.MULTILINE)
 _HANG = "  "
 
 
 def code_lines(code: str, width: int, margin: int) -> Iterator[str]:
     """No word is ever cut. One that is too long for the margin starts further left, and may overflow."""
+    code = _LONG_COMMENT.sub(lambda comment: comment[0].replace("\n#", ""), code)
     for line in map(printable, code.split("\n")):
         text = line.strip()
         indent = " " * (margin + len(line) - len(line.lstrip()))

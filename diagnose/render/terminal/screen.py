@@ -86,8 +86,6 @@ class _Screen:
         match block:
             case Prose(text, tone):
                 yield from self._wrapped(text, tone)
-            case Code(text):
-                yield from map(Line, code_lines(text, self._width, 2))
             case Action(number, headline, _, gain) if number > (self._room.actions or number):
                 self._abridged = True
                 yield from self._remark(
@@ -115,7 +113,8 @@ class _Screen:
         yield from self._wrapped(headline, "plain", number)
         for step in steps:
             if isinstance(step, Code):
-                yield from (Line(line, "heading") for line in code_lines(step.text, self._width, len(number)))
+                margin = len(number) + 2 * ("\n" in step.text)
+                yield from (Line(line, "heading") for line in code_lines(step.text, self._width, margin))
             else:
                 yield from self._wrapped(step.text, step.tone, " " * len(number))
 

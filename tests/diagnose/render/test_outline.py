@@ -77,7 +77,7 @@ def test_a_doubt_comes_before_any_gain():
     doubt = finding(UNSETTLED, "suspect", kind="subnormal", fix="Flush:\nimport x\nx.flush()")
     report = healthy(advice(3), advice(4), advice(5), doubt)
     assert actions(report) == [doubt.message, "Flaw 5.", "Flaw 4."]
-    assert "   Flush:\n   import x\n   x.flush()\n" in shown(report)
+    assert "   Flush:\n     import x\n     x.flush()\n" in shown(report)
 
 
 def test_a_regression_opens_every_form():
