@@ -17,6 +17,7 @@ from layerlag.diagnose.commands.opened import Opened, running_on, trains
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.formats.hub.fetching import fetched, is_hub_name
 from layerlag.diagnose.formats.hub.layout import ModelFolder, folder_around, model_folder
+from layerlag.diagnose.formats.locating import locate
 from layerlag.diagnose.formats.source import file_source
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.trap.tally import obstacle
@@ -50,7 +51,18 @@ def opening(
     if factory is not None:
         _check_needs_no_folder(name, options)
         return _built(path, factory, options, _training(options))
+    if options.trust and not (folder or graph) and _is_program(path):
+        _check_needs_no_folder(name, options)
+        training = _training(options)
+        from layerlag.diagnose.commands.program_files import trusted_program
+
+        return trusted_program(path, options, training)
     return nullcontext(_stored(path, graph, name, folder, options))
+
+
+def _is_program(path: Path) -> bool:
+    weights = locate(path).weights
+    return weights is not None and weights.format.is_program
 
 
 def _prefers_onnx(options: Options) -> bool:

@@ -34,11 +34,21 @@ CASES = {
         "transformer.h.2.mlp.c_fc.weight",
         1,
     ),
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", TEXT, "encoder.layer.3.intermediate.dense.weight", 0),
+    "minilm": (
+        "sentence-transformers/all-MiniLM-L6-v2",
+        TEXT,
+        "encoder.layer.3.intermediate.dense.weight",
+        0,
+    ),
     "minilm-onnx": ("Xenova/all-MiniLM-L6-v2", TEXT, (384, 1536), 1),
     "resnet18": ("timm/resnet18.a1_in1k", ["--input", "photo.png"], "layer2.0.conv2.weight", 0),
     "whisper": ("openai/whisper-tiny", ["--input", "voice.wav"], "model.encoder.layers.1.fc1.weight", 0),
-    "t5": ("google-t5/t5-small", [*TEXT, "--generate", "4"], "decoder.block.1.layer.2.DenseReluDense.wi.weight", 0),
+    "t5": (
+        "google-t5/t5-small",
+        [*TEXT, "--generate", "4"],
+        "decoder.block.1.layer.2.DenseReluDense.wi.weight",
+        0,
+    ),
     "dinov2": (
         "facebook/dinov2-small",
         ["--input", "photo.png"],
@@ -51,7 +61,12 @@ CASES = {
         "wav2vec2.encoder.layers.5.feed_forward.intermediate_dense.weight",
         0,
     ),
-    "classifier": ("cross-encoder/ms-marco-MiniLM-L6-v2", TEXT, "bert.encoder.layer.0.output.dense.weight", 0),
+    "classifier": (
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        TEXT,
+        "bert.encoder.layer.0.output.dense.weight",
+        0,
+    ),
 }
 
 
@@ -109,7 +124,9 @@ def write_inputs(photo):
     random, times = np.random.default_rng(0), np.arange(2 * 44100) / 44100
     voice = sum(np.sin(2 * np.pi * 120 * n * times) / n for n in range(1, 12)) * np.sin(9 * times) ** 2 / 8
     soundfile.write("voice.wav", voice[:, None] + random.normal(0, 0.01, (times.size, 2)), 44100)
-    picture = Image.open(photo) if photo else Image.fromarray(random.integers(0, 256, (300, 400, 3), np.uint8))
+    picture = (
+        Image.open(photo) if photo else Image.fromarray(random.integers(0, 256, (300, 400, 3), np.uint8))
+    )
     picture.save("photo.png")
 
 

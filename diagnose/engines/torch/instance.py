@@ -40,16 +40,20 @@ class ModuleInstance(Instance):
     def __init__(self, live: LiveModule, snapshot: Snapshot, stored: Mapping[str, Any]) -> None:
         self._live, self._snapshot, self._stored = live, snapshot, stored
         self._seconds: defaultdict[str, list[float]] = defaultdict(list)
+        self._feeds: Feeds | None = None  # of the last run
+        self._ready: dict[str, Any] | None = None  # their tensors, for the next
 
     def reset(self) -> None:
         self._live.ready(self._snapshot)
+        if self._feeds is not None:  # copying the inputs is no part of the model's time
+            self._ready = self._tensors(self._feeds)
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
-        return tensors_in(self._run(self._tensors(feeds)))
+        return tensors_in(self._run(self._fresh(feeds)))
 
     def observe(self, feeds: Feeds) -> None:
         self.reset()
-        self._run(self._tensors(feeds), clock := LayerClock())
+        self._run(self._fresh(feeds), clock := LayerClock())
         for layer, seconds in clock.seconds.items():
             self._seconds[layer].append(seconds)
 
@@ -62,6 +66,12 @@ class ModuleInstance(Instance):
         with Recorder(self._stored, tensors, allowance) as recorder:
             self._run(tensors, recorder)
         return recorder.operations()
+
+    def _fresh(self, feeds: Feeds) -> dict[str, Any]:
+        """Each run has its own, since it may write to them."""
+        ready = self._ready if feeds is self._feeds else None
+        self._feeds, self._ready = feeds, None
+        return ready or self._tensors(feeds)
 
     def _tensors(self, feeds: Feeds) -> dict[str, Any]:
         return self._live.arguments.tensors(feeds, bool(self._live.training))

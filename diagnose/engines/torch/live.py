@@ -13,7 +13,7 @@ from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.torch.calling import Arguments
 from layerlag.diagnose.engines.torch.holdings import Snapshot, held
 from layerlag.diagnose.engines.torch.layers import Observer, observing_layers
-from layerlag.diagnose.engines.torch.source import Trace
+from layerlag.diagnose.engines.torch.source import OpenAxes, Trace
 from layerlag.diagnose.engines.torch.state import borrowing
 from layerlag.diagnose.engines.torch.tensors import is_dense, stored_tensors
 from layerlag.diagnose.engines.torch.tracing import trace
@@ -73,10 +73,12 @@ class LiveModule:
                 named.setdefault(id(tensor), (self.known_as(name), tensor))
         return dict(named.values())
 
-    def trace(self, shapes: Mapping[str, Shape]) -> Trace:
+    def trace(self, shapes: Mapping[str, Shape], open_axes: OpenAxes | None = None) -> Trace:
         wanted = {name: tuple(shape) for name, shape in shapes.items()}
         for index, sample in reversed([*enumerate(self.samples)]):
             if {name: value.shape for name, value in sample.feeds.items()} == wanted:
+                if open_axes is not None:
+                    return self._trace(sample, self.folder / "open.onnx", open_axes)
                 if index not in self._traces:
                     self._traces[index] = self._trace(sample, self.folder / f"{index}.onnx")
                 return self._traces[index]
@@ -86,7 +88,7 @@ class LiveModule:
         with observing_layers(self.module, observer) if observer else nullcontext():
             return self.arguments(self.module, tensors)
 
-    def _trace(self, sample: Sample, path: Path) -> Trace:
+    def _trace(self, sample: Sample, path: Path, open_axes: OpenAxes | None = None) -> Trace:
         if not self.arguments.is_one_call:
             raise _no_graph("generation is a loop", "Leave out --generate")
         announce(f"Tracing {self.name}")
@@ -97,7 +99,7 @@ class LiveModule:
                 raise _no_graph(f"{key} is in bfloat16", "Call module.float() first: it keeps every value")
         try:
             with borrowing(self.module, self.arguments):
-                made = trace(self.module, self.arguments, sample.feeds, path)
+                made = trace(self.module, self.arguments, sample.feeds, path, open_axes)
         except Exception as error:
             raise _no_graph(summarise(error), "Give a submodule without that operation") from None
         return replace(made, weights={value: self.known_as(name) for value, name in made.weights.items()})

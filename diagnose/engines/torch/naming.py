@@ -29,14 +29,22 @@ def label_nodes(nodes: Sequence[onnx.NodeProto], labels: Mapping[int, Label]) ->
     return [following := label or following for label in reversed(found)][::-1]
 
 
-def name_values(graph: onnx.GraphProto, labels: Sequence[Label]) -> None:
-    """Call each value after its layer, since a report may show it. The layer's last is `layer.output`."""
+def name_values(graph: onnx.GraphProto, labels: Sequence[Label], results: Sequence[str] = ()) -> None:
+    """Call each value after its layer, since a report may show it. The layer's last is `layer.output`.
+
+    The graph's outputs take the names in `results` instead, where those are free.
+    """
     seen: Counter[str] = Counter()
     names = {}
     for node, (layer, *_) in zip(reversed(graph.node), reversed(labels), strict=True):
         for value in filter(None, node.output):
             names[value] = f"{layer}.output{seen[layer] or ''}"
             seen[layer] += 1
+    taken = {value.name for value in graph.input}
+    for value, name in zip(graph.output, results, strict=False):
+        if value.name in names and name not in taken:
+            names[value.name] = name
+            taken.add(name)
     _rename(graph, names)
 
 

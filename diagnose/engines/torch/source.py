@@ -15,6 +15,8 @@ from layerlag.diagnose.model.graph import Constant, Graph, Node
 from layerlag.diagnose.model.network import Model, Network
 from layerlag.diagnose.model.values import InputSpec, Shape, Skipped
 
+OpenAxes = Mapping[str, Sequence[int]]
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -38,6 +40,8 @@ class ModuleSource:
     notes: Sequence[str] = ()
     cure: str = "layerlag.diagnose.clean(module, inputs)"
     exports: bool = True  # whether cleaning may count on a graph of it
+    # For an export that will be deployed: each input's axes whose length its graph must not assume.
+    open_axes: OpenAxes | None = None
     engine = "torch"
     is_live = True
 
@@ -57,16 +61,16 @@ class ModuleSource:
         return self.cure
 
     def _lower(self, checkpoint: Checkpoint, shapes: Mapping[str, Shape]) -> Graph:
-        return _graph(_traced(self.captured, shapes), checkpoint)
+        return _graph(_traced(self.captured, shapes, self.open_axes), checkpoint)
 
 
-def _traced(captured: Path, shapes: Mapping[str, Shape]) -> Trace:
+def _traced(captured: Path, shapes: Mapping[str, Shape], open_axes: OpenAxes | None) -> Trace:
     """Only when a graph is asked for, since a count needs none and not every module has one."""
     if current_worker():
-        return call_in_caller(partial(_traced, captured, shapes))
+        return call_in_caller(partial(_traced, captured, shapes, open_axes))
     from layerlag.diagnose.engines.torch.live import LIVE
 
-    return LIVE[captured].trace(shapes)
+    return LIVE[captured].trace(shapes, open_axes)
 
 
 def _graph(trace: Trace, checkpoint: Checkpoint) -> Graph:

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from layerlag.diagnose.engines.torch.calling import Arguments, tensors_of
 from layerlag.diagnose.engines.torch.layers import FunctionCalls, Label, observing_layers
 from layerlag.diagnose.engines.torch.naming import label_nodes, lost_layers, name_values, scope_name
-from layerlag.diagnose.engines.torch.source import Trace
+from layerlag.diagnose.engines.torch.source import OpenAxes, Trace
 from layerlag.diagnose.engines.torch.substitutes import SUBSTITUTES
 from layerlag.diagnose.engines.torch.tensors import plain_tensors, stored_tensors, tensors_in
 from layerlag.diagnose.model.values import Feeds, InputSpec
@@ -22,16 +22,16 @@ _OPSET = 17
 _WEIGHT_PREFIX = "module."
 
 
-def trace(module: Any, call: Arguments, feeds: Feeds, path: Path) -> Trace:
+def trace(module: Any, call: Arguments, feeds: Feeds, path: Path, open_axes: OpenAxes | None = None) -> Trace:
     """Call it while `borrowing` the module. Writes the graph, without weights, to `path`."""
     scopes = _LayerScopes()
     stored = stored_tensors(module)
     aliases = _name_every_tensor(module)
-    model = _export(_Flat(module, call, list(feeds), scopes), feeds)
+    model = _export(flat := _Flat(module, call, list(feeds), scopes), feeds, open_axes or {})
     if not any(value.name in feeds for value in model.graph.input):
         raise RuntimeError("no input reaches its outputs through torch's own operations")
     labels = label_nodes(model.graph.node, scopes.labels)
-    name_values(model.graph, labels)
+    name_values(model.graph, labels, () if open_axes is None else flat.results)
     onnx.save(model, path)
     first_names = {id(tensor): name for name, tensor in stored.items()}
     weights = {
@@ -75,14 +75,23 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         with FunctionCalls(_substituting), observing_layers(self.module, self._scopes):
             result = self._call(self.module, dict(zip(self._names, tensors, strict=True)))
+        self.results = _result_names(result, "output")
         return tuple(tensors_in(result))
+
+
+def _result_names(result: Any, name: str) -> list[str]:
+    """The keys of a mapping, as `logits`, or else `name`, with a number where there are several."""
+    if isinstance(result, Mapping):
+        return [each for key, item in result.items() for each in _result_names(item, str(key))]
+    count = len(list(tensors_in(result)))
+    return [f"{name}_{index}" if count > 1 else name for index in range(count)]
 
 
 def _substituting(function: Any, args: Any, kwargs: Any) -> Any:
     return SUBSTITUTES.get(function, function)(*args, **kwargs)
 
 
-def _export(flat: _Flat, feeds: Feeds) -> onnx.ModelProto:
+def _export(flat: _Flat, feeds: Feeds, open_axes: OpenAxes) -> onnx.ModelProto:
     file = io.BytesIO()
     with warnings.catch_warnings(), _plain_exporter():
         warnings.simplefilter("ignore")
@@ -92,6 +101,7 @@ def _export(flat: _Flat, feeds: Feeds) -> onnx.ModelProto:
             tuple(tensors_of(feeds).values()),
             file,
             input_names=list(feeds),
+            dynamic_axes={name: list(axes) for name, axes in open_axes.items()},
             opset_version=_OPSET,
             dynamo=False,
             export_params=False,

@@ -35,7 +35,8 @@ def fetched(name: str, onnx: bool = False) -> Path:
     announce(f"Fetching {repo}")
     try:
         if hub.is_offline_mode():
-            return Path(hub.snapshot_download(repo, revision=revision, local_files_only=True), file or "")
+            cached = Path(hub.hf_hub_download(repo, file or "config.json", revision=revision))
+            return cached if file else cached.parent
         wanted = needed(name, hub.list_repo_files(repo, revision=revision), file, onnx)
         with hub.utils.disable_progress_bars():
             snapshot = hub.snapshot_download(
@@ -45,6 +46,8 @@ def fetched(name: str, onnx: bool = False) -> Path:
         raise
     except Exception as error:  # its own, and those of whichever HTTP client it uses
         cause = str(error).strip().partition("\n")[0].rstrip(".")
+        if hub.is_offline_mode():
+            raise LayerlagError(f"{name} is not in the cache. Unset HF_HUB_OFFLINE to fetch it.") from None
         raise LayerlagError(
             f"{name} could not be fetched: {cause}. Check the name, the network and `hf auth login`. "
             "For a copy that is already in the cache, set HF_HUB_OFFLINE=1."

@@ -31,6 +31,7 @@ class Cleaned:
     withheld: list[Withheld]
     engine: str  # that the counts and the proof are from
     bounded: bool = True  # whether a graph gave an estimate of the change on other inputs
+    clean_seconds: float = 0.0  # the model's time on the target with no stall, projected
 
 
 def can_clean(tensor: Tensor) -> bool:

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -57,6 +58,7 @@ def clean_into(
     _check_provable(before, options)
     ops = _ruled(before, options).case.survey.subnormal_ops
     checkpoint = subject.model.checkpoint
+    seconds = before.survey.clean_seconds(options.target)
     samples = [*before.samples.samples, *generated_inputs(before.sample)]
     samples += other_tokens(before.sample) if by_runs else []
     vetting = RunVetting(before, tolerance, samples) if by_runs else Vetting(before, tolerance)
@@ -83,9 +85,8 @@ def clean_into(
             write_cleaned(subject.model, wanted, trial := Path(folder, out.name))
             harm = compare_models(subject, subject.with_source(source.with_weights(trial)), samples)
         if harm.max_output_change > tolerance:
-            return Cleaned(
-                files, changes_made(checkpoint, wanted), ops, ops, [], [], harm, [], subject.engine
-            )
+            changes = changes_made(checkpoint, wanted)
+            return Cleaned(files, changes, ops, ops, [], [], harm, [], subject.engine, clean_seconds=seconds)
     changes, withheld = changes_made(checkpoint, thresholds), vetting.withheld(thresholds)
     remaining, causes = left.case.survey, left.causes()
     cure = (
@@ -118,12 +119,21 @@ def clean_into(
         withheld=withheld,
         engine=subject.engine,
         bounded=not by_runs,
+        clean_seconds=seconds,
     )
 
 
 def _goes_by_runs(source: Source, options: Options) -> bool:
-    in_its_engine = options.deployed[:1] in ([], [source.engine])
-    return isinstance(source, ModuleSource) and not source.exports and in_its_engine and can_trap()
+    """A module's graph gives the stronger proof, where it has one."""
+    if not (
+        isinstance(source, ModuleSource) and options.deployed[:1] in ([], [source.engine]) and can_trap()
+    ):
+        return False
+    if source.exports and (network := source.open().network):
+        with suppress(LayerlagError):
+            network.lower({name: value.shape for name, value in options.inputs.samples[0].feeds.items()})
+            return False
+    return True
 
 
 def _ruled(case: WorstCase, options: Options) -> Ruling:
