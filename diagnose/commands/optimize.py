@@ -47,7 +47,12 @@ def optimize_model(
 ) -> Optimization:
     check_magnitude("--tolerance", tolerance or 0)
     engine = _engine(asked.options)
-    with opening(model, asked.graph, asked.module, asked.options) as opened:
+    with opening(model, asked.graph, asked.module, replace(asked.options, deploy=engine)) as opened:
+        if opened.source.is_live and asked.options.generate:
+            raise LayerlagError(
+                f"--generate: the export of {opened.source.name} is one call, with no cache. "
+                "Leave --generate out, or give an ONNX export that has one."
+            )
         stored = opened.source.open().checkpoint
         originals = [stored.path, *stored.companions, *opened.files]
         check_destination(output, originals, force)

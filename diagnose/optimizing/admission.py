@@ -7,8 +7,9 @@ from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.execution.proof.outputs import same_bits
 from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.formats.onnx.saving import checker_objection
-from layerlag.diagnose.optimizing.original import Original, with_outputs_typed
+from layerlag.diagnose.optimizing.original import Original
 from layerlag.diagnose.optimizing.running import Running
+from layerlag.diagnose.optimizing.shells import with_outputs_typed
 from layerlag.diagnose.optimizing.tolerance import Tolerance
 from layerlag.diagnose.optimizing.trials import Setting
 from layerlag.kernels.errors import LayerlagError

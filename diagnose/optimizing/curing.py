@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 
 from layerlag.diagnose.base.scratch import scratch_folder
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
+from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.execution.options import Options
-from layerlag.diagnose.execution.subject import subject_for
+from layerlag.diagnose.execution.subject import Subject, subject_for
 from layerlag.diagnose.formats.source import Source
+from layerlag.diagnose.inputs import Samples
+from layerlag.diagnose.optimizing.proving import described
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.cleaning import Change
 from layerlag.diagnose.subnormals.cure.changes import DEFAULT_TOLERANCE
@@ -39,26 +42,34 @@ class Cure:
 
 
 def cure(source: Source, options: Options, engine: str, tolerance: float, known: int | None = None) -> Cure:
-    """`known` is a count that was already found incurable, and so is no reason to search again."""
-    simulated = engine == DEFAULT_ENGINE
+    """`options` hold the samples. `known` is a count that was found incurable, and needs no new search."""
+    simulated, target = engine == DEFAULT_ENGINE, options.target
     # Naming the simulated engine would have the hardware count too, which takes far longer.
     options = replace(options, deploy=None if simulated and not source.engine else engine)
-    subject, target = subject_for(source, options, tiles=True), options.target
-    survey = worst_case(subject, subject.samples(options), target.lanes).survey
+    subject = subject_for(source, options)
 
-    def stalls(ops: int) -> Stalls:
-        return Stalls(ops, projected_slowdown(target, ops, survey.clean_seconds(target)))
+    def stalls(ops: int, clean_seconds: float) -> Stalls:
+        return Stalls(ops, projected_slowdown(target, ops, clean_seconds))
 
-    found = stalls(survey.subnormal_ops)
-    settled = not found.ops if known is None else found.slowdown < stalls(known).slowdown + _NEGLIGIBLE
-    if settled and simulated:
-        return Cure(found, found)
+    if simulated and not _raises_a_flag(subject, options.inputs):
+        return Cure(Stalls(0, 1.0), Stalls(0, 1.0))
+    if simulated and known is not None:
+        survey = worst_case(subject, options.inputs, target.lanes).survey
+        found, bearable = (stalls(ops, survey.clean_seconds(target)) for ops in (survey.subnormal_ops, known))
+        if found.slowdown < bearable.slowdown + _NEGLIGIBLE:
+            return Cure(found, found)
     tolerance = min(tolerance, DEFAULT_TOLERANCE)
     with scratch_folder() as folder:
         (folder / "cleaned").mkdir()
         copy = folder / "cleaned" / subject.model.checkpoint.path.name
         cleaned = clean_into(source, options, None, copy, tolerance)
-    before, change = stalls(cleaned.ops_before), cleaned.proof.max_output_change
-    if cleaned.changes and change > tolerance:
-        return Cure(before, before, refusal=f"it moves an output by {change:.2g} of its size")
-    return Cure(before, stalls(cleaned.ops_after), cleaned.changes, cleaned.findings)
+    before, after = (stalls(ops, cleaned.clean_seconds) for ops in (cleaned.ops_before, cleaned.ops_after))
+    if cleaned.changes and (change := cleaned.proof.max_output_change) > tolerance:
+        return Cure(before, before, refusal=described(change))
+    return Cure(before, after, cleaned.changes, cleaned.findings)
+
+
+def _raises_a_flag(subject: Subject, samples: Samples) -> bool:
+    """No flag means no stall, and a count costs tens of runs."""
+    with subject.deployed() as engine:
+        return any(CpuRunner.of(engine.instance(each.feeds), each.feeds).flags() for each in samples.samples)

@@ -53,7 +53,7 @@ class _Pipeline:
         samples = subject.samples(options)
         self._options = replace(options, inputs=samples, state=None, steps=None)
         self._feeds, self._engine, self._tolerance = samples.samples[0].feeds, engine, tolerance
-        self._original = original = original_of(subject, engine, self._feeds, folder)
+        self._original = original = original_of(subject, engine, samples.samples[0], tolerance, folder)
         with original.load() as running:
             self._setting, notes = admitted(subject, original, running, self._options, engine, tolerance)
             self._exam = Exam(running, samples.samples, original.graph.inputs, tolerance, folder)

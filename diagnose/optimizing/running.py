@@ -1,6 +1,7 @@
 """ONNX files and torch modules, loaded as their users would load them, behind one interface."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, load_engine
 from layerlag.diagnose.engines.runner import CpuRunner, copied
 from layerlag.diagnose.formats.source import FileSource
 from layerlag.diagnose.model.values import Feeds, Shape
-from layerlag.diagnose.optimizing.warm import warm_seconds
+from layerlag.diagnose.optimizing.beside import warm_seconds
 from layerlag.probes.timing import Arm
 
 # A quicker model is slowed noticeably by having its rival's weights in the cache, so it is warmed first.
@@ -41,6 +42,17 @@ class Running:
             return self.outputs(feeds)
         except CannotRun:
             return None
+
+
+class _Gathering(SessionInstance):
+    """The elements of a sequence come as inputs of their own, as `x[0]`, and the file takes a list."""
+
+    def infer(self, feeds: Feeds) -> Sequence[Any]:
+        given = defaultdict[str, Any](list, feeds)
+        for name, value in feeds.items():
+            if name.endswith("]") and (whole := name.rpartition("[")[0]) not in feeds:
+                given[whole].append(value)
+        return super().infer(given)
 
 
 class RunningFile(Running):
@@ -79,7 +91,7 @@ class RunningFile(Running):
         if self._loaded is None or self._loaded[0] != key:
             self.unload()
             if as_it_is:
-                self._loaded = key, SessionInstance(sessions.open_session(path))
+                self._loaded = key, _Gathering(sessions.open_session(path))
             else:
                 loading = load_engine(self._engine).load(Job(FileSource(path), feeds))
                 self._loaded = key, self._stack.enter_context(loading)
