@@ -4,7 +4,7 @@ The graph is lowered at other sizes too. Those graphs may differ only in the tar
 padding that rounds a pooling up. One graph must then give every value its shape at all of the sizes.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -19,9 +19,10 @@ from layerlag.diagnose.model.network import Network
 from layerlag.diagnose.model.values import InputSpec, Shape
 from layerlag.kernels.errors import LayerlagError
 
-# Each flips the parity of the size at one depth of a network that halves it.
-_GROWTHS = (1, 2, 3, 4, 8, 16, 32, 64, 128)
-_Sizing = Callable[[Axis, int], int]
+# What is added to the even axes and to the odd ones. Each power of two flips the parity of the size at
+# one depth of a network that halves it, and the last pair tells the height from the width.
+_BATCH_GROWTHS = ((1, 1), (4, 4))
+_IMAGE_GROWTHS = (*((by, by) for by in (1, 2, 3, 4, 8, 16, 32, 64)), (128, 256))
 
 
 class _SizeBound(Exception):
@@ -34,14 +35,13 @@ def opened(network: Network, shapes: Mapping[str, Shape]) -> tuple[Graph, list[s
     declared = {spec.name: spec.shape or (None,) * len(shapes[spec.name]) for spec in network.inputs}
     free = [(name, axis) for name, shape in declared.items() for axis, n in enumerate(shape) if n is None]
     batch, image = [each for each in free if each[1] == 0], [each for each in free if each[1] > 1]
-    trials: dict[str, tuple[list[Axis], list[_Sizing]]] = {
-        "batch size": (batch, [lambda _, n, more=more: n + more for more in (1, 4)]),  # type: ignore[misc]
-        "image size": (image, [lambda at, n, by=by: n + by * (at[1] - 1) for by in _GROWTHS]),  # type: ignore[misc]
-    }
     lowerings, axes = [graph], list[Axis]()
-    for what, (wanted, sizings) in trials.items():
+    for what, wanted, growths in (
+        ("batch size", batch, _BATCH_GROWTHS),
+        ("image size", image, _IMAGE_GROWTHS),
+    ):
         try:
-            others = _lowered_at(network, shapes, wanted, sizings) if wanted else []
+            others = _lowered_at(network, shapes, wanted, growths) if wanted else []
             graph = _merged([*lowerings, *others]) if others else graph
         except _SizeBound as cause:
             notes.append(f"The {what} is fixed at the one that was used, since {cause}.")
@@ -57,18 +57,18 @@ def opened(network: Network, shapes: Mapping[str, Shape]) -> tuple[Graph, list[s
 
 
 def _lowered_at(
-    network: Network, shapes: Mapping[str, Shape], axes: Sequence[Axis], sizings: Sequence[_Sizing]
+    network: Network, shapes: Mapping[str, Shape], axes: Sequence[Axis], growths: Sequence[tuple[int, int]]
 ) -> list[Graph]:
     """A network may refuse ragged sizes, but not the last one."""
     graphs = {}
-    for sizing in sizings:
+    for growth in growths:
         other = {
-            name: tuple(sizing((name, i), n) if (name, i) in axes else n for i, n in enumerate(shape))
+            name: tuple(n + growth[axis % 2] * ((name, axis) in axes) for axis, n in enumerate(shape))
             for name, shape in shapes.items()
         }
         with suppress(LayerlagError):
-            graphs[sizing] = network.lower(other)
-    if sizings[-1] not in graphs:
+            graphs[growth] = network.lower(other)
+    if growths[-1] not in graphs:
         raise _SizeBound("the original takes no larger one")
     return [*graphs.values()]
 

@@ -34,7 +34,7 @@ def exported(module: Subject, engine: str, sample: Sample, tolerance: Tolerance)
                 "Make the state an input and an output, and name them with --state."
             )
     announce("Finding the sizes that the module takes")
-    probes, notes = _probes(module, sample), []
+    probes, notes = _probes(module, sample), list[str]()
     while True:
         try:
             graph = _traced(module, sample, [axis for axes in probes for axis in axes])

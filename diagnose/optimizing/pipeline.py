@@ -17,7 +17,7 @@ from layerlag.diagnose.optimizing.admission import admitted
 from layerlag.diagnose.optimizing.curing import Cure, cure
 from layerlag.diagnose.optimizing.original import original_of
 from layerlag.diagnose.optimizing.proving import Agreement, Exam, described
-from layerlag.diagnose.optimizing.racing import final_race, speedup
+from layerlag.diagnose.optimizing.racing import final_race
 from layerlag.diagnose.optimizing.reporting import Account, Delivery, report_of
 from layerlag.diagnose.optimizing.running import RunningFile
 from layerlag.diagnose.optimizing.search import Search
@@ -74,14 +74,14 @@ class _Pipeline:
         start = Version(tidied(self._original.graph.cleaned(account.cure.thresholds)))
         best, delivery = self._proven(start, out)
         was_problem = account.cure.before.slowdown >= PROBLEM_SLOWDOWN and bool(account.cure.changes)
-        if delivery and speedup(delivery.timings).low <= 1:
-            account.tried, delivery = delivery.timings, None
+        if delivery and delivery.measured.ratio.low <= 1:
+            account.tried, delivery = delivery.measured.ratio, None
             reason = "the whole model, timed afresh, was not measurably faster"
             account.dropped.update(dict.fromkeys((each.name for each in best.rewrites), reason))
         if not delivery and was_problem and (files := self._written(start, out)):
             delivery = self._delivered(start, *files)
-            if delivery and speedup(delivery.timings).high < 1:
-                account.tried, delivery = delivery.timings, None
+            if delivery and delivery.measured.ratio.high < 1:
+                account.tried, delivery = delivery.measured.ratio, None
         return (delivery.files if delivery else []), report_of(account, delivery)
 
     def _proven(self, start: Version, out: Path) -> tuple[Version, Delivery | None]:
@@ -140,8 +140,8 @@ class _Pipeline:
         if agreement.change > self._tolerance.limit(version.is_lossy):
             return None
         announce("Timing it against the original")
-        timings = final_race(self._original.load, partial(RunningFile, self._engine, files[0]), self._feeds)
-        return Delivery(version, files, cured, agreement, timings)
+        measured = final_race(self._original.load, partial(RunningFile, self._engine, files[0]), self._feeds)
+        return Delivery(version, files, cured, agreement, measured)
 
     def _cure(self, source: Source, known: int | None = None) -> Cure:
         arguments = source, self._options, self._engine, self._tolerance.exact, known

@@ -1,6 +1,7 @@
 """Times two models in paired rounds, over several loadings of each."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.optimizing.running import Running, RunningModule
@@ -27,17 +28,26 @@ def race(before: Running, after: Running, feeds: Feeds, flush: bool = True, effo
     )
 
 
-def final_race(before: Callable[[], Running], after: Callable[[], Running], feeds: Feeds) -> Timings:
+@dataclass(frozen=True)
+class Measurement:
+    timings: Timings
+    ratio: Ratio
+
+
+def final_race(before: Callable[[], Running], after: Callable[[], Running], feeds: Feeds) -> Measurement:
     """In the ordinary FP mode. Each loading has a luck of its own, from the addresses of its buffers."""
     heats: list[Timings] = []
     while len(heats) < _MOST_FINAL_LOADINGS:
         with before() as old, after() as new:
             heats.append(race(old, new, feeds, flush=False, effort=2))
-        timings = pooled(heats)
-        decided = len(heats) >= _FINAL_LOADINGS and speedup(timings).decides(_LEAST_GAIN)
+        timings, each = pooled(heats), sorted(speedup(heat).value for heat in heats)
+        ratio, odd = speedup(timings), int(len(heats) > _FINAL_LOADINGS + 1)
+        ratio = Ratio(ratio.value, min(ratio.low, each[odd]), max(ratio.high, each[-1 - odd]))
+        # A loss is believed only after every loading, since it also withholds a cleaned model.
+        decided = len(heats) >= _FINAL_LOADINGS and ratio.decides(_LEAST_GAIN) and ratio.high >= 1
         if decided or sum(map(sum, timings.samples.values())) > _MOST_FINAL_SECONDS:
             break
-    return timings
+    return Measurement(timings, ratio)
 
 
 def pooled(heats: Sequence[Timings]) -> Timings:

@@ -12,11 +12,11 @@ from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.optimizing.curing import Cure, Stalls
 from layerlag.diagnose.optimizing.original import Original
 from layerlag.diagnose.optimizing.proving import Agreement
-from layerlag.diagnose.optimizing.racing import speedup
+from layerlag.diagnose.optimizing.racing import Measurement
 from layerlag.diagnose.optimizing.tolerance import Tolerance
 from layerlag.diagnose.optimizing.versions import Version
 from layerlag.diagnose.report.optimization import DroppedRewrite, ModelState, Optimization, OptimizeSummary
-from layerlag.probes.timing import Timings
+from layerlag.probes.timing import Ratio, Timings
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Account:
     sizes: Sequence[str]  # the other ones that the proof covers
     notes: Sequence[str]
     dropped: dict[str, str] = field(default_factory=dict)
-    tried: Timings | None = None  # of a result that did not gain
+    tried: Ratio | None = None  # of a result that did not gain
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Delivery:
     files: list[Path]
     cure: Cure  # of the written model
     agreement: Agreement
-    timings: Timings
+    measured: Measurement
 
 
 def report_of(account: Account, delivery: Delivery | None) -> Optimization:
@@ -62,7 +62,7 @@ def report_of(account: Account, delivery: Delivery | None) -> Optimization:
     )
     if not delivery:
         return replace(report, notes=[*_uncleaned(account), *account.notes])
-    ratio, timings = speedup(delivery.timings), delivery.timings
+    ratio, timings = delivery.measured.ratio, delivery.measured.timings
     return replace(
         report,
         summary=replace(
@@ -85,10 +85,10 @@ def report_of(account: Account, delivery: Delivery | None) -> Optimization:
 def _verdict(account: Account, delivery: Delivery | None) -> str:
     baseline = account.original.baseline
     if not delivery:
-        if account.tried and (ratio := speedup(account.tried)).high < 1:
-            return f"As ONNX it is {times(1 / ratio.value)} slower than {baseline}, so nothing was written."
+        if account.tried and account.tried.high < 1:
+            return f"As ONNX it is {times(1 / account.tried.value)} slower than {baseline}, so nothing was written."
         return f"No rewrite makes it measurably faster than {baseline}, so nothing was written."
-    ratio, timings = speedup(delivery.timings), delivery.timings
+    ratio, timings = delivery.measured.ratio, delivery.measured.timings
     if ratio.low > 1:
         figures = f"{duration(timings.seconds('before'))} to {duration(timings.seconds('after'))}"
         where = "" if baseline.endswith(account.engine) else f" in {account.engine}"

@@ -1,0 +1,70 @@
+"""`optimize` in this process, with a price list for a stopwatch, so that its choices are certain."""
+
+from functools import partial
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from layerlag.diagnose.optimizing import search
+from layerlag.diagnose.optimizing.running import RunningFile, RunningModule
+from layerlag.diagnose.rewrites.editor import Site
+from layerlag.diagnose.rewrites.registry import Rewrite
+
+_UNIT = 0.01
+
+
+def by_node(model):
+    return len(model.graph.node) + len(model.graph.input)
+
+
+def price(monkeypatch, cost=by_node, rewrites=None, module=1000):
+    """`cost` takes a ModelProto, and `module` is what a torch module costs."""
+
+    def arm(running, feeds, flush):
+        path = running._file(feeds) if callable(running._file) else running._file
+        seconds = cost(onnx.load(path, load_external_data=False)) * _UNIT
+        return lambda: seconds
+
+    monkeypatch.setattr(RunningFile, "arm", arm)
+    monkeypatch.setattr(RunningModule, "arm", lambda *_: lambda: module * _UNIT)
+    for name in ("commands.optimize", "optimizing.pipeline"):
+        monkeypatch.setattr(f"layerlag.diagnose.{name}.call_in_engine", lambda _, work, *args: work(*args))
+    if rewrites is not None:
+        monkeypatch.setattr(search, "REWRITES", rewrites)
+
+
+def swap(old, new, *operands, **traits):
+    """A rewrite that puts the operator `new` in place of every `old`."""
+
+    def edit(editor, step):
+        editor.replace(step, new, step.proto.input[0], *map(np.asarray, operands))
+
+    def sites(model):
+        return [Site([step], partial(edit, step=step)) for step in model.plan.steps if step.op_type == old]
+
+    return Rewrite(sites, f"writing {old} as {new}", **traits)
+
+
+def operators(model):
+    model = model if isinstance(model, onnx.ModelProto) else onnx.load(model, load_external_data=False)
+    return [node.op_type for node in model.graph.node]
+
+
+def run(path, feeds):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(str(path), options).run(None, feeds)
+
+
+def lengths(value):
+    return [each.dim_param or each.dim_value for each in value.type.tensor_type.shape.dim]
+
+
+def saved(net, folder, shape=None):
+    """A `networks.Net` as a file whose input is declared with `shape`."""
+    model = net.proto()
+    if shape:
+        model.graph.input[0].type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, shape))
+    onnx.save(onnx.shape_inference.infer_shapes(model), folder / "net.onnx")
+    return folder / "net.onnx"
