@@ -18,7 +18,7 @@ from layerlag.diagnose.optimizing.curing import Cure, cure
 from layerlag.diagnose.optimizing.original import original_of
 from layerlag.diagnose.optimizing.proving import Agreement, Exam, described
 from layerlag.diagnose.optimizing.racing import final_race
-from layerlag.diagnose.optimizing.reporting import Account, Delivery, report_of
+from layerlag.diagnose.optimizing.reporting import Account, Delivery, Written, report_of
 from layerlag.diagnose.optimizing.running import RunningFile
 from layerlag.diagnose.optimizing.search import Search
 from layerlag.diagnose.optimizing.tolerance import Tolerance
@@ -60,88 +60,78 @@ class _Pipeline:
             if options.fed_back:
                 steps = min(max(options.steps or 0, _LEAST_STEPS), _MOST_STEPS)
                 self._exam.follow(running, self._feeds, _wiring(options, original.graph.outputs), steps)
-        self._has_side_files = (
-            subject.model.checkpoint.format == "onnx" and subject.model.checkpoint.companions
-        )
+        stored = subject.model.checkpoint
+        self._has_side_files = stored.format == "onnx" and bool(stored.companions)
         cured = self._cure(source)
-        notes = [*notes, *original.notes, *subject.model.notes, *samples.notes]
+        limits, notes = [*notes, *original.notes], [*subject.model.notes, *samples.notes]
         self._account = Account(
-            source, self._options, engine, tolerance, original, cured, self._exam.sizes, notes
+            source, self._options, engine, tolerance, original, cured, self._exam.sizes, limits, notes
         )
 
     def run(self, out: Path) -> tuple[list[Path], Optimization]:
         account = self._account
         start = Version(tidied(self._original.graph.cleaned(account.cure.thresholds)))
-        best, delivery = self._proven(start, out)
         was_problem = account.cure.before.slowdown >= PROBLEM_SLOWDOWN and bool(account.cure.changes)
-        if delivery and delivery.measured.ratio.low <= 1:
-            account.tried, delivery = delivery.measured.ratio, None
+        delivery = self._searched(start, out)
+        if delivery and delivery.version is not start and delivery.measured.ratio.low <= 1:
             reason = "the whole model, timed afresh, was not measurably faster"
-            account.dropped.update(dict.fromkeys((each.name for each in best.rewrites), reason))
-        if not delivery and was_problem and (files := self._written(start, out)):
-            delivery = self._delivered(start, *files)
-            if delivery and delivery.measured.ratio.high < 1:
-                account.tried, delivery = delivery.measured.ratio, None
+            account.dropped.update({rewrite.name: reason for rewrite in delivery.version.rewrites})
+            account.tried = delivery.measured.ratio
+            delivery = self._timed(self._proven(start, out)) if was_problem else None
+        # A CPU with no penalty can't show what cleaning gains, so there it need only be no slower.
+        if delivery and not ((ratio := delivery.measured.ratio).low > 1 or (was_problem and ratio.high >= 1)):
+            account.tried, delivery = ratio, None
         return (delivery.files if delivery else []), report_of(account, delivery)
 
-    def _proven(self, start: Version, out: Path) -> tuple[Version, Delivery | None]:
+    def _searched(self, start: Version, out: Path) -> Delivery | None:
         """A rewrite that fails the proof is barred, and the search goes on from the version before it."""
-        barred: dict[str, str] = {}
+        account, barred = self._account, dict[str, str]()
         while True:
             with Trials(self._setting, start) as trials:
                 best = (search := Search(trials, barred)).run()
-            self._account.dropped = {**search.dropped, **barred}
-            if not best.rewrites and not self._account.source.is_live:
-                return best, None
-            files, cured = self._written(best, out)
-            agreement = self._agreement(files[0], best)
-            if agreement.change <= self._tolerance.limit(best.is_lossy):
-                return best, self._delivered(best, files, cured, agreement)
-            culprit, agreement = self._first_to_fail(best, agreement)
+            account.dropped = {**search.dropped, **barred}
+            if not (best.rewrites or account.cure.changes or account.source.is_live):
+                return None
+            if (written := self._proven(best, out)).agreement.holds:
+                return self._timed(written)
+            culprit, agreement = self._first_to_fail(best, written.agreement)
+            harm = f"{described(agreement.change)} (input: {agreement.worst})"
             if not (culprit.rewrite and culprit.parent):
                 raise LayerlagError(
-                    f"{self._account.source.name} was not optimized: as ONNX, before any rewrite, "
-                    f"{described(agreement.change)} (input: {agreement.worst}). Try a higher --tolerance."
+                    f"{account.source.name} was not optimized: as ONNX, before any rewrite, {harm}. "
+                    "Try a higher --tolerance."
                 )
-            barred[culprit.rewrite.name] = f"{described(agreement.change)} (input: {agreement.worst})"
-            start = culprit.parent
+            barred[culprit.rewrite.name], start = harm, culprit.parent
 
     def _first_to_fail(self, last: Version, its_agreement: Agreement) -> tuple[Version, Agreement]:
         for version in [*last.history()][:-1]:
             with self._setting.written(version.graph) as path:
-                agreement = self._agreement(path, version)
-            if agreement.change > self._tolerance.limit(version.is_lossy):
-                return version, agreement
+                if not (agreement := self._agreement(path, version)).holds:
+                    return version, agreement
         return last, its_agreement
 
-    def _written(self, version: Version, out: Path) -> tuple[list[Path], Cure]:
+    def _proven(self, version: Version, out: Path) -> Written:
         """Folding can make subnormals of its own, so the result is counted, and if need be cleaned too."""
         announce("Writing the model")
         with self._setting.written(version.graph) as path:
             cured = self._cure(FileSource(path), known=self._account.cure.after.ops)
             size = sum(file.stat().st_size for file in path.parent.iterdir())
-            graph = version.graph
-            if cured.changes:
-                named = {name: replace(constant, tensor=name) for name, constant in graph.constants.items()}
-                graph = replace(graph, constants=named).cleaned(cured.thresholds)
-        for stale in out.parent.iterdir():
-            stale.unlink()
-        apart = bool(self._has_side_files) or size > _LARGEST_IN_ONE_FILE
-        return save(graph, self._setting.shell, out, apart), cured
+        named = {name: replace(constant, tensor=name) for name, constant in version.graph.constants.items()}
+        graph = replace(version.graph, constants=named).cleaned(cured.thresholds)
+        apart = self._has_side_files or size > _LARGEST_IN_ONE_FILE
+        files = save(graph, self._setting.shell, out, apart)
+        return Written(version, files, cured, self._agreement(out, version))
 
     def _agreement(self, path: Path, version: Version) -> Agreement:
         with RunningFile(self._engine, path) as running:
             return self._exam.agreement(running, version.is_lossy)
 
-    def _delivered(
-        self, version: Version, files: list[Path], cured: Cure, agreement: Agreement | None = None
-    ) -> Delivery | None:
-        agreement = agreement or self._agreement(files[0], version)
-        if agreement.change > self._tolerance.limit(version.is_lossy):
+    def _timed(self, written: Written) -> Delivery | None:
+        if not written.agreement.holds:
             return None
         announce("Timing it against the original")
-        measured = final_race(self._original.load, partial(RunningFile, self._engine, files[0]), self._feeds)
-        return Delivery(version, files, cured, agreement, measured)
+        new = partial(RunningFile, self._engine, written.files[0])
+        return Delivery(**vars(written), measured=final_race(self._original.load, new, self._feeds))
 
     def _cure(self, source: Source, known: int | None = None) -> Cure:
         arguments = source, self._options, self._engine, self._tolerance.exact, known

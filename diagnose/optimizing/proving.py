@@ -29,6 +29,7 @@ class Agreement:
     change: float
     worst: str  # the input
     inputs: int
+    holds: bool
 
 
 def change_between(expected: Sequence[Any], found: Sequence[Any] | None, lossy: bool) -> float:
@@ -74,7 +75,8 @@ class Exam:
 
     def agreement(self, model: Running, lossy: bool) -> Agreement:
         changes = [*self._changes(model, lossy)]
-        return Agreement(*max(changes, default=(0.0, "")), len(changes))
+        change, worst = max(changes)
+        return Agreement(change, worst, len(changes), change <= self._tolerance.limit(lossy))
 
     def _changes(self, model: Running, lossy: bool) -> Iterator[tuple[float, str]]:
         for index, sample in enumerate(tracked(self._samples, "Comparing outputs")):

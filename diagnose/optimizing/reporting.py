@@ -28,17 +28,22 @@ class Account:
     original: Original
     cure: Cure
     sizes: Sequence[str]  # the other ones that the proof covers
+    limits: Sequence[str]  # of any file that is written
     notes: Sequence[str]
     dropped: dict[str, str] = field(default_factory=dict)
     tried: Ratio | None = None  # of a result that did not gain
 
 
 @dataclass(frozen=True)
-class Delivery:
+class Written:
     version: Version
     files: list[Path]
     cure: Cure  # of the written model
     agreement: Agreement
+
+
+@dataclass(frozen=True)
+class Delivery(Written):
     measured: Measurement
 
 
@@ -78,7 +83,7 @@ def report_of(account: Account, delivery: Delivery | None) -> Optimization:
         before=_state(timings, "before", account.original.graph, cure.before),
         after=_state(timings, "after", delivery.version.graph, delivery.cure.after),
         proven=_proven(account, delivery),
-        notes=[*_cautions(account, delivery), *account.notes],
+        notes=[*account.limits, *_cautions(account, delivery), *account.notes],
     )
 
 

@@ -42,6 +42,7 @@ def save(graph: Graph, shell: onnx.ModelProto, path: Path, apart: bool) -> list[
     model.graph.node.extend(_named(nodes))
     read = {name for node in nodes for name in values_read(node.proto)}.union(graph.outputs)
     data = path.with_name(f"{path.name}.data")
+    data.unlink(missing_ok=True)
     for name in filter(read.__contains__, graph.constants):
         tensor = numpy_helper.from_array(graph.constants[name].load(), name)
         if name in graph.overridable:

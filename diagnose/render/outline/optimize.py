@@ -34,7 +34,7 @@ def _before_and_after(report: Optimization) -> Iterator[tuple[str, str]]:
     if not (before and after):
         return
     interval = f" (95% interval: {' to '.join(map(times, summary.interval))})" if summary.interval else ""
-    yield "measured", f"{duration(before.seconds)} → {duration(after.seconds)}{interval}"
+    yield "measured", f"{duration(before.seconds)} → {duration(after.seconds)} on one thread{interval}"
     yield "nodes", f"{sum(before.operators.values()):,} → {sum(after.operators.values()):,}"
     if before.subnormal_ops or after.subnormal_ops:
         yield "counted", f"{before.subnormal_ops:,} → {after.subnormal_ops:,} subnormal operations"
