@@ -91,7 +91,8 @@ def _verdict(account: Account, delivery: Delivery | None) -> str:
     baseline = account.original.baseline
     if not delivery:
         if account.tried and account.tried.high < 1:
-            return f"As ONNX it is {times(1 / account.tried.value)} slower than {baseline}, so nothing was written."
+            loss = times(1 / account.tried.value)
+            return f"As ONNX it is {loss} slower than {baseline}, so nothing was written."
         return f"No rewrite makes it measurably faster than {baseline}, so nothing was written."
     ratio, timings = delivery.measured.ratio, delivery.measured.timings
     if ratio.low > 1:
