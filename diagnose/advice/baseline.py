@@ -6,7 +6,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import NoReturn
 
-from layerlag.diagnose.base.wording import listed
+from layerlag.diagnose.base.wording import counted, listed
 from layerlag.diagnose.report.diagnosis import Diagnosis
 from layerlag.diagnose.report.loading import load_report
 from layerlag.kernels.atomic import write_atomically
@@ -34,7 +34,7 @@ class Baseline:
             return ours == theirs
         return sorted(ours.values()) == sorted(theirs.values())
 
-    def check_setting(self, engine: str, backward: bool, shapes: Sequence[Shapes]) -> None:
+    def check_setting(self, engine: str, backward: bool, generated: int, shapes: Sequence[Shapes]) -> None:
         """`shapes` are those of each input that this run has."""
         if (theirs := self.report.summary.engine) != engine:
             self._refuse(f"it counted in {theirs}, and this run is in {engine}", f"Use --deploy {theirs}")
@@ -42,6 +42,13 @@ class Baseline:
         if trained != backward:
             self._refuse(
                 "only one of the two is a training step", f"{'Add' if trained else 'Leave out'} --backward"
+            )
+        # A state's steps are counted one at a time, and generated ones all together.
+        steps = len(self.report.steps[1:]) if self.report.summary.worst_step is None else 0
+        if steps != generated:
+            self._refuse(
+                f"it covers {counted(steps, 'generated step')}, and this run {generated}",
+                f"Use --generate {steps}" if steps else "Leave out --generate",
             )
         if not any(map(self.has_shapes, shapes)):
             self._refuse(
@@ -76,7 +83,8 @@ def read_baseline(given: object) -> Baseline:
     if not isinstance(given, Diagnosis):
         kind = f"a report of `{given.command}`" if hasattr(given, "command") else f"a {type(given).__name__}"
         raise LayerlagError(f"The baseline {name} is {kind}, and no diagnosis. Save one with {SAVING}.")
-    if not given.layers or any(min(layer.flops, layer.bytes) < 0 for layer in given.layers):
+    counts = [count for layer in given.layers for count in (layer.flops, layer.bytes)]
+    if not any(counts) or min(counts) < 0:
         raise LayerlagError(f"The baseline {name} holds no sound count of work. Save one with {SAVING}.")
     return Baseline(name, given)
 

@@ -1,6 +1,5 @@
 """The regression gate: a model's counted work against a baseline's, and the layers that grew."""
 
-import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 
@@ -34,11 +33,11 @@ def judge(layers: Sequence[Layer], baseline: Baseline, limit: float) -> tuple[li
     """
     before = baseline.report.layers
     (flops, traffic), (old_flops, old_traffic) = _totals(layers), _totals(before)
-    together = _ratio(sum(map(_work, layers)), sum(map(_work, before)))
+    together = sum(map(_work, layers)) / sum(map(_work, before))
     growth = max(together, flops / old_flops if old_flops else 0.0)
     part = " in the layers that ran" * bool(baseline.report.skipped)
     figures = (
-        f"{_multiple(growth)} that of the baseline {baseline.name}{part}, and the limit is {times(limit)}: "
+        f"{times(growth)} that of the baseline {baseline.name}{part}, and the limit is {times(limit)}: "
         f"arithmetic {_change(old_flops, flops, 'FLOP')}, memory traffic {_change(old_traffic, traffic, 'B')}"
     )
     if growth <= limit:
@@ -50,7 +49,7 @@ def judge(layers: Sequence[Layer], baseline: Baseline, limit: float) -> tuple[li
         kind="runtime",
         code=REGRESSION,
         severity="problem",
-        headline=f"Counted work has grown to {_multiple(growth)} the baseline's",
+        headline=f"Counted work has grown to {times(growth)} the baseline's",
         message=f"Counted work is {figures}." + f" Layer {named}{rest}." * bool(grown),
         layers=[layer.name for layer, _ in grown],
         fix=f"If the growth is meant, raise --max-growth, or save a new baseline with {SAVING}.",
@@ -95,14 +94,6 @@ def _growth_of(pair: _Pair) -> str:
     by_arithmetic = new.flops - old.flops >= _FLOPS_A_BYTE * (new.bytes - old.bytes) and new.flops > old.flops
     change = _change(old.flops, new.flops, "FLOP") if by_arithmetic else _change(old.bytes, new.bytes, "B")
     return f"{new.name} ({new.op}{f', was {old.name}' * (old.name != new.name)}) went {change}"
-
-
-def _ratio(new: int, old: int) -> float:
-    return new / old if old else math.inf if new else 1.0
-
-
-def _multiple(ratio: float) -> str:
-    return times(ratio) if math.isfinite(ratio) else "many times"
 
 
 def _change(old: int, new: int, unit: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from layerlag.diagnose.advice.modules.brief import Brief
 from layerlag.diagnose.advice.modules.trials import TOLERANCE, Contender, Idea, Loaded, Terms, trial
-from layerlag.diagnose.engines.protocol import CannotRun, Job
+from layerlag.diagnose.engines.protocol import Job
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, load_engine
 from layerlag.diagnose.engines.worker import call_in_caller, run_in_worker
 from layerlag.diagnose.model.values import Feeds
@@ -27,7 +27,7 @@ def rival_idea(engine: str, command: str, weight_bytes: int) -> Idea:
         code="faster-engine",
         headline=f"The same model is faster in {engine} than in torch",
         observation="The module can be exported to ONNX.",
-        change=f"running that in {engine}",
+        change=f"running its export in {engine}",
         fix=f"Export it to ONNX, and run that in {engine}.",
         command=command,
         added_bytes=_COPIES * weight_bytes,
@@ -60,8 +60,6 @@ def rival_trial(idea: Idea, original: Contender, terms: Terms, brief: Brief, eng
 
 
 def _in_worker(idea: Idea, original: Contender, terms: Terms, job: Job, engine: str) -> Experiment:
-    if skipped := job.graph().skipped:
-        raise CannotRun(f"its export lacks {skipped[0].layer}")
     with load_engine(engine).load(job) as instance:
         return trial(idea, original, Loaded(instance, job.feeds), terms)
 

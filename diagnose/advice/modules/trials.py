@@ -25,7 +25,7 @@ class Idea:
     code: str
     headline: str
     observation: str
-    change: str  # opens a sentence, as "converting it to float32"
+    change: str  # opens a sentence, as "converting the module to float32"
     fix: str
     command: str
     added_bytes: int  # that trying it takes

@@ -9,12 +9,13 @@ from layerlag.diagnose.inputs import Sample, Samples
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.subnormals.recorded import recorded_survey
 from layerlag.diagnose.subnormals.survey import Survey, survey
-from layerlag.diagnose.subnormals.worst_case import WorstCase
+from layerlag.diagnose.subnormals.worst_case import WorstCase, surveys
 
 
 def check_comparable(subject: Subject, samples: Samples, options: Options) -> None:
     if options.baseline:
-        options.baseline.check_setting(subject.engine, options.backward, [*map(_shapes, samples.samples)])
+        shapes = [_shapes(sample) for sample in samples.samples]
+        options.baseline.check_setting(subject.engine, options.backward, options.generate or 0, shapes)
 
 
 def gate(case: WorstCase, options: Options) -> tuple[list[Finding], list[str]]:
@@ -32,12 +33,15 @@ def _counted_like(baseline: Baseline, case: WorstCase, lanes: int) -> Survey:
     subject, theirs = case.subject, baseline.report
     fitting = [sample for sample in case.samples.samples if baseline.has_shapes(_shapes(sample))]
     sample = next((sample for sample in fitting if sample.source == theirs.inputs.shown), fitting[0])
-    if subject.records and not baseline.is_simulated:
-        is_done = sample is case.sample and case.survey.recording is not None
-        return case.survey if is_done else recorded_survey(subject, sample.feeds, lanes)
-    if sample is case.sample and case.survey.recording is None and lanes == theirs.target.lanes:
+    is_recorded = case.survey.recording is not None
+    if subject.source.is_live and subject.records and baseline.is_simulated == is_recorded:
+        # Only one of the two hosts can trap, and the other counts on an export.
+        if is_recorded:
+            return survey(subject.plan(sample.feeds), sample.feeds, theirs.target.lanes)
+        return recorded_survey(subject, sample.feeds, lanes)
+    if sample is case.sample and (is_recorded or lanes == theirs.target.lanes):
         return case.survey
-    return survey(subject.plan(sample.feeds), sample.feeds, theirs.target.lanes, "Counting for the baseline")
+    return next(surveys(subject, [sample], theirs.target.lanes))
 
 
 def _shapes(sample: Sample) -> dict[str, tuple[int, ...]]:

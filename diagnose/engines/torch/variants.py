@@ -57,7 +57,7 @@ def _is_structure(item: Any) -> bool:
         return any(map(_is_structure, (item.func, *item.args)))
     if isinstance(item, MethodType):
         return isinstance(item.__self__, torch.nn.Module)
-    return isinstance(item, torch.nn.Module | torch._C.ScriptModule | dict | list | tuple | set)
+    return isinstance(item, torch.nn.Module | torch._C.ScriptModule | dict | list | tuple)
 
 
 def _alias(tensor: Any) -> Any:

@@ -151,6 +151,13 @@ def test_another_engine_is_refused(tmp_path, small, baseline):
         diagnose(small, baseline=saved_reports.write(report, tmp_path))
 
 
+def test_a_generation_is_not_compared_with_one_call(tmp_path, small, baseline):
+    report = json.loads(baseline.read_text())
+    report["steps"] = [{"step": step, "subnormal_ops": 0} for step in range(4)]
+    with pytest.raises(LayerlagError, match=r"3 generated steps, and this run 0. Use --generate 3"):
+        assert_fast(small, baseline=saved_reports.write(report, tmp_path))
+
+
 def test_skipped_layers_must_be_the_same_on_both_sides(tmp_path, small, baseline):
     broken = network(tmp_path / "a", [*SMALL, 16], unknown=True)
     partial = assert_fast(broken, allow_partial=True)
