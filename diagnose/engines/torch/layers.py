@@ -36,6 +36,10 @@ class Observer(Protocol):
 @contextmanager
 def observing_layers(module: Any, observer: Observer) -> Iterator[None]:
     """Tell `observer` of each layer of one forward pass, which takes the paths that it takes unobserved."""
+    if hasattr(module, "observed_by"):  # a loaded program, which calls no modules
+        with module.observed_by(observer):
+            yield
+        return
     tracker = _Tracker(module, observer)
     # A transformer leaves its fused kernel where it finds a hook of its own, or a function mode.
     with (
