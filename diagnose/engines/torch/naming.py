@@ -41,9 +41,9 @@ def name_values(graph: onnx.GraphProto, labels: Sequence[Label], results: Sequen
             names[value] = f"{layer}.output{seen[layer] or ''}"
             seen[layer] += 1
     taken = {value.name for value in graph.input}
-    for value, name in zip(graph.output, results, strict=False):
-        if value.name in names and name not in taken:
-            names[value.name] = name
+    for output, name in zip(graph.output, results, strict=False):
+        if output.name in names and name not in taken:
+            names[output.name] = name
             taken.add(name)
     _rename(graph, names)
 

@@ -54,7 +54,7 @@ class RunVetting(Vetting):
 
     def _run(self, sample: Sample, thresholds: Mapping[str, float]) -> list[Any] | None:
         with suppress(CannotRun), self._before.deployed(thresholds=thresholds) as engine:
-            return engine.outputs(sample.feeds)
+            return engine.outputs(sample.feeds) or None  # a result with no tensor proves nothing
         return None
 
     def _unproven(self, thresholds: Mapping[str, float]) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import shutil
 import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -124,16 +123,8 @@ def clean_into(
 
 
 def _goes_by_runs(source: Source, options: Options) -> bool:
-    """A module's graph gives the stronger proof, where it has one."""
-    if not (
-        isinstance(source, ModuleSource) and options.deployed[:1] in ([], [source.engine]) and can_trap()
-    ):
-        return False
-    if source.exports and (network := source.open().network):
-        with suppress(LayerlagError):
-            network.lower({name: value.shape for name, value in options.inputs.samples[0].feeds.items()})
-            return False
-    return True
+    in_its_engine = options.deployed[:1] in ([], [source.engine])
+    return isinstance(source, ModuleSource) and not source.exports and in_its_engine and can_trap()
 
 
 def _ruled(case: WorstCase, options: Options) -> Ruling:
