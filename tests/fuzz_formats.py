@@ -3,10 +3,12 @@
 python tests/fuzz_formats.py FORMAT [FILE] [-max_total_time=60]
 
 FORMAT is a key of WRITERS or LIBRARY_WRITERS, and FILE one of its other files, such as net.prototxt.
+It may also be a member of its zip, such as net/data.pkl, which the zip's checksums would otherwise shield.
 """
 
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import atheris
@@ -22,13 +24,22 @@ with atheris.instrument_imports(include=["layerlag"], enable_loader_override=Fal
     model = (WRITERS | LIBRARY_WRITERS)[name](Path(scratch.name))
     exercise(model)  # the formats' modules load on first use, and must do so while instrumented
 
-target, corpus = model.with_name(other[0]) if other else model, Path(scratch.name, ".corpus")
+members = {}
+if other and zipfile.is_zipfile(model):
+    with zipfile.ZipFile(model) as archive:
+        members = {member: archive.read(member) for member in archive.namelist()}
+target, corpus = model.with_name(other[0]) if other and not members else model, Path(scratch.name, ".corpus")
 corpus.mkdir()
-(corpus / "seed").write_bytes(target.read_bytes())
+(corpus / "seed").write_bytes(members[other[0]] if members else target.read_bytes())
 
 
 def one_input(data):
-    target.write_bytes(data)
+    if members:
+        with zipfile.ZipFile(target, "w") as archive:
+            for member, content in (members | {other[0]: data}).items():
+                archive.writestr(member, content)
+    else:
+        target.write_bytes(data)
     exercise(model)
 
 

@@ -16,9 +16,10 @@ from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.commands.opened import Opened, running_on
 from layerlag.diagnose.engines.torch.calling import call_with
 from layerlag.diagnose.engines.torch.capture import capturing_call
-from layerlag.diagnose.engines.torch.live import summarise
+from layerlag.diagnose.engines.torch.live import LIVE, summarise
 from layerlag.diagnose.engines.torch.programs.program import Loaded, Program, by_name
 from layerlag.diagnose.engines.torch.saving import patch_weights
+from layerlag.diagnose.engines.torch.source import ModuleSource
 from layerlag.diagnose.engines.torch.stored import StoredModule
 from layerlag.diagnose.engines.torch.tensors import stored_tensors
 from layerlag.diagnose.engines.torch.training import Training
@@ -50,7 +51,7 @@ def trusted_program(path: Path, options: Options, training: Training | None) -> 
                 format=checkpoint.format,
                 notes=[*model.notes, *loaded.notes, *source.notes],
                 cure=f"{shlex.join(words)} {options.input_flags()}",
-                exports=loaded.exports,
+                exports=loaded.exports and options.measure and _traces(source, samples),
             )
             save = partial(patch_weights, StoredModule(module, model, keys, []))
             yield Opened(source, running_on(samples, options), [file, *options.files_read()], save)
@@ -74,6 +75,15 @@ def _load(checkpoint: Checkpoint, options: Options, trains: bool) -> Loaded:
             f"{checkpoint.path} doesn't load in torch {torch.__version__}: {summarise(error)}. If it needs "
             "custom operators, import their library and call layerlag from Python. Else save it again."
         ) from error
+
+
+def _traces(source: ModuleSource, samples: Samples) -> bool:
+    """Its owner can't leave out an operator that has no ONNX form, so cleaning then goes by runs."""
+    try:
+        LIVE[source.captured].trace({name: x.shape for name, x in samples.samples[0].feeds.items()})
+    except LayerlagError:
+        return False
+    return True
 
 
 def _samples(loaded: Loaded, options: Options) -> Samples:

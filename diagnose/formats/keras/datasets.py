@@ -2,6 +2,7 @@
 
 import math
 import re
+import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +26,8 @@ _TRAINING = re.compile(r"optimizer_weights/.*|(.*(?<!layers)/)?((\w*_)?optimizer
 _BATCH_NORM = re.compile(r"((.*/)?(sync_)?batch_normalization(_\d+)?/vars/)(\d)")
 # Deflate can't shrink anything by more than this, and chunks that were never written take no room at all.
 _MOST_INFLATION, _ALWAYS_ALLOWED = 1100, 64 << 20
+# A local heap: its signature, its size, its first free block, and where it lies.
+_HEAP, _LAST_FREE_BLOCK = struct.Struct("<5s3xQQQ"), 1
 
 
 def read_datasets(path: Path, span: range) -> dict[str, Tensor]:
@@ -116,9 +119,26 @@ def _slabs(dataset: Any) -> list[Any]:
     return [slice(start, start + rows) for start in range(0, len(dataset), rows)]
 
 
+class _VettedWindow(Window):
+    """HDF5 follows the list of a heap's free blocks until memory runs out, where damage makes it a loop."""
+
+    def readinto(self, buffer: Any) -> int:
+        count = super().readinto(buffer)
+        if count >= _HEAP.size and (heap := _HEAP.unpack_from(buffer))[0] == b"HEAP\0":
+            resume, (_, size, free, start), seen = self.tell(), heap, set()
+            while free < size and free != _LAST_FREE_BLOCK:
+                if free in seen:
+                    raise ValueError("a heap's free list is a loop")
+                seen.add(free)
+                self.seek(start + free)
+                free = int.from_bytes(self.read(8) or b"\1", "little")
+            self.seek(resume)
+        return count
+
+
 @contextmanager
 def _opened(path: Path, span: range) -> Iterator[Any]:
-    with Window(path, span) as raw, _explaining(path), h5py.File(raw, "r") as file:
+    with _VettedWindow(path, span) as raw, _explaining(path), h5py.File(raw, "r") as file:
         yield file
 
 

@@ -1,5 +1,6 @@
 """Keras files against Keras and h5py."""
 
+import struct
 import sys
 import zipfile
 
@@ -116,4 +117,13 @@ def test_without_h5py_a_folder_passes_over_it_and_says_what_to_install(tmp_path,
     monkeypatch.setitem(sys.modules, "h5py", None)
     assert "[keras]" in scan(tmp_path).skipped[0].next_step
     with pytest.raises(LayerlagError, match=r"tf_model\.h5.*\[keras\]"):
+        scan(path)
+
+
+def test_a_loop_that_would_exhaust_hdf5_is_refused(tmp_path):
+    data = bytearray((path := keras_2(tmp_path / "net.h5")).read_bytes())
+    free, start = struct.unpack_from("<QQ", data, data.index(b"HEAP") + 16)
+    struct.pack_into("<Q", data, start + free, free)
+    path.write_bytes(data)
+    with pytest.raises(LayerlagError, match="is a loop"):
         scan(path)

@@ -1,7 +1,7 @@
 """A .pt2 file, from torch.export. Each node of its graph knows the module that it came from."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import reduce
 from typing import Any
 
@@ -30,7 +30,7 @@ def load_exported(checkpoint: Checkpoint) -> Loaded:
     specs = [_spec(name, value) for name, value in declared.items() if isinstance(value, torch.Tensor)]
     # An argument that is no tensor keeps the value that it was exported with.
     fixed = {name: given.get(name, value) for name, value in declared.items()}
-    layers = _layers(module.graph)
+    layers = _layers(module)
 
     def run(tensors: Mapping[str, Any], marks: Marks | None) -> Any:
         flat = [tensors.get(name, value) for name, value in fixed.items()]
@@ -60,10 +60,23 @@ def _tensors(module: Any, checkpoint: Checkpoint) -> dict[str, Any]:
     return tensors
 
 
-def _layers(graph: Any) -> dict[Any, Label | None]:
+def _is_scope(node: Any) -> bool:
+    """Such as a block under no_grad or autocast, which is exported as a graph of its own."""
+    return getattr(node.target, "__name__", "").startswith("wrap_with_")
+
+
+def _calls(module: Any) -> Iterator[Any]:
+    for node in module.graph.nodes:
+        if _is_scope(node):
+            inner = (getattr(module, a.target, None) for a in node.all_input_nodes if a.op == "get_attr")
+            yield from _calls(next(part for part in inner if isinstance(part, torch.fx.GraphModule)))
+        elif node.op == "call_function" and node.target is not operator.getitem:
+            yield node
+
+
+def _layers(module: Any) -> dict[Any, Label | None]:
     """The nodes at which a layer begins. A module that calls no other is one layer."""
-    calls = [n for n in graph.nodes if n.op == "call_function" and n.target is not operator.getitem]
-    stacks = {node: [*(node.meta.get("nn_module_stack") or {"": ("", "")}).items()] for node in calls}
+    stacks = {n: [*(n.meta.get("nn_module_stack") or {"": ("", "")}).items()] for n in _calls(module)}
     parents = {path for stack in stacks.values() for _, (path, _) in stack[:-1]}
     layers: dict[Any, Label | None] = {}
     previous = None
@@ -88,4 +101,9 @@ class _Marking(torch.fx.Interpreter):  # type: ignore[misc]
         if node in self._layers:
             self._marks.enter(self._layers[node])
         # The one module that the graph calls checks the inputs' shapes, which an unobserved run has done.
-        return None if node.op == "call_module" and not node.users else super().run_node(node)
+        if node.op == "call_module" and not node.users:
+            return None
+        value = super().run_node(node)
+        if isinstance(value, torch.fx.GraphModule) and all(map(_is_scope, node.users)):
+            return _Marking(value, self._layers, self._marks).run
+        return value

@@ -55,6 +55,7 @@ class Loaded:
     example: Mapping[str, np.ndarray]
     notes: Sequence[str] = ()
     exports: bool = True
+    training: bool = False
 
 
 class Program(torch.nn.Module):  # type: ignore[misc]
@@ -64,6 +65,7 @@ class Program(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         for name, tensor in loaded.tensors.items():
             (self._parameters if isinstance(tensor, torch.nn.Parameter) else self._buffers)[name] = tensor
+        self.training = loaded.training
         self._run, self._marks = loaded.run, list[Marks]()
 
     def forward(self, /, **tensors: Any) -> Any:
