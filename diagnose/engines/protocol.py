@@ -113,7 +113,7 @@ class Instance:
         """Undo what earlier runs did, in a model that keeps a state of its own. It is not timed."""
 
     def record(self, feeds: Feeds, allowance: Allowance) -> Sequence[OperatorRun]:
-        """One run under the trap, in an engine that `records`."""
+        """One run under the trap, in an engine that `records` or of a model with an outline."""
         raise NotImplementedError
 
     def observe(self, feeds: Feeds) -> None:
@@ -151,10 +151,18 @@ class Engine:
     simulated = False
     # Whether it can count a run operator by operator, and so needs no graph where the host can trap.
     records = False
+    # The format that it reads itself and that has only an outline here, and whether it also takes a graph.
+    own_format: str | None = None
+    takes_onnx = True
+    # The same library in its other usual configuration, which a diagnosis reports too.
+    twin: str | None = None
 
     def device(self) -> str:
         """What it computes on. Raises LayerlagError, with the install command, where it is missing."""
         raise NotImplementedError
+
+    def recipe_for(self, file_format: str) -> str:
+        return self.recipe
 
     def on_gpu(self) -> bool:
         return False
@@ -167,12 +175,12 @@ class Engine:
         self.follow_recipe()
         return self.load(job)
 
-    def follow_recipe(self, folder: Path | None = None) -> dict[str, Any]:
-        """Runs those very lines, in the folder that holds model.onnx, and returns their variables."""
+    def follow_recipe(self, folder: Path | None = None, file_format: str = "onnx") -> dict[str, Any]:
+        """Runs those very lines, in the folder that holds the model, and returns their variables."""
         variables: dict[str, Any] = {}
         try:
             with chdir(folder) if folder else nullcontext():
-                exec(self.recipe, variables)
+                exec(self.recipe_for(file_format), variables)
         except Exception as error:
             cause = " ".join(str(error).split())[:300].rstrip(".")
             raise CannotRun(f"its flush-to-zero recipe raised {type(error).__name__}: {cause}") from None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.deployment import Deployment
-from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, load_engine
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, load_engine, require
 from layerlag.diagnose.execution.activation_sizes import check_activation_sizes
 from layerlag.diagnose.execution.branches import inline_branches
 from layerlag.diagnose.execution.executor import Executor
@@ -19,6 +19,8 @@ from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.network import Network
 from layerlag.diagnose.model.values import Feeds, Shape
 from layerlag.kernels.errors import LayerlagError
+
+_FILES: dict[str | None, str] = {"tflite": ".tflite", "ncnn": ".param and .bin"}
 
 
 class Subject:
@@ -41,16 +43,32 @@ class Subject:
                 f"{step}, or use `layerlag scan`."
             )
         self.network: Network = self.model.network
-        self.engine = deploy or source.engine or DEFAULT_ENGINE
+        # Whether only its own engine runs it, and there is no graph to simulate, replay or rewrite.
+        self.outlined = self.network.outline is not None
+        self.engine = deploy or source.engine or (self.outlined and self.network.engine) or DEFAULT_ENGINE
+        self.check_runs_in(self.engine)
         # Where its owner most likely runs it, which need not be where the verdict is reached.
         self.home_engine = deploy or self.network.engine or self.engine
-        self.recipe = load_engine(self.home_engine).recipe
+        self.recipe = load_engine(self.home_engine).recipe_for(self.model.checkpoint.format)
         self.simulated = load_engine(self.engine).simulated
         # Whether only the hardware knows its kernels: they are neither simulated nor the source's own.
-        self.is_foreign = not self.simulated and self.engine != source.engine
+        self.is_foreign = not self.simulated and self.engine != source.engine and not self.outlined
         # Whether its survey is the engine's own account of a run. Tiles are a graph's.
-        self.records = load_engine(self.engine).records and not tiles
+        self.records = self.outlined or (load_engine(self.engine).records and not tiles)
         self._latest: tuple[dict[str, Shape], Plan] | None = None
+
+    def check_runs_in(self, name: str) -> None:
+        engine, own = load_engine(name), self.network.engine
+        if self.outlined and engine.own_format != self.model.checkpoint.format:
+            raise LayerlagError(
+                f"{self.source.name} runs only in {own}, and not in {name}. "
+                f"Leave out --deploy {name}, or give the model that this file was converted from."
+            )
+        if not self.outlined and not engine.takes_onnx:
+            raise LayerlagError(
+                f"--deploy {name} runs only {_FILES[engine.own_format]} files. "
+                f"Convert {self.source.name}, and give the converted file."
+            )
 
     def with_source(self, source: Source) -> "Subject":
         return Subject(source, self._deploy, self._tiles)
@@ -66,6 +84,8 @@ class Subject:
             return self.lowered(feeds).graph
 
         def outputs(feeds: Feeds) -> Sequence[str]:  # a module's have no names, and it may have no graph
+            if self.network.outline:
+                return list(self.network.outline.outputs)
             return [] if self.source.is_live else graph_for(feeds).outputs
 
         with Deployment(self.engine, self.source, graph_for) as engine:
@@ -93,5 +113,10 @@ class Subject:
 
 def subject_for(source: Source, options: Options, tiles: bool = False) -> Subject:
     """A flushed run follows the recipe that is printed, so that must be the one of the verdict's engine."""
-    implied = [source.engine or DEFAULT_ENGINE] if options.flushed else []
-    return Subject(source, next(iter([*options.deployed, *implied]), None), tiles)
+    subject = Subject(source, next(iter(options.deployed), None), tiles)
+    for name in options.deployed[1:]:
+        subject.check_runs_in(name)
+    if subject.outlined:
+        require([subject.engine])
+    is_away = options.flushed and subject.home_engine != subject.engine
+    return Subject(source, subject.engine, tiles) if is_away else subject

@@ -33,8 +33,8 @@ class Network:
     def outlined(cls, path: Path, inputs: Sequence[InputSpec], engine: str, outline: Outline) -> "Network":
         def lower(shapes: Mapping[str, Shape]) -> "Graph":
             raise LayerlagError(
-                f"It runs only in {engine}, and this needs an ONNX graph. "
-                "Export the original model to ONNX, and give that."
+                f"only {engine} runs it, so it has no ONNX graph here. "
+                "Export the model that it was converted from to ONNX, and give that."
             )
 
         return cls(path, inputs, lower, engine=engine, outline=outline)

@@ -24,7 +24,7 @@ class Operation:
 class Outline:
     operations: Sequence[Operation]  # in an order in which they can run
     outputs: Mapping[str, str]  # the value behind each
-    channel_axis: int  # of a convolution's activations
+    channel_axis: int  # of a convolution's activations, whose first axis is the batch
     skipped: Sequence[Skipped] = ()
 
 

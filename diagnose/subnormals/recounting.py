@@ -17,9 +17,11 @@ from layerlag.diagnose.subnormals.worst_case import WorstCase
 from layerlag.kernels.census import exponent_histogram
 from layerlag.kernels.counting import holds_below
 from layerlag.kernels.floatbits import clamp
+from layerlag.probes.trap.tally import TrapCount
 
 _MOST_TRIALS, _MOST_TRAPS = 40, 4_000_000
-_LEAST_SHARE = 0.01
+_MOST_RECHECKED = 12
+_LEAST_SHARE, _MOSTLY = 0.01, 0.8
 
 # Each suspect's name, and whether it is an input.
 _Group = tuple[tuple[str, bool], ...]
@@ -27,11 +29,8 @@ _Group = tuple[tuple[str, bool], ...]
 
 def recounted_causes(case: WorstCase, simulated: Sequence[Cause]) -> list[Cause]:
     """Halves the suspects, the guiltiest group first. `simulated` orders them, and names the operators."""
-    plan, feeds = case.survey.plan, case.survey.feeds
     rank = {cause.tensor: index for index, cause in enumerate(simulated)}
-    found = [(name, False) for name in suspects(plan, plan)]
-    found += [(name, True) for name, value in feeds.items() if holds_below(value, SMALL)]
-    everyone = tuple(sorted(found, key=lambda suspect: rank.get(suspect[0], len(rank))))
+    everyone = tuple(sorted(_everyone(case), key=lambda suspect: rank.get(suspect[0], len(rank))))
     trials = _Trials(case)
     curable = trials.removed(everyone) if everyone else 0.0
     waiting, causes = [(-curable, everyone)] if curable > _LEAST_SHARE else [], []
@@ -53,6 +52,44 @@ def recounted_causes(case: WorstCase, simulated: Sequence[Cause]) -> list[Cause]
     if curable < 1 - _LEAST_SHARE:
         causes += [replace(cause, share=(1 - curable) * cause.share / total) for cause in operators]
     return sorted(causes, key=lambda cause: -cause.share)
+
+
+def rechecked(case: WorstCase, guesses: Sequence[Cause]) -> list[Cause]:
+    """Where halving would take too many traps: counts the likeliest, each with all the others cleaned.
+
+    Together those trials take about the traps of one run. Where suspects stall only jointly, `guesses` stand.
+    """
+    everyone, total = _everyone(case), max(case.survey.subnormal_ops, 1)
+    likeliest = [cause for cause in guesses if cause.kind != "operator"][:_MOST_RECHECKED]
+    if len(likeliest) < 2:
+        return list(guesses)
+    try:
+        floor, left = _count(case, everyone, total).total, {}
+        for at, cause in enumerate(likeliest):
+            announce("Counting with suspects cleaned", at, len(likeliest))
+            others = tuple(suspect for suspect in everyone if suspect[0] != cause.tensor)
+            left[cause.tensor] = max(_count(case, others, total).total - floor, 0) / total
+    except CannotRun:
+        return list(guesses)
+    guessed, found = sum(cause.share for cause in likeliest), sum(left.values())
+    joint = max(1 - found / guessed, 0) if found < _MOSTLY * guessed else 0.0
+    shares = {c.tensor: left[c.tensor] / max(found / guessed, 1) + joint * c.share for c in likeliest}
+    causes = (replace(cause, share=shares.get(cause.tensor, cause.share)) for cause in guesses)
+    kept = (cause for cause in causes if cause.tensor not in shares or cause.share > _LEAST_SHARE)
+    return sorted(kept, key=lambda cause: -cause.share)
+
+
+def _everyone(case: WorstCase) -> _Group:
+    plan, feeds = case.survey.plan, case.survey.feeds
+    inputs = [(name, True) for name, value in feeds.items() if holds_below(value, SMALL)]
+    return (*((name, False) for name in suspects(plan, plan)), *inputs)
+
+
+def _count(case: WorstCase, cleaned: _Group, traps: int) -> TrapCount:
+    feeds = dict(case.survey.feeds)
+    feeds.update({name: clamp(feeds[name], SMALL) for name, is_input in cleaned if is_input})
+    with case.deployed(thresholds={name: SMALL for name, is_input in cleaned if not is_input}) as engine:
+        return engine.count(feeds, traps, max(traps, _MOST_TRAPS // 4))
 
 
 class _Trials:
@@ -77,12 +114,7 @@ class _Trials:
 
     def _count(self, group: _Group) -> int:
         announce("Counting with suspects cleaned", self._made, _MOST_TRIALS)
-        feeds = dict(self._case.survey.feeds)
-        feeds.update({name: clamp(feeds[name], SMALL) for name, is_input in group if is_input})
-        with self._case.deployed(
-            thresholds={name: SMALL for name, is_input in group if not is_input}
-        ) as engine:
-            counted = engine.count(feeds, _MOST_TRAPS // 4, _MOST_TRAPS // 4)
+        counted = _count(self._case, group, _MOST_TRAPS // 4)
         self._made, self._traps = self._made + 1, self._traps + counted.total + counted.free
         return counted.total
 

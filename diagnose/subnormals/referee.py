@@ -19,10 +19,11 @@ from layerlag.diagnose.report.targets import Target
 from layerlag.diagnose.subnormals.causes import trace_causes
 from layerlag.diagnose.subnormals.counting import Count
 from layerlag.diagnose.subnormals.counting.trapped import at_lanes
+from layerlag.diagnose.subnormals.outlined.survey import outlined_survey
 from layerlag.diagnose.subnormals.placing import count_by_layer, placed
-from layerlag.diagnose.subnormals.recorded import EXACT, recorded_survey
+from layerlag.diagnose.subnormals.recorded import EXACT, is_heavy, recorded_survey
 from layerlag.diagnose.subnormals.recorded_causes import recorded_causes
-from layerlag.diagnose.subnormals.recounting import recounted_causes
+from layerlag.diagnose.subnormals.recounting import rechecked, recounted_causes
 from layerlag.diagnose.subnormals.survey import Survey, survey
 from layerlag.diagnose.subnormals.worst_case import WorstCase, surveys
 from layerlag.kernels.errors import LayerlagError
@@ -62,7 +63,8 @@ class Ruling:
     def causes(self) -> list[Cause]:
         ran = self.case.survey
         if ran.recording is not None:
-            return recorded_causes(self.case)
+            causes = recorded_causes(self.case)
+            return rechecked(self.case, causes) if self.case.subject.outlined and is_heavy(ran) else causes
         simulated = trace_causes(ran, self.case.subject.model.checkpoint, self.lanes)
         return recounted_causes(self.case, simulated) if self.overruled and ran.subnormal_ops else simulated
 
@@ -74,6 +76,8 @@ def referee(case: WorstCase, engine: Deployment, options: Options) -> Ruling:
     try:
         if options.flushed:
             return _flushed(case, engine, options)
+        if case.subject.outlined:
+            return _as_outlined(case, options)
         if not all(item.stalls.is_exact for item in case.survey.recording or ()):
             return _as_sampled(case, options)
         if options.exact or (can_trap() and not case.subject.simulated):
@@ -106,6 +110,31 @@ def _as_sampled(case: WorstCase, options: Options) -> Ruling:
     return Ruling(
         case, host_lanes(), None if sampled or short else case.survey.subnormal_ops, True, notes, doubt
     )
+
+
+def _as_outlined(case: WorstCase, options: Options) -> Ruling:
+    """Its survey is already the hardware's count of a whole run."""
+    engine, lanes = case.subject.engine, options.target.lanes
+    if options.exact and _ran_out(case.survey):
+        ran = outlined_survey(case.subject, case.sample.feeds, lanes, EXACT)
+        case = _with_total(replace(case, survey=ran), ran.subnormal_ops)
+    ran, short = case.survey, _ran_out(case.survey)
+    if not can_trap():
+        doubt = f"it meets tiny values, and this host can't count in {engine}" if short else None
+        note = f"This host can't count in {engine}. It has only the FPU's flags and the values to go by."
+        return Ruling(replace(case, survey=_as_estimates(ran)), lanes, notes=[note], doubt=doubt)
+    notes = _lane_notes(options.target) if ran.subnormal_ops else []
+    if short:
+        notes.append(f"The count in {engine} is a lower bound: the traps ran out. --exact has more.")
+    elif any(item.stalls.sampled for item in ran.recording or ()):
+        notes.append(f"The layers' parts of the count are estimates. Alone, {engine} runs them differently.")
+    clear = ran.slowdown(options.target) < PROBLEM_SLOWDOWN
+    doubt = f"{engine} meets too many subnormals to trap" if short and clear else None
+    return Ruling(case, host_lanes(), None if short else ran.subnormal_ops, True, notes, doubt)
+
+
+def _ran_out(ran: Survey) -> bool:
+    return any(item.stalls.at_least for item in ran.recording or ())
 
 
 def _layers(names: Collection[str]) -> str:

@@ -12,6 +12,7 @@ from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.inputs import Sample, Samples
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds
+from layerlag.diagnose.subnormals.outlined.survey import outlined_survey
 from layerlag.diagnose.subnormals.recorded import is_heavy, recorded_survey
 from layerlag.diagnose.subnormals.survey import Survey, survey
 from layerlag.diagnose.subnormals.suspects import stores_below, suspects
@@ -63,7 +64,8 @@ class WorstCase:
         notes = [*self.subject.model.notes, *self.samples.notes]
         if self.survey.recording is not None:
             estimated = "The suspects were cleaned together, to save traps, so their shares are estimates."
-            return [*notes, estimated] if is_heavy(self.survey) and self.survey.subnormal_ops else notes
+            is_estimate = is_heavy(self.survey) and self.survey.subnormal_ops and not self.subject.outlined
+            return [*notes, estimated] if is_estimate else notes
         if self.subject.records:
             notes.append(
                 f"This host can't trap, so the counts are simulated on an export. "
@@ -110,7 +112,10 @@ def surveys(subject: Subject, samples: Sequence[Sample], lanes: int) -> Iterator
     for index, sample in enumerate(samples):
         stage = f"Counting on input {index + 1} of {len(samples)}" if len(samples) > 1 else "Counting"
         try:
-            if subject.records and can_trap():
+            if subject.outlined:
+                announce(stage)
+                yield outlined_survey(subject, sample.feeds, lanes)
+            elif subject.records and can_trap():
                 announce(stage)
                 yield recorded_survey(subject, sample.feeds, lanes)
             else:

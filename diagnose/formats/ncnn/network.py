@@ -65,7 +65,7 @@ def read_ncnn(path: Path, named: Path | None) -> Model:
         if layer.type != "Input"
     ]
     read = {blob for layer in layers for blob in layer.bottoms}
-    outline = Outline(operations, {blob: blob for blob in blobs if blob not in read}, 0)
+    outline = Outline(operations, {blob: blob for blob in blobs if blob not in read}, 1)
     network = Network.outlined(path, input_specs(layers), "ncnn", outline)
     return Model(Checkpoint(path, "ncnn", tensors, files), network)
 

@@ -1,4 +1,7 @@
-"""A .tflite file's stored tensors and its outline. A layer has the name of its first output."""
+"""A .tflite file's stored tensors and its outline.
+
+A layer has the name of its first output. The converter joins those of the layers that it fused with ";".
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -69,9 +72,8 @@ class _Subgraphs:
         for place, table in enumerate(self._graphs[graph].tables(_OPERATORS)):
             op = self._at(self._types, table.number(0, "I"), "operator code")
             reads, writes = (self._values(graph, table.integers(field)) for field in (_INPUTS, _OUTPUTS))
-            if op in ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE"):  # its output's shape comes first
-                reads = (*reads[2::-1], *reads[3:])
-            name = self._layers.fresh(next(filter(None, writes), op))
+            reads = operators.in_onnx_order(op, reads)
+            name = self._layers.fresh(next(filter(None, writes), op).partition(";")[0] or op)
             body = tuple(item for called in self._called(op, table) for item in self._body(called, depth + 1))
             operations.append(Operation(name, op, operators.LIKE.get(op, ""), reads, writes, place, body))
         return operations

@@ -1,6 +1,11 @@
 """The schema's built-in operators."""
 
+from collections.abc import Sequence
+from typing import TypeVar
+
 from layerlag.diagnose.model.outline import likenesses
+
+T = TypeVar("T")
 
 # In the order of their codes.
 NAMES = """
@@ -67,3 +72,10 @@ CALLS = {
     "STABLEHLO_WHILE": (12, (0, 1)),
     "STABLEHLO_COMPOSITE": (12, (1,)),
 }
+
+
+def in_onnx_order(op: str, operands: Sequence[T]) -> tuple[T, ...]:
+    """A transposed convolution takes its output's shape first, and its input third."""
+    return (
+        (*operands[2::-1], *operands[3:]) if LIKE.get(op) == "ConvTranspose" and op in NAMES else (*operands,)
+    )

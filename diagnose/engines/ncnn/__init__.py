@@ -1,0 +1,1 @@
+"""ncnn, through its Python package."""

@@ -1,0 +1,113 @@
+"""ncnn on the CPU with its default options, which pack channels and may store weights as float16."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerlag.diagnose.base.libraries import imported
+from layerlag.diagnose.engines.ncnn.fitting import check_fit
+from layerlag.diagnose.engines.outlined.engine import OwnFormatEngine, recipe_with
+from layerlag.diagnose.engines.outlined.instance import Outlined
+from layerlag.diagnose.engines.outlined.layers import WorkingLayer
+from layerlag.diagnose.engines.outlined.loads import Pace
+from layerlag.diagnose.engines.outlined.recorder import Dissection
+from layerlag.diagnose.engines.protocol import CannotRun, Job
+from layerlag.diagnose.model.values import Feeds
+
+# How `extract` returns a blob: as plain float32, or packed and typed as the next layer gets it.
+_PLAIN, _AS_IT_IS = 0, 1
+
+
+def _library() -> Any:
+    return imported("ncnn", "ncnn", "ncnn")
+
+
+class _Net(Outlined):
+    pace = Pace(0.6)
+    notes = (
+        "ncnn ran from its Python package, with default options. A build in which opt.flush_denormals takes "
+        "effect flushes subnormals; `layerlag run -- COMMAND` counts your own.",
+    )
+
+    def __init__(self, job: Job, files: Sequence[Path]) -> None:
+        super().__init__(job)
+        self._ncnn = _library()
+        self._net = self._ncnn.Net()
+        self._net.opt.num_threads = job.threads
+        values = str(files[1]) if files[1:] else self._ncnn.DataReaderFromEmpty()
+        if self._net.load_param(str(files[0])) or self._net.load_model(values):
+            raise CannotRun("it can't load the model, whose layers may be newer than it is")
+
+    def infer(self, feeds: Feeds) -> Sequence[Any]:
+        with self._extractor(self._blobs(feeds)) as extractor:
+            return [_array(_extract(extractor, name, _PLAIN)) for name in self.outline.outputs]
+
+    def rises_by_layer(self, feeds: Feeds, meter: Callable[[], float]) -> Mapping[str, float]:
+        rises = {}
+        with self._extractor(self._blobs(feeds)) as extractor:
+            for layer in (layer.operation for layer in self.layers if layer.operation.writes):
+                start = meter()
+                _extract(extractor, layer.writes[0], _AS_IT_IS)
+                rises[layer.name] = meter() - start
+        return rises
+
+    def dissect(self, feeds: Feeds) -> Dissection:
+        blobs = self._blobs(feeds)
+        values = {name: _array(blob) for name, blob in blobs.items()}
+        with self._extractor(blobs) as extractor:
+            extractor.set_light_mode(False)
+            for layer in self.layers:
+                check_fit(layer, values)
+                for name in layer.operation.writes:
+                    blobs[name] = _extract(extractor, name, _AS_IT_IS).clone()
+                    values[name] = _array(_extract(extractor, name, _PLAIN))
+        return Dissection(values, lambda layer: partial(self._run_alone, blobs, layer))
+
+    def _run_alone(self, blobs: Mapping[str, Any], layer: WorkingLayer) -> None:
+        with self._extractor({name: blobs[name] for name in layer.activations}) as extractor:
+            _extract(extractor, layer.operation.writes[0], _AS_IT_IS)
+
+    def _blobs(self, feeds: Feeds) -> dict[str, Any]:
+        arrays = {name: x[0] if x.ndim > 1 and len(x) == 1 else x for name, x in feeds.items()}
+        if odd := [name for name, x in arrays.items() if not (0 < x.ndim <= 4 and x.size)]:
+            raise CannotRun(
+                f"it takes one item of 1 to 4 axes, and {odd[0]} has the shape {feeds[odd[0]].shape}"
+            )
+        # The copy gives each channel the alignment that the kernels expect.
+        return {name: self._ncnn.Mat(np.ascontiguousarray(x)).clone() for name, x in arrays.items()}
+
+    @contextmanager
+    def _extractor(self, blobs: Mapping[str, Any]) -> Iterator[Any]:
+        with self._net.create_extractor() as extractor:
+            for name, blob in blobs.items():
+                extractor.input(name, blob)
+            yield extractor
+
+
+def _extract(extractor: Any, name: str, form: int) -> Any:
+    status, blob = extractor.extract(name, form)
+    if status:
+        raise CannotRun(f"it fails with the status {status} on the way to {name}. Check the input's shape")
+    return blob
+
+
+def _array(blob: Any) -> np.ndarray:
+    return np.zeros((1, 0), np.float32) if blob.empty() else np.array(blob)[None]
+
+
+class Ncnn(OwnFormatEngine):
+    own_format = "ncnn"
+    recipe = recipe_with(
+        "In C++, set net.opt.flush_denormals = 3. Python can't.", 'extractor.extract, "out0"'
+    )
+    instance = _Net
+
+    def device(self) -> str:
+        return f"CPU, ncnn {_library().__version__}"
+
+
+ENGINE = Ncnn()
