@@ -115,7 +115,7 @@ def compare_sources(
         clamped_swaps=clamped,
         follows=cost_follows(swaps, swaps[0].layer) if swaps else None,
         conclusion=_conclusion(swaps, clamped, slow.survey, slow_ops, fast_ops)
-        if swaps or not (subject.source.is_live or other.source.is_live)
+        if swaps or not any(side.source.is_live or side.outlined for side in (subject, other))
         else _by_the_counts(diagnosis, fast_ruling.case, options),
     )
 
@@ -235,7 +235,7 @@ def _pairs(
 
 
 def _by_the_counts(first: Diagnosis, second: WorstCase, options: Options) -> str:
-    """Where no layer can be swapped: for a module and its export, or modules that have none."""
+    """Where no layer can be swapped: for a module and its export, or models that have no graph."""
     ran, own = second.survey, first.summary
     sides = [
         (first.model, own.engine, own.subnormal_ops, own.projected_slowdown),

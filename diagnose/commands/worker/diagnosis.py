@@ -10,6 +10,7 @@ from layerlag.diagnose.commands.worker.measurements import (
     slowdown_findings,
 )
 from layerlag.diagnose.commands.worker.reproducer import export_layer
+from layerlag.diagnose.commands.worker.twin import twin_deployment
 from layerlag.diagnose.engines.registry import require
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
 from layerlag.diagnose.execution.subject import subject_for
@@ -35,6 +36,7 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
     grown, gate_notes = gate(case, options)
     ruling, measured = rule_and_time(case, options)
     others, their_notes = other_deployments(case.subject.source, options)
+    twin = twin_deployment(case, options)
     target, case, subject = options.target, ruling.case, case.subject
     survey, checkpoint, causes = case.survey, subject.model.checkpoint, ruling.causes()
     exported = []
@@ -51,8 +53,13 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
         *verdict.unplaced_finding(survey, causes, target, subject.recipe),
         *(verdict.unflushed_finding(survey, target, subject.engine) if options.flushed else []),
         *verdict.doubt_finding(ruling.doubt, subject.recipe),
-        *([] if ruling.doubt else verdict.stored_finding(survey, _stored_subnormals(case), causes)),
+        *(
+            []
+            if ruling.doubt or twin.findings
+            else verdict.stored_finding(survey, _stored_subnormals(case), causes)
+        ),
         *slowdown_findings(measured, survey.slowdown(target)),
+        *twin.findings,
         *grown,
         *measured.findings,
     ]
@@ -81,7 +88,15 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
         causes=causes,
         notes=list(
             dict.fromkeys(
-                [*gate_notes, *case.notes(), *ruling.notes, *measured.notes, *their_notes, *exported]
+                [
+                    *gate_notes,
+                    *case.notes(),
+                    *ruling.notes,
+                    *measured.notes,
+                    *their_notes,
+                    *twin.notes,
+                    *exported,
+                ]
             )
         ),
         next_command=cure if curable and not state_cure else None,
@@ -96,7 +111,7 @@ def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagno
             measured.padding,
             survey.partial,
         ),
-        deployments=[deployment_row(ruling, measured, options), *others],
+        deployments=[deployment_row(ruling, measured, options), *others, *twin.rows],
         steps=course.step_counts(case, target),
     )
 

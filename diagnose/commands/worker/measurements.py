@@ -105,6 +105,10 @@ def _as_exported(case: WorstCase, options: Options, measured: Measurements) -> W
     """Advice and replays need a graph. Only the layers that really stall keep a count in it."""
     if case.survey.recording is None:
         return case
+    if case.subject.outlined:
+        left_out = "Rewrites and replays need an ONNX graph, and were left out."
+        measured.notes += [left_out] if options.engines or options.thorough else []
+        return None
     if options.backward:
         measured.notes.append("Advice and replays are for inference, and were left out.")
         return None
