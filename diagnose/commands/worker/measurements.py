@@ -33,6 +33,8 @@ from layerlag.probes.machine import Machine
 
 # For all of a model's replays on one engine, shared out by each layer's count, beyond the fewest rounds.
 _REPLAY_SECONDS = 0.3
+# Beyond this, the export of a folder's model takes longer to study than the rest of its diagnosis.
+_MOST_EXPORTED_FLOPS = 20e9
 _TO_SAVE_MEMORY = "to save memory on activations this large. Add --thorough for that."
 
 
@@ -111,6 +113,15 @@ def _as_exported(case: WorstCase, options: Options, measured: Measurements) -> W
         return None
     if options.backward:
         measured.notes.append("Advice and replays are for inference, and were left out.")
+        return None
+    if options.generate:
+        measured.notes.append("Rewrites and replays are for one call. For them, leave out --generate.")
+        return None
+    is_large = sum(reading.work.flops for reading in case.survey.readings) > _MOST_EXPORTED_FLOPS
+    if is_large and not (
+        getattr(case.subject.source, "exports", True) or options.thorough or options.engines
+    ):
+        measured.notes.append("Rewrites and replays were left out, to save time. For them, add --thorough.")
         return None
     try:
         exported = case.on_its_graph(options.target.lanes)
