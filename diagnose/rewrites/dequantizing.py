@@ -7,7 +7,7 @@ import numpy as np
 
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.model.graph import Constant
-from layerlag.diagnose.rewrites.editor import Editor, Site
+from layerlag.diagnose.rewrites.editor import Editor, Site, attributes
 from layerlag.diagnose.rewrites.structure import Structure
 
 _FLOAT_FORM = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
@@ -78,9 +78,8 @@ def _weight(model: Structure, step: Step, weight: str, scale: str, zero: str) ->
 
 
 def _restore(editor: Editor, step: Step, x: str, weight: Constant, last: Step) -> None:
-    attributes = {entry.name: step.attribute(entry.name) for entry in step.proto.attribute}
-    editor.replace(step, _FLOAT_FORM[step.op_type], x, weight, **attributes)
-    editor.replace(last, "Identity", editor.divert(step))
+    editor.replace(step, _FLOAT_FORM[step.op_type], x, weight, **attributes(step))
+    editor.become(last, editor.divert(step))
 
 
 def _unfuse(editor: Editor, step: Step, x: str, weight: Constant, bias: str) -> None:

@@ -24,6 +24,7 @@ class Editor:
     def __init__(self, model: Structure) -> None:
         self.model, graph = model, model.plan.graph
         self.overridable = set(graph.overridable)  # the weights that are listed as inputs
+        self.inputs_left: dict[Step, np.ndarray] = {}  # of a mixer that has lost some, as a mask
         self._own: dict[Step, Any] = {}
         self._nodes: dict[Step, list[Any]] = {}  # its own, and those added around it
         self._constants = dict(graph.constants)
@@ -75,7 +76,38 @@ class Editor:
 
     def bypass(self, step: Step) -> None:
         """Pass the step's activation on as it is. The engine drops the Identity."""
-        self.replace(step, "Identity", step.activations[0])
+        self.become(step, step.activations[0])
+
+    def become(self, step: Step, value: Operand) -> None:
+        """The step's output is this value, which is usually made `before` it."""
+        self.replace(step, "Identity", value)
+
+    def writer(self, step: Step) -> Callable[..., str]:
+        """`before` for arithmetic: a float is a scalar of the step's type, and None an open bound."""
+        dtype = self.model.dtype(step.writes[0])
+
+        def write(op_type: str, *inputs: Operand | float | None, **attributes: Any) -> str:
+            if op_type == "Clip" and self.model.opset < 11:
+                bounds = zip(("min", "max"), inputs[1:], strict=True)
+                inputs, attributes = inputs[:1], {name: bound for name, bound in bounds if bound is not None}
+            operands = (
+                np.array(v, dtype) if isinstance(v, float) else "" if v is None else v for v in inputs
+            )
+            return self.before(step, op_type, *operands, **attributes)
+
+        return write
+
+    def sliced(self, step: Step, value: str, axis: int, start: int, end: int) -> str:
+        """`before`, for a Slice in any opset."""
+        if self.model.opset < 10:
+            return self.before(step, "Slice", value, starts=[start], ends=[end], axes=[axis])
+        return self.before(step, "Slice", value, *np.array([[start], [end], [axis]], np.int64))
+
+    def scaled(self, step: Step, value: str, scale: np.ndarray, shift: np.ndarray | float = 0.0) -> str:
+        """`before`, for a scale and a shift by channel. BatchNormalization has a blocked kernel."""
+        # With the default epsilon, this variance leaves the scale as it is.
+        terms = np.array(np.broadcast_arrays(scale, shift, 0, 1 - 1e-5), self.model.dtype(step.writes[0]))
+        return self.before(step, "BatchNormalization", value, *terms)
 
     def before(self, step: Step, op_type: str, *inputs: Operand, **attributes: Any) -> str:
         """Add a node just ahead of the step's own, and return its output."""
@@ -127,8 +159,7 @@ class Editor:
 
     def _node(self, step: Step) -> Any:
         if step not in self._own:  # `from_proto` would log a warning for each input of a lone node
-            attributes = {entry.name: ir().from_proto(entry) for entry in step.proto.attribute}
-            node = self._make(step.proto.op_type, step.proto.input, step.proto.output, attributes)
+            node = self._make(step.proto.op_type, step.proto.input, step.proto.output, attributes(step))
             node.name, node.domain = step.proto.name, step.proto.domain
             self._own[step], self._nodes[step] = node, [node]
         return self._own[step]
@@ -141,6 +172,11 @@ class Editor:
         if isinstance(operand, str):
             return ir().Value(name=operand) if operand else None
         return ir().Value(name=self.store(operand))
+
+
+def attributes(step: Step) -> dict[str, Any]:
+    """All of them, for a node that is to work as the step does."""
+    return {entry.name: ir().from_proto(entry) for entry in step.proto.attribute}
 
 
 @dataclass(frozen=True)

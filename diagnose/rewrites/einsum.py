@@ -109,4 +109,4 @@ def _multiply(editor: Editor, step: Step, form: _Product) -> None:
         product = editor.with_axes(step, "Squeeze", product, [len(batch + rows)])
     if len(columns) > 1:
         product = reshaped(product, len(batch + rows), *(form.lengths[letter] for letter in columns))
-    editor.replace(step, "Identity", turned(product, batch + rows + columns, form.result))
+    editor.become(step, turned(product, batch + rows + columns, form.result))

@@ -1,8 +1,9 @@
 """The ranks and lengths that hold for every input that the model declares, and not only for the sample."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
@@ -12,8 +13,8 @@ from layerlag.diagnose.model import operators
 from layerlag.diagnose.model.graph import subgraphs
 from layerlag.diagnose.model.values import InputSpec
 
-# None is a length that may differ from one input to the next.
-Lengths = tuple[int | None, ...]
+# A length that may differ from one input to the next has a name, which equal ones share, or is None.
+Lengths = tuple[int | str | None, ...]
 
 # Inference reads the values of shapes, scales and pads, and only the shapes of weights.
 _LARGEST_READ = 64
@@ -23,17 +24,16 @@ _RANK_INPUT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Squeeze": 1, "U
 _ONE_RANK = operators.names("Flatten Gemm NonZero Shape Size") | operators.RECURRENT
 
 
-def fixed_lengths(plan: Plan, sampled: Mapping[str, InputSpec]) -> dict[str, Lengths]:
+def inferred_lengths(plan: Plan, sampled: Mapping[str, InputSpec]) -> dict[str, Lengths]:
     """Of each activation whose rank is certain.
 
     ONNX's inference loses the rank at many a Reshape, so it is told the sample's wherever that can't vary.
     """
     known = _inferred(plan, sampled, {})
     for _ in range(_MOST_ROUNDS):
-        if hints := _hints(plan, sampled, known):
-            known = _inferred(plan, sampled, known | hints)
-        else:
+        if not (hints := _hints(plan, sampled, known)):
             break
+        known = _inferred(plan, sampled, known | hints)
     return known
 
 
@@ -46,20 +46,29 @@ def _hints(plan: Plan, sampled: Mapping[str, InputSpec], known: dict[str, Length
             if (shape := sampled[name].shape if name in sampled else None) is None:
                 continue
             lengths = list(known.get(name, (None,) * len(shape)))
-            if (axis := _filter_axis(plan, step)) is not None:
+            for axis in _stated_axes(plan, step, so_far):
                 lengths[axis] = shape[axis]
             if tuple(lengths) != known.get(name):
                 hints[name] = so_far[name] = tuple(lengths)
     return hints
 
 
-def _filter_axis(plan: Plan, step: Step) -> int | None:
-    """The output's axis whose length a stored weight sets."""
-    if step.op_type not in operators.PRODUCTS or step.proto.input[1] not in step.constants:
-        return None
-    if step.op_type == "MatMul":
-        return -1 if len(plan.constants.shape(step.proto.input[1])) > 1 else None
-    return 1
+def _stated_axes(plan: Plan, step: Step, known: Mapping[str, Lengths]) -> Iterator[int]:
+    """The output's axes whose lengths a constant sets: a weight's filters, or parts of a Reshape's target."""
+    second = "".join(step.proto.input[1:2])
+    if step.op_type in operators.PRODUCTS and second in step.constants:
+        if len(plan.constants.shape(second)) > 1:
+            yield -1 if step.op_type == "MatMul" else 1
+    elif step.op_type == "Reshape" and (maker := plan.producers.get(second)) and maker.op_type == "Concat":
+        axis = 0
+        for name in maker.proto.input:
+            if name in maker.constants:
+                yield from axis + np.flatnonzero(plan.constants.value(name) > 0)
+                axis += plan.constants.shape(name)[0]
+            elif isinstance(length := known.get(name, [None])[0], int):
+                axis += length
+            else:
+                return
 
 
 def _keeps_rank(step: Step, known: Mapping[str, Lengths]) -> bool:
@@ -73,9 +82,17 @@ def _keeps_rank(step: Step, known: Mapping[str, Lengths]) -> bool:
     ):
         return False
     setting = inputs[1 if op.startswith("Reduce") else _RANK_INPUT.get(op, len(inputs)) :][:1]
-    if any(name not in step.constants and None in known.get(name, (None,)) for name in setting):
+    if any(name not in step.constants and not _is_fixed(known.get(name)) for name in setting):
         return False
     return op == "Reshape" or all(name in known for name in step.activations)
+
+
+def numbers_of(lengths: Lengths | None) -> tuple[int | None, ...] | None:
+    return None if lengths is None else tuple(n if isinstance(n, int) else None for n in lengths)
+
+
+def _is_fixed(lengths: Lengths | None) -> bool:
+    return lengths is not None and all(isinstance(length, int) for length in lengths)
 
 
 def _is_opaque(step: Step) -> bool:
@@ -89,7 +106,9 @@ def _inferred(plan: Plan, sampled: Mapping[str, InputSpec], given: dict[str, Len
 
     steps = [step for step in plan.steps if not _is_opaque(step)]
     graph = helper.make_graph([step.proto for step in steps], "lengths", [], [])
-    graph.input.extend(described(spec, spec.shape) for spec in plan.graph.inputs)
+    for spec in plan.graph.inputs:
+        named = [length or f"{spec.name}[{axis}]" for axis, length in enumerate(spec.shape or ())]
+        graph.input.append(described(spec, None if spec.shape is None else tuple(named)))
     for name in dict.fromkeys(name for step in steps for name in step.constants):
         spec = plan.constants.spec(name)
         if spec.shape is not None and math.prod(plan.constants.shape(name)) <= _LARGEST_READ:
@@ -98,7 +117,8 @@ def _inferred(plan: Plan, sampled: Mapping[str, InputSpec], given: dict[str, Len
             graph.input.append(described(spec, spec.shape))
     for name in filter(sampled.__contains__, plan.producers):
         place = graph.input if _is_opaque(plan.producers[name]) else graph.value_info
-        place.append(described(sampled[name], given.get(name)))
+        # The names that an earlier round made up mean nothing in this one.
+        place.append(described(sampled[name], numbers_of(given.get(name))))
     opsets = [helper.make_opsetid(*opset) for opset in plan.graph.opsets.items()]
     graph = onnx.shape_inference.infer_shapes(
         helper.make_model(graph, opset_imports=opsets), data_prop=True
@@ -109,7 +129,7 @@ def _inferred(plan: Plan, sampled: Mapping[str, InputSpec], given: dict[str, Len
         if seen is not None and tensor.HasField("shape") and len(tensor.shape.dim) == len(seen):
             pairs = zip(tensor.shape.dim, seen, strict=True)
             found[value.name] = tuple(
-                length if axis.HasField("dim_value") and axis.dim_value == length else None
+                length if axis.HasField("dim_value") and axis.dim_value == length else axis.dim_param or None
                 for axis, length in pairs
             )
     return found

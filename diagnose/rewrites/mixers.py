@@ -44,3 +44,46 @@ def mixer(step: Step, weight: Shape) -> Mixer | None:
 
 def is_padded(step: Step) -> bool:
     return any(step.attribute("pads", ())) or step.attribute("auto_pad", "NOTSET").startswith("SAME")
+
+
+@dataclass(frozen=True)
+class Window:
+    """Which inputs each output of a convolution sees. `pads` is a rule's name where they follow the size."""
+
+    kernel: Shape
+    strides: Shape
+    dilations: Shape
+    pads: Shape | str
+
+    @classmethod
+    def pointwise(cls, rank: int) -> "Window":
+        return cls((1,) * rank, (1,) * rank, (1,) * rank, (0,) * 2 * rank)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self == Window.pointwise(len(self.kernel))
+
+    def place_in(self, other: "Window") -> tuple[slice, ...] | None:
+        """The taps of `other` that see what this one does, if they do for an input of any size."""
+        if self == other:
+            return tuple(slice(0, length) for length in self.kernel)
+        if isinstance(self.pads, str) or isinstance(other.pads, str) or self.strides != other.strides:
+            return None
+        if set(self.dilations + other.dilations) != {1}:
+            return None
+        before, after = np.subtract(other.pads, self.pads).reshape(2, -1)
+        if min(*before, *after) < 0 or tuple(before + self.kernel + after) != other.kernel:
+            return None
+        return tuple(slice(start, start + length) for start, length in zip(before, self.kernel, strict=True))
+
+
+def window(step: Step, weight: Shape) -> Window:
+    kernel, rule = weight[2:], step.attribute("auto_pad", "NOTSET")
+    strides, dilations = (tuple(step.attribute(name, [1] * len(kernel))) for name in ("strides", "dilations"))
+    follows_size = rule.startswith("SAME") and set(kernel) != {1}
+    return Window(
+        kernel,
+        strides,
+        dilations,
+        rule if follows_size else tuple(step.attribute("pads", [0, 0] * len(kernel))),
+    )

@@ -1,33 +1,77 @@
 """Writes PReLU as slope·x + (1 − slope)·Relu(x), in operators that have kernels for a blocked layout."""
 
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
 from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.rewrites.channels.operators import ELEMENTWISE
 from layerlag.diagnose.rewrites.editor import Editor, Site
+from layerlag.diagnose.rewrites.formulas.tracing import Formula, broadcasts_into, formulas, roots
 from layerlag.diagnose.rewrites.structure import Structure
+
+# With no shift and no product of two activations, these make a line on each side of zero.
+_RULES = {
+    name: ELEMENTWISE[name] for name in ("Abs", "Add", "Max", "Min", "Mul", "Neg", "PRelu", "Relu", "Sub")
+}
+_BENDS = {"Abs", "Max", "Min", "PRelu", "Relu"}
+# Past this, the two terms cancel and lose their last digits.
+_STEEPEST = 16.0
+# Nothing is divided by less.
+_LEAST = 1e-3
 
 
 def sites(model: Structure) -> list[Site]:
-    prelus = [step for step in model.plan.steps if _is_channelwise(model, step)]
-    return [Site([step], partial(_expand, step=step)) for step in prelus]
+    return [Site(found.steps, partial(_expand, formula=found)) for found in _prelus(model)]
 
 
-def _is_channelwise(model: Structure, step: Step) -> bool:
-    if step.op_type != "PRelu" or not step.is_constant(1):
+def _prelus(model: Structure) -> Iterator[Formula]:
+    """As one operator, or in the parts that Keras and others export."""
+    taken: set[Step] = set()
+    for root in roots(model, _RULES):
+        lengths = model.fixed(root) or ()
+        if len(lengths) < 2 or not lengths[1]:
+            continue
+        sides = np.repeat([[-1.0], [1.0]], lengths[1], axis=1)
+        for found in reversed([*formulas(model, root, sides, _RULES, partial(_by_channel, model, root))]):
+            if taken.isdisjoint(found.steps) and _is_prelu(found.steps, *found.result):
+                taken.update(found.steps)
+                yield found
+
+
+def _by_channel(model: Structure, root: str, step: Step, name: str) -> np.ndarray | None:
+    """A factor, or a zero to compare with. Anything else would move the bend or the lines."""
+    if not broadcasts_into(model, name, root) or name in step.overridable:
+        return None
+    shape, value = model.shape(name), model.constant(name).astype(np.float64).ravel()
+    aligned = (1,) * (len(model.shape(root)) - len(shape)) + shape
+    is_factor = step.op_type == "Mul" or (step.op_type == "PRelu" and step.proto.input[1] == name)
+    return value if value.size == aligned[1] and (is_factor or not value.any()) else None
+
+
+def _is_prelu(steps: Sequence[Step], below: np.ndarray, above: np.ndarray) -> bool:
+    ops = {step.op_type for step in steps}
+    if any(step.op_type in ("Mul", "PRelu") and not step.constants for step in steps) or ops.isdisjoint(
+        _BENDS
+    ):
         return False
-    shape, slope = model.shape(step.writes[0]), model.shape(step.proto.input[1])
-    return len(shape) == 4 and slope in ((shape[1], 1, 1), (1, shape[1], 1, 1), (1,), ())
+    leaks = "PRelu" in ops or bool(np.ptp(below))
+    return leaks and bool(np.all(above == 1) and np.all(np.abs(below) <= _STEEPEST))
 
 
-def _expand(editor: Editor, step: Step) -> None:
-    x, channels = step.proto.input[0], editor.model.shape(step.writes[0])[1]
-    slope = np.resize(editor.model.constant(step.proto.input[1]), channels)
-    # With the default epsilon, this variance makes BatchNormalization a plain scale.
-    zeros, variance = np.zeros_like(slope), np.full_like(slope, 1 - 1e-5)
-
-    def scaled(value: str, scale: np.ndarray) -> str:
-        return editor.before(step, "BatchNormalization", value, scale, zeros, zeros, variance)
-
-    editor.replace(step, "Add", scaled(x, slope), scaled(editor.before(step, "Relu", x), 1 - slope))
+def _expand(editor: Editor, formula: Formula) -> None:
+    """The first scale costs nothing behind a convolution, so it makes one of the two terms if it can."""
+    x, last, slope = formula.root, formula.steps[-1], -formula.result[0]
+    scaled, write = partial(editor.scaled, last), editor.writer(last)
+    if not np.ptp(slope):
+        result = write("LeakyRelu", x, alpha=float(slope[0]))
+    elif slope.max() < 1 - _LEAST:
+        x = scaled(x, 1 - slope)
+        result = write("Add", scaled(x, slope / (1 - slope)), write("Relu", x))
+    elif slope.min() > _LEAST:
+        x = scaled(x, slope)
+        result = write("Add", scaled(write("Relu", x), (1 - slope) / slope), x)
+    else:
+        result = write("Add", scaled(x, slope), scaled(write("Relu", x), 1 - slope))
+    editor.become(last, result)

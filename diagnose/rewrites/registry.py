@@ -6,19 +6,27 @@ from dataclasses import dataclass
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.rewrites import (
+    blocking,
     dequantizing,
     einsum,
     folding,
     interpolation,
     padding,
+    powers,
     prelu,
     pruning,
     regrouping,
+    shapes,
+    softmax,
+    splitting,
     transposes,
+    turning,
     unlisting,
     widening,
 )
 from layerlag.diagnose.rewrites.editor import Site, rewritten
+from layerlag.diagnose.rewrites.formulas import activations, normalization
+from layerlag.diagnose.rewrites.merging import branches, duplicates, series, siblings
 from layerlag.diagnose.rewrites.structure import Structure, structure_of
 
 
@@ -42,6 +50,15 @@ REWRITES: dict[str, Rewrite] = {
     ),
     "dequantize": Rewrite(dequantizing.sites, "running dynamic int8 in float32", changes_precision=True),
     "widen-half": Rewrite(widening.sites, "running float16 in float32", changes_precision=True),
+    "fold-shapes": Rewrite(
+        shapes.sites, "replacing arithmetic on shapes by constants", only_removes_work=True
+    ),
+    "share-duplicates": Rewrite(duplicates.sites, "computing repeated layers once", only_removes_work=True),
+    "fuse-activations": Rewrite(
+        activations.sites, "fusing activations that are spelled out in parts", only_removes_work=True
+    ),
+    "fuse-norms": Rewrite(normalization.sites, "fusing LayerNorm that is spelled out in parts"),
+    "expand-powers": Rewrite(powers.sites, "writing Pow and LRN with products and square roots"),
     "einsum-as-matmul": Rewrite(einsum.sites, "writing Einsum as MatMul"),
     "expand-resize": Rewrite(interpolation.sites, "writing Resize as products"),
     "cancel-transposes": Rewrite(
@@ -50,11 +67,22 @@ REWRITES: dict[str, Rewrite] = {
     "fold-scales": Rewrite(
         folding.sites, "folding scales and shifts into the neighbouring weights", only_removes_work=True
     ),
+    "merge-branches": Rewrite(
+        branches.sites, "adding parallel branches into one convolution", only_removes_work=True
+    ),
+    "merge-series": Rewrite(series.sites, "multiplying out consecutive linear layers"),
     "prune-channels": Rewrite(pruning.channel_sites, "removing the dead channels"),
     "prune-filters": Rewrite(pruning.filter_sites, "computing only the live filters"),
+    "merge-siblings": Rewrite(siblings.sites, "running narrow convolutions of one input as one"),
+    "split-filters": Rewrite(splitting.sites, "splitting convolutions instead of their outputs"),
     "pad-channels": Rewrite(padding.sites, "padding channel counts to whole vectors"),
     "regroup-filters": Rewrite(regrouping.sites, "regrouping the filters of grouped convolutions"),
     "expand-prelu": Rewrite(prelu.sites, "writing PReLU with operators that have blocked kernels"),
+    "keep-blocked": Rewrite(
+        blocking.sites, "writing shifts and means with operators that have blocked kernels"
+    ),
+    "turn-short-axes": Rewrite(turning.sites, "slicing and joining along a long axis"),
+    "expand-softmax": Rewrite(softmax.sites, "writing a two-class Softmax elementwise"),
 }
 
 

@@ -54,11 +54,12 @@ def _merge_groups(editor: Editor, step: Step, groups: int) -> None:
 
 
 def _lift(editor: Editor, step: Step) -> None:
-    editor.ahead(step, "Reshape", np.array([0, 0, 1, -1], np.int64))
+    operands, axes = ([], {"axes": [2]}) if editor.model.opset < 13 else ([np.array([2], np.int64)], {})
+    editor.ahead(step, "Unsqueeze", *operands, **axes)
     editor.transform(step, WEIGHT, lambda weight: weight[:, :, None])
     for name in ("dilations", "kernel_shape", "strides"):
         if values := step.attribute(name):
             editor.set_attribute(step, name, [1, *values])
     if pads := step.attribute("pads"):
         editor.set_attribute(step, "pads", [0, pads[0], 0, pads[1]])
-    editor.after(step, "Reshape", editor.divert(step), np.array([0, 0, -1], np.int64), output=step.writes[0])
+    editor.after(step, "Squeeze", editor.divert(step), *operands, output=step.writes[0], **axes)

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Set
 from functools import cached_property, lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,10 +14,12 @@ from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.execution.walk import calls
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds, InputSpec, Shape
-from layerlag.diagnose.rewrites.lengths import Lengths, fixed_lengths
+from layerlag.diagnose.rewrites.lengths import Lengths, inferred_lengths, numbers_of
 from layerlag.diagnose.rewrites.mixers import BIAS, WEIGHT, Mixer, mixer
 from layerlag.diagnose.rewrites.tidying import tidied
 from layerlag.diagnose.rewrites.zeros import WeightZeros, weight_zeros
+
+_Result = TypeVar("_Result")
 
 
 class Structure:
@@ -24,6 +27,7 @@ class Structure:
 
     def __init__(self, plan: Plan, values: Mapping[str, InputSpec], lanes: int) -> None:
         self.plan, self.values, self.lanes = plan, values, lanes
+        self._analyses: dict[Callable, Any] = {}
         self._readers = defaultdict[str, list[Step]](list)
         for step in plan.steps:
             for name in step.activations:
@@ -43,23 +47,36 @@ class Structure:
     @cached_property
     def hidden_values(self) -> set[str]:
         """The values that a later mixer depends on. The task sets the widths of the others."""
-        hidden: set[str] = set()
-        for step in reversed(self.plan.steps):
-            if step in self.mixers or not hidden.isdisjoint(step.writes):
-                hidden.update(step.activations)
-        return hidden
+        return self._leading_to(self.mixers.keys())
+
+    @cached_property
+    def convolved_values(self) -> set[str]:
+        """Those that a later convolution depends on."""
+        return self._leading_to({*self.steps("Conv")})
 
     @cached_property
     def opset(self) -> int:
         return self.plan.graph.opsets.get("", self.plan.graph.opsets.get("ai.onnx", 0))
 
     @cached_property
-    def _lengths(self) -> dict[str, Lengths]:
-        return fixed_lengths(self.plan, self.values)
+    def order(self) -> dict[Step, int]:
+        return {step: index for index, step in enumerate(self.plan.steps)}
 
-    def fixed(self, value: str) -> Lengths | None:
+    @cached_property
+    def lengths(self) -> dict[str, Lengths]:
+        """Of each activation whose rank is certain."""
+        return inferred_lengths(self.plan, self.values)
+
+    def once(self, analysis: Callable[["Structure"], _Result]) -> _Result:
+        """For one that several passes, or several sites, ask for."""
+        if analysis not in self._analyses:
+            self._analyses[analysis] = analysis(self)
+        return self._analyses[analysis]
+
+    def fixed(self, value: str) -> tuple[int | None, ...] | None:
         """The lengths that every input leads to, with None for the others. None where the rank may vary."""
-        return self.shape(value) if value in self.plan.constants else self._lengths.get(value)
+        lengths = self.shape(value) if value in self.plan.constants else self.lengths.get(value)
+        return numbers_of(lengths)
 
     def steps(self, *op_types: str) -> list[Step]:
         return [step for step in self.plan.steps if step.op_type in op_types]
@@ -77,6 +94,18 @@ class Structure:
         readers = self.readers(value)
         return readers[0] if len(readers) == 1 and value not in self.plan.graph.outputs else None
 
+    def is_read_only_by(self, value: str, steps: Set[Step]) -> bool:
+        return set(self.readers(value)) <= steps and value not in self.plan.graph.outputs
+
+    def axes(self, step: Step, index: int) -> list[int] | None:
+        """Those that the step works along, from its attribute or from its input at `index`, all from 0.
+
+        None where they aren't stated, or may vary.
+        """
+        name, lengths = "".join(step.proto.input[index : index + 1]), self.fixed(step.proto.input[0])
+        axes = self.constant(name).tolist() if name in step.constants else step.attribute("axes")
+        return [axis % len(lengths) for axis in axes] if axes and lengths else None
+
     def shape(self, value: str) -> Shape:
         """Empty for a value that is no tensor."""
         return tuple(length or 0 for length in self._spec(value).shape or ())
@@ -90,7 +119,20 @@ class Structure:
     def bias(self, step: Step) -> np.ndarray:
         """A mixer's, with one value for each filter."""
         names = [name for name in step.proto.input[BIAS:] if name]
-        return self.constant(names[0]).ravel() if names else np.zeros(len(self.zeros[step].dead_filters))
+        filters = self.shape(step.writes[0])[self.channel_axis(step)]
+        return self.constant(names[0]).ravel() if names else np.zeros(filters)
+
+    def channel_axis(self, step: Step) -> int:
+        """A mixer's, counted from the last axis, as broadcasting does."""
+        rank = len(self.shape(step.writes[0]))
+        return self.mixers[step].channel_axis % rank - rank
+
+    def _leading_to(self, steps: Set[Step]) -> set[str]:
+        values: set[str] = set()
+        for step in reversed(self.plan.steps):
+            if step in steps or not values.isdisjoint(step.writes):
+                values.update(step.activations)
+        return values
 
     def _spec(self, value: str) -> InputSpec:
         if value in self.plan.constants:
@@ -107,12 +149,12 @@ class Structure:
         return form if all(shape in ((filters,), (1, filters)) for shape in biases) else None
 
 
-def structure_of(graph: Graph, feeds: Feeds, lanes: int) -> Structure:
+def structure_of(graph: Graph, feeds: Feeds, lanes: int, executor: Executor | None = None) -> Structure:
     """Runs the graph once, layer by layer, since shape inference gives up on many real ones.
 
     The structure is that of the graph `tidied`, so no pattern hides behind what an earlier pass left.
     """
-    executor = None if graph.functions else _executor(frozenset(graph.opsets.items()))
+    executor = executor or (None if graph.functions else _executor(frozenset(graph.opsets.items())))
     plan = make_plan(tidied(graph), folds=False, executor=executor)
     values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
     for call in calls(plan, feeds, "Finding the shapes"):

@@ -15,11 +15,10 @@ LONGEST_STRETCH = 24
 
 
 def sites(model: Structure) -> list[Site]:
-    order = {step: index for index, step in enumerate(model.plan.steps)}
     found: list[Site] = []
     paired: set[Step] = set()
     for step in model.plan.steps:
-        if step.op_type == "Transpose" and step not in paired and (stretch := _stretch(model, step, order)):
+        if step.op_type == "Transpose" and step not in paired and (stretch := _stretch(model, step)):
             found.append(Site(stretch, partial(_cancel, stretch=stretch)))
             paired.update(stretch)
     return found
@@ -29,12 +28,14 @@ def undoes(model: Structure, closing: Step, opening: Step) -> bool:
     return _permutation(model, closing) == list(np.argsort(_permutation(model, opening)))
 
 
-def _stretch(model: Structure, opening: Step, order: dict[Step, int]) -> list[Step]:
+def _stretch(model: Structure, opening: Step) -> list[Step]:
     """The steps from `opening` to the transposes that undo it. Empty where anything else sees its order."""
+    if not opening.attribute("perm") and model.fixed(opening.writes[0]) is None:
+        return []
     permutation = _permutation(model, opening)
     stretch, turned, waiting = [opening], set(opening.writes), set(model.readers(opening.writes[0]))
     while waiting and len(stretch) < LONGEST_STRETCH:
-        waiting.remove(step := min(waiting, key=order.__getitem__))
+        waiting.remove(step := min(waiting, key=model.order.__getitem__))
         stretch.append(step)
         if step.op_type == "Transpose" and undoes(model, step, opening):
             continue
@@ -51,11 +52,10 @@ def _works_unturned(model: Structure, step: Step, permutation: Sequence[int]) ->
         return False
     if step.op_type == "MatMul":
         channels_last = len(permutation) > 2 and permutation[-1] == 1
-        return channels_last and step in model.mixers
+        return channels_last and step in model.mixers and model.dtype(step.writes[0]) == np.float32
     if step.op_type in ("LogSoftmax", "Softmax"):
         # Before opset 13 they flatten every axis from theirs on.
-        opsets = model.plan.graph.opsets
-        return opsets.get("", opsets.get("ai.onnx", 0)) >= 13
+        return model.opset >= 13
     return step.op_type in ELEMENTWISE
 
 
@@ -70,7 +70,7 @@ def _cancel(editor: Editor, stretch: Sequence[Step]) -> None:
         if step.op_type == "Transpose":
             editor.bypass(step)
         elif step.op_type == "MatMul":
-            editor.replace(step, "Conv", *step.proto.input)
+            editor.replace(step, "Conv", *step.proto.input, kernel_shape=[1] * (rank - 2))
             editor.transform(step, 1, lambda weight: weight.T.reshape(*weight.shape[::-1], *[1] * (rank - 2)))
         elif step.op_type in ("LogSoftmax", "Softmax"):
             editor.set_attribute(step, "axis", permutation[step.attribute("axis", -1)])

@@ -1,9 +1,12 @@
 """Finds the values that share one set of channels, and so can only be widened or narrowed together."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from layerlag.diagnose.execution.steps import Step
-from layerlag.diagnose.rewrites.channels.operators import ELEMENTWISE, PLANEWISE
+from layerlag.diagnose.rewrites.channels.operators import ELEMENTWISE, is_planewise
+from layerlag.diagnose.rewrites.channels.taps import Tap, taps
 from layerlag.diagnose.rewrites.mixers import WEIGHT
 from layerlag.diagnose.rewrites.structure import Structure
 
@@ -17,10 +20,12 @@ class ChannelGroup:
     users: list[Step] = field(default_factory=list)  # they mix the channels
     entries: list[Step] = field(default_factory=list)  # carriers and users whose input comes from outside
     exits: list[str] = field(default_factory=list)  # values that something else needs at the full width
+    taps: list[Tap] = field(default_factory=list)  # see `tapped`
 
     @property
     def steps(self) -> list[Step]:
-        return list(dict.fromkeys([*self.makers, *self.carriers, *self.users]))
+        beyond = (step for tap in self.taps for step in (*tap.path, tap.user))
+        return list(dict.fromkeys([*self.makers, *self.carriers, *self.users, *beyond]))
 
     @property
     def values(self) -> list[str]:
@@ -39,9 +44,8 @@ def channel_groups(model: Structure) -> list[ChannelGroup]:
                 del groups[absorbed]
             shared[0].carriers.append(step)
             owners[step.writes[0]] = shared[0]
-    order = {step: index for index, step in enumerate(model.plan.steps)}
     for group in groups:
-        group.carriers.sort(key=order.__getitem__)
+        group.carriers.sort(key=model.order.__getitem__)
         members = {*group.carriers, *group.users}
         group.exits = [
             name
@@ -51,13 +55,24 @@ def channel_groups(model: Structure) -> list[ChannelGroup]:
     return list(groups)
 
 
+def tapped(model: Structure, group: ChannelGroup) -> ChannelGroup:
+    """With a tap for each user, and with taps in place of each exit that leads only to other mixers."""
+    own = np.arange(group.width)[:, None]
+    found, exits = [Tap(user.proto.input[0], (), user, own) for user in group.users], []
+    for name in group.exits:
+        outside = [step for step in model.readers(name) if step not in (*group.carriers, *group.users)]
+        onward = [] if name in model.plan.graph.outputs else taps(model, name, group.axis, outside)
+        found += onward
+        exits += [] if onward else [name]
+    return replace(group, taps=found, exits=exits)
+
+
 def lone_group(model: Structure, step: Step) -> ChannelGroup | None:
     """One layer's output, which every reader gets back at its full width. None for a grouped layer."""
-    form, shape = model.mixers[step], model.shape(step.writes[0])
-    if form.groups > 1:
+    if model.mixers[step].groups > 1:
         return None
-    axis = form.channel_axis % len(shape) - len(shape)
-    return ChannelGroup(shape[axis], axis, makers=[step], exits=[step.writes[0]])
+    axis = model.channel_axis(step)
+    return ChannelGroup(model.shape(step.writes[0])[axis], axis, makers=[step], exits=[step.writes[0]])
 
 
 def has_channels(model: Structure, name: str, group: ChannelGroup) -> bool:
@@ -71,7 +86,7 @@ def _add_mixer(model: Structure, step: Step, owners: dict[str, ChannelGroup]) ->
     depthwise = form.is_depthwise(model.shape(step.proto.input[WEIGHT]))
     if form.groups > 1 and not depthwise:
         return []
-    axis = form.channel_axis % len(model.shape(data)) - len(model.shape(data))
+    axis = model.channel_axis(step)
     source = owners.get(data)
     if source is None or source.axis != axis:
         source = ChannelGroup(model.shape(data)[axis], axis, entries=[step])
@@ -92,15 +107,21 @@ def _carried_groups(model: Structure, step: Step, owners: dict[str, ChannelGroup
     group = max(found, key=lambda group: group.width)
     if group.width == 1 or not has_channels(model, step.writes[0], group):
         return []
-    if step.op_type in PLANEWISE:
-        on_axis_one = len(model.shape(step.writes[0])) + group.axis == 1
-        return found if on_axis_one and step.activations == [step.proto.input[0]] else []
     if step.op_type not in ELEMENTWISE:
-        return []
-    wide = [name for name in step.activations if has_channels(model, name, group)]
-    if all(name in owners and owners[name].axis == group.axis for name in wide):
+        return found if is_planewise(model, step, group.axis) else []
+    wide = [name for name in step.activations if not _is_broadcast(model, name, group.axis)]
+    if all(
+        name in owners and (owners[name].axis, owners[name].width) == (group.axis, group.width)
+        for name in wide
+    ):
         return list(dict.fromkeys(owners[name] for name in wide))
     return []
+
+
+def _is_broadcast(model: Structure, name: str, axis: int) -> bool:
+    """Over the channels, for every input."""
+    lengths = model.fixed(name)
+    return lengths is not None and (len(lengths) < -axis or lengths[axis] == 1)
 
 
 def _merge(absorbed: ChannelGroup, group: ChannelGroup, owners: dict[str, ChannelGroup]) -> None:

@@ -5,42 +5,71 @@ from collections.abc import Mapping
 import numpy as np
 
 from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.rewrites.channels.borders import border_gains
 from layerlag.diagnose.rewrites.channels.groups import ChannelGroup, has_channels
 from layerlag.diagnose.rewrites.channels.operators import ELEMENTWISE, PLANEWISE, only_zeros
+from layerlag.diagnose.rewrites.channels.taps import Tap
+from layerlag.diagnose.rewrites.channels.tiny import hides_tiny, idle_weights
 from layerlag.diagnose.rewrites.mixers import WEIGHT, is_padded
 from layerlag.diagnose.rewrites.structure import Structure
 from layerlag.kernels.floatbits import TINY
 
-# For each value, every channel's one number, or NaN where the channel varies.
-Levels = Mapping[str, np.ndarray]
+# For each value and tap, a column for each channel, which is NaN where the channel depends on the input.
+# It has one row, or behind the group's first padded depthwise layer a row for each kind of position.
+Levels = Mapping[str | Tap, np.ndarray]
 
 
 def constant_levels(model: Structure, group: ChannelGroup) -> Levels:
-    levels = {step.proto.input[0]: np.full(group.width, np.nan) for step in group.entries}
+    levels: dict[str | Tap, np.ndarray] = {
+        step.proto.input[0]: np.full((1, group.width), np.nan) for step in group.entries
+    }
+
+    def settled(value: str, level: np.ndarray) -> np.ndarray:
+        is_tiny = (np.abs(level) < TINY) & (level != 0)
+        if is_tiny.any() and group.makers and all(hides_tiny(model, step) for step in group.makers):
+            level = np.where(is_tiny, 0.0, level)
+        # A constant is folded into weights, which in float16 would round visibly.
+        is_known = level == 0 if model.dtype(value).itemsize < 4 else np.abs(level) < np.finfo(np.float32).max
+        return np.where(is_known.all(axis=0), level, np.nan)
+
     with np.errstate(all="ignore"):
         for step in group.makers:
-            dead, bias = model.zeros[step].dead_filters, model.bias(step).astype(np.float64)
-            levels[step.writes[0]] = _settled(np.where(dead, bias, np.nan))
+            dead, bias = idle_weights(model, step).dead_filters, model.bias(step).astype(np.float64)
+            levels[step.writes[0]] = settled(step.writes[0], np.where(dead, bias, np.nan)[None])
         for step in group.carriers:
-            levels[step.writes[0]] = _settled(_carry(model, step, group, levels))
+            levels[step.writes[0]] = settled(step.writes[0], _carry(model, step, group, levels))
+        for tap in group.taps:
+            level = levels[tap.value]
+            for step in tap.path:
+                if step.op_type in ELEMENTWISE or step.op_type in PLANEWISE:
+                    level = settled(tap.value, _carry(model, step, group, {step.proto.input[0]: level}))
+            levels[tap] = level
     return levels
 
 
 def needed_channels(model: Structure, group: ChannelGroup, levels: Levels) -> np.ndarray:
     """The mask of channels that vary where something reads them."""
     needed = np.zeros(group.width, bool)
-    for user in group.users:
-        needed |= np.isnan(levels[user.proto.input[0]]) & ~model.zeros[user].dead_inputs
+    for tap in group.taps:
+        is_ignored = idle_weights(model, tap.user).dead_inputs[tap.positions].all(axis=1)
+        needed |= np.isnan(levels[tap][0]) & ~is_ignored
     for name in group.exits:
-        needed |= np.isnan(levels[name])
+        needed |= np.isnan(_even(levels[name])[0])
     return needed
+
+
+def _even(level: np.ndarray) -> np.ndarray:
+    """As one row, which leaves only the channels that are the same at every position."""
+    return np.where((level == level[0]).all(axis=0), level[:1], np.nan)
 
 
 def _carry(model: Structure, step: Step, group: ChannelGroup, levels: Levels) -> np.ndarray:
     if step.op_type == "Conv":
-        return _depthwise(model, step, levels[step.proto.input[0]])
+        return _depthwise(model, step, group, _even(levels[step.proto.input[0]]))
     inputs = [_operand(model, step, name, group, levels) for name in step.proto.input]
-    return (ELEMENTWISE.get(step.op_type) or PLANEWISE[step.op_type])(step, inputs)
+    if step.op_type in PLANEWISE and step.op_type != "BatchNormalization":
+        inputs[0] = _even(inputs[0])
+    return np.atleast_2d((ELEMENTWISE.get(step.op_type) or PLANEWISE[step.op_type])(step, inputs))
 
 
 def _operand(model: Structure, step: Step, name: str, group: ChannelGroup, levels: Levels) -> np.ndarray:
@@ -50,15 +79,22 @@ def _operand(model: Structure, step: Step, name: str, group: ChannelGroup, level
     value = model.constant(name)
     per_channel = step.op_type in PLANEWISE or has_channels(model, name, group)
     if value.size == 1 or (per_channel and value.size == group.width):
-        return _settled(np.broadcast_to(value.astype(np.float64).ravel(), group.width))
+        return np.broadcast_to(value.astype(np.float64).ravel(), group.width)
     return varying
 
 
-def _depthwise(model: Structure, step: Step, level: np.ndarray) -> np.ndarray:
-    gains = model.constant(step.proto.input[WEIGHT]).reshape(len(level), -1).sum(axis=1, dtype=np.float64)
-    filtered = (only_zeros(level) if is_padded(step) else level) * gains
-    return np.where(model.zeros[step].dead_filters, 0.0, filtered) + model.bias(step)
-
-
-def _settled(level: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(level), np.where(np.abs(level) < TINY, 0.0, level), np.nan)
+def _depthwise(model: Structure, step: Step, group: ChannelGroup, level: np.ndarray) -> np.ndarray:
+    # The kinds of position of two layers would not line up.
+    first_padded = next(
+        (other for other in group.carriers if other.op_type == "Conv" and is_padded(other)), None
+    )
+    if (
+        step is first_padded
+        and np.nan_to_num(level).any()
+        and (gains := border_gains(model, step)) is not None
+    ):
+        filtered = level * gains
+    else:
+        weight = model.constant(step.proto.input[WEIGHT]).reshape(group.width, -1)
+        filtered = (only_zeros(level) if is_padded(step) else level) * weight.sum(axis=1, dtype=np.float64)
+    return np.where(idle_weights(model, step).dead_filters, 0.0, filtered) + model.bias(step)

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 
 from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.rewrites.structure import Structure
 
 # A vector holds each channel's one value, or NaN for a channel that varies.
 Rule = Callable[[Step, Sequence[np.ndarray]], np.ndarray]
@@ -40,11 +42,28 @@ def _batchnorm(step: Step, inputs: Sequence[np.ndarray]) -> np.ndarray:
     return _product(x - mean, gamma) / np.sqrt(variance + step.attribute("epsilon", 1e-5)) + beta
 
 
+def _pad(step: Step, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    filling = inputs[2] if any(step.proto.input[2:3]) else step.attribute("value", 0.0)
+    fills = step.attribute("mode", "constant") == "constant"
+    return np.where(fills & (inputs[0] != filling), np.nan, inputs[0])
+
+
 def only_zeros(x: np.ndarray) -> np.ndarray:
     """What is still constant after an operator that keeps only zero as it is."""
     return np.where(x == 0, 0.0, np.nan)
 
 
+def gelu_gate(x: np.ndarray, approximate: str) -> np.ndarray:
+    if approximate == "tanh":
+        return (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+    return (1 + _erf(x / math.sqrt(2))) / 2
+
+
+def mish_gate(x: np.ndarray) -> np.ndarray:
+    return np.tanh(np.logaddexp(x, 0))
+
+
+_erf = np.vectorize(math.erf, otypes=[float])
 _same = _unary(lambda x: x)
 
 # These work along any axis, and broadcast their operands.
@@ -53,31 +72,63 @@ ELEMENTWISE: dict[str, Rule] = {
     "Add": lambda _step, inputs: inputs[0] + inputs[1],
     "Clip": _clip,
     "Div": lambda _step, inputs: inputs[0] / inputs[1],
-    "Dropout": _same,
+    "Dropout": lambda _step, inputs: np.where(inputs[2], np.nan, inputs[0]) if inputs[2:] else inputs[0],
     "Elu": lambda step, x: np.where(x[0] < 0, step.attribute("alpha", 1.0) * np.expm1(x[0]), x[0]),
-    "Erf": _unary(np.vectorize(math.erf)),
-    "Gelu": _unary(only_zeros),
+    "Erf": _unary(_erf),
+    "Exp": _unary(np.exp),
+    "Gelu": lambda step, x: x[0] * gelu_gate(x[0], step.attribute("approximate", "none")),
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": _unary(lambda x: x * np.clip(x / 6 + 0.5, 0, 1)),
     "Identity": _same,
     "LeakyRelu": lambda step, inputs: _leaky(inputs[0], step.attribute("alpha", 0.01)),
-    "Max": lambda _step, inputs: np.max(inputs, axis=0),
-    "Min": lambda _step, inputs: np.min(inputs, axis=0),
+    "Log": _unary(np.log),
+    "Max": lambda _step, inputs: reduce(np.maximum, inputs),
+    "Min": lambda _step, inputs: reduce(np.minimum, inputs),
+    "Mish": _unary(lambda x: x * mish_gate(x)),
     "Mul": lambda _step, inputs: _product(inputs[0], inputs[1]),
     "Neg": _unary(np.negative),
     "PRelu": lambda _step, inputs: _leaky(inputs[0], inputs[1]),
+    "Pow": lambda _step, inputs: inputs[0] ** inputs[1],
+    "Reciprocal": _unary(np.reciprocal),
     "Relu": _unary(lambda x: np.maximum(x, 0)),
     "Sigmoid": _unary(lambda x: 1 / (1 + np.exp(-x))),
     "Softplus": _unary(lambda x: np.logaddexp(x, 0)),
+    "Sqrt": _unary(np.sqrt),
     "Sub": lambda _step, inputs: inputs[0] - inputs[1],
-    "Sum": lambda _step, inputs: np.sum(inputs, axis=0),
+    "Sum": lambda _step, inputs: reduce(np.add, inputs),
     "Tanh": _unary(np.tanh),
 }
-# These take channels on axis 1, and their other inputs are vectors with one value a channel.
+# These take channels on axis 1. Only BatchNormalization has constants with one value a channel.
 PLANEWISE: dict[str, Rule] = {
     "AveragePool": lambda step, x: only_zeros(x[0]) if step.attribute("count_include_pad") else x[0],
     "BatchNormalization": _batchnorm,
     "GlobalAveragePool": _same,
     "GlobalMaxPool": _same,
     "MaxPool": _same,
+    "Pad": _pad,
+    "ReduceMean": _same,
+    "Resize": _same,
+    "Upsample": _same,
 }
+
+
+def is_planewise(model: Structure, step: Step, axis: int) -> bool:
+    """Whether the step keeps each channel to itself, with the channels on `axis`, for any number of them."""
+    x, *others = step.proto.input
+    rank = len(model.fixed(x) or ())
+    if step.op_type not in PLANEWISE or rank + axis != 1 or step.activations != [x] or x in others:
+        return False
+    if step.op_type == "BatchNormalization":
+        return all(len(model.shape(name)) == 1 for name in others)
+    if step.op_type == "ReduceMean":
+        return bool(step.attribute("keepdims", 1)) and 1 not in (model.axes(step, 1) or [1])
+    if step.op_type == "Pad":
+        pads = model.constant(others[0]) if others else step.attribute("pads")
+        return not any(others[2:]) and not any(pads[1::rank])
+    if step.op_type in ("Resize", "Upsample"):
+        # Sizes would state the number of channels.
+        name = "".join(others[: 1 + (model.opset >= 11)][-1:])
+        scales = model.constant(name) if name else step.attribute("scales", ())
+        crops = step.attribute("coordinate_transformation_mode", "").startswith("tf_")
+        return len(scales) == rank and scales[1] == 1 and not (crops or step.attribute("axes"))
+    return True

@@ -6,9 +6,11 @@ from functools import partial
 import numpy as np
 
 from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.rewrites.channels.borders import shares, stand_ins
 from layerlag.diagnose.rewrites.channels.groups import ChannelGroup, has_channels
 from layerlag.diagnose.rewrites.channels.liveness import Levels
 from layerlag.diagnose.rewrites.channels.operators import PLANEWISE
+from layerlag.diagnose.rewrites.channels.taps import FLATTENING, Tap
 from layerlag.diagnose.rewrites.editor import Editor
 from layerlag.diagnose.rewrites.mixers import BIAS, WEIGHT
 
@@ -25,27 +27,18 @@ def widen(editor: Editor, group: ChannelGroup, width: int) -> None:
 
 
 def narrow(editor: Editor, group: ChannelGroup, kept: np.ndarray, levels: Levels) -> None:
-    """Keep only the channels in the mask `kept`, which must include each user's `stand_in`."""
+    """Keep only the channels in the mask `kept`, which must include each tap's `stand_ins`."""
     renamed = _select(editor, group, np.flatnonzero(kept))
-    for user in group.users:
-        _change_inputs(editor, user, partial(_merge_inputs, kept=kept, level=levels[user.proto.input[0]]))
+    for tap in group.taps:
+        _narrow_tap(editor, tap, renamed, kept, levels[tap])
     for name in group.exits:
         # Back to the old channels, with the constants that the dropped ones held.
         step, shape = editor.model.plan.producers[name], (-1, *[1] * (-group.axis - 1))
-        mask, fill = np.array([kept, np.where(kept, 0, levels[name])], editor.model.dtype(name))
+        mask, fill = np.array([kept, np.where(kept, 0, levels[name][0])], editor.model.dtype(name))
         indices = np.maximum(np.cumsum(kept, dtype=np.int64) - 1, 0)
         spread = editor.after(step, "Gather", renamed[name], indices, axis=group.axis)
         masked = editor.after(step, "Mul", spread, mask.reshape(shape))
         editor.after(step, "Add", masked, fill.reshape(shape), output=name)
-
-
-def stand_in(level: np.ndarray) -> int | None:
-    """The constant channel that takes over the others' weights. None where every constant is zero.
-
-    Folding the constants into the bias would be wrong at a padded border, and this is exact.
-    """
-    magnitudes = np.abs(np.nan_to_num(level))
-    return int(magnitudes.argmax()) if magnitudes.any() else None
 
 
 def _select(editor: Editor, group: ChannelGroup, sources: np.ndarray) -> dict[str, str]:
@@ -66,13 +59,31 @@ def _select(editor: Editor, group: ChannelGroup, sources: np.ndarray) -> dict[st
     return renamed
 
 
+def _narrow_tap(
+    editor: Editor, tap: Tap, renamed: dict[str, str], kept: np.ndarray, level: np.ndarray
+) -> None:
+    model = editor.model
+    for step in tap.path:
+        if step.op_type in FLATTENING:  # a Reshape states the old width
+            editor.replace(step, "Flatten", step.proto.input[0])
+        for index, name in enumerate(step.proto.input):
+            if name == tap.value:
+                editor.set_input(step, index, renamed[name])
+    # Other taps of the same user may have dropped inputs already.
+    width = model.shape(tap.user.proto.input[0])[model.channel_axis(tap.user)]
+    left = editor.inputs_left.setdefault(tap.user, np.ones(width, bool))
+    positions = (np.cumsum(left) - 1)[tap.positions]
+    left[tap.positions[~kept]] = False
+    _change_inputs(editor, tap.user, partial(_merge_inputs, positions=positions, kept=kept, level=level))
+
+
 def _channel_axes(editor: Editor, step: Step, group: ChannelGroup) -> dict[int, int]:
     """For each constant input that has a part for every channel, the axis of those parts."""
     constants = {index: name for index, name in enumerate(step.proto.input) if name in step.constants}
     if form := editor.model.mixers.get(step):
         return {WEIGHT: form.filter_axis} | ({BIAS: -1} if BIAS in constants else {})
     if step.op_type in PLANEWISE:
-        return dict.fromkeys(constants, 0)
+        return dict.fromkeys(constants, 0) if step.op_type == "BatchNormalization" else {}
     return {index: group.axis for index, name in constants.items() if has_channels(editor.model, name, group)}
 
 
@@ -85,9 +96,11 @@ def _pad_inputs(weight: np.ndarray, width: int) -> np.ndarray:
     return np.pad(weight, [(0, 0), (0, width - weight.shape[1])] + [(0, 0)] * (weight.ndim - 2))
 
 
-def _merge_inputs(weight: np.ndarray, kept: np.ndarray, level: np.ndarray) -> np.ndarray:
-    merged = weight[:, kept]
-    if (channel := stand_in(level)) is not None:
-        ratios = np.nan_to_num(level[~kept]) / level[channel]
-        merged[:, np.count_nonzero(kept[:channel])] += np.tensordot(weight[:, ~kept], ratios, (1, 0))
-    return merged
+def _merge_inputs(
+    weight: np.ndarray, positions: np.ndarray, kept: np.ndarray, level: np.ndarray
+) -> np.ndarray:
+    if chosen := stand_ins(level):
+        moved = np.tensordot(shares(level, chosen)[:, ~kept], weight[:, positions[~kept]], (1, 1))
+        weight = weight.copy()
+        weight[:, positions[chosen]] += moved.swapaxes(0, 1)
+    return np.delete(weight, positions[~kept], axis=1)

@@ -102,10 +102,10 @@ def test_a_residual_channel_is_dead_only_in_both_branches(change, other_dead, ex
     assert weight_shapes(change(net, "prune-channels")) == expected
 
 
-def test_a_constant_stops_being_one_in_a_padded_depthwise_layer(change):
+def test_a_few_channels_stand_for_all_the_constants_behind_a_padded_depthwise_layer(change):
     net = Net(1, 8, 6, 6)
     net.conv(net.conv(net.conv("x", 8, 32, dead=range(24)), 32, 32, group=32), 32, 8)
-    assert weight_shapes(change(net, "prune-channels")) == [(32, 8), (32, 1), (8, 32)]
+    assert weight_shapes(change(net, "prune-channels")) == [(24, 8), (24, 1), (8, 24)]
     assert weight_shapes(change(net, "prune-filters")) == [(8, 8), (32, 1), (8, 32)]
 
 
@@ -162,7 +162,7 @@ def test_groups_are_reshaped(change, channels, filters, group, shape):
 def test_a_one_dimensional_depthwise_layer_is_lifted(change):
     net = Net(2, 16, 40)
     net.add("Conv", "x", net.normal(16, 1, 5), group=16, pads=[3, 1], strides=[2], dilations=[2])
-    assert operators(change(net, "regroup-filters")) == ["Reshape", "Conv", "Reshape"]
+    assert operators(change(net, "regroup-filters")) == ["Unsqueeze", "Conv", "Squeeze"]
 
 
 def test_transposes_cancel_around_a_channels_last_block(change):
@@ -197,9 +197,9 @@ def test_a_hidden_width_is_padded_without_a_convolution_and_the_classes_are_not(
 
 def test_the_nodes_that_stand_for_prelu_belong_to_its_layer(change):
     net = Net(1, 16, 6, 6)
-    net.relu(net.add("PRelu", net.conv("x", 16, 16, 1), net.normal(16, 1, 1), name="act"))
+    net.add("Tanh", net.add("PRelu", net.conv("x", 16, 16, 1), net.normal(16, 1, 1), name="act"))
     nodes = [node.proto.op_type for node in change(net, "expand-prelu").nodes if node.layer == "act"]
-    assert nodes == ["BatchNormalization", "Relu", "BatchNormalization", "Add"]
+    assert nodes == ["BatchNormalization", "Relu", "BatchNormalization", "Add", "Identity"]
 
 
 def flawed_in_every_way():

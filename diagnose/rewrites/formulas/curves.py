@@ -1,0 +1,101 @@
+"""The activations that an engine runs fast: how each is told from its values, and how it is written."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from layerlag.diagnose.rewrites.channels.operators import gelu_gate, mish_gate
+
+# Adds a node from an operator, its inputs and its attributes, and returns the node's output.
+Write = Callable[..., str]
+
+_FAR = 1e30
+_TANH_FACTOR, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+# From here on, Mish is x to the last bit.
+_MISH_STRAIGHT = 20.0
+
+
+@dataclass(frozen=True)
+class Curve:
+    values: np.ndarray  # at the points from which it was guessed
+    write: Callable[[Write, str], str]
+    factor: float = 1.0  # what the formula is, over what `write` computes
+
+
+def probe(constants: np.ndarray) -> np.ndarray:
+    """Ascending, from -1e30 to 1e30. A bend of a formula lies at one of its constants, or near zero."""
+    near = np.abs(constants[np.abs(constants) < _FAR / 2])
+    positive = np.concatenate([np.arange(1, 257) / 32, np.geomspace(1e-6, _FAR, 145), near[near > 0]])
+    return np.unique(np.concatenate([-positive, positive]))
+
+
+def guesses(x: np.ndarray, y: np.ndarray) -> Iterator[Curve]:
+    """Each kind of curve, with the parameters that it must have to pass through these points."""
+    low, high = (None if y[end] == x[end] else float(y[end]) for end in (0, -1))
+    if low is not None or high is not None:
+        yield Curve(np.clip(x, low, high), partial(_clip, low=low, high=high))
+    if (slope := float(y[0] / x[0])) != 1:
+        yield Curve(np.where(x < 0, slope * x, x), lambda write, v: write("LeakyRelu", v, alpha=slope))
+    if ramp := _ramp(x, y):
+        yield ramp
+    if not (factor := float(y[-1] / x[-1])) or abs(y[0]) > abs(factor):
+        return
+    gate, straight = y / (factor * x), factor * x
+    if ramp := _ramp(x, gate):
+        yield Curve(straight * ramp.values, partial(_gated, gate=ramp.write), factor)
+    at_one = np.interp(1, x, gate)
+    steepness = _snapped(float(np.log(at_one / (1 - at_one))), 1.0)
+    yield Curve(straight / (1 + np.exp(-steepness * x)), partial(_swish, steepness=steepness), factor)
+    yield Curve(straight * gelu_gate(x, "none"), _gelu, factor)
+    yield Curve(straight * gelu_gate(x, "tanh"), _tanh_gelu, factor)
+    yield Curve(straight * mish_gate(x), _mish, factor)
+
+
+def _ramp(x: np.ndarray, y: np.ndarray) -> Curve | None:
+    rising = np.flatnonzero((y > 0.01) & (y < 0.99))
+    if len(rising) < 2 or y[0] != 0:
+        return None
+    first, last = rising[0], rising[-1]
+    slope = float((y[last] - y[first]) / (x[last] - x[first]))
+    # The engine fuses hard-swish into a convolution only with exactly these.
+    alpha, beta = _snapped(slope, 1 / 6), _snapped(float(y[first] - slope * x[first]), 0.5)
+    return Curve(
+        np.clip(alpha * x + beta, 0, 1), lambda write, v: write("HardSigmoid", v, alpha=alpha, beta=beta)
+    )
+
+
+def _snapped(value: float, usual: float) -> float:
+    return usual if math.isclose(value, usual, rel_tol=5e-7) else value
+
+
+def _clip(write: Write, x: str, low: float | None, high: float | None) -> str:
+    return write("Relu", x) if (low, high) == (0, None) else write("Clip", x, low, high)
+
+
+def _gated(write: Write, x: str, gate: Callable[[Write, str], str]) -> str:
+    return write("Mul", x, gate(write, x))
+
+
+def _swish(write: Write, x: str, steepness: float) -> str:
+    return write("Mul", x, write("Sigmoid", x if steepness == 1 else write("Mul", x, steepness)))
+
+
+def _gelu(write: Write, x: str) -> str:
+    gate = write("Add", write("Erf", write("Div", x, math.sqrt(2))), 1.0)
+    return write("Mul", write("Mul", x, gate), 0.5)
+
+
+def _tanh_gelu(write: Write, x: str) -> str:
+    inner = write("Add", x, write("Mul", write("Pow", x, 3.0), _TANH_CUBIC))
+    gate = write("Add", write("Tanh", write("Mul", inner, _TANH_FACTOR)), 1.0)
+    return write("Mul", write("Mul", x, 0.5), gate)
+
+
+def _mish(write: Write, x: str) -> str:
+    """Softplus has no vector kernel, and tanh(softplus(x)) is n / (n + 2), where n is eˣ(eˣ + 2)."""
+    power = write("Exp", write("Clip", x, None, _MISH_STRAIGHT))
+    n = write("Mul", power, write("Add", power, 2.0))
+    return write("Mul", x, write("Div", n, write("Add", n, 2.0)))

@@ -1,0 +1,109 @@
+"""Respells LayerNorm and RMSNorm over the last axis in the form that an engine fuses into one loop."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.rewrites.channels.operators import ELEMENTWISE, Rule
+from layerlag.diagnose.rewrites.editor import Editor, Site
+from layerlag.diagnose.rewrites.formulas.tracing import Formula, broadcasts_into, formulas, roots
+from layerlag.diagnose.rewrites.structure import Structure
+
+# These are analytic, so formulas of them that agree on random rows agree everywhere.
+_ARITHMETIC = {
+    name: ELEMENTWISE[name] for name in ("Add", "Div", "Mul", "Neg", "Pow", "Reciprocal", "Sqrt", "Sub")
+}
+_RMS_NORM = ("Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul")
+_LAYER_NORM = ("ReduceMean", "Sub", *_RMS_NORM, "Add")
+_SHORTEST = 5
+
+
+@dataclass(frozen=True)
+class Norm:
+    formula: Formula
+    centred: bool
+    epsilon: float
+    scale: np.ndarray
+    shift: np.ndarray
+
+
+def sites(model: Structure) -> list[Site]:
+    return [
+        Site(norm.formula.steps, partial(_respell, norm=norm))
+        for norm in model.once(norms)
+        if not _is_fused(norm)
+    ]
+
+
+def norms(model: Structure) -> list[Norm]:
+    """In whatever spelling. No two share a step."""
+    means = {step for step in model.steps("ReduceMean") if _is_over_last_axis(model, step)}
+    rules: dict[str, Rule] = _ARITHMETIC | {
+        "ReduceMean": lambda step, x: x[0].mean(-1, keepdims=True) if step in means else x[0] * np.nan
+    }
+    chosen, taken = [], set[Step]()
+    for root in roots(model, rules) if means else ():
+        near = {far for step in model.readers(root) for far in (step, *model.readers(step.writes[0]))}
+        if near.isdisjoint(means - taken) or not (width := (model.fixed(root) or [0])[-1]) or width < 3:
+            continue
+        rows = (
+            np.random.default_rng(0).normal(0.5, 1, (7, width))
+            * np.array([[0, 1e-8, 1e-5, 1e-3, 0.1, 1e3, 1]]).T
+        )
+        for formula in reversed([*formulas(model, root, rows, rules, partial(_vector, model, root))]):
+            if (
+                len(formula.steps) >= _SHORTEST
+                and taken.isdisjoint(formula.steps)
+                and (norm := _fit(model, rows, formula))
+            ):
+                taken.update(formula.steps)
+                chosen.append(norm)
+    return chosen
+
+
+def _is_over_last_axis(model: Structure, step: Step) -> bool:
+    return model.axes(step, 1) == [len(model.shape(step.proto.input[0])) - 1] and step.attribute(
+        "keepdims", 1
+    )
+
+
+def _vector(model: Structure, root: str, _step: Step, name: str) -> np.ndarray | None:
+    fits = set(model.shape(name)[:-1]) <= {1} and broadcasts_into(model, name, root)
+    return model.constant(name).astype(np.float64).ravel() if fits else None
+
+
+def _fit(model: Structure, rows: np.ndarray, formula: Formula) -> Norm | None:
+    y, added = formula.result, (step.constants for step in formula.steps if step.op_type == "Add")
+    scalars = [model.constant(name) for names in added for name in names if set(model.shape(name)) <= {1}]
+    if y.shape != rows.shape or not np.isfinite(y).all():
+        return None
+    for epsilon in (scalar.item() for scalar in scalars if scalar > 0):
+        for centred in (True, False):
+            x = rows - centred * rows.mean(-1, keepdims=True)
+            x /= np.sqrt(np.mean(x * x, -1, keepdims=True) + epsilon)
+            scale = (y[-1] - y[0]) / x[-1]
+            if np.allclose(x * scale + y[0], y, rtol=1e-9, atol=1e-10 * np.abs(y).max()):
+                return Norm(formula, centred, epsilon, scale.astype(np.float32), y[0].astype(np.float32))
+    return None
+
+
+def _is_fused(norm: Norm) -> bool:
+    usual = _LAYER_NORM if norm.centred else _RMS_NORM
+    return any(
+        norm.formula.is_spelled(*usual, *more) for more in ((), ("Sub",) if norm.centred else ("Add",))
+    )
+
+
+def _respell(editor: Editor, norm: Norm) -> None:
+    x, last = norm.formula.root, norm.formula.steps[-1]
+    write = editor.writer(last)
+    if norm.centred and editor.model.opset >= 17:
+        editor.replace(last, "LayerNormalization", x, norm.scale, norm.shift, epsilon=norm.epsilon)
+        return
+    if norm.centred:
+        x = write("Sub", x, editor.with_axes(last, "ReduceMean", x, [-1]))
+    variance = editor.with_axes(last, "ReduceMean", write("Pow", x, 2.0), [-1])
+    y = write("Mul", write("Div", x, write("Sqrt", write("Add", variance, norm.epsilon))), norm.scale)
+    editor.become(last, write("Add", y, norm.shift) if norm.centred or norm.shift.any() else y)

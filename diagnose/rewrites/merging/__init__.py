@@ -1,0 +1,1 @@
+"""Several layers that one can stand for."""

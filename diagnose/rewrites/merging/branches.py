@@ -1,0 +1,113 @@
+"""Adds parallel branches into the widest kernel among them, as RepVGG and MobileOne do before they deploy."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import numpy as np
+
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.rewrites.affine import Affine, chains
+from layerlag.diagnose.rewrites.editor import Editor, Site
+from layerlag.diagnose.rewrites.mixers import BIAS, WEIGHT, Window, window
+from layerlag.diagnose.rewrites.structure import Structure
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """One term of a sum: a convolution of `source`, or else `source` itself, perhaps scaled."""
+
+    value: str
+    source: str
+    convolution: Step | None = None
+    affine: Affine | None = None
+
+
+def sites(model: Structure) -> list[Site]:
+    sums = [
+        step
+        for step in model.steps("Add", "Sum")
+        if _is_sum(step) and model.dtype(step.writes[0]) == np.float32
+    ]
+    scaled = {chain.result: chain for chain in chains(model)} if sums else {}
+    found, inner = [], set[Step]()
+    for last in reversed(sums):
+        if last in inner:
+            continue
+        steps = [last]
+        branches = [_branch(model, name, scaled) for name in _terms(model, last, steps)]
+        inner.update(steps)
+        for host in (branch for branch in branches if branch.convolution):
+            if guests := [other for other in branches if other is not host and _fits(model, other, host)]:
+                rest = [branch.value for branch in branches if all(branch is not guest for guest in guests)]
+                steps += (step for branch in (host, *guests) for step in _steps(branch))
+                found.append(Site(steps, partial(_merge, last=last, host=host, guests=guests, rest=rest)))
+                break
+    return found[::-1]
+
+
+def _is_sum(step: Step) -> bool:
+    return not step.constants and len(step.activations) == len(step.proto.input)
+
+
+def _terms(model: Structure, step: Step, steps: list[Step]) -> Iterator[str]:
+    """Of the step and of the sums that only it reads, which are added to `steps`."""
+    waiting = list(step.proto.input)
+    while waiting:
+        maker = model.maker(name := waiting.pop(0), "Add", "Sum")
+        if maker and _is_sum(maker) and model.only_reader(name):
+            steps.append(maker)
+            waiting += maker.proto.input
+        else:
+            yield name
+
+
+def _branch(model: Structure, name: str, scaled: Mapping[str, Affine]) -> _Branch:
+    if model.only_reader(name) and (maker := model.maker(name, "Conv")) and maker in model.mixers:
+        return _Branch(name, maker.proto.input[0], convolution=maker)
+    if model.only_reader(name) and name in scaled:
+        return _Branch(name, scaled[name].source, affine=scaled[name])
+    return _Branch(name, name)
+
+
+def _steps(branch: _Branch) -> Sequence[Step]:
+    return [branch.convolution] if branch.convolution else branch.affine.steps if branch.affine else []
+
+
+def _window(model: Structure, branch: _Branch) -> Window:
+    if step := branch.convolution:
+        return window(step, model.shape(step.proto.input[WEIGHT]))
+    return Window.pointwise(len(model.shape(branch.source)) - 2)
+
+
+def _fits(model: Structure, guest: _Branch, host: _Branch) -> bool:
+    assert host.convolution
+    if guest.source != host.source or _window(model, guest).place_in(_window(model, host)) is None:
+        return False
+    shape, groups = model.shape(host.convolution.proto.input[WEIGHT]), model.mixers[host.convolution].groups
+    if guest.convolution:
+        return model.shape(guest.convolution.proto.input[WEIGHT])[:2] == shape[:2]
+    return shape[0] == shape[1] * groups and (not guest.affine or guest.affine.is_along(1 - len(shape)))
+
+
+def _merge(editor: Editor, last: Step, host: _Branch, guests: Sequence[_Branch], rest: Sequence[str]) -> None:
+    model, step = editor.model, host.convolution
+    assert step
+
+    def with_guests(weight: np.ndarray) -> np.ndarray:
+        total, filters = weight.astype(np.float64), np.arange(len(weight))
+        for guest in guests:
+            place = _window(model, guest).place_in(_window(model, host)) or ()
+            if guest.convolution:
+                total[(..., *place)] += model.constant(guest.convolution.proto.input[WEIGHT])
+            else:
+                centre = (filters, filters % weight.shape[1], *(span.start for span in place))
+                total[centre] += guest.affine.scale if guest.affine else 1
+        return total
+
+    shifts = [model.bias(guest.convolution) for guest in guests if guest.convolution]
+    shifts += [guest.affine.shift for guest in guests if guest.affine]
+    editor.transform(step, WEIGHT, with_guests)
+    editor.ensure_bias(step)
+    editor.transform(step, BIAS, lambda bias: bias + sum(shifts))
+    editor.become(last, reduce(partial(editor.before, last, "Add"), rest))

@@ -1,0 +1,48 @@
+"""Computes once what several steps compute alike, also where each has its own copy of the weights."""
+
+from collections import defaultdict
+from functools import partial
+
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.model import operators
+from layerlag.diagnose.model.graph import subgraphs
+from layerlag.diagnose.rewrites.editor import Editor, Site
+from layerlag.diagnose.rewrites.structure import Structure
+
+
+def sites(model: Structure) -> list[Site]:
+    """One for all, as the steps behind a repeated step are repeats only once that is gone."""
+    firsts = defaultdict[tuple, list[Step]](list)
+    same: dict[str, str] = {}
+    repeats: dict[Step, Step] = {}
+    for step in filter(_is_pure, model.plan.steps):
+        inputs = (None if name in step.constants else same.get(name, name) for name in step.proto.input)
+        settings = sorted(entry.SerializeToString() for entry in step.proto.attribute)
+        alike = firsts[step.op_type, *inputs, *settings]
+        if first := next((other for other in alike if _has_same_constants(model, step, other)), None):
+            same[step.writes[0]], repeats[step] = first.writes[0], first
+        else:
+            alike.append(step)
+    steps = [*dict.fromkeys(repeats.values()), *repeats]
+    return [Site(steps, partial(_share, repeats=repeats), [*repeats])] if repeats else []
+
+
+def _is_pure(step: Step) -> bool:
+    is_random = step.op_type in operators.RANDOM or step.op_type == "Dropout"
+    is_plain = not step.proto.domain and len(step.proto.output) == 1 and not any(subgraphs(step.proto))
+    return is_plain and not is_random and not step.overridable and step.op_type != "Identity"
+
+
+def _has_same_constants(model: Structure, step: Step, other: Step) -> bool:
+    pairs = zip(step.proto.input, other.proto.input, strict=True)
+    return all(
+        (model.shape(a), model.dtype(a)) == (model.shape(b), model.dtype(b))
+        and model.constant(a).tobytes() == model.constant(b).tobytes()
+        for a, b in pairs
+        if a != b and a in step.constants
+    )
+
+
+def _share(editor: Editor, repeats: dict[Step, Step]) -> None:
+    for step, first in repeats.items():
+        editor.become(step, first.writes[0])
