@@ -53,7 +53,13 @@ def optimize_model(
                 f"--generate: the export of {opened.source.name} is one call, with no cache. "
                 "Leave --generate out, or give an ONNX export that has one."
             )
-        stored = opened.source.open().checkpoint
+        network, stored = (model := opened.source.open()).network, model.checkpoint
+        if network and network.outline:
+            raise LayerlagError(
+                f"{opened.source.name} runs only in {network.engine}, and `optimize` rewrites ONNX graphs. "
+                "Optimize the model that it was converted from, and convert the result. "
+                "`layerlag clean` takes this file as it is."
+            )
         originals = [stored.path, *stored.companions, *opened.files]
         check_destination(output, originals, force)
         with staging(output) as staged:
