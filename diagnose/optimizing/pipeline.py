@@ -51,7 +51,9 @@ class _Pipeline:
     def __init__(self, source: Source, options: Options, engine: str, tolerance: Tolerance, folder: Path):
         subject = Subject(source, engine)
         samples = subject.samples(options)
-        self._options = replace(options, inputs=samples, state=None, steps=None)
+        # A module's export lacks only results that it drops, or else fails the proof against the module.
+        in_part = options.allow_partial or source.is_live
+        self._options = replace(options, inputs=samples, state=None, steps=None, allow_partial=in_part)
         self._feeds, self._engine, self._tolerance = samples.samples[0].feeds, engine, tolerance
         self._original = original = original_of(subject, engine, samples.samples[0], tolerance, folder)
         with original.load() as running:
