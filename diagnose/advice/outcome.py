@@ -59,7 +59,7 @@ def result_of(trial: Experiment, timed: str, engine: str = f"in {ENGINE}") -> st
     """A sentence on what the change did to `timed`, which is "the model" or some layers."""
     change = trial.change[0].upper() + trial.change[1:]
     if not trial.decided:
-        return f"The timings were too noisy to decide on {trial.change}."
+        return f"The timings were too noisy to decide on {trial.change.rstrip(',')}."
     figures = f"{duration(trial.before_seconds)} to {duration(trial.after_seconds)}, measured {engine}"
     if trial.speedup is None:
         return f"{change} made no measurable difference to {timed} ({figures})."

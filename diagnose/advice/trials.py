@@ -18,7 +18,7 @@ from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.report.explanation import Experiment
 from layerlag.diagnose.rewrites.editor import Site, rewritten
 from layerlag.diagnose.rewrites.registry import REWRITES
-from layerlag.diagnose.rewrites.structure import Structure, structure_of
+from layerlag.diagnose.rewrites.structure import structure_of
 from layerlag.probes.timing import LEAST_GAIN
 
 # Shares of the model. A quiet hope below the first is never timed. One above the second always is, since
@@ -35,20 +35,14 @@ def try_proposals(stopwatch: Stopwatch, proposals: Sequence[Proposal]) -> list[O
     waiting = sorted((each for each in proposals if each.sites), key=lambda each: -each.hope)
     sure = [each for each in waiting if each.rewrite and REWRITES[each.rewrite].only_removes_work]
     covered: list[Proposal] = []
-    if sure and model.share(sum(each.hope for each in sure)) >= _SLIGHT and stopwatch.fits(model.plan.steps):
+    if sure[1:] and model.share(sum(each.hope for each in sure)) >= _SLIGHT and stopwatch.fits(model.plan.steps):
         # By counted work, so that the finding has the same name in every run.
         leader = max(sure, key=lambda each: (model.traffic_in(_focus(each.sites)), each.code))
-        graph, names = _composed(model)
-        if len(names) > 1:
-            change = (
-                f"{REWRITES[str(leader.rewrite)].phrase}, with {counted(len(names) - 1, 'more rewrite')},"
-            )
-            together = replace(leader, change=change, hope=sum(each.hope for each in sure))
-            outcomes.append(outcome := _judged(stopwatch, together, lambda _sites: graph))
-            if outcome.experiments and outcome.experiments[-1].decided:
-                covered, waiting = sure, [each for each in waiting if each is not leader]
-            else:
-                outcomes.pop()
+        change = f"{REWRITES[str(leader.rewrite)].phrase}, with {counted(len(sure) - 1, 'more rewrite')},"
+        outcome = _judged(stopwatch, replace(leader, change=change), lambda _sites: _composed(model, sure))
+        if outcome.experiments:
+            outcomes.append(outcome)
+            covered, waiting = sure, [each for each in waiting if each is not leader]
     large = [each for each in waiting if model.share(each.hope) >= _LARGE and each not in covered]
     for proposal in waiting:
         matters = not proposal.quiet or (model.share(proposal.hope) >= _SLIGHT and proposal not in covered)
@@ -57,23 +51,20 @@ def try_proposals(stopwatch: Stopwatch, proposals: Sequence[Proposal]) -> list[O
             outcomes.append(_judged(stopwatch, proposal, partial(rewritten, model)))
         else:
             unsettled = model.share(proposal.hope) >= WORTHWHILE and proposal not in covered
-            outcomes.append(
-                replace(proposal, result="--thorough times a change for it.", unsettled=unsettled)
-            )
+            result = "--thorough times a change for it."
+            outcomes.append(replace(proposal, result=result, unsettled=unsettled))
     return outcomes
 
 
-def _composed(model: Profiled) -> tuple[Graph, list[str]]:
-    """After every pass that only removes work, and the names of those that applied."""
-    graph, names = model.plan.graph, []
-    structure: Structure | None = model
-    for name, rewrite in REWRITES.items():
-        if rewrite.only_removes_work:
-            structure = structure or structure_of(graph, model.survey.feeds, model.lanes)
-            if sites := rewrite(structure):
-                graph, structure = rewritten(structure, sites), None
-                names.append(name)
-    return graph, names
+def _composed(model: Profiled, proposals: Sequence[Proposal]) -> Graph:
+    """After their passes, in the registry's order. Each but the first must find its sites anew."""
+    sites = {each.rewrite: each.sites for each in proposals}
+    first, *rest = (name for name in REWRITES if name in sites)
+    graph = rewritten(model, sites[first])
+    for name in rest:
+        structure = structure_of(graph, model.survey.feeds, model.lanes, model.plan.executor)
+        graph = rewritten(structure, REWRITES[name](structure))
+    return graph
 
 
 def _judged(stopwatch: Stopwatch, proposal: Proposal, edit: Callable[[Sequence[Site]], Graph]) -> Outcome:

@@ -7,12 +7,13 @@ from functools import partial
 
 from layerlag.diagnose.engines.protocol import Instance, Profile
 from layerlag.diagnose.engines.runner import CpuRunner
+from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.timing.accounting import Ledger, reconcile
 from layerlag.kernels.fpmode import Flags, Flush, flush_mode
 from layerlag.probes.timing import Ratio, cpu_stopwatch, stopwatch, time_paired, time_until_decided
 
-_SECONDS, _MOST_SECONDS = 0.1, 0.4
+_SECONDS, _MOST_SECONDS = 0.1, 0.3
 _FEWEST_RUNS, _MOST_RUNS = 3, 15
 # A run whose wall time is this many times its CPU time was kept waiting.
 _DISTURBED, _RUNS_IF_DISTURBED = 1.25, 6
@@ -41,7 +42,7 @@ def time_model(instance: Instance, feeds: Feeds, affected: bool) -> ModelTime:
     read_a_subnormal = Flags.OPERAND in as_is.flags()
     if not (affected or read_a_subnormal):
         return _alone(as_is, observed)
-    timings = time_until_decided(as_is.run, flushed.run, budget=_SECONDS, most_seconds=_MOST_SECONDS)
+    timings = time_until_decided(as_is.run, flushed.run, least=PROBLEM_SLOWDOWN, budget=_SECONDS, most_seconds=_MOST_SECONDS)
     seconds = timings.seconds("before")
     return ModelTime(seconds, observed.against(seconds), timings.ratio("before", "after"), read_a_subnormal)
 
