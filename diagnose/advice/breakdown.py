@@ -25,6 +25,8 @@ from layerlag.diagnose.timing.whole_model import ModelTime
 from layerlag.probes.machine import Machine
 
 _LAGGARDS = 3
+# The peaks are no more exact than this.
+_LAG = 1.05
 # Tuned kernels reach 70% to 90% of a core's peak.
 _AT_LIMIT = 0.7
 # The peaks are those of float32, which say nothing of these.
@@ -54,7 +56,7 @@ def breakdown_of(
     points = [point_of(machine, x.name, flops[x.name], x.bytes, x.seconds or 0.0) for x in ran]
     spent, inserted = _overhead(ledger, set(ops))
     total = sum(point.seconds for point in points) + sum(spent.values())
-    lagging = [point for point in points if ledger.least.get(point.layer, 0.0) > _floor(point)]
+    lagging = [point for point in points if ledger.least.get(point.layer, 0.0) > _LAG * _floor(point)]
     lagging.sort(key=lambda point: _floor(point) - point.seconds)
     needed = (p for p, layer in zip(points, ran, strict=True) if _is_needed(p, layer))
     efficiency = sum(min(_floor(point), point.seconds) for point in needed) / max(total, time.seconds)

@@ -35,7 +35,11 @@ def try_proposals(stopwatch: Stopwatch, proposals: Sequence[Proposal]) -> list[O
     waiting = sorted((each for each in proposals if each.sites), key=lambda each: -each.hope)
     sure = [each for each in waiting if each.rewrite and REWRITES[each.rewrite].only_removes_work]
     covered: list[Proposal] = []
-    if sure[1:] and model.share(sum(each.hope for each in sure)) >= _SLIGHT and stopwatch.fits(model.plan.steps):
+    if (
+        sure[1:]
+        and model.share(sum(each.hope for each in sure)) >= _SLIGHT
+        and stopwatch.fits(model.plan.steps)
+    ):
         # By counted work, so that the finding has the same name in every run.
         leader = max(sure, key=lambda each: (model.traffic_in(_focus(each.sites)), each.code))
         change = f"{REWRITES[str(leader.rewrite)].phrase}, with {counted(len(sure) - 1, 'more rewrite')},"

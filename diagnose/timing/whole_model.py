@@ -42,7 +42,9 @@ def time_model(instance: Instance, feeds: Feeds, affected: bool) -> ModelTime:
     read_a_subnormal = Flags.OPERAND in as_is.flags()
     if not (affected or read_a_subnormal):
         return _alone(as_is, observed)
-    timings = time_until_decided(as_is.run, flushed.run, least=PROBLEM_SLOWDOWN, budget=_SECONDS, most_seconds=_MOST_SECONDS)
+    timings = time_until_decided(
+        as_is.run, flushed.run, least=PROBLEM_SLOWDOWN, budget=_SECONDS, most_seconds=_MOST_SECONDS
+    )
     seconds = timings.seconds("before")
     return ModelTime(seconds, observed.against(seconds), timings.ratio("before", "after"), read_a_subnormal)
 
