@@ -13,6 +13,7 @@ from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.diagnosis import Layer
 from layerlag.diagnose.report.explanation import (
     Breakdown,
+    Experiment,
     Explanation,
     Laggard,
     Overhead,
@@ -27,8 +28,8 @@ from layerlag.probes.machine import Machine
 _LAGGARDS = 3
 # The peaks are no more exact than this.
 _LAG = 1.05
-# Tuned kernels reach 70% to 90% of a core's peak.
-_AT_LIMIT = 0.7
+# Tuned kernels reach 80% to 90% of a core's peak.
+_AT_LIMIT = 0.8
 # The peaks are those of float32, which say nothing of these.
 _INTEGER = re.compile(r"Integer|Quant|QLinear|QGemm|NBits", re.IGNORECASE)
 _KINDS: dict[str, OverheadKind] = {"Cast": "casts"}
@@ -49,19 +50,16 @@ def breakdown_of(
     ran = [layer for layer in layers if layer.seconds]
     if not (time and time.profile and ran):
         return None
-    ledger, ops = time.profile, {layer.name: layer.op for layer in layers}
-    flops: Counter[str] = Counter()
-    for layer in layers:
-        flops[layer.fused_into or layer.name] += layer.flops
+    ledger, (flops, ops) = time.profile, _work_by_kernel(layers)
     points = [point_of(machine, x.name, flops[x.name], x.bytes, x.seconds or 0.0) for x in ran]
-    spent, inserted = _overhead(ledger, set(ops))
+    spent, inserted = _overhead(ledger, {layer.name for layer in ran})
     total = sum(point.seconds for point in points) + sum(spent.values())
     lagging = [point for point in points if ledger.least.get(point.layer, 0.0) > _LAG * _floor(point)]
     lagging.sort(key=lambda point: _floor(point) - point.seconds)
     needed = (p for p, layer in zip(points, ran, strict=True) if _is_needed(p, layer))
     efficiency = sum(min(_floor(point), point.seconds) for point in needed) / max(total, time.seconds)
     blocks, blocks_from = blocks_of(ran)
-    doubt = _doubt(findings, explanation, partial or any(map(_INTEGER.search, ops.values())))
+    doubt = _doubt(findings, explanation, partial or any(_INTEGER.search(layer.op) for layer in layers))
     at_limit = efficiency >= _AT_LIMIT and not doubt
     return Breakdown(
         engine=engine,
@@ -70,7 +68,7 @@ def breakdown_of(
         basis="rescaled" if ledger.rescaled else "measured",
         blocks=_shares(blocks, points, total) if blocks else [],
         blocks_from=blocks_from,
-        operators=_shares([layer.op for layer in ran], points, total),
+        operators=_shares([ops[layer.name] for layer in ran], points, total),
         overhead=[
             Overhead(kind=kind, seconds=seconds, share=seconds / total, nodes=inserted[kind])
             for kind, seconds in sorted(spent.items(), key=lambda item: -item[1])
@@ -82,6 +80,22 @@ def breakdown_of(
         at_limit=at_limit,
         conclusion=doubt or _conclusion(efficiency, at_limit),
     )
+
+
+def _work_by_kernel(layers: Sequence[Layer]) -> tuple[Counter[str], dict[str, str]]:
+    """The arithmetic of each timed layer with those fused into it, and the operator that stands for them.
+
+    Some engines name a kernel after its last layer alone, so one with no time and no host joins the next.
+    """
+    flops: Counter[str] = Counter()
+    ops, following = {}, None
+    for layer in reversed(layers):
+        if layer.seconds:
+            following, ops[layer.name] = layer, layer.op
+        elif not layer.fused_into and following and layer.flops > flops[following.name]:
+            ops[following.name] = layer.op
+        flops[layer.fused_into or (following or layer).name] += layer.flops
+    return flops, ops
 
 
 def _floor(point: RooflinePoint) -> float:
@@ -136,16 +150,23 @@ def _doubt(findings: Sequence[Finding], explanation: Explanation | None, unbound
     if any(finding.severity != "note" for finding in findings):
         return "It can be faster: see the findings."
     if explanation and explanation.unsettled:
-        return "No gain was found, but some changes are unsettled: --thorough times them."
+        return "Some changes were not timed or not decided, and may gain: try --thorough."
+    if explanation and any(_is_gain(trial) for trial in explanation.experiments):
+        return "Only small gains were measured, which `layerlag optimize` may collect."
     if unbounded or any(finding.code in ("padding", "slow-dtype", "slow-operator") for finding in findings):
-        return "No gain was found, and how much room is left is unknown."
+        return "How much faster it could be is unknown."
     return ""
+
+
+def _is_gain(trial: Experiment) -> bool:
+    """A control, which has no error, changes the outputs."""
+    return trial.max_error is not None and (trial.speedup or 0) > 1
 
 
 def _conclusion(efficiency: float, at_limit: bool) -> str:
     if at_limit:
         return (
-            f"It is as fast as it will get on one core in this precision, at {percent(efficiency)} of "
-            "the peak: only less work or more threads would help."
+            f"It is as fast as it will get in this precision, at {percent(efficiency)} of one core's "
+            "peak: only less work or more threads would help."
         )
-    return f"No gain was found, though it runs at {percent(efficiency)} of what one core can do."
+    return f"It runs at {percent(efficiency)} of one core's peak, and no change is known to raise that."

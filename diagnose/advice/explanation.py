@@ -38,7 +38,8 @@ def explain(
         buffers = allocation.buffer_cost(stopwatch)
         outcomes += _unless_refused(allocation.engine_pool(stopwatch, buffers))
     sweep, on_threads = threads.thread_sweep(stopwatch, caller)
-    explained = {layer for outcome in outcomes if outcome.saved for layer in outcome.layers}
+    gains = [outcome for outcome in outcomes if outcome.saved]
+    explained = {layer for each in gains for layer in (*each.layers, *each.experiments[-1].layers)}
     outcomes += [*on_threads, *far_below_bound(model, explained), *threads.busy_machine(stopwatch)]
     explanation = Explanation(
         engine=ENGINE,

@@ -6,12 +6,11 @@ from dataclasses import KW_ONLY, dataclass, field
 from layerlag.diagnose.advice.stopwatch import ENGINE
 from layerlag.diagnose.base.wording import duration, times
 from layerlag.diagnose.report.base import Finding, Kind
-from layerlag.diagnose.report.explanation import Experiment
+from layerlag.diagnose.report.explanation import LEAST_SPEEDUP, Experiment
 from layerlag.diagnose.rewrites.editor import Site
-from layerlag.probes.timing import LEAST_GAIN
 
-# Advice must save at least this share of the whole model.
-WORTHWHILE = 1 - 1 / LEAST_GAIN
+# Advice must save this share of the whole model.
+WORTHWHILE = 1 - 1 / LEAST_SPEEDUP
 _KINDS: dict[str, Kind] = dict.fromkeys(
     ("allocation", "busy-machine", "low-efficiency", "slow-dtype", "slow-operator", "threads"), "runtime"
 )

@@ -13,8 +13,8 @@ from layerlag.diagnose.execution.proof.outputs import output_change
 from layerlag.diagnose.inputs.roles import role_of
 from layerlag.diagnose.model.values import Feeds, InputSpec
 from layerlag.diagnose.report.base import Finding
-from layerlag.diagnose.report.explanation import PaddingWaste
-from layerlag.probes.timing import LEAST_GAIN, Timings, time_until_decided
+from layerlag.diagnose.report.explanation import LEAST_SPEEDUP, PaddingWaste
+from layerlag.probes.timing import Timings, time_until_decided
 
 # The share of the positions from which padding is worth a finding.
 NOTABLE = 0.15
@@ -125,7 +125,7 @@ def padding_finding(batch: PaddedBatch, engine: str, timed: Timings | str) -> Fi
     gain, result = None, f"What running without it gains is unknown: {timed}."
     if isinstance(timed, Timings):
         ratio = timed.ratio("before", "after")
-        gain = ratio.value if ratio.low > 1 and ratio.value >= LEAST_GAIN else None
+        gain = ratio.value if ratio.low > 1 and ratio.value >= LEAST_SPEEDUP else None
         figures = f"{duration(timed.seconds('before'))} to {duration(timed.seconds('after'))}"
         outcome = f"made it {times(gain)} faster" if gain else "showed no clear gain"
         result = f"Batches of like length {outcome} ({figures}, measured in {engine})."

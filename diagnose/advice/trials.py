@@ -15,11 +15,10 @@ from layerlag.diagnose.engines.onnxruntime.sessions import session_options
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.model.graph import Graph
-from layerlag.diagnose.report.explanation import Experiment
+from layerlag.diagnose.report.explanation import LEAST_SPEEDUP, Experiment
 from layerlag.diagnose.rewrites.editor import Site, rewritten
 from layerlag.diagnose.rewrites.registry import REWRITES
 from layerlag.diagnose.rewrites.structure import structure_of
-from layerlag.probes.timing import LEAST_GAIN
 
 # Shares of the model. A quiet hope below the first is never timed. One above the second always is, since
 # advice must not depend on how much of the allowance is left.
@@ -80,7 +79,7 @@ def _judged(stopwatch: Stopwatch, proposal: Proposal, edit: Callable[[Sequence[S
     try:
         excerpt, sites = _scope(stopwatch, proposal.sites)
         graph, layers = edit(sites), list(dict.fromkeys(step.layer for step in _focus(sites)))
-        while not trials or (len(trials) == 1 and LEAST_GAIN <= (trials[0].speedup or 0) < _BEYOND_LUCK):
+        while not trials or (len(trials) == 1 and LEAST_SPEEDUP <= (trials[0].speedup or 0) < _BEYOND_LUCK):
             options = session_options(blocked=proposal.blocked)
             with (
                 stopwatch.original(excerpt, bool(trials)) as old,

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+# A smaller gain comes and goes with the addresses of a session's buffers, so it is no advice.
+LEAST_SPEEDUP = 1.10
+
 Bound = Literal["compute", "memory", "overhead"]
 OverheadKind = Literal["casts", "reorders", "other", "dispatch"]
 

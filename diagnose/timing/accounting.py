@@ -25,7 +25,7 @@ def reconcile(profile: Profile, seconds: float, observed: float) -> Ledger:
     timed = _total(profile)
     # A gap that the profiled runs lack came from a change in the machine's speed, and is no dispatch.
     dispatch = max(min(seconds, observed) - timed, 0.0) if profile.dispatch is None else profile.dispatch
-    waited, factor = max(timed - observed, 0.0), 1.0
+    waited, factor = max(timed + dispatch - observed, 0.0), 1.0
     least = {layer: max(time - waited, 0.0) for layer, time in profile.seconds.items()}
     if rescaled := bool(timed and abs(timed + dispatch - seconds) > _TOLERANCE * seconds):
         profile = _without_waiting(profile, waited)

@@ -15,11 +15,21 @@ class _Words(NamedTuple):
     told_from: float | None = None
 
 
+_UNFUSED, _LAYOUT = "unfused-operators", "layout-conversion"
 # A narrow type is there for speed, so it is news even where float32 merely keeps up.
 _WORDS = {
     "dequantize": _Words("slow-dtype", "Dynamic int8 gains little or nothing over float32 here", 0.8),
     "widen-half": _Words("slow-dtype", "float16 gains nothing over float32 here", 0.9),
-    "fuse-activations": _Words("unfused-operators", "Activations and norms are spelled out in parts"),
+    "fold-shapes": _Words(_UNFUSED, "Shapes are computed anew in every run"),
+    "share-duplicates": _Words(_UNFUSED, "The same layers are computed more than once"),
+    "fuse-activations": _Words(_UNFUSED, "Activations are spelled out in parts"),
+    "fuse-norms": _Words(_UNFUSED, "LayerNorm is spelled out in parts"),
+    "merge-branches": _Words(_UNFUSED, "Parallel branches could be one convolution"),
+    "merge-series": _Words(_UNFUSED, "Consecutive linear layers could be one"),
+    "merge-siblings": _Words(_UNFUSED, "Narrow convolutions of one input could be one"),
+    "split-filters": _Words(_LAYOUT, "Splitting channels takes the engine out of its blocked layout"),
+    "keep-blocked": _Words(_LAYOUT, "Shifts and means take the engine out of its blocked layout"),
+    "turn-short-axes": _Words(_LAYOUT, "Slices and joins run along a short axis"),
 }
 
 
