@@ -19,7 +19,7 @@ from layerlag.diagnose.execution.proof.outputs import output_change
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds
-from layerlag.diagnose.report.explanation import Experiment
+from layerlag.diagnose.report.explanation import LEAST_SPEEDUP, Experiment
 from layerlag.kernels.fpmode import Flush, flush_mode
 from layerlag.probes.timing import Arm, Timings, cpu_clock, time_paired, time_until_decided
 
@@ -27,8 +27,6 @@ ENGINE = "onnxruntime"
 # Folding and regrouping change the order of a sum, and so its rounding.
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
 _BUSY = 1.25
-# An interval that holds both no gain and one of this size decides nothing.
-_UNDECIDED = 1.12
 # A session, two checks, two warm-ups and six rounds.
 _RUNS_IN_A_TRIAL = 20
 # What a trial may spend on rounds before it is left undecided: this many runs, and at least this long.
@@ -104,7 +102,9 @@ class Stopwatch(AbstractContextManager["Stopwatch"]):
     def race(self, before: Callable[[], object], after: Callable[[], object]) -> Timings:
         effort = 10 if self.thorough else 1
         most = effort * max(_MOST_SECONDS, _MOST_RUNS * self.model.seconds)
-        return time_until_decided(self.arm(before), self.arm(after), budget=0.03 * effort, most_seconds=most)
+        return time_until_decided(
+            self.arm(before), self.arm(after), least=LEAST_SPEEDUP, budget=0.03 * effort, most_seconds=most
+        )
 
     @contextmanager
     def session(self, excerpt: Excerpt, graph: Graph | None = None, options: Any = None) -> Iterator[Any]:
@@ -173,5 +173,5 @@ def experiment(
         max_error=error,
         before_samples=list(timings.samples[arms[0]]),
         after_samples=list(timings.samples[arms[1]]),
-        decided=ratio.measurable or ratio.high < _UNDECIDED,
+        decided=ratio.decides(LEAST_SPEEDUP),
     )
