@@ -99,24 +99,28 @@ def time_until_decided(
     budget: float = 0.0,
     most_seconds: float = 2.0,
     max_rounds: int = 200,
+    warm_up: bool = True,
 ) -> Timings:
     """Rounds of the arms "before" and "after", until the ratio of the first to the second `decides`.
 
     They go on for at least `budget` seconds, for a closer figure. Past `most_seconds` or `max_rounds`
     the ratio may be undecided. The two take turns to go first, so there is no control to pay for.
+    Arms that have already run, and take a millisecond or more, need no `warm_up`.
     """
     look = _FEWEST_ROUNDS // 2
-    for samples, spent in _rounds([before, after], warm=2):
+    for samples, spent in _rounds([before, after], warm=2 * warm_up):
         timings, rounds = Timings({"before": samples[0], "after": samples[1]}, ()), len(samples[0])
-        if rounds >= max_rounds or (rounds >= _FEWEST_ROUNDS and spent >= most_seconds):
+        late = rounds >= _FEWEST_ROUNDS // 2 and spent >= most_seconds
+        if rounds >= max_rounds:
             break
-        if rounds >= look:
+        if rounds >= look or late:
             look += max(_FEWEST_ROUNDS // 2, rounds // 2)  # each look is a chance of a false decision
             ratio = timings.ratio("before", "after")
-            # Giving up claims nothing, so it may take fewer rounds than a gain.
-            ruled_out = ratio.high < least and (rounds >= _FEWEST_ROUNDS or not ratio.measurable)
-            settled = rounds >= _FEWEST_ROUNDS and (_is_clear_gain(ratio) or ratio.high < _NARROW * ratio.low)
-            if (ruled_out or settled) and spent >= budget:
+            if rounds < _FEWEST_ROUNDS and ratio.measurable:
+                continue  # giving up claims nothing, so only that may take fewer rounds
+            settled = ratio.high < least or _is_clear_gain(ratio)
+            settled |= rounds >= _FEWEST_ROUNDS and ratio.high < _NARROW * ratio.low
+            if late or (settled and spent >= budget):
                 break
     return timings
 
@@ -137,7 +141,7 @@ def _arm(work: Callable[[], object], clock: Callable[[], float]) -> Arm:
 
 def _rounds(arms: Sequence[Arm], warm: int) -> Iterator[tuple[list[list[float]], float]]:
     """After each round, every arm's samples and the seconds spent. The first `warm` arms are warmed up."""
-    quickest = min(arm() for arm in arms[:warm])
+    quickest = min((arm() for arm in arms[:warm]), default=_SHORTEST_SAMPLE)
     repeats = min(math.ceil(_SHORTEST_SAMPLE / max(quickest, 1e-9)), _MOST_REPEATS)
     samples: list[list[float]] = [[] for _ in arms]
     spent = 0.0

@@ -16,15 +16,16 @@ _LEAST_SHARE, _DOMINANT = 0.05, 0.3
 _SHORTEST = 2e-5
 
 
-def far_below_bound(model: Profiled, explained: Container[str]) -> Iterator[Outcome]:
+def far_below_bound(model: Profiled, explained: Container[str], busy: bool = False) -> Iterator[Outcome]:
     # Where the CPU has a penalty, a layer that meets subnormals is explained too.
     affected = {reading.step.layer for reading in model.survey.affected if model.machine.has_penalty}
+    ceiling = _LOW_EFFICIENCY / (3 if busy else 1)  # other work also takes the caches away
     least, steps = model.profile.least, {step.layer: step for step in model.plan.steps}
     slow = [
         point
         for point in sorted(model.points.values(), key=lambda point: -point.seconds)
         if point.layer in steps and point.layer not in affected and point.layer not in explained
-        if least.get(point.layer, 0.0) > max(point.efficiency * point.seconds / _LOW_EFFICIENCY, _SHORTEST)
+        if least.get(point.layer, 0.0) > max(point.efficiency * point.seconds / ceiling, _SHORTEST)
     ]
     products = {step.layer for step in model.plan.steps if step.op_type in operators.PRODUCTS}
     by_op = defaultdict(list)

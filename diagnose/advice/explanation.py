@@ -40,7 +40,11 @@ def explain(
     sweep, on_threads = threads.thread_sweep(stopwatch, caller)
     gains = [outcome for outcome in outcomes if outcome.saved]
     explained = {layer for each in gains for layer in (*each.layers, *each.experiments[-1].layers)}
-    outcomes += [*on_threads, *far_below_bound(model, explained), *threads.busy_machine(stopwatch)]
+    outcomes += [
+        *on_threads,
+        *far_below_bound(model, explained, stopwatch.busy),
+        *threads.busy_machine(stopwatch),
+    ]
     explanation = Explanation(
         engine=ENGINE,
         account=_account(model),

@@ -27,7 +27,9 @@ ENGINE = "onnxruntime"
 # Folding and regrouping change the order of a sum, and so its rounding.
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
 _BUSY = 1.25
-# A session, two checks, two warm-ups and six rounds.
+# The check of its outputs is warm-up enough for a model that takes this long.
+_WARM_AT_ONCE = 5e-3
+# A session, two checks and six rounds.
 _RUNS_IN_A_TRIAL = 20
 # What a trial may spend on rounds before it is left undecided: this many runs, and at least this long.
 _MOST_RUNS, _MOST_SECONDS = 60, 0.5
@@ -103,7 +105,12 @@ class Stopwatch(AbstractContextManager["Stopwatch"]):
         effort = 10 if self.thorough else 1
         most = effort * max(_MOST_SECONDS, _MOST_RUNS * self.model.seconds)
         return time_until_decided(
-            self.arm(before), self.arm(after), least=LEAST_SPEEDUP, budget=0.03 * effort, most_seconds=most
+            self.arm(before),
+            self.arm(after),
+            least=LEAST_SPEEDUP,
+            budget=0.03 * effort,
+            most_seconds=most,
+            warm_up=self.model.seconds < _WARM_AT_ONCE,
         )
 
     @contextmanager

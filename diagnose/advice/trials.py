@@ -23,6 +23,8 @@ from layerlag.diagnose.rewrites.structure import structure_of
 # Shares of the model. A quiet hope below the first is never timed. One above the second always is, since
 # advice must not depend on how much of the allowance is left.
 _SLIGHT, _LARGE, _MOST_LARGE = 0.02, 0.2, 3
+# Each pass among several costs a walk of the graph.
+_NEGLIGIBLE = 0.01
 # Two sessions of one model can differ by a good part of a smaller gain, so new ones must repeat it.
 _BEYOND_LUCK = 1.2
 _LOSSY_TOLERANCE = 0.25
@@ -33,6 +35,7 @@ def try_proposals(stopwatch: Stopwatch, proposals: Sequence[Proposal]) -> list[O
     outcomes: list[Outcome] = [each for each in proposals if not each.sites]
     waiting = sorted((each for each in proposals if each.sites), key=lambda each: -each.hope)
     sure = [each for each in waiting if each.rewrite and REWRITES[each.rewrite].only_removes_work]
+    sure = [each for each in sure if model.share(each.hope) >= _NEGLIGIBLE or not each.quiet]
     covered: list[Proposal] = []
     if (
         sure[1:]

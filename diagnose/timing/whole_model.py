@@ -13,8 +13,9 @@ from layerlag.diagnose.timing.accounting import Ledger, reconcile
 from layerlag.kernels.fpmode import Flags, Flush, flush_mode
 from layerlag.probes.timing import Ratio, cpu_stopwatch, stopwatch, time_paired, time_until_decided
 
-_SECONDS, _MOST_SECONDS = 0.1, 0.3
+_SECONDS, _MOST_SECONDS = 0.1, 0.2
 _FEWEST_RUNS, _MOST_RUNS = 3, 15
+_SHORT, _LONG = 5e-3, 0.5  # seconds a run
 # A run whose wall time is this many times its CPU time was kept waiting.
 _DISTURBED, _RUNS_IF_DISTURBED = 1.25, 6
 
@@ -43,7 +44,12 @@ def time_model(instance: Instance, feeds: Feeds, affected: bool) -> ModelTime:
     if not (affected or read_a_subnormal):
         return _alone(as_is, observed)
     timings = time_until_decided(
-        as_is.run, flushed.run, least=PROBLEM_SLOWDOWN, budget=_SECONDS, most_seconds=_MOST_SECONDS
+        as_is.run,
+        flushed.run,
+        least=PROBLEM_SLOWDOWN,
+        budget=_SECONDS,
+        most_seconds=_MOST_SECONDS,
+        warm_up=observed.seconds < _SHORT,
     )
     seconds = timings.seconds("before")
     return ModelTime(seconds, observed.against(seconds), timings.ratio("before", "after"), read_a_subnormal)
@@ -60,7 +66,7 @@ def time_side_by_side(
     """Both in the same rounds, and the time of the first over that of the second."""
     observed = _observe([first, second], flush)
     timings = time_paired(
-        {"0": CpuRunner.of(*first, flush).run, "1": CpuRunner.of(*second, flush).run}, budget=_MOST_SECONDS
+        {"0": CpuRunner.of(*first, flush).run, "1": CpuRunner.of(*second, flush).run}, budget=3 * _SECONDS
     )
     a, b = (
         ModelTime(seconds := timings.seconds(str(index)), each.against(seconds))
@@ -70,15 +76,17 @@ def time_side_by_side(
 
 
 def _alone(runner: CpuRunner, observed: _Observed) -> ModelTime:
-    timings = time_paired({"run": runner.run}, budget=_SECONDS, min_rounds=2)
-    seconds = statistics.median([*timings.samples["run"], *timings.control])
+    runs = [runner.run() for _ in range(_FEWEST_RUNS)]
+    while sum(runs) < _SECONDS and len(runs) < 5 * _MOST_RUNS:
+        runs.append(runner.run())
+    seconds = statistics.median(runs)
     return ModelTime(seconds, observed.against(seconds))
 
 
 def _observe(models: Sequence[tuple[Instance, Feeds]], flush: bool = False) -> list[_Observed]:
     """Several models take turns, so that a change in the machine's load reaches them all."""
     cold = max(CpuRunner.of(*model, flush).run() for model in models)
-    runs = min(max(round(_SECONDS / max(cold, 1e-9)), _FEWEST_RUNS), _MOST_RUNS)
+    runs = min(max(round(_SECONDS / max(cold, 1e-9)), _FEWEST_RUNS - (cold > _LONG)), _MOST_RUNS)
     arms = [cpu_stopwatch(partial(instance.observe, feeds)) for instance, feeds in models]
     rounds: list[list[float]] = []
     with flush_mode(Flush.ON if flush else Flush.OFF):

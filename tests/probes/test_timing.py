@@ -111,6 +111,13 @@ def test_a_ratio_is_left_undecided_when_the_time_is_up():
     assert (rounds, ratio.decides()) == (9, False)
 
 
+@pytest.mark.parametrize(("after", "runs"), [([0.9, 1.2], 3), ([0.5], 6)])
+def test_long_runs_are_repeated_only_while_they_may_show_a_difference(after, runs):
+    calls, times = itertools.count(), itertools.cycle(after)
+    time_until_decided(lambda: next(calls) * 0 + 1.0, lambda: next(times), warm_up=False)
+    assert next(calls) == runs
+
+
 def test_a_budget_buys_rounds_beyond_the_decision():
     assert decided(lambda: 2e-3, lambda: 1e-3, budget=0.05)[1] >= 17
 
