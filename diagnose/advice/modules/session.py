@@ -18,6 +18,7 @@ from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.protocol import CannotRun, Instance
 from layerlag.diagnose.engines.torch.instance import ModuleInstance
 from layerlag.diagnose.engines.torch.live import LIVE, summarise
+from layerlag.diagnose.engines.torch.programs.program import Program
 from layerlag.diagnose.engines.torch.variants import Variant
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.report.base import Finding
@@ -65,7 +66,12 @@ def try_ideas(brief: Brief) -> ModuleAdvice:
     causes, engines = [], []
     with live.borrowed() as snapshot:
         original = Loaded(instance := ModuleInstance(live, snapshot, {}), brief.feeds)
-        for change in changes_for(live.module, brief.feeds, brief.spatial_share):
+        changes = list(changes_for(live.module, brief.feeds, brief.spatial_share))
+        if changes and isinstance(live.module, Program):  # a copy of it would still run the original
+            untried = " or ".join(change.change for change in changes)
+            advice.notes.append(f"Not tried: {untried}. For that, load it in Python and diagnose the module.")
+            changes = []
+        for change in changes:
             causes += attempt(change, partial(changed, change))
         # A trace holds only the path and the numbers of its own input, so another must agree too.
         strict = replace(terms, inputs=[brief.feeds, _another(brief.feeds)])

@@ -234,6 +234,13 @@ def test_torchscript_is_changed_only_in_a_copy(clock):
     assert {item.dtype for item in scripted.parameters()} == {torch.float64}
 
 
+def test_a_saved_program_is_told_how_to_get_advice(tmp_path):
+    module, x = (item.double() for item in dense())
+    torch.jit.trace(module, x).save(tmp_path / "net.pt")
+    notes = diagnose(tmp_path / "net.pt", x.numpy(), trust=True).notes
+    assert any("float32. For that, load it in Python" in note for note in notes)
+
+
 def test_a_large_or_slow_module_waits_for_thorough(clock, monkeypatch):
     module, x = dense(pruned)
     clock(0.5)
