@@ -22,7 +22,7 @@ from layerlag.diagnose.rewrites.structure import structure_of
 
 # Shares of the model. A quiet hope below the first is never timed. One above the second always is, since
 # advice must not depend on how much of the allowance is left.
-_SLIGHT, _LARGE, _MOST_LARGE = 0.02, 0.2, 3
+_SLIGHT, _LARGE, _MOST_LARGE = 0.02, 0.15, 3
 # Each pass among several costs a walk of the graph.
 _NEGLIGIBLE = 0.01
 # Two sessions of one model can differ by a good part of a smaller gain, so new ones must repeat it.
@@ -57,7 +57,8 @@ def try_proposals(stopwatch: Stopwatch, proposals: Sequence[Proposal]) -> list[O
             outcomes.append(_judged(stopwatch, proposal, partial(rewritten, model)))
         else:
             unsettled = model.share(proposal.hope) >= WORTHWHILE and proposal not in covered
-            result = "--thorough times a change for it."
+            shared = f"Its cure is part of the change timed for {leader.code}." if proposal in covered else ""
+            result = shared or "--thorough times a change for it."
             outcomes.append(replace(proposal, result=result, unsettled=unsettled))
     return outcomes
 

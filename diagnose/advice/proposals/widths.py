@@ -47,9 +47,7 @@ def _dead_channels(model: Profiled) -> Iterator[Proposal]:
     )
     fix = f"Prune them from the layers that make and read them, keeping each width a multiple of {lanes}."
     headline = f"{percent(dead / total)} of the channels of {counted(len(layers), 'layer')} are dead"
-    hope = (
-        dead / total * model.seconds_in(step for site in sites for step in site.steps if step in model.mixers)
-    )
+    hope = dead / total * model.seconds_in(step for site in sites for step in site.steps)
     yield Proposal(
         _DEAD, headline, observation, layers, "prune-channels", sites, fix=fix, hope=hope, quiet=quiet
     )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 from layerlag.diagnose import diagnose
@@ -13,7 +14,7 @@ from layerlag.diagnose.inputs.caller import Caller
 from layerlag.probes.cpu import allowed_cpus
 from layerlag.probes.timing import Timings
 
-from support.explained import FLAWS, Net, profiled
+from support.explained import FLAWS, Net, profiled, with_times
 from support.real_models import real_model
 
 
@@ -53,6 +54,47 @@ def test_a_flaw_is_reported_with_a_measurement_and_is_advice_only_for_a_gain(
 def test_a_well_formed_twin_has_no_sparsity_or_layout_finding(tmp_path, code):
     report = diagnose(FLAWS[code](flawed=False).save(tmp_path / "net.onnx"))
     assert [finding for finding in report.findings if finding.kind in ("sparsity", "layout")] == []
+
+
+def einsum(path):
+    net = Net(1, 4, 64)
+    net.add("Einsum", "x", net.normal(64, 64), equation="bti,oi->bto")
+    return net.save(path)
+
+
+def cubic_resize(path):
+    net = Net(1, 8, 12, 12)
+    net.add("Resize", net.conv("x", 8, 8), "", np.float32([1, 1, 4, 4]), mode="cubic")
+    return net.save(path)
+
+
+def dynamic_int8(path):
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    net = Net(1, 8, 12, 12)
+    net.conv(net.relu(net.conv("x", 8, 8)), 8, 8)
+    model = onnx.load(net.save(path))
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(net.nodes[-1].name, 1, net.shape))
+    quantize_dynamic(model, path, weight_type=QuantType.QUInt8)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("case", "code", "command"),
+    [
+        (einsum, "slow-operator", "optimize"),
+        (cubic_resize, "slow-operator", "optimize"),
+        (dynamic_int8, "slow-dtype", "optimize --change-precision"),
+    ],
+)
+def test_a_reported_cause_comes_first_with_its_gain_and_its_command(
+    tmp_path, monkeypatch, case, code, command
+):
+    model = profiled(case(tmp_path / "net.onnx"))
+    model = with_times(model, [replace(node, seconds=1e-3) for node in model.profile.nodes])
+    monkeypatch.setattr(Stopwatch, "race", lambda *_: Timings({"before": [3.0] * 6, "after": [1.0] * 6}, ()))
+    first, *_ = explain(model, {}, Caller(), False, "optimize")[1]
+    assert (first.code, first.severity, first.speedup, first.command) == (code, "advice", 3, command)
 
 
 def test_the_roofline_counts_work_and_adds_up(tmp_path):
