@@ -5,7 +5,7 @@ It takes a load and a trapped run for each trial, so it is for where the simulat
 
 import contextlib
 import heapq
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from layerlag.diagnose.base.progress import announce
@@ -32,6 +32,7 @@ def recounted_causes(case: WorstCase, simulated: Sequence[Cause]) -> list[Cause]
     rank = {cause.tensor: index for index, cause in enumerate(simulated)}
     everyone = tuple(sorted(_everyone(case), key=lambda suspect: rank.get(suspect[0], len(rank))))
     trials = _Trials(case)
+    everyone = trials.narrowed(everyone, _upstream_of_stalls(case)) if case.subject.outlined else everyone
     curable = trials.removed(everyone) if everyone else 0.0
     waiting, causes = [(-curable, everyone)] if curable > _LEAST_SHARE else [], []
     while waiting:
@@ -79,6 +80,17 @@ def rechecked(case: WorstCase, guesses: Sequence[Cause]) -> list[Cause]:
     return sorted(kept, key=lambda cause: -cause.share)
 
 
+def _upstream_of_stalls(case: WorstCase) -> set[str]:
+    """What the stalling layers read, and those that hand them tiny values."""
+    operations, names = case.survey.recording or (), set[str]()
+    wanted = {at for at, item in enumerate(operations) if item.stalls.ops}
+    for at in reversed(range(len(operations))):
+        if at in wanted:
+            wanted.update(operations[at].tiny_from)
+            names.update(operations[at].stored, operations[at].inputs)
+    return names
+
+
 def _everyone(case: WorstCase) -> _Group:
     plan, feeds = case.survey.plan, case.survey.feeds
     inputs = [(name, True) for name, value in feeds.items() if holds_below(value, SMALL)]
@@ -95,7 +107,17 @@ def _count(case: WorstCase, cleaned: _Group, traps: int) -> TrapCount:
 class _Trials:
     def __init__(self, case: WorstCase) -> None:
         self._case, self._made, self._traps = case, 0, 0
-        self._total = max(self._count(()), 1)
+        self._idle: _Group = ()
+        is_counted = case.subject.outlined  # its survey is this very count
+        self._total = max(case.survey.subnormal_ops if is_counted else self._count(()), 1)
+
+    def narrowed(self, everyone: _Group, likely: Container[str]) -> _Group:
+        """If the others prove idle, they stay cleaned from here on, which saves the traps that they take."""
+        others = tuple(suspect for suspect in everyone if suspect[0] not in likely)
+        if not others or abs(self.removed(others)) > _LEAST_SHARE:
+            return everyone
+        self._idle = others
+        return tuple(suspect for suspect in everyone if suspect[0] in likely)
 
     def may_go_on(self) -> bool:
         return self._made < _MOST_TRIALS and self._traps < _MOST_TRAPS
@@ -114,7 +136,7 @@ class _Trials:
 
     def _count(self, group: _Group) -> int:
         announce("Counting with suspects cleaned", self._made, _MOST_TRIALS)
-        counted = _count(self._case, group, _MOST_TRAPS // 4)
+        counted = _count(self._case, (*self._idle, *group), _MOST_TRAPS // 4)
         self._made, self._traps = self._made + 1, self._traps + counted.total + counted.free
         return counted.total
 
