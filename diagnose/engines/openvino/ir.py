@@ -81,7 +81,9 @@ class IrModel(Outlined):
                     parameters.append(ov.op.Parameter(port.get_element_type(), ov.Shape(values[name].shape)))
                     feeds[parameters[-1].friendly_name] = values[name]
                     port.replace_source_output(parameters[-1].output(0))
-            return partial(self._runnable(ov.Model(node.outputs(), parameters)).infer, feeds)
+            model = ov.Model(node.outputs(), parameters)
+        # It is not kept: layers run alone only under the trap, so the next may take over its tasks.
+        return partial(InEachMode(partial(self._core.compile_model, model, "CPU")).infer, feeds)
 
     def _read(self) -> Any:
         with refusals():

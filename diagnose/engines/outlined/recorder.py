@@ -1,7 +1,6 @@
 """One run of an outlined model. The hardware counts the whole, and each layer alone gives its part."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -11,7 +10,7 @@ from layerlag.diagnose.engines.outlined.layers import WorkingLayer
 from layerlag.diagnose.engines.outlined.loads import Pace, load
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.engines.recording import Allowance, OperatorRun, Stalls
-from layerlag.diagnose.engines.runner import CpuRunner, can_trap
+from layerlag.diagnose.engines.runner import CpuRunner, can_trap, trapped
 from layerlag.diagnose.model.checkpoint import Tensor
 from layerlag.diagnose.model.values import Feeds
 from layerlag.kernels.census import Census, census, exponent_histogram
@@ -24,6 +23,9 @@ from layerlag.probes.trap.tally import TrapCount
 _GENEROSITY = 10
 # The layers account for the whole where their sum is within this share of it.
 _CLOSE = 0.02
+# These can't stall, and these may make tiny values inside and show none, as an exponential does.
+_FREE = ("Reshape", "Shape", "Concat", "Gather", "Where", "Max", "Min", "Less", "Cast", "Abs", "Neg", "BitCast")
+_OPAQUE = ("", "RNN", "Attention", "LpNormalization", "BatchNormalization", "Pow")
 
 
 @dataclass(frozen=True)
@@ -39,16 +41,22 @@ class Recorder:
         self._layers, self._run = layers, run
         tiny = {name for name, value in run.values.items() if holds_below(value, TINY)}
         makers = {name: at for at, layer in enumerate(layers) for name in layer.operation.writes}
-        stores_tiny = cache(_stores_tiny)
+        stores_below = cache(_stores_below)
         self._seen: list[OperatorRun] = []
         self._exposed: list[int] = []  # the layers that read or write a tiny value
+        self._reading_subnormals: list[int] = []
         for at, layer in enumerate(layers):
             operation = layer.operation
             written = [name for name in operation.writes if name in run.values]
             tiny_from = {makers[name] for name in tiny.intersection(layer.activations) & makers.keys()}
             made = [run.values[name] for name in written if name in tiny and not tiny_from]
-            if tiny & {*operation.reads, *written} or any(map(stores_tiny, layer.stored.values())):
+            stored = [tensor for tensor in layer.stored.values() if stores_below(tensor, TINY)]
+            if operation.like not in _FREE and (stored or tiny & {*operation.reads, *written}):
                 self._exposed.append(at)
+                if any(stores_below(tensor, 0.0) for tensor in stored) or any(
+                    holds_below(run.values[name], 0.0) for name in tiny.intersection(operation.reads)
+                ):
+                    self._reading_subnormals.append(at)
             self._seen.append(
                 OperatorRun(
                     layer=operation.name,
@@ -74,28 +82,34 @@ class Recorder:
             for at in self._exposed or range(len(self._seen)) if whole.capped or self._exposed else ():
                 self._seen[at] = replace(self._seen[at], stalls=Stalls(at_least=True))
             return self._seen
-        if not (whole.total or whole.met or whole.capped):
+        if not whole.total and not whole.capped:
+            for at in self._reading_subnormals if whole.met else ():
+                self._seen[at] = replace(self._seen[at], flags=Flags.OPERAND)
             return self._seen
         if whole.capped:
             traps = max(traps // max(len(self._exposed), 1), allowance.each)
-        # With no stall to place, a layer is run only for its flags.
-        counts = self._alone(self._exposed, traps if whole.total or whole.capped else 1)
-        if sum(count.total for count in counts.values()) < (1 - _CLOSE) * whole.total and not whole.capped:
-            counts |= self._alone([at for at in range(len(self._seen)) if at not in self._exposed], traps)
+        else:  # alone, a layer may run on other kernels, which meet far more
+            traps = 2 * (whole.total + whole.free)
+        counts = {at: count for at in self._exposed if (count := self._alone(at, traps))}
+        for at, layer in enumerate(self._layers):
+            if whole.capped or sum(count.total for count in counts.values()) >= (1 - _CLOSE) * whole.total:
+                break
+            if layer.operation.like in _OPAQUE and at not in counts and (count := self._alone(at, traps)):
+                counts[at] = count
         for at, stalls in self._shared_out(whole, counts).items():
             self._seen[at] = replace(self._seen[at], stalls=stalls)
         return self._seen
 
-    def _alone(self, places: Sequence[int], traps: int) -> dict[int, TrapCount]:
-        counts = {}
-        for at in (at for at in places if self._seen[at].load.flops):
-            with suppress(CannotRun):
-                run = self._run.alone(self._layers[at])
-                runner = CpuRunner(lambda run=run: [run()])  # type: ignore[misc]
-                counts[at] = count = runner.count(traps, traps)
-                if count.total or count.free:
+    def _alone(self, at: int, traps: int) -> TrapCount | None:
+        try:
+            run = self._run.alone(self._layers[at])
+            runner = CpuRunner(lambda: [run()])
+            if (count := runner.count(traps, traps)).total or count.free:
+                with trapped(1):  # or an engine that compiles for each mode would do so again
                     self._seen[at] = replace(self._seen[at], flags=runner.flags())
-        return counts
+        except CannotRun:
+            return None
+        return count
 
     def _shared_out(self, whole: TrapCount, counts: Mapping[int, TrapCount]) -> dict[int, Stalls]:
         """Alone, a layer is not fused with others, and so may stall more or less than in the model."""
@@ -116,8 +130,8 @@ class Recorder:
         return shares
 
 
-def _stores_tiny(tensor: Tensor) -> bool:
-    return any(holds_below(chunk, TINY) for chunk in tensor.chunks())
+def _stores_below(tensor: Tensor, threshold: float) -> bool:
+    return any(holds_below(chunk, threshold) for chunk in tensor.chunks())
 
 
 def _census(values: np.ndarray) -> Census:
