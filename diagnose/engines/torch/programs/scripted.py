@@ -52,7 +52,15 @@ def load_scripted(checkpoint: Checkpoint, inputs: Inputs, trains: bool) -> Loade
         with torch.jit.optimized_execution(False):
             return marked(args, marks) if marks else module(*args)
 
-    return Loaded(run, tensors, _specs(module, checkpoint, leaves, given), {}, notes, exports=False, training=getattr(module, "training", False))
+    return Loaded(
+        run,
+        tensors,
+        _specs(module, checkpoint, leaves, given),
+        {},
+        notes,
+        exports=False,
+        training=getattr(module, "training", False),
+    )
 
 
 def _leaves(name: str, kind: Any) -> Iterator[tuple[str, str]]:
