@@ -39,9 +39,14 @@ def census(array: np.ndarray, tiny_below: float = floatbits.TINY) -> Census:
     bounds = _bounds(array.dtype, tiny_below)
     total = Census()
     for bits in _contiguous_bits(array):
-        zero, below_normal, below_tiny, finite = native.census(bits, array.itemsize, *bounds)
-        total += Census(bits.size, below_normal - zero, below_tiny - below_normal, zero, bits.size - finite)
+        total += _classed(bits.size, *native.census(bits, array.itemsize, *bounds))
     return total
+
+
+def census_of_file(descriptor: int, offset: int, count: int, dtype: np.dtype) -> Census:
+    """Of floats in this machine's byte order, without the GIL. Raises EOFError where the file ends first."""
+    size, bounds = count * dtype.itemsize, _bounds(dtype, floatbits.TINY)
+    return _classed(count, *native.census_file(descriptor, offset, size, dtype.itemsize, *bounds))
 
 
 def count_small(array: np.ndarray, threshold: float) -> int:
@@ -62,6 +67,10 @@ def exponent_histogram(array: np.ndarray) -> dict[int, int]:
             subnormals = magnitudes[(fields == 0) & (magnitudes != 0)].astype(np.float64)
             counts[:mantissa] += np.bincount(np.frexp(subnormals)[1] - 1, minlength=mantissa)
     return {int(index) + 1 - bias - mantissa: int(counts[index]) for index in np.flatnonzero(counts)}
+
+
+def _classed(size: int, zero: int, below_normal: int, below_tiny: int, finite: int) -> Census:
+    return Census(size, below_normal - zero, below_tiny - below_normal, zero, size - finite)
 
 
 def _census_of_others(array: np.ndarray) -> Census:

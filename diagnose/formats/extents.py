@@ -17,9 +17,10 @@ import numpy as np
 from layerlag.diagnose.formats.limits import checked_shape, damaged, truncated
 from layerlag.diagnose.model.checkpoint import CHUNK_BYTES, Checkpoint, Extent, Role, Tensor
 from layerlag.kernels import floatbits
-from layerlag.kernels.census import census
+from layerlag.kernels.census import Census, census, census_of_file
 
 _File = FileIO | BufferedRandom
+_PAGE = 4096
 
 
 def stored_tensor(
@@ -55,6 +56,17 @@ def stream_extents(extents: Iterable[Extent], dtype: np.dtype) -> Iterator[np.nd
         with FileIO(extent.path) as file:
             for _, _, values in _pieces(file, extent, dtype):
                 yield values
+
+
+def census_extent(extent: Extent, dtype: np.dtype) -> Census:
+    if extent.gap or not dtype.isnative or not floatbits.is_float(dtype):
+        return sum(map(census, stream_extents([extent], dtype)), Census())
+    with FileIO(extent.path) as file:
+        try:
+            return census_of_file(file.fileno(), extent.offset, extent.count, dtype)
+        except EOFError:
+            end = extent.offset + extent.count * dtype.itemsize
+            raise truncated(extent.path, "a tensor", end, os.fstat(file.fileno()).st_size) from None
 
 
 def write_patched(checkpoint: Checkpoint, thresholds: Mapping[str, float], out: Path) -> list[Path]:
@@ -129,10 +141,12 @@ def _pieces(file: _File, extent: Extent, dtype: np.dtype) -> Iterator[tuple[int,
     """Each piece's offset, its bytes, and a view of the values among them. The buffer is reused."""
     stride = dtype.itemsize + extent.gap
     step = max(1, CHUNK_BYTES // stride)
-    buffer = np.empty(min(step, extent.count) * stride, np.uint8)
+    memory = np.empty(min(step, extent.count) * stride + _PAGE, np.uint8)
     for start in range(0, extent.count, step):
         count, offset = min(step, extent.count - start), extent.offset + start * stride
-        raw = buffer[: count * stride - extent.gap]
+        # The kernel copies fastest to the same place in a page.
+        lead = (offset - memory.ctypes.data) % _PAGE // dtype.alignment * dtype.alignment
+        raw = memory[lead : lead + count * stride - extent.gap]
         _fill(file, extent, offset, raw)
         yield offset, raw, np.ndarray(count, dtype, raw, strides=(stride,))
 

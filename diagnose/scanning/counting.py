@@ -1,13 +1,15 @@
 """The census of one file, in bounded memory."""
 
 import dataclasses
+import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from layerlag.diagnose.formats.extents import stream_extents
+from layerlag.diagnose.formats.extents import census_extent
 from layerlag.diagnose.formats.identify import Identified
 from layerlag.diagnose.formats.pairing import graph_roles
 from layerlag.diagnose.model.checkpoint import Checkpoint, Role, Tensor
@@ -22,9 +24,9 @@ from layerlag.kernels.errors import LayerlagError
 # Long enough to hide the cost of handing it to a thread, and short enough to share out evenly.
 _PIECE_BYTES = 32 << 20
 
-Piece = Callable[[], Iterator[np.ndarray]]
-# Applies a function to each piece and keeps their order, as the built-in `map` does.
-Mapper = Callable[[Callable[[Piece], Census], Iterable[Piece]], Iterable[Census]]
+Piece = Callable[[], Census]
+# Applies a function to each task and keeps their order, as the built-in `map` does.
+Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 def scan_file(job: ScanJob, mapper: Mapper = map) -> FileScan | Unreadable:
@@ -56,15 +58,17 @@ def _scan(job: ScanJob, mapper: Mapper) -> FileScan:
     tensors = list(checkpoint.tensors.values())
     pieces = [(index, piece) for index, tensor in enumerate(tensors) for piece in _pieces(tensor)]
     counts = [Census()] * len(tensors)
-    for (index, _), count in zip(pieces, mapper(_count, [piece for _, piece in pieces]), strict=True):
+    for (index, _), count in zip(pieces, mapper(operator.call, [piece for _, piece in pieces]), strict=True):
         counts[index] += count
+    # These may read a tensor again.
+    descriptions = [
+        partial(_described, tensor, count, tensor_role(tensor, roles), checkpoint)
+        for tensor, count in zip(tensors, counts, strict=True)
+    ]
     return FileScan(
         path=str(file.path),
         format=checkpoint.format,
-        tensors=[
-            _described(t, count, tensor_role(t, roles), checkpoint)
-            for t, count in zip(tensors, counts, strict=True)
-        ],
+        tensors=[*mapper(operator.call, descriptions)],
         graph=str(graph.path) if graph else None,
         companions=[os.path.relpath(path, file.path.parent) for path in checkpoint.companions],
         notes=[*checkpoint.notes, *notes],
@@ -91,8 +95,8 @@ def _pieces(tensor: Tensor) -> list[Piece]:
     if tensor.quantised:  # its scales are a tensor of their own
         return []
     step = _PIECE_BYTES // tensor.dtype.itemsize
-    if len(tensor.extents) != 1 or tensor.extents[0].count <= step or tensor.extents[0].gap:
-        return [tensor.chunks]
+    if len(tensor.extents) != 1 or tensor.extents[0].gap:
+        return [lambda: sum(map(census, tensor.chunks()), Census())]
     whole = tensor.extents[0]
     parts = [
         dataclasses.replace(
@@ -100,11 +104,7 @@ def _pieces(tensor: Tensor) -> list[Piece]:
         )
         for start in range(0, whole.count, step)
     ]
-    return [partial(stream_extents, [part], tensor.dtype) for part in parts]
-
-
-def _count(piece: Piece) -> Census:
-    return sum(map(census, piece()), Census())
+    return [partial(census_extent, part, tensor.dtype) for part in parts]
 
 
 def _described(tensor: Tensor, count: Census, role: Role, checkpoint: Checkpoint) -> TensorScan:
@@ -134,7 +134,9 @@ def _dead_channels(tensor: Tensor, count: Census) -> int:
         return 0
     width = tensor.size // tensor.shape[0]
     # Only a tensor with enough small values to fill a channel is read a second time.
-    if tensor.shape[0] == 1 or count.zero + count.subnormal + count.tiny < width:
+    # float16's subnormals are not small, and healthy weights have many.
+    small = count.zero + count.tiny + (0 if tensor.dtype.name == "float16" else count.subnormal)
+    if tensor.shape[0] == 1 or small < width:
         return 0
     return _dead_rows(tensor.chunks(), width, floatbits.bound_bits(floatbits.TINY, tensor.dtype))
 

@@ -11,9 +11,8 @@ from typing import Any
 from layerlag.diagnose.base import progress
 from layerlag.diagnose.formats.identify import Identified
 from layerlag.diagnose.report.scan import FileScan, Unreadable
-from layerlag.diagnose.scanning.counting import Piece, scan_file
+from layerlag.diagnose.scanning.counting import scan_file
 from layerlag.diagnose.scanning.discovery import ScanJob
-from layerlag.kernels.census import Census
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.cpu import allowed_cpus
 
@@ -29,11 +28,11 @@ def scan_here(jobs: Sequence[ScanJob], threads: int | None = None) -> list[Resul
     threads = threads or min(allowed_cpus(), _MOST_THREADS)
     stopping = threading.Event()
 
-    def until_stopped(count: Callable[[Piece], Census], pieces: Iterable[Piece]) -> Iterator[Census]:
-        for piece in pieces:
+    def until_stopped(perform: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
+        for task in tasks:
             if stopping.is_set():
                 raise CancelledError
-            yield count(piece)
+            yield perform(task)
 
     pool = ThreadPoolExecutor(threads, "layerlag-scan")
     try:

@@ -1,6 +1,10 @@
 /* Classifies floats by their integer bits, so that the FP mode cannot hide a subnormal. */
 #include "native.h"
 
+#include <errno.h>
+#include <stdlib.h>
+#include <unistd.h>
+
 enum { ZERO, BELOW_NORMAL, BELOW_TINY, FINITE, CLASSES };
 
 /* Reading several places at once keeps more cache lines in flight than one prefetch stream does. */
@@ -62,6 +66,12 @@ DEFINE_CENSUSES(avx2, TARGET_AVX2, 32)
 DEFINE_CENSUSES(avx512, TARGET_AVX512, 64)
 #endif
 
+static void census_of(const char *data, size_t size, int itemsize, const uint64_t *bounds, uint64_t *below) {
+    if (itemsize == 2) DISPATCH(census16)(data, size, bounds, below);
+    if (itemsize == 4) DISPATCH(census32)(data, size, bounds, below);
+    if (itemsize == 8) DISPATCH(census64)(data, size, bounds, below);
+}
+
 /* census(buffer, itemsize, normal, tiny, infinite): how many magnitudes are 0, and below each bound. */
 static PyObject *census(PyObject *self, PyObject *args) {
     Py_buffer buffer;
@@ -70,12 +80,55 @@ static PyObject *census(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*iKKK", &buffer, &itemsize, &normal, &tiny, &infinite)) return NULL;
     uint64_t bounds[] = {normal, tiny, infinite}, below[CLASSES] = {0};
     Py_BEGIN_ALLOW_THREADS
-    if (itemsize == 2) DISPATCH(census16)(buffer.buf, buffer.len, bounds, below);
-    if (itemsize == 4) DISPATCH(census32)(buffer.buf, buffer.len, bounds, below);
-    if (itemsize == 8) DISPATCH(census64)(buffer.buf, buffer.len, bounds, below);
+    census_of(buffer.buf, buffer.len, itemsize, bounds, below);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&buffer);
     return Py_BuildValue("KKKK", below[ZERO], below[BELOW_NORMAL], below[BELOW_TINY], below[FINITE]);
 }
 
-PyMethodDef census_methods[] = {{"census", census, METH_VARARGS, NULL}, {NULL}};
+/* What is read at once stays in a core's own cache until it is counted. */
+enum { READ = 256 << 10 };
+
+/* Returns 0, an errno, or -1 where the file ends too soon. */
+static int census_read(int file, int64_t offset, int64_t size, int itemsize, const uint64_t *bounds,
+                       uint64_t *below) {
+    void *memory;
+    if (posix_memalign(&memory, PAGE, READ + PAGE)) return ENOMEM;
+    int error = 0;
+    while (size && !error) {
+        /* The kernel copies fastest to the same place in a page, and later reads start on a page. */
+        size_t lead = offset % PAGE, wanted = READ - lead / itemsize * itemsize, done = 0;
+        char *data = (char *)memory + lead;
+        if ((int64_t)wanted > size) wanted = size;
+        while (done < wanted && !error) {
+            ssize_t received = pread(file, data + done, wanted - done, offset + done);
+            if (received > 0) done += received;
+            else if (!received) error = -1;
+            else if (errno != EINTR) error = errno;
+        }
+        if (!error) census_of(data, wanted, itemsize, bounds, below);
+        offset += wanted, size -= wanted;
+    }
+    free(memory);
+    return error;
+}
+
+/* census_file(descriptor, offset, size, itemsize, normal, tiny, infinite): `census` of those bytes. */
+static PyObject *census_file(PyObject *self, PyObject *args) {
+    int file, itemsize, error;
+    long long offset, size;
+    unsigned long long normal, tiny, infinite;
+    if (!PyArg_ParseTuple(args, "iLLiKKK", &file, &offset, &size, &itemsize, &normal, &tiny, &infinite))
+        return NULL;
+    if (offset < 0 || size < 0 || itemsize < 1) return PyErr_Format(PyExc_ValueError, "a negative place");
+    uint64_t bounds[] = {normal, tiny, infinite}, below[CLASSES] = {0};
+    Py_BEGIN_ALLOW_THREADS
+    error = census_read(file, offset, size, itemsize, bounds, below);
+    Py_END_ALLOW_THREADS
+    if (error < 0) return PyErr_Format(PyExc_EOFError, "the file ends too soon");
+    if ((errno = error)) return PyErr_SetFromErrno(PyExc_OSError);
+    return Py_BuildValue("KKKK", below[ZERO], below[BELOW_NORMAL], below[BELOW_TINY], below[FINITE]);
+}
+
+PyMethodDef census_methods[] = {
+    {"census", census, METH_VARARGS, NULL}, {"census_file", census_file, METH_VARARGS, NULL}, {NULL}};

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layerlag.kernels import floatbits
-from layerlag.kernels.census import Census, census, exponent_histogram
+from layerlag.kernels.census import Census, census, census_of_file, exponent_histogram
 from layerlag.kernels.fpmode import Flags, Flush, flags_raised_by, flush_mode
 from layerlag.kernels.isa import available_isas
 
@@ -117,3 +117,17 @@ def test_clamp_zeroes_exactly_what_is_below_and_keeps_signs(dtype, threshold):
     sign = bits.dtype.type(1 << (8 * dtype.itemsize - 1))
     np.testing.assert_array_equal(clamped, np.where(small, bits & sign, bits))
     np.testing.assert_array_equal(floatbits.raw_bits(array), bits)
+
+
+@each_dtype
+@pytest.mark.parametrize("offset", [0, 3, 4090, 8200])
+def test_a_file_is_counted_from_any_byte_and_never_past_its_end(dtype, offset, tmp_path):
+    array = awkward(dtype, 300_001)
+    (tmp_path / "values").write_bytes(bytes(offset) + array.tobytes())
+    with (tmp_path / "values").open("rb") as file:
+        for size in (0, 1, 1000, array.size):
+            assert census_of_file(file.fileno(), offset, size, dtype) == by_float_comparison(array[:size])
+        with pytest.raises(EOFError):
+            census_of_file(file.fileno(), offset, array.size + 1, dtype)
+    with pytest.raises(OSError, match="descriptor"):
+        census_of_file(-1, offset, 1, dtype)
