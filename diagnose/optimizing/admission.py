@@ -7,6 +7,7 @@ from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.execution.proof.outputs import same_bits
 from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.formats.onnx.saving import checker_objection
+from layerlag.diagnose.optimizing.drafts import Drafts
 from layerlag.diagnose.optimizing.original import Original
 from layerlag.diagnose.optimizing.running import Running
 from layerlag.diagnose.optimizing.shells import with_outputs_typed
@@ -20,33 +21,29 @@ def admitted(
     original: Original,
     running: Running,
     options: Options,
-    engine: str,
     tolerance: Tolerance,
+    drafts: Drafts,
 ) -> tuple[Setting, list[str]]:
     """The setting of its trials, and notes. `options` hold its samples. Raises CannotRun too."""
     name, feeds = subject.source.name, options.inputs.samples[0].feeds
     if subject.network.seeded_weights:
         raise LayerlagError(f"{name} is a graph with no weights to optimize. Give the weights file.")
-    notes = _left_out(name, original, options.allow_partial)
+    notes = [] if subject.source.is_live else _left_out(name, original, options.allow_partial)
     expected = running.outputs(feeds)
     if not same_bits(expected, running.outputs(feeds)):
         raise LayerlagError(
             f"{name} gives other outputs each time that it runs, so no rewrite can be proven. "
             "Export it for inference, with its random values as inputs."
         )
-    setting = Setting(engine, with_outputs_typed(original.shell, expected), feeds, expected, tolerance)
-    if not _objection(setting, original):
+    shell = with_outputs_typed(original.shell, expected)
+    setting = Setting(subject.engine, shell, feeds, expected, tolerance, drafts)
+    if not checker_objection(setting.written(original.graph)):
         return setting, notes
     loosened = replace(setting, shell=with_outputs_typed(original.shell, expected, anew=True))
-    if objection := _objection(loosened, original):
+    if objection := checker_objection(loosened.written(original.graph)):
         refused = f"onnx's checker refuses the model even before any rewrite. It says: {objection}."
         return replace(setting, checked=False), [*notes, refused]
     return loosened, [*notes, "The outputs' declared shapes were wrong, and are left open."]
-
-
-def _objection(setting: Setting, original: Original) -> str | None:
-    with setting.written(original.graph) as path:
-        return checker_objection(path)
 
 
 def _left_out(name: str, original: Original, allow_partial: bool) -> list[str]:

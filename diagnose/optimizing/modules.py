@@ -5,15 +5,14 @@ from dataclasses import replace
 from typing import Any, cast
 
 from layerlag.diagnose.base.progress import announce
-from layerlag.diagnose.base.scratch import scratch_folder
 from layerlag.diagnose.engines.torch.source import ModuleSource
 from layerlag.diagnose.execution.proof.sizes import Axis, open_axes, other_sizes
 from layerlag.diagnose.execution.subject import Subject
-from layerlag.diagnose.formats.onnx.saving import save
 from layerlag.diagnose.inputs import Sample
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import InputSpec
 from layerlag.diagnose.optimizing.beside import keeps_a_state
+from layerlag.diagnose.optimizing.drafts import Drafts
 from layerlag.diagnose.optimizing.proving import change_between
 from layerlag.diagnose.optimizing.running import RunningFile, RunningModule, shapes_of
 from layerlag.diagnose.optimizing.shells import shell_for
@@ -21,11 +20,13 @@ from layerlag.diagnose.optimizing.tolerance import Tolerance
 from layerlag.kernels.errors import LayerlagError
 
 _SEED = 3000
-# For each group of axes whose length the module lets vary: inputs at other lengths, with its outputs.
-_Probes = dict[tuple[Axis, ...], list[tuple[Sample, list[Any]]]]
+# An input at another length, and the module's outputs on it.
+_Probe = tuple[Sample, list[Any]]
 
 
-def exported(module: Subject, engine: str, sample: Sample, tolerance: Tolerance) -> tuple[Graph, list[str]]:
+def exported(
+    module: Subject, engine: str, sample: Sample, tolerance: Tolerance, drafts: Drafts
+) -> tuple[Graph, list[str]]:
     """The graph, and a note on each length that the module lets vary and the export doesn't."""
     with module.deployed() as deployment:
         if deployment.call(keeps_a_state, sample.feeds):
@@ -43,7 +44,9 @@ def exported(module: Subject, engine: str, sample: Sample, tolerance: Tolerance)
                 raise LayerlagError(f"{module.source.name}: {error}") from None
             baked = [*probes][1:] or [*probes]  # some operators are exported only for a known size
         else:
-            if not (baked := _mismatched(graph, engine, sample, probes, tolerance)):
+            with RunningFile(engine, drafts.write(graph, shell_for(graph, sample.feeds))) as export:
+                baked = [axes for axes, some in probes.items() if not _matches(export, some, tolerance)]
+            if not baked:
                 return graph, notes
         for (name, axis), *_ in baked:
             length = sample.feeds[name].shape[axis]
@@ -51,20 +54,13 @@ def exported(module: Subject, engine: str, sample: Sample, tolerance: Tolerance)
         probes = {axes: some for axes, some in probes.items() if axes not in baked}
 
 
-def _mismatched(
-    graph: Graph, engine: str, sample: Sample, probes: _Probes, tolerance: Tolerance
-) -> list[tuple[Axis, ...]]:
-    with scratch_folder() as folder:
-        path = save(graph, shell_for(graph, sample.feeds), folder / "export.onnx", apart=True)[0]
-        with RunningFile(engine, path) as export:
-            return [
-                axes
-                for axes, some in probes.items()
-                if any(change_between(y, export.accepted(x.feeds), False) > tolerance.exact for x, y in some)
-            ]
+def _matches(export: RunningFile, probes: Sequence[_Probe], tolerance: Tolerance) -> bool:
+    changes = (change_between(outputs, export.accepted(x.feeds), lossy=False) for x, outputs in probes)
+    return all(change <= tolerance.exact for change in changes)
 
 
-def _probes(module: Subject, sample: Sample) -> _Probes:
+def _probes(module: Subject, sample: Sample) -> dict[tuple[Axis, ...], list[_Probe]]:
+    """For each group of axes whose length the module lets vary."""
     batch, groups = open_axes([], sample.feeds)
     probes = {}
     with RunningModule(module.deployed()) as running:

@@ -9,11 +9,12 @@ import onnx
 
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.subject import Subject
-from layerlag.diagnose.formats.onnx.saving import save, shell_of
+from layerlag.diagnose.formats.onnx.saving import shell_of
 from layerlag.diagnose.inputs import Sample
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.optimizing.dimensions import opened
+from layerlag.diagnose.optimizing.drafts import Drafts
 from layerlag.diagnose.optimizing.modules import exported
 from layerlag.diagnose.optimizing.running import Running, RunningFile, RunningModule, shapes_of
 from layerlag.diagnose.optimizing.shells import shell_for
@@ -30,33 +31,30 @@ class Original:
     notes: Sequence[str] = ()
 
 
-def original_of(
-    subject: Subject, engine: str, sample: Sample, tolerance: Tolerance, folder: Path
-) -> Original:
-    source, network, feeds = subject.source, subject.network, sample.feeds
+def original_of(subject: Subject, sample: Sample, tolerance: Tolerance, drafts: Drafts) -> Original:
+    source, network, engine, feeds = subject.source, subject.network, subject.engine, sample.feeds
     if subject.model.checkpoint.format == "onnx":
         graph, load = network.lower(shapes_of(feeds)), partial(RunningFile, engine, network.path)
         return Original(graph, shell_of(network.path), load, f"the original in {engine}")
     if source.is_live:
         module = Subject(source)
-        graph, notes = exported(module, engine, sample, tolerance)
+        graph, notes = exported(module, engine, sample, tolerance, drafts)
         baseline = f"the module in {module.engine}"
         return Original(
             graph, shell_for(graph, feeds), lambda: RunningModule(module.deployed()), baseline, notes
         )
     graph, notes = opened(network, shapes_of(feeds))
-    converted = partial(RunningFile, engine, partial(_converted, subject, folder))
+    converted = partial(RunningFile, engine, partial(_converted, subject, drafts, {}))
     return Original(
         graph, shell_for(graph, feeds), converted, f"its plain conversion to ONNX, in {engine}", notes
     )
 
 
-def _converted(subject: Subject, folder: Path, feeds: Feeds) -> Path:
-    path = folder / f"plain-{hash(tuple(shapes_of(feeds).items())):x}.onnx"
-    if not path.exists():
+def _converted(subject: Subject, drafts: Drafts, written: dict[tuple, Path], feeds: Feeds) -> Path:
+    if (key := tuple(shapes_of(feeds).items())) not in written:
         try:
             graph = subject.network.lower(shapes_of(feeds))
         except LayerlagError as error:
             raise CannotRun(str(error)) from None
-        save(graph, shell_for(graph, feeds), path, apart=True)
-    return path
+        written[key] = drafts.write(graph, shell_for(graph, feeds))
+    return written[key]

@@ -12,9 +12,11 @@ from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
 from layerlag.diagnose.execution.subject import Subject
 from layerlag.diagnose.formats.onnx.saving import save
+from layerlag.diagnose.formats.onnx.side_file import SideFile
 from layerlag.diagnose.formats.source import FileSource, Source
 from layerlag.diagnose.optimizing.admission import admitted
 from layerlag.diagnose.optimizing.curing import Cure, cure
+from layerlag.diagnose.optimizing.drafts import Drafts
 from layerlag.diagnose.optimizing.original import original_of
 from layerlag.diagnose.optimizing.proving import Agreement, Exam, described
 from layerlag.diagnose.optimizing.racing import final_race
@@ -55,9 +57,10 @@ class _Pipeline:
         in_part = options.allow_partial or source.is_live
         self._options = replace(options, inputs=samples, state=None, steps=None, allow_partial=in_part)
         self._feeds, self._engine, self._tolerance = samples.samples[0].feeds, engine, tolerance
-        self._original = original = original_of(subject, engine, samples.samples[0], tolerance, folder)
+        drafts = Drafts(folder)
+        self._original = original = original_of(subject, samples.samples[0], tolerance, drafts)
         with original.load() as running:
-            self._setting, notes = admitted(subject, original, running, self._options, engine, tolerance)
+            self._setting, notes = admitted(subject, original, running, self._options, tolerance, drafts)
             self._exam = Exam(running, samples.samples, original.graph.inputs, tolerance, folder)
             if options.fed_back:
                 steps = min(max(options.steps or 0, _LEAST_STEPS), _MOST_STEPS)
@@ -107,21 +110,24 @@ class _Pipeline:
 
     def _first_to_fail(self, last: Version, its_agreement: Agreement) -> tuple[Version, Agreement]:
         for version in [*last.history()][:-1]:
-            with self._setting.written(version.graph) as path:
-                if not (agreement := self._agreement(path, version)).holds:
-                    return version, agreement
+            if not (agreement := self._agreement(self._setting.written(version.graph), version)).holds:
+                return version, agreement
         return last, its_agreement
 
     def _proven(self, version: Version, out: Path) -> Written:
         """Folding can make subnormals of its own, so the result is counted, and if need be cleaned too."""
         announce("Writing the model")
-        with self._setting.written(version.graph) as path:
-            cured = self._cure(FileSource(path), known=self._account.cure.after.ops)
-            size = sum(file.stat().st_size for file in path.parent.iterdir())
+        draft = FileSource(self._setting.written(version.graph))
+        cured = self._cure(draft, known=self._account.cure.after.ops)
         named = {name: replace(constant, tensor=name) for name, constant in version.graph.constants.items()}
         graph = replace(version.graph, constants=named).cleaned(cured.thresholds)
-        apart = self._has_side_files or size > _LARGEST_IN_ONE_FILE
-        files = save(graph, self._setting.shell, out, apart)
+        side = SideFile(out.with_name(f"{out.name}.data"))
+        side.path.unlink(missing_ok=True)
+        apart = (
+            self._has_side_files or self._setting.drafts.weights.size(version.graph) > _LARGEST_IN_ONE_FILE
+        )
+        save(graph, self._setting.shell, out, side if apart else None)
+        files = [out, side.path] if side.path.exists() else [out]
         return Written(version, files, cured, self._agreement(out, version))
 
     def _agreement(self, path: Path, version: Version) -> Agreement:

@@ -34,7 +34,7 @@ class Search:
         self._trials, self._setting = trials, trials.setting
         self._names = [name for name in REWRITES if name not in barred]
         self._structures: dict[Version, Structure] = {}
-        self._losers: dict[str, Version] = {}  # each with the version that it lost to
+        self._losers: dict[str, tuple[Version, Trial]] = {}  # each with the version that it lost to
         self._broken: set[str] = set()
         self.dropped: dict[str, str] = {}
 
@@ -50,7 +50,8 @@ class Search:
         now = time.process_time()
         deadline = now + max(_LEAST_SECONDS_TOGETHER, _SHARE_TOGETHER * (now - start))
         losers = [*self._losers]
-        groups = [*combinations(losers, 1), tuple(losers), *combinations(losers, 2)]
+        near = tuple(name for name in losers if self._losers[name][1].ratio.value > 1)
+        groups = [near, *combinations(losers, 1), tuple(losers), *combinations(losers, 2)]
         for names in dict.fromkeys(groups):
             if names and self._losers.keys() >= set(names) and time.process_time() < deadline:
                 announce(f"Trying {' with '.join(names)}")
@@ -76,7 +77,7 @@ class Search:
             if trial.gains or (rewrite.only_removes_work and not trial.loses):
                 self._keep(version, trial)
             else:
-                self._losers[name], self.dropped[name] = best, _why_not(trial)
+                self._losers[name], self.dropped[name] = (best, trial), _why_not(trial)
 
     def _try_together(self, names: Sequence[str]) -> None:
         version = best = self._trials.best
@@ -87,7 +88,7 @@ class Search:
                 if sites := [site for site in sites if name in names or _place(site) not in known[name]]:
                     version = self._applied(version, name, sites)
         made = version.since(best)
-        is_new = len(made) > 1 or any(self._losers.get(each.name) is not best for each in made)
+        is_new = len(made) > 1 or any(self._losers[each.name][0] is not best for each in made)
         if is_new and (trial := self._trials.run(version)).gains:
             self._keep(version, trial)
 

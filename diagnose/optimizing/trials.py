@@ -1,18 +1,18 @@
 """Writes a version as it would be delivered, checks it, and times it against the best one so far."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from layerlag.diagnose.base.scratch import scratch_folder
 from layerlag.diagnose.engines.protocol import CannotRun
-from layerlag.diagnose.formats.onnx.saving import checker_objection, save
+from layerlag.diagnose.formats.onnx.saving import checker_objection
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds
+from layerlag.diagnose.optimizing.drafts import Drafts
 from layerlag.diagnose.optimizing.proving import change_between, described
 from layerlag.diagnose.optimizing.racing import pooled, race, speedup
 from layerlag.diagnose.optimizing.running import RunningFile
@@ -31,12 +31,11 @@ class Setting:
     feeds: Feeds
     expected: Sequence[Any]  # the original's outputs on those
     tolerance: Tolerance
+    drafts: Drafts
     checked: bool = True  # False where onnx's checker refuses even the unchanged graph
 
-    @contextmanager
-    def written(self, graph: Graph) -> Iterator[Path]:
-        with scratch_folder() as folder:
-            yield save(graph, self.shell, folder / "model.onnx", apart=True)[0]
+    def written(self, graph: Graph) -> Path:
+        return self.drafts.write(graph, self.shell)
 
 
 @dataclass(frozen=True)
@@ -55,23 +54,24 @@ class Trial:
 
 class Trials(AbstractContextManager["Trials"]):
     def __init__(self, setting: Setting, best: Version) -> None:
-        self.setting, self._stack = setting, ExitStack()
-        self.promote(best)
+        self.setting, self.best = setting, best
+        self._running = RunningFile(setting.engine, setting.written(best.graph))
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        self._running.unload()
 
     def promote(self, version: Version) -> None:
-        self._stack.close()
-        self.best, self._path = version, self._stack.enter_context(self.setting.written(version.graph))
-        self._running = self._stack.enter_context(RunningFile(self.setting.engine, self._path))
+        self._running.unload()
+        self.best = version
+        self._running = RunningFile(self.setting.engine, self.setting.written(version.graph))
 
     def run(self, version: Version) -> Trial:
         """Raises CannotRun where the version is invalid, or gives other outputs."""
         setting = self.setting
-        with setting.written(version.graph) as path, RunningFile(setting.engine, path) as running:
-            if setting.checked and (objection := checker_objection(path)):
-                raise CannotRun(f"onnx's checker refuses it ({objection})")
+        path = setting.written(version.graph)
+        if setting.checked and (objection := checker_objection(path)):
+            raise CannotRun(f"onnx's checker refuses it ({objection})")
+        with RunningFile(setting.engine, path) as running:
             change = change_between(setting.expected, running.outputs(setting.feeds), version.is_lossy)
             if change > setting.tolerance.limit(version.is_lossy):
                 raise CannotRun(described(change))

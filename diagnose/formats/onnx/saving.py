@@ -8,12 +8,10 @@ from onnx import helper, numpy_helper
 
 from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.onnx.contents import read_entries
+from layerlag.diagnose.formats.onnx.side_file import SideFile
 from layerlag.diagnose.formats.onnx.skeleton import read_skeleton
 from layerlag.diagnose.model.graph import Graph, Lineage, Node, values_read
 
-# Shape inference reads shapes, scales and pads, and can't from a side file.
-_LARGEST_INLINE = 4096
-_ALIGNMENT = 64
 # Before this version, every weight had to be listed as an input.
 _LEAST_IR_VERSION = 4
 
@@ -30,8 +28,8 @@ def shell_of(path: Path) -> onnx.ModelProto:
     return shell
 
 
-def save(graph: Graph, shell: onnx.ModelProto, path: Path, apart: bool) -> list[Path]:
-    """Returns the files. Weights that go `apart` are written one at a time, so that any size fits."""
+def save(graph: Graph, shell: onnx.ModelProto, path: Path, side: SideFile | None = None) -> None:
+    """With a `side` file, which must be in the same folder, a model of any size fits."""
     model = onnx.ModelProto()
     model.CopyFrom(shell)
     model.opset_import.extend(helper.make_opsetid(*entry) for entry in graph.opsets.items())
@@ -41,15 +39,13 @@ def save(graph: Graph, shell: onnx.ModelProto, path: Path, apart: bool) -> list[
     nodes = Lineage(graph.nodes).making(graph.outputs, given={value.name for value in shell.graph.input})
     model.graph.node.extend(_named(nodes))
     read = {name for node in nodes for name in values_read(node.proto)}.union(graph.outputs)
-    data = path.with_name(f"{path.name}.data")
-    data.unlink(missing_ok=True)
     for name in filter(read.__contains__, graph.constants):
-        tensor = numpy_helper.from_array(graph.constants[name].load(), name)
+        constant, tensor = graph.constants[name], model.graph.initializer.add()
+        tensor.CopyFrom(side.tensor(constant) if side else numpy_helper.from_array(constant.load()))
+        tensor.name = name
         if name in graph.overridable:
             model.graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
-        model.graph.initializer.append(_moved_to(data, tensor) if apart else tensor)
     path.write_bytes(model.SerializeToString())
-    return [path, data] if data.exists() else [path]
 
 
 def checker_objection(path: Path) -> str | None:
@@ -69,19 +65,3 @@ def _named(nodes: Sequence[Node]) -> Iterator[onnx.NodeProto]:
         proto.CopyFrom(node.proto)
         proto.name = names.fresh(node.layer)
         yield proto
-
-
-def _moved_to(data: Path, tensor: onnx.TensorProto) -> onnx.TensorProto:
-    if len(values := tensor.raw_data) <= _LARGEST_INLINE:
-        return tensor
-    with data.open("ab") as file:
-        file.write(bytes(-file.tell() % _ALIGNMENT))
-        place = {"location": data.name, "offset": file.tell(), "length": len(values)}
-        file.write(values)
-    return onnx.TensorProto(
-        name=tensor.name,
-        dims=tensor.dims,
-        data_type=tensor.data_type,
-        data_location=onnx.TensorProto.EXTERNAL,
-        external_data=[onnx.StringStringEntryProto(key=k, value=str(v)) for k, v in place.items()],
-    )
