@@ -18,7 +18,7 @@ from layerlag.diagnose.rewrites.editor import Site
 from layerlag.diagnose.rewrites.structure import Structure
 from layerlag.kernels.fpmode import Flush, flush_mode
 
-_RUNS = 8
+_RUNS = 6
 # An engine fuses a layer with its neighbours, and converts layouts around it.
 _REACH = 2
 # Of the whole model's time. Leaving out sites that lose less than this together can't be timed.

@@ -5,27 +5,38 @@ from dataclasses import dataclass
 
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.optimizing.running import Running, RunningModule
-from layerlag.probes.timing import RESOLUTION, Ratio, Timings, time_until_decided
+from layerlag.probes.timing import RESOLUTION, Arm, Ratio, Timings, time_until_decided
 
 # The rounds go on until they show a gain, or rule out one of 2% beyond the resolution.
 _LEAST_GAIN = 1.02 + RESOLUTION
-_LEAST_SECONDS, _MOST_SECONDS = 0.1, 0.6
+_LEAST_SECONDS, _MOST_SECONDS = 0.07, 0.4
+# A quicker model is slowed noticeably by having its rival's weights in the cache, so it is warmed first.
+_COLD_SECONDS = 3e-3
+_FINAL_EFFORT = 3
 # A round of a module costs a trip to the caller's process, which its time leaves out.
 _MOST_ROUNDS, _MOST_ROUNDS_OF_A_MODULE = 200, 8
 _FINAL_LOADINGS, _MOST_FINAL_LOADINGS = 3, 6
 _MOST_FINAL_SECONDS = 8.0
 
 
-def race(before: Running, after: Running, feeds: Feeds, flush: bool = True, effort: float = 1) -> Timings:
-    """Flushing keeps a subnormal penalty, which cleaning deals with, out of the choice of rewrites."""
+def race(before: Running, after: Running, feeds: Feeds, final: bool = False) -> Timings:
+    """All but the final one flush, so that a penalty that cleaning removes picks no rewrite."""
+    old, new = (each.arm(feeds, flush=not final) for each in (before, after))
+    is_module, effort = isinstance(before, RunningModule), _FINAL_EFFORT if final else 1
+    if min(new(), new()) < _COLD_SECONDS * effort:
+        old, new = old if is_module else _warmed(old), _warmed(new)
     return time_until_decided(
-        before.arm(feeds, flush),
-        after.arm(feeds, flush),
+        old,
+        new,
         least=_LEAST_GAIN,
         budget=_LEAST_SECONDS * effort,
         most_seconds=_MOST_SECONDS * effort,
-        max_rounds=_MOST_ROUNDS_OF_A_MODULE if isinstance(before, RunningModule) else _MOST_ROUNDS,
+        max_rounds=_MOST_ROUNDS_OF_A_MODULE if is_module else _MOST_ROUNDS,
     )
+
+
+def _warmed(arm: Arm) -> Arm:
+    return lambda: (arm(), arm())[1]
 
 
 @dataclass(frozen=True)
@@ -35,11 +46,11 @@ class Measurement:
 
 
 def final_race(before: Callable[[], Running], after: Callable[[], Running], feeds: Feeds) -> Measurement:
-    """In the ordinary FP mode. Each loading has a luck of its own, from the addresses of its buffers."""
+    """Each loading has a luck of its own, from the addresses of its buffers."""
     heats: list[Timings] = []
     while len(heats) < _MOST_FINAL_LOADINGS:
         with before() as old, after() as new:
-            heats.append(race(old, new, feeds, flush=False, effort=2))
+            heats.append(race(old, new, feeds, final=True))
         timings, each = pooled(heats), sorted(speedup(heat).value for heat in heats)
         ratio, odd = speedup(timings), int(len(heats) > _FINAL_LOADINGS + 1)
         ratio = Ratio(ratio.value, min(ratio.low, each[odd]), max(ratio.high, each[-1 - odd]))

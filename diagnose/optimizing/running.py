@@ -18,9 +18,6 @@ from layerlag.diagnose.model.values import Feeds, Shape
 from layerlag.diagnose.optimizing.beside import warm_seconds
 from layerlag.probes.timing import Arm
 
-# A quicker model is slowed noticeably by having its rival's weights in the cache, so it is warmed first.
-_COLD_SECONDS = 4e-3
-
 
 class Running:
     """It stays loaded until the block ends. `outputs` and `arm` raise CannotRun."""
@@ -76,12 +73,7 @@ class RunningFile(Running):
         return copied(runner.outputs())
 
     def arm(self, feeds: Feeds, flush: bool) -> Arm:
-        runner = CpuRunner.of(self._instance(feeds), feeds, flush)
-        return (
-            runner.run
-            if runner.run() > _COLD_SECONDS
-            else partial(warm_seconds, self._instance(feeds), feeds, flush)
-        )
+        return CpuRunner.of(self._instance(feeds), feeds, flush).run
 
     def _instance(self, feeds: Feeds) -> Instance:
         path = self._file if isinstance(self._file, Path) else self._file(feeds)

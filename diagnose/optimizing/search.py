@@ -24,7 +24,7 @@ from layerlag.diagnose.rewrites.tidying import tidied
 from layerlag.kernels.isa import host_lanes
 
 # For trying losers together, in CPU time, so that the machine's load doesn't change what is tried.
-_LEAST_SECONDS_TOGETHER, _SHARE_TOGETHER = 3.0, 0.4
+_LEAST_SECONDS_TOGETHER, _SHARE_TOGETHER = 2.0, 0.2
 
 
 class Search:
@@ -50,8 +50,9 @@ class Search:
         now = time.process_time()
         deadline = now + max(_LEAST_SECONDS_TOGETHER, _SHARE_TOGETHER * (now - start))
         losers = [*self._losers]
-        near = tuple(name for name in losers if self._losers[name][1].ratio.value > 1)
-        groups = [near, *combinations(losers, 1), tuple(losers), *combinations(losers, 2)]
+        idle = tuple(name for name in losers if not self._losers[name][1].loses)
+        slower = [(name,) for name in losers if name not in idle]
+        groups = [idle, *slower, tuple(losers), *combinations(losers, 2), *combinations(idle, 1)]
         for names in dict.fromkeys(groups):
             if names and self._losers.keys() >= set(names) and time.process_time() < deadline:
                 announce(f"Trying {' with '.join(names)}")
@@ -66,7 +67,9 @@ class Search:
                 return
             if rewrite.changes_precision and self._setting.tolerance.lossy is None:
                 raise CannotRun("it changes precision, which --change-precision allows")
-            trial = self._trials.run(version := self._applied(best, name, sites))
+            trial = self._trials.run(
+                version := self._applied(best, name, sites), not rewrite.only_removes_work
+            )
             if len(sites) > 1 and (trial.loses or not rewrite.only_removes_work):
                 some = helpful_sites(self._setting, self._structure(best), sites, version.graph)
                 if 0 < len(some) < len(sites):

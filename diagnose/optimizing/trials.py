@@ -1,5 +1,6 @@
 """Writes a version as it would be delivered, checks it, and times it against the best one so far."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ class Trials(AbstractContextManager["Trials"]):
         self.best = version
         self._running = RunningFile(self.setting.engine, self.setting.written(version.graph))
 
-    def run(self, version: Version) -> Trial:
+    def run(self, version: Version, needs_gain: bool = True) -> Trial:
         """Raises CannotRun where the version is invalid, or gives other outputs."""
         setting = self.setting
         path = setting.written(version.graph)
@@ -76,7 +77,8 @@ class Trials(AbstractContextManager["Trials"]):
             if change > setting.tolerance.limit(version.is_lossy):
                 raise CannotRun(described(change))
             first = race(self._running, running, setting.feeds)
-            if (ratio := speedup(first)).measurable or 1 / LUCK <= ratio.value <= LUCK:
+            ratio = speedup(first)
+            if ratio.measurable or 1 / LUCK <= ratio.value <= (LUCK if needs_gain else math.inf):
                 return Trial(ratio, steady=False)
             for each in (self._running, running):
                 each.unload()

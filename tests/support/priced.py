@@ -27,7 +27,7 @@ def price(monkeypatch, cost=by_node, rewrites=None, module=1000):
         return lambda: seconds
 
     monkeypatch.setattr(RunningFile, "arm", arm)
-    monkeypatch.setattr(RunningModule, "arm", lambda *_: lambda: module * _UNIT)
+    monkeypatch.setattr(RunningModule, "arm", lambda *_, flush: lambda: module * _UNIT)
     for name in ("commands.optimize", "optimizing.pipeline"):
         monkeypatch.setattr(f"layerlag.diagnose.{name}.call_in_engine", lambda _, work, *args: work(*args))
     if rewrites is not None:
