@@ -25,6 +25,7 @@ from layerlag.kernels.isa import host_lanes
 
 # For trying losers together, in CPU time, so that the machine's load doesn't change what is tried.
 _LEAST_SECONDS_TOGETHER, _SHARE_TOGETHER = 2.0, 0.2
+_FEW_SITES = 4
 
 
 class Search:
@@ -70,7 +71,9 @@ class Search:
             trial = self._trials.run(
                 version := self._applied(best, name, sites), not rewrite.only_removes_work
             )
-            if len(sites) > 1 and (trial.loses or not rewrite.only_removes_work):
+            # Among a few sites, gains and losses seldom cancel exactly.
+            is_mixed = len(sites) > (_FEW_SITES if trial.is_idle else 1)
+            if is_mixed and (trial.loses or not rewrite.only_removes_work):
                 some = helpful_sites(self._setting, self._structure(best), sites, version.graph)
                 if 0 < len(some) < len(sites):
                     other = self._trials.run(fewer := self._applied(best, name, some, len(sites) - len(some)))

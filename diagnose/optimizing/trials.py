@@ -1,6 +1,5 @@
 """Writes a version as it would be delivered, checks it, and times it against the best one so far."""
 
-import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from layerlag.diagnose.optimizing.versions import Version
 from layerlag.probes.timing import Ratio
 
 # Two loadings of one model often differ by this much.
-LUCK = 1.01
+_LUCK = 1.01
 
 
 @dataclass(frozen=True)
@@ -41,16 +40,22 @@ class Setting:
 
 @dataclass(frozen=True)
 class Trial:
+    """A difference that is too small for the interval counts where two loadings both show it."""
+
     ratio: Ratio  # the best version's time over this one's
-    steady: bool  # whether it was faster in each of two loadings, if by too little for the interval
+    heats: Sequence[float]  # the same for each loading
 
     @property
     def gains(self) -> bool:
-        return self.ratio.low > 1 or self.steady
+        return self.ratio.low > 1 or (len(self.heats) > 1 and min(self.heats) > _LUCK)
 
     @property
     def loses(self) -> bool:
-        return self.ratio.value < 1 / LUCK
+        return self.ratio.high < 1 or (len(self.heats) > 1 and max(self.heats) < 1 / _LUCK**2)
+
+    @property
+    def is_idle(self) -> bool:
+        return 1 / _LUCK <= self.ratio.value <= _LUCK
 
 
 class Trials(AbstractContextManager["Trials"]):
@@ -77,10 +82,10 @@ class Trials(AbstractContextManager["Trials"]):
             if change > setting.tolerance.limit(version.is_lossy):
                 raise CannotRun(described(change))
             first = race(self._running, running, setting.feeds)
-            ratio = speedup(first)
-            if ratio.measurable or 1 / LUCK <= ratio.value <= (LUCK if needs_gain else math.inf):
-                return Trial(ratio, steady=False)
+            trial = Trial(ratio := speedup(first), [ratio.value])
+            if ratio.measurable or trial.is_idle or (ratio.value > 1 and not needs_gain):
+                return trial
             for each in (self._running, running):
                 each.unload()
             second = race(self._running, running, setting.feeds)
-        return Trial(speedup(pooled([first, second])), min(ratio.value, speedup(second).value) > LUCK)
+        return Trial(speedup(pooled([first, second])), [ratio.value, speedup(second).value])
