@@ -151,6 +151,8 @@ def test_a_script_takes_numbers_follows_its_branch_and_starts_from_its_stored_st
     report = counted(path, (x, 8000))
     assert [layer.name for layer in report.layers] == ["mul", "rare", "mul#2", "add"]
     assert report.summary.subnormal_ops > 0 and report.causes[0].tensor == "state"
+    with pytest.raises(LayerlagError, match="shapes cannot be multiplied"):
+        counted(path, (torch.ones(8, 5), 8000))
 
 
 def test_without_trust_nothing_is_loaded(tmp_path, monkeypatch):

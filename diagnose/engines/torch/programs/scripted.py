@@ -49,8 +49,12 @@ def load_scripted(checkpoint: Checkpoint, inputs: Inputs, trains: bool) -> Loade
         for owner, key, value in state:
             owner.setattr(key, value)
         args = [_value(a.name, a.type, tensors) if a.name in fed else a.default_value for a in arguments]
-        with torch.jit.optimized_execution(False):
-            return marked(args, marks) if marks else module(*args)
+        try:
+            with torch.jit.optimized_execution(False):
+                return marked(args, marks) if marks else module(*args)
+        except (RuntimeError, torch.jit.Error) as error:  # the cause comes after TorchScript's own traceback
+            cause = str(error).strip().rpartition("\n")[2]
+            raise RuntimeError(cause.removeprefix("RuntimeError: ").removeprefix("builtins.")) from error
 
     return Loaded(
         run,
