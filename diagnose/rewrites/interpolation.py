@@ -33,16 +33,12 @@ def _edit(model: Structure, step: Step) -> Callable[..., None] | None:
     coordinates = step.attribute("coordinate_transformation_mode", "half_pixel")
     if mode not in _REACH or model.opset < 11 or len(before) != 4 or model.dtype(x) != np.float32:
         return None
-    if step.activations != [x] or step.attribute("axes") or coordinates.startswith("tf_"):
+    if step.attribute("axes") or step.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
         return None
-    index, target = _target(model, step)
-    if step.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
-        return None
-    if tuple(target[:2]) != ((1, 1) if index == _SCALES else before[:2]):
+    if coordinates.startswith("tf_") or not (factors := _factors(model, step)):
         return None
     if all(length and length <= _LONGEST_ROW[mode] for length in before[2:]) and all(after[2:]):
         return _as_matrices
-    factors = target[2:] if index == _SCALES else target[2:] / [length or np.nan for length in before[2:]]
     whole = factors[0] == factors[1] > 1 and factors[0] % 1 == 0
     plain = coordinates in _PERIODIC and not (
         step.attribute("exclude_outside") or step.attribute("antialias")
@@ -50,16 +46,23 @@ def _edit(model: Structure, step: Step) -> Callable[..., None] | None:
     return partial(_as_convolution, factor=int(factors[0])) if whole and plain and before[1] else None
 
 
-def _target(model: Structure, step: Step) -> tuple[int, np.ndarray]:
-    """The scales or the sizes, whichever is given."""
-    index = _SIZES if any(step.proto.input[_SIZES:]) else _SCALES
-    return index, model.constant(step.proto.input[index])
+def _factors(model: Structure, step: Step) -> list[float]:
+    """Of the height and the width. Empty where they may vary, or another axis is resized."""
+    x, sizes = step.proto.input[0], "".join(step.proto.input[_SIZES:])
+    before, after = model.lengths.of[x], model.lengths.of.get(step.writes[0], ())
+    if not set(step.activations) <= {x, sizes}:
+        return []
+    if not sizes:
+        scales = model.constant(step.proto.input[_SCALES]).tolist()
+        return scales[2:] if scales[:2] == [1, 1] else []
+    is_fixed = before[:2] == after[:2] and min(*before[2:], *after[2:]) > 0
+    return [new / old for new, old in zip(after[2:], before[2:], strict=True)] if is_fixed else []
 
 
 def _resized(model: Structure, step: Step, planes: np.ndarray, lengths: tuple[int, int]) -> np.ndarray:
     """The step's output for some planes. `lengths` count where the step is given sizes."""
     values = {name: model.constant(name) for name in step.constants} | {step.proto.input[0]: planes[None]}
-    if _target(model, step)[0] == _SIZES:
+    if any(step.proto.input[_SIZES:]):
         values[step.proto.input[_SIZES]] = np.array([1, len(planes), *lengths], np.int64)
     return model.plan.executor.run(step.proto, values).outputs[step.writes[0]][0]
 

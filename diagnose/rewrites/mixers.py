@@ -80,7 +80,7 @@ class Window:
 def window(step: Step, weight: Shape) -> Window:
     kernel, rule = weight[2:], step.attribute("auto_pad", "NOTSET")
     strides, dilations = (tuple(step.attribute(name, [1] * len(kernel))) for name in ("strides", "dilations"))
-    follows_size = rule.startswith("SAME") and set(kernel) != {1}
+    follows_size = rule.startswith("SAME") and set(kernel + strides) != {1}
     return Window(
         kernel,
         strides,

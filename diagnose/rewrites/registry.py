@@ -10,13 +10,16 @@ from layerlag.diagnose.rewrites import (
     dequantizing,
     einsum,
     folding,
+    gates,
     interpolation,
+    lifting,
     padding,
     powers,
     prelu,
     pruning,
     regrouping,
     shapes,
+    shuffling,
     softmax,
     splitting,
     transposes,
@@ -61,6 +64,7 @@ REWRITES: dict[str, Rewrite] = {
     "expand-powers": Rewrite(powers.sites, "writing Pow and LRN with products and square roots"),
     "einsum-as-matmul": Rewrite(einsum.sites, "writing Einsum as MatMul"),
     "expand-resize": Rewrite(interpolation.sites, "writing Resize as products"),
+    "shuffle-as-gather": Rewrite(shuffling.sites, "writing each channel shuffle as one Gather"),
     "cancel-transposes": Rewrite(
         transposes.sites, "removing transposes that undo each other", only_removes_work=True
     ),
@@ -77,10 +81,12 @@ REWRITES: dict[str, Rewrite] = {
     "split-filters": Rewrite(splitting.sites, "splitting convolutions instead of their outputs"),
     "pad-channels": Rewrite(padding.sites, "padding channel counts to whole vectors"),
     "regroup-filters": Rewrite(regrouping.sites, "regrouping the filters of grouped convolutions"),
+    "lift-convolutions": Rewrite(lifting.sites, "writing one-dimensional convolutions in two dimensions"),
     "expand-prelu": Rewrite(prelu.sites, "writing PReLU with operators that have blocked kernels"),
     "keep-blocked": Rewrite(
         blocking.sites, "writing shifts and means with operators that have blocked kernels"
     ),
+    "spread-gates": Rewrite(gates.sites, "enlarging squeeze-and-excite gates to keep the blocked layout"),
     "turn-short-axes": Rewrite(turning.sites, "slicing and joining along a long axis"),
     "expand-softmax": Rewrite(softmax.sites, "writing a two-class Softmax elementwise"),
 }

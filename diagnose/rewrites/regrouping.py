@@ -6,6 +6,7 @@ import numpy as np
 
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.rewrites.editor import Editor, Site
+from layerlag.diagnose.rewrites.lifting import lift
 from layerlag.diagnose.rewrites.mixers import WEIGHT
 from layerlag.diagnose.rewrites.structure import Structure
 
@@ -35,7 +36,7 @@ def _regroup(editor: Editor, step: Step) -> None:
     if "merge" in needed:
         _merge_groups(editor, step, groups)
     if "lift" in needed:
-        _lift(editor, step)
+        lift(editor, step)
 
 
 def _merge_groups(editor: Editor, step: Step, groups: int) -> None:
@@ -51,15 +52,3 @@ def _merge_groups(editor: Editor, step: Step, groups: int) -> None:
 
     editor.transform(step, WEIGHT, block_diagonal)
     editor.set_attribute(step, "group", groups // factor)
-
-
-def _lift(editor: Editor, step: Step) -> None:
-    operands, axes = ([], {"axes": [2]}) if editor.model.opset < 13 else ([np.array([2], np.int64)], {})
-    editor.ahead(step, "Unsqueeze", *operands, **axes)
-    editor.transform(step, WEIGHT, lambda weight: weight[:, :, None])
-    for name in ("dilations", "kernel_shape", "strides"):
-        if values := step.attribute(name):
-            editor.set_attribute(step, name, [1, *values])
-    if pads := step.attribute("pads"):
-        editor.set_attribute(step, "pads", [0, pads[0], 0, pads[1]])
-    editor.after(step, "Squeeze", editor.divert(step), *operands, output=step.writes[0], **axes)

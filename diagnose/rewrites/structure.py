@@ -14,7 +14,7 @@ from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.execution.walk import calls
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds, InputSpec, Shape
-from layerlag.diagnose.rewrites.lengths import Lengths, inferred_lengths, numbers_of
+from layerlag.diagnose.rewrites.inference.lengths import Lengths
 from layerlag.diagnose.rewrites.mixers import BIAS, WEIGHT, Mixer, mixer
 from layerlag.diagnose.rewrites.tidying import tidied
 from layerlag.diagnose.rewrites.zeros import WeightZeros, weight_zeros
@@ -63,9 +63,8 @@ class Structure:
         return {step: index for index, step in enumerate(self.plan.steps)}
 
     @cached_property
-    def lengths(self) -> dict[str, Lengths]:
-        """Of each activation whose rank is certain."""
-        return inferred_lengths(self.plan, self.values)
+    def lengths(self) -> Lengths:
+        return Lengths(self.plan, self.values, self.opset)
 
     def once(self, analysis: Callable[["Structure"], _Result]) -> _Result:
         """For one that several passes, or several sites, ask for."""
@@ -75,8 +74,8 @@ class Structure:
 
     def fixed(self, value: str) -> tuple[int | None, ...] | None:
         """The lengths that every input leads to, with None for the others. None where the rank may vary."""
-        lengths = self.shape(value) if value in self.plan.constants else self.lengths.get(value)
-        return numbers_of(lengths)
+        lengths = self.shape(value) if value in self.plan.constants else self.lengths.of.get(value)
+        return None if lengths is None else tuple(length if length >= 0 else None for length in lengths)
 
     def steps(self, *op_types: str) -> list[Step]:
         return [step for step in self.plan.steps if step.op_type in op_types]

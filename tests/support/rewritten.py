@@ -80,7 +80,7 @@ class Outcome:
         onnx.save(model or net.model(*outputs), path := folder / "net.onnx")
         self.graph, sample = file_source(path, None).open().network.lower({}), net.feeds(net.sizes[0])
         self.made = []
-        for _ in range(5):
+        for _ in range(8):
             before = len(self.made)
             for name in names.split():
                 structure = structure_of(self.graph, sample, LANES)

@@ -42,17 +42,17 @@ def activations(model: Structure) -> list[tuple[Formula, curves.Curve]]:
         if taken.issuperset(model.readers(root)):
             continue
         operand = partial(_scalar, model, root)
-        reached = {
-            step for found in formulas(model, root, np.ones(1), _RULES, operand) for step in found.steps
+        hopeful = {
+            found.steps
+            for found in formulas(model, root, curves.ENDS_AND_ZERO, _RULES, operand)
+            if _bends(model, found) and curves.is_plausible(*found.result)
         }
-        if all(step.op_type in _STRAIGHT for step in reached):
+        if not hopeful:
             continue
+        reached = {step for steps in hopeful for step in steps}
         x = curves.probe(np.array([0, *(number for step in reached for number in _numbers(model, step))]))
-        matches = [
-            (found, curve)
-            for found in formulas(model, root, x, _RULES, operand)
-            if (curve := _curve(model, x, found))
-        ]
+        probed = (found for found in formulas(model, root, x, _RULES, operand) if found.steps in hopeful)
+        matches = [(found, curve) for found in probed if (curve := _curve(x, found.result))]
         # The longest that needs no factor, or else the shortest, whose factor a neighbour can take.
         whole = [match for match in reversed(matches) if _is_one(match[1].factor)]
         for found, curve in whole + matches:
@@ -71,10 +71,12 @@ def _numbers(model: Structure, step: Step) -> list[float]:
     return [*(model.constant(name).item() for name in step.constants), *(a.f for a in step.proto.attribute)]
 
 
-def _curve(model: Structure, x: np.ndarray, formula: Formula) -> curves.Curve | None:
-    y, ops = formula.result, {step.op_type for step in formula.steps}
-    if ops <= _STRAIGHT or model.dtype(formula.steps[-1].writes[0]) != np.float32:
-        return None
+def _bends(model: Structure, formula: Formula) -> bool:
+    is_float = model.dtype(formula.steps[-1].writes[0]) == np.float32
+    return is_float and any(step.op_type not in _STRAIGHT for step in formula.steps)
+
+
+def _curve(x: np.ndarray, y: np.ndarray) -> curves.Curve | None:
     if not np.isfinite(y).all():
         return None
     with np.errstate(all="ignore"):

@@ -13,6 +13,8 @@ from layerlag.diagnose.rewrites.channels.operators import gelu_gate, mish_gate
 Write = Callable[..., str]
 
 _FAR = 1e30
+ENDS_AND_ZERO = np.array([-_FAR, 0, _FAR])
+_GRID = np.concatenate([np.arange(1, 257) / 32, np.geomspace(1e-6, _FAR, 145)])
 _TANH_FACTOR, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 # From here on, Mish is x to the last bit.
 _MISH_STRAIGHT = 20.0
@@ -27,9 +29,13 @@ class Curve:
 
 def probe(constants: np.ndarray) -> np.ndarray:
     """Ascending, from -1e30 to 1e30. A bend of a formula lies at one of its constants, or near zero."""
-    near = np.abs(constants[np.abs(constants) < _FAR / 2])
-    positive = np.concatenate([np.arange(1, 257) / 32, np.geomspace(1e-6, _FAR, 145), near[near > 0]])
+    positive = np.concatenate([_GRID, np.abs(constants[(constants != 0) & (np.abs(constants) < _FAR / 2)])])
     return np.unique(np.concatenate([-positive, positive]))
+
+
+def is_plausible(left: float, middle: float, right: float) -> bool:
+    """A quick test at `ENDS_AND_ZERO`, which every curve here passes."""
+    return middle in (0, left, right) or (left == 0 and math.isclose(right, 1, rel_tol=1e-6))
 
 
 def guesses(x: np.ndarray, y: np.ndarray) -> Iterator[Curve]:

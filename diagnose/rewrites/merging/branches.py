@@ -37,12 +37,13 @@ def sites(model: Structure) -> list[Site]:
         steps = [last]
         branches = [_branch(model, name, scaled) for name in _terms(model, last, steps)]
         inner.update(steps)
-        for host in (branch for branch in branches if branch.convolution):
-            if guests := [other for other in branches if other is not host and _fits(model, other, host)]:
-                rest = [branch.value for branch in branches if all(branch is not guest for guest in guests)]
-                steps += (step for branch in (host, *guests) for step in _steps(branch))
-                found.append(Site(steps, partial(_merge, last=last, host=host, guests=guests, rest=rest)))
-                break
+        hosts = [branch for branch in branches if branch.convolution]
+        parties = [(host, [b for b in branches if b is not host and _fits(model, b, host)]) for host in hosts]
+        host, guests = max(parties, key=lambda party: len(party[1]), default=(branches[0], []))
+        if guests:
+            rest = [branch.value for branch in branches if all(branch is not guest for guest in guests)]
+            steps += (step for branch in (host, *guests) for step in _steps(branch))
+            found.append(Site(steps, partial(_merge, last=last, host=host, guests=guests, rest=rest)))
     return found[::-1]
 
 

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from functools import partial
 
+import numpy as np
+
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.model import operators
 from layerlag.diagnose.model.graph import subgraphs
@@ -37,7 +39,8 @@ def _has_same_constants(model: Structure, step: Step, other: Step) -> bool:
     pairs = zip(step.proto.input, other.proto.input, strict=True)
     return all(
         (model.shape(a), model.dtype(a)) == (model.shape(b), model.dtype(b))
-        and model.constant(a).tobytes() == model.constant(b).tobytes()
+        and isinstance(value := model.constant(a), np.ndarray)
+        and value.tobytes() == model.constant(b).tobytes()
         for a, b in pairs
         if a != b and a in step.constants
     )

@@ -124,3 +124,55 @@ def test_a_dense_convolution_is_not_regrouped(after):
     net = OpenNet("n", 12, "h", "w")
     net.add("Conv", "x", np.ones((12, 12, 1, 1), np.float32))
     assert not after(net, "regroup-filters").made
+
+
+@pytest.mark.parametrize("opset", [9, 17])
+def test_only_a_one_dimensional_convolution_is_lifted(after, opset):
+    net = OpenNet("n", 8, "w", opset=opset)
+    x = net.add("Conv", "x", net.normal(4, 8, 3), net.normal(4), pads=[3, 1], strides=[2], dilations=[2])
+    net.conv(net.with_axes("Unsqueeze", x, [3]), 4, 4)
+    assert after(net, "lift-convolutions").ops == "Unsqueeze Conv Squeeze Unsqueeze Conv"
+
+
+@pytest.mark.parametrize(("plane", "made"), [((5, 7), True), ((5, "w"), False)])
+def test_a_gate_is_spread_only_over_a_plane_of_a_fixed_size(after, plane, made):
+    net = OpenNet("n", 8, *plane, opset=11)
+    net.conv(net.either("Mul", "x", net.conv(net.add("GlobalAveragePool", "x"), 8, 8, 1)), 8, 8)
+    assert bool(after(net, "spread-gates").made) == made
+
+
+def test_shapes_that_follow_from_earlier_ones_fold_in_one_pass(after):
+    net, x = OpenNet("n", 32, "h", "w"), "x"
+    for _ in range(3):
+        x = net.add("Slice", x, [0], net.add("Div", length(net, x, 1), 2), [1])
+        x = net.add(
+            "Reshape",
+            x,
+            net.add("Concat", length(net, x, 0), [-1], length(net, x, 2), length(net, x, 3), axis=0),
+        )
+    outcome = after(net, "fold-shapes")
+    assert (outcome.made, outcome.ops) == (["fold-shapes"], " ".join(["Slice Reshape"] * 3))
+
+
+def test_a_computed_target_may_be_minus_one_and_is_no_length(after):
+    net = OpenNet("n", "h", "w")
+    target = net.add("Sub", net.add("Mul", length(net, "x", 0), 0), 1)
+    flat, doubled = (net.add("Reshape", x, target) for x in ("x", net.add("Concat", "x", "x", axis=0)))
+    rows = net.add("Reshape", doubled, net.add("Concat", length(net, flat, 0), [-1], axis=0))
+    assert after(net, "fold-shapes", rows).ops.count("Shape") == 1
+
+
+def test_the_rank_behind_a_squeeze_of_every_axis_is_not_trusted(after):
+    net = OpenNet("n", "h", 3)
+    net.add("Shape", net.add("Shape", net.add("Squeeze", "x")))
+    assert not after(net, "fold-shapes").made
+
+
+@pytest.mark.parametrize(("back", "made"), [((2, 3), True), ((3, 2), False)])
+def test_a_channel_shuffle_becomes_a_gather_if_the_plane_is_restored(after, back, made):
+    net = OpenNet("n", 6, "h", "w")
+    n, _, *plane = lengths = [length(net, "x", axis) for axis in range(4)]
+    cut = net.add("Reshape", "x", net.add("Concat", n, [2, 3], *plane, axis=0))
+    target = net.add("Concat", n, [-1], *(lengths[axis] for axis in back), axis=0)
+    net.add("Reshape", net.add("Transpose", cut, perm=[0, 2, 1, 3, 4]), target)
+    assert (after(net, "shuffle-as-gather").ops == "Gather") == made

@@ -158,3 +158,10 @@ def test_the_passes_that_change_precision_say_so():
         "dequantize",
         "widen-half",
     ]
+
+
+def test_a_resize_to_sizes_that_follow_the_batch_becomes_two_products(after):
+    net = OpenNet("n", 3, 5, 7)
+    sizes = net.add("Concat", net.sliced(net.add("Shape", "x"), 0, 0, 2), [11, 9], axis=0)
+    net.add("Resize", "x", "", "", sizes, mode="cubic")
+    assert after(net, "expand-resize").ops == "MatMul MatMul"

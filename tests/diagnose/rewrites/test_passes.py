@@ -317,7 +317,7 @@ BLOCKS = {
     st.sampled_from([21, 24]),
     st.booleans(),
     st.booleans(),
-    st.permutations(sorted(REWRITES)),
+    st.permutations(FLAWS),
 )
 def test_passes_keep_the_outputs_of_a_random_network(tmp_path, blocks, width, closed, listed, names):
     net = Net(2, width, 4, 4)

@@ -1,0 +1,29 @@
+"""Writes one-dimensional convolutions as two-dimensional ones of height 1, which have blocked kernels."""
+
+from functools import partial
+
+import numpy as np
+
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.rewrites.editor import Editor, Site
+from layerlag.diagnose.rewrites.mixers import WEIGHT
+from layerlag.diagnose.rewrites.structure import Structure
+
+
+def sites(model: Structure) -> list[Site]:
+    """The dense ones. Those with groups are lifted as they are regrouped."""
+    dense = (step for step, form in model.mixers.items() if step.op_type == "Conv" and form.groups == 1)
+    flat = (step for step in dense if len(model.shape(step.proto.input[WEIGHT])) == 3)
+    return [Site([step], partial(lift, step=step)) for step in flat]
+
+
+def lift(editor: Editor, step: Step) -> None:
+    operands, axes = ([], {"axes": [2]}) if editor.model.opset < 13 else ([np.array([2], np.int64)], {})
+    editor.ahead(step, "Unsqueeze", *operands, **axes)
+    editor.transform(step, WEIGHT, lambda weight: weight[:, :, None])
+    for name in ("dilations", "kernel_shape", "strides"):
+        if values := step.attribute(name):
+            editor.set_attribute(step, name, [1, *values])
+    if pads := step.attribute("pads"):
+        editor.set_attribute(step, "pads", [0, pads[0], 0, pads[1]])
+    editor.after(step, "Squeeze", editor.divert(step), *operands, output=step.writes[0], **axes)
