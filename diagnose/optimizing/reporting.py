@@ -1,5 +1,6 @@
 """What came of `optimize`, as its report."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,13 @@ from layerlag.diagnose.optimizing.proving import Agreement
 from layerlag.diagnose.optimizing.racing import Measurement
 from layerlag.diagnose.optimizing.tolerance import Tolerance
 from layerlag.diagnose.optimizing.versions import Version
-from layerlag.diagnose.report.optimization import DroppedRewrite, ModelState, Optimization, OptimizeSummary
+from layerlag.diagnose.report.optimization import (
+    DroppedRewrite,
+    KeptRewrite,
+    ModelState,
+    Optimization,
+    OptimizeSummary,
+)
 from layerlag.probes.timing import Ratio, Timings
 
 
@@ -78,7 +85,7 @@ def report_of(account: Account, delivery: Delivery | None) -> Optimization:
             inputs_checked=delivery.agreement.inputs,
         ),
         findings=list(delivery.cure.findings or (cure.findings if delivery.cure.after.ops else ())),
-        rewrites=delivery.version.rewrites,
+        rewrites=_each_once(delivery.version.rewrites),
         changes=[*cure.changes, *delivery.cure.changes],
         before=_state(timings, "before", account.original.graph, cure.before),
         after=_state(timings, "after", delivery.version.graph, delivery.cure.after),
@@ -107,6 +114,22 @@ def _verdict(account: Account, delivery: Delivery | None) -> str:
     )
 
 
+def _each_once(applied: Sequence[KeptRewrite]) -> list[KeptRewrite]:
+    merged: dict[str, KeptRewrite] = {}
+    for later in applied:
+        if (first := merged.setdefault(later.name, later)) is not later:
+            gains = [each.speedup for each in (first, later) if each.speedup]
+            merged[later.name] = replace(
+                first,
+                layers=list(dict.fromkeys([*first.layers, *later.layers])),
+                sites=first.sites + later.sites,
+                sites_left=later.sites_left,
+                speedup=math.prod(gains) if gains else None,
+                timed_with=list(dict.fromkeys([*first.timed_with, *later.timed_with])),
+            )
+    return list(merged.values())
+
+
 def _state(timings: Timings, arm: str, graph: Graph, stalls: Stalls) -> ModelState:
     return ModelState(
         seconds=timings.seconds(arm),
@@ -127,7 +150,7 @@ def _proven(account: Account, delivery: Delivery) -> list[str]:
     ]
     if account.sizes:
         lines.append(
-            f"That includes {counted(len(account.sizes), 'other size')}. They are {', '.join(account.sizes)}."
+            f"That includes {counted(len(account.sizes), 'other size')}: {', '.join(account.sizes)}."
         )
     return lines
 

@@ -80,6 +80,16 @@ def test_a_loser_that_opens_the_way_for_a_winner(optimized):
     assert operators(report.output)[0] == "Clip"
 
 
+def test_a_rewrite_is_tried_again_on_the_sites_that_a_later_one_opens(optimized):
+    net = Net(normal(1, 8)).add("max", "Max", 0.0).add("neg", "Neg").add("relu", "Relu")
+    report = optimized({"clip": swap("Max", "Clip", ZERO), "relu": RELU}, priced(Relu=60, Max=30), net)
+    assert operators(report.output) == ["Clip", "Neg", "Clip"]
+    assert [(each.name, each.layers) for each in report.rewrites] == [
+        ("clip", ["max", "relu"]),
+        ("relu", ["relu"]),
+    ]
+
+
 def test_the_sites_where_it_hurts_are_left(optimized, monkeypatch):
     def seconds(names, ops):
         prices = {("good", "Relu"): 40, ("bad", "Max"): 60}
