@@ -53,8 +53,10 @@ def _apportioned(
     the suspects that reach it, by how much of each has decayed.
     """
     ran, tensors = case.survey, case.subject.model.checkpoint.tensors
-    with case.deployed() as engine:
-        operations = record_again(ran, engine, ran.feeds)
+    operations = ran.recording or ()
+    if left.total() > _LEAST_SHARE * ran.subnormal_ops:  # what is left must be sampled alike in both runs
+        with case.deployed() as engine:
+            operations = record_again(ran, engine, ran.feeds)
     before, blamed = _layer_ops(operations), defaultdict[_Suspect, float](float)
     claims: defaultdict[str, dict[_Suspect, float]] = defaultdict(dict)
     for name, is_input in everyone:

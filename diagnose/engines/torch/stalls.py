@@ -1,6 +1,7 @@
 """Counts the stalls of one operator under the trap: all of them, or those of a part where they are many."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ _PRODUCTS = names("mm bmm addmm baddbmm")
 _BY_PLACE = names("convolution native_batch_norm native_layer_norm _softmax _log_softmax avg_pool2d mean sum")
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _SHRINK, _VECTOR, _GOLDEN = 4, 16, (5**0.5 - 1) / 2
+
+# A size, and operands of that size.
+_Part = tuple[int, Sequence[Any]]
 
 
 def trapped(
@@ -41,34 +45,43 @@ def trapped(
 def sampled(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, seen: Stalls, traps: int
 ) -> Stalls:
-    """Runs ever smaller parts of the operands until one can be counted whole, and scales its count up."""
+    """Counts ever larger parts of the operands while the traps last, and scales the last count up."""
     name = function.overloadpacket.__name__
     divisible = name in _PRODUCTS | _BY_PLACE | {_ATTENTION} or torch.Tag.pointwise in function.tags
     if not divisible or tensors_in(kwargs) or not tensors_in(args):
         return seen
     whole, best, spent = _size(name, args, result), seen, seen.traps
     random_state = torch.get_rng_state()
-    while best.at_least and (found := _smaller(function, args, kwargs, _size(name, args, result), traps)):
-        args, result, part = found
-        spent += part.traps
-        ops = round(part.ops * whole / _size(name, args, result))
-        best = Stalls(max(ops, seen.ops), spent, True, part.at_least)
+    parts = [(whole, args)]
+    while parts[-1][0] * _SHRINK > traps and (smaller := _smaller(function, parts[-1], kwargs)):
+        parts.append(smaller)
+    for (size, part), (larger, _) in pairwise(reversed(parts)):
+        stalls = trapped(function, part, kwargs, traps)[1]
+        spent += stalls.traps
+        if best is seen or not stalls.at_least:
+            best = Stalls(max(round(stalls.ops * whole / size), seen.ops), 0, True, stalls.at_least)
+        if stalls.at_least or stalls.traps * larger / size > traps:
+            break
     torch.set_rng_state(random_state)
-    return best
+    return best._replace(traps=spent)
 
 
-def _smaller(
-    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], size: int, traps: int
-) -> tuple[Sequence[Any], Any, Stalls] | None:
-    name = function.overloadpacket.__name__
+def _smaller(function: Any, whole: _Part, kwargs: Mapping[str, Any]) -> _Part | None:
+    name, (size, args) = function.overloadpacket.__name__, whole
     for part in _parts(name, args):
         try:
-            result, stalls, _ = trapped(function, part, kwargs, traps)
+            result = function(*_copied(function, part), **kwargs)
         except (RuntimeError, IndexError):  # the operands don't fit when cut that way
             continue
-        if 0 < _size(name, part, result) < size:
-            return part, result, stalls
+        if 0 < (smaller := _size(name, part, result)) < size:
+            return smaller, part
     return None
+
+
+def _copied(function: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """For an operator that writes to its operands, which are still to be counted."""
+    is_mutable = function._schema.is_mutable
+    return [item.clone() if is_mutable and isinstance(item, torch.Tensor) else item for item in args]
 
 
 def _size(name: str, args: Sequence[Any], result: Any) -> int:
