@@ -32,6 +32,7 @@ from layerlag.diagnose.report.cleaning import Change, Cleaning, CleanSummary, Wi
 from layerlag.diagnose.subnormals.cure.changes import (
     DEFAULT_TOLERANCE,
     Cleaned,
+    Unrun,
     can_clean,
     changes_made,
     packed_among,
@@ -115,10 +116,14 @@ def _proven(
         return _clean_weights(model, source.name, staged, threshold)
     with scratch_folder() as folder:
         copy = staged if staged and not opened.save else folder / model.checkpoint.path.name
-        cleaned = call_in_engine(DEFAULT_ENGINE, _clean, source, opened.options, threshold, copy, tolerance)
-    report = _judge(cleaned, tolerance, source.name)
+        work = _clean_outlined if model.network and model.network.outline else _clean
+        cleaned = call_in_engine(DEFAULT_ENGINE, work, source, opened.options, threshold, copy, tolerance)
+        if isinstance(cleaned, Unrun):
+            files, report = _clean_weights(model, source.name, copy, threshold, cleaned)
+        else:
+            files, report = cleaned.files, _judge(cleaned, tolerance, source.name)
     if not opened.save:
-        return cleaned.files, report
+        return files, report
     files = opened.save({change.tensor: change.threshold for change in report.changes}, staged)
     changes = [replace(c, tensor=opened.saved_names.get(c.tensor, c.tensor)) for c in report.changes]
     return files, replace(report, changes=changes)
@@ -134,6 +139,14 @@ def _proven_folder(opened: Opened, staged: Path, threshold: float | None, tolera
 
     report = _proven(replace(opened, save=save), opened.source.open(), None, threshold, tolerance)[1]
     return replace(report, notes=[*notes, *report.notes])
+
+
+def _clean_outlined(
+    source: Source, options: Options, threshold: float | None, out: Path, tolerance: float
+) -> Cleaned | Unrun:
+    from layerlag.diagnose.subnormals.outlined.cure import clean_outlined  # imports onnxruntime
+
+    return clean_outlined(source, options, threshold, out, tolerance)
 
 
 def _clean(source: Source, options: Options, threshold: float | None, out: Path, tolerance: float) -> Cleaned:
@@ -152,6 +165,8 @@ def _judge(cleaned: Cleaned, tolerance: float, model: str) -> Cleaning:
         f"counted subnormal operations went from {cleaned.ops_before:,} to {cleaned.ops_after:,}"
         if cleaned.ops_before
         else f"none of them is met by a default run in {cleaned.engine}"
+        if cleaned.counted
+        else f"this host can't count what they cost in {cleaned.engine}"
     )
     verdict = (
         f"Zeroed {_extent(cleaned.changes)}: {gain}, "
@@ -160,7 +175,7 @@ def _judge(cleaned: Cleaned, tolerance: float, model: str) -> Cleaning:
         else f"No value was changed, and {counted(cleaned.ops_after, 'subnormal operation')} remain."
         if cleaned.ops_after
         else "No value was changed."
-        if cleaned.withheld
+        if cleaned.withheld or not cleaned.counted
         else "No weight needs cleaning, so no value was changed."
     )
     return Cleaning(
@@ -174,8 +189,8 @@ def _judge(cleaned: Cleaned, tolerance: float, model: str) -> Cleaning:
         summary=CleanSummary(
             engine=cleaned.engine,
             verdict=verdict,
-            subnormal_ops_before=cleaned.ops_before,
-            subnormal_ops_after=cleaned.ops_after,
+            subnormal_ops_before=cleaned.ops_before if cleaned.counted else None,
+            subnormal_ops_after=cleaned.ops_after if cleaned.counted else None,
             max_output_change=proof.max_output_change,
             bit_identical=proof.bit_identical,
             inputs_checked=proof.inputs,
@@ -221,13 +236,13 @@ def _failure(changes: list[Change], proof: Proof, tolerance: float, model: str) 
 
 
 def _clean_weights(
-    model: Model, name: str, staged: Path, threshold: float | None
+    model: Model, name: str, staged: Path, threshold: float | None, unrun: Unrun | None = None
 ) -> tuple[list[Path], Cleaning]:
     """With no graph there is nothing to run, so only true subnormals go, unless the user says otherwise."""
     wanted = {
         tensor.name: floatbits.smallest_normal(tensor.dtype) if threshold is None else threshold
         for tensor in model.checkpoint.tensors.values()
-        if can_clean(tensor)
+        if can_clean(tensor) and not (unrun and tensor.name in unrun.guards)
     }
     changes = changes_made(model.checkpoint, wanted)
     packed = packed_among(model.checkpoint, {change.tensor: change.threshold for change in changes})
@@ -239,8 +254,10 @@ def _clean_weights(
             f"{staged.name} was not written: {left[0].tensor} still had small values when it was read back."
         )
     done = f"Zeroed {_extent(changes)}" if changes else "No value needed zeroing"
+    why = "The model was not run" if unrun else "There is no graph to run"
+    withheld = [*packed, *(unrun.withheld if unrun else ())]
     summary = CleanSummary(
-        verdict=f"{done}. There is no graph to run, so the outputs were not checked.",
+        verdict=f"{done}. {why}, so the outputs were not checked.",
         subnormal_ops_before=None,
         subnormal_ops_after=None,
         max_output_change=None,
@@ -249,7 +266,9 @@ def _clean_weights(
     )
     notes = [
         *model.notes,
-        "Products of tiny normal values may still be subnormal. --graph or --module finds those.",
+        *([unrun.reason] if unrun else []),
+        "Products of tiny normal values may still be subnormal. "
+        + ("A run finds those." if unrun else "--graph or --module finds those."),
     ]
     proven = [
         f"Read back: the values below {max(thresholds.values(), default=0):.3g} in those tensors are zero.",
@@ -261,8 +280,8 @@ def _clean_weights(
         changes=changes,
         summary=summary,
         notes=notes,
-        findings=_withheld_finding(packed),
-        withheld=packed,
+        findings=_withheld_finding(withheld),
+        withheld=withheld,
         proven=proven if changes else [],
     )
 

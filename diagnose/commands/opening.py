@@ -15,9 +15,11 @@ from layerlag.diagnose.base.libraries import imported
 from layerlag.diagnose.commands.folders.exported import exported_in
 from layerlag.diagnose.commands.opened import Opened, running_on, trains
 from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.formats.folder import files_in
 from layerlag.diagnose.formats.hub.fetching import fetched, is_hub_name
 from layerlag.diagnose.formats.hub.layout import ModelFolder, folder_around, model_folder
 from layerlag.diagnose.formats.locating import locate
+from layerlag.diagnose.formats.registry import is_named_like_a_model
 from layerlag.diagnose.formats.source import file_source
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.trap.tally import obstacle
@@ -83,6 +85,8 @@ def _stored(
         return replace(exported_in(around, path, options), folder=None, save_folder=None)
     if folder and (folder.path / "adapter_config.json").exists():
         raise LayerlagError(f"{name} holds only a PEFT adapter. Merge it (merge_and_unload) and save that.")
+    if folder and not any(is_named_like_a_model(file, loosely=True) for file in files_in(path)):
+        raise LayerlagError(f"{name} has a config and no weights. Download its model.safetensors into it.")
     source = file_source(path, graph)
     if options.text or options.generate:
         source.open()  # a missing or damaged file is the likelier fault

@@ -1,7 +1,7 @@
 """Calls a loaded model again and again, with some of its outputs fed back to its inputs."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -12,15 +12,19 @@ from layerlag.diagnose.model.values import Feeds
 
 # For each input that is a state, the place among the outputs of its next value.
 Wiring = Mapping[str, int]
+# From a call's inputs and outputs, the next values of the other inputs that change.
+Then = Callable[[Feeds, Sequence[np.ndarray]], Feeds] | None
 
 _MOST_TRAPS, _MOST_IN_A_STEP = 5_000_000, 500_000
 
 
-def count_steps(instance: Instance, feeds: Feeds, wiring: Wiring, steps: int) -> list[int | None]:
+def count_steps(
+    instance: Instance, feeds: Feeds, wiring: Wiring, steps: int, then: Then = None
+) -> list[int | None]:
     """The stalls of each step. None for one that meets subnormals when no traps can be had or spared."""
     counts: list[int | None] = []
     traps, due = _MOST_TRAPS, 0
-    for step, (_, runner) in enumerate(_calls(instance, feeds, wiring, steps)):
+    for step, (_, runner) in enumerate(_calls(instance, feeds, wiring, steps, then)):
         if can_trap() and step >= due:
             counted = runner.count(_MOST_IN_A_STEP, _MOST_IN_A_STEP)
             counts.append(None if counted.capped and not counted.total else counted.total)
@@ -32,12 +36,16 @@ def count_steps(instance: Instance, feeds: Feeds, wiring: Wiring, steps: int) ->
     return counts
 
 
-def feeds_at(instance: Instance, feeds: Feeds, wiring: Wiring, steps: Collection[int]) -> dict[int, Feeds]:
-    calls = enumerate(_calls(instance, feeds, wiring, max(steps) + 1))
+def feeds_at(
+    instance: Instance, feeds: Feeds, wiring: Wiring, steps: Collection[int], then: Then = None
+) -> dict[int, Feeds]:
+    calls = enumerate(_calls(instance, feeds, wiring, max(steps) + 1, then))
     return {step: given for step, (given, _) in calls if step in steps}
 
 
-def _calls(instance: Instance, feeds: Feeds, wiring: Wiring, steps: int) -> Iterator[tuple[Feeds, CpuRunner]]:
+def _calls(
+    instance: Instance, feeds: Feeds, wiring: Wiring, steps: int, then: Then
+) -> Iterator[tuple[Feeds, CpuRunner]]:
     for step in tracked(range(steps), "Feeding the state back"):
         runner = CpuRunner.of(instance, feeds)
         try:
@@ -49,4 +57,4 @@ def _calls(instance: Instance, feeds: Feeds, wiring: Wiring, steps: int) -> Iter
         except CannotRun as error:
             raise CannotRun(f"step {step} failed ({error})") from None
         yield feeds, runner
-        feeds = {**feeds, **state}
+        feeds = {**feeds, **state, **(then(feeds, outputs) if then else {})}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.protocol import CannotRun
-from layerlag.diagnose.engines.stepping import Wiring, count_steps, feeds_at
+from layerlag.diagnose.engines.stepping import Then, Wiring, count_steps, feeds_at
 from layerlag.diagnose.inputs import Sample, Samples
 from layerlag.diagnose.model.values import Feeds
 from layerlag.kernels.errors import LayerlagError
@@ -21,12 +21,15 @@ def with_later_steps(
     outputs: Callable[[Feeds], Sequence[str]],
     state: Mapping[str, str],
     steps: int,
+    then: Then = None,
 ) -> Samples:
     """`state` has the output that feeds each input, and `outputs` gives the names of all."""
     first = samples.samples[0].feeds
     wiring = {name: _place(output, name, first, outputs(first)) for name, output in state.items()}
     try:
-        chosen = [later for sample in samples.samples for later in _steps_of(sample, engine, wiring, steps)]
+        chosen = [
+            later for sample in samples.samples for later in _steps_of(sample, engine, wiring, steps, then)
+        ]
     except CannotRun as error:
         raise LayerlagError(
             f"The state can't be fed back in {engine.engine}: {error}. Check that --state names each output "
@@ -51,11 +54,11 @@ def _place(output: str, name: str, feeds: Feeds, outputs: Sequence[str]) -> int:
     return outputs.index(output) if output in outputs else int(output)
 
 
-def _steps_of(sample: Sample, engine: Deployment, wiring: Wiring, steps: int) -> Iterator[Sample]:
-    counts = engine.call(count_steps, sample.feeds, wiring, steps)
+def _steps_of(sample: Sample, engine: Deployment, wiring: Wiring, steps: int, then: Then) -> Iterator[Sample]:
+    counts = engine.call(count_steps, sample.feeds, wiring, steps, then)
     worst = max(range(steps), key=lambda step: counts[step] or 0)
     unranked = [] if counts[worst] else [step for step, ops in enumerate(counts) if ops is None]
     chosen = {0, worst, *unranked[:: -(-len(unranked) // _MOST_UNRANKED) or 1], *unranked[-1:]}
-    for step, feeds in engine.call(feeds_at, sample.feeds, wiring, chosen).items():
+    for step, feeds in engine.call(feeds_at, sample.feeds, wiring, chosen, then).items():
         label = f"step {step} of {sample.source}"
         yield replace(sample, source=label, feeds=dict(feeds), step=step, history=tuple(counts))

@@ -1,6 +1,8 @@
 """Texts, pictures and recordings: the inputs that need a model's own preprocessor."""
 
+import mimetypes
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,7 @@ from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.formats.folder import files_in, is_folder
 from layerlag.diagnose.formats.names import natural_key
 from layerlag.diagnose.formats.reader import read_text
+from layerlag.diagnose.formats.registry import is_named_like_a_model
 from layerlag.diagnose.inputs.audio import MOST_SECONDS, is_audio, read_audio
 from layerlag.kernels.errors import LayerlagError
 
@@ -76,7 +79,7 @@ def media_among(inputs: Any, text: Sequence[str], notes: list[str]) -> tuple[lis
         files = (
             sorted(files_in(path), key=natural_key) if path and is_folder(path) else [path] if path else []
         )
-        kinds = {file: kind for file in files if (kind := kind_of(file))}
+        kinds = {file: kind for file in files if (kind := kind_of(file, file == path))}
         # Text beside pictures or recordings is their labels.
         kinds = {file: kind for file, kind in kinds.items() if kind != "text"} or kinds
         for file, kind in kinds.items():
@@ -94,14 +97,26 @@ def mixed_kinds(others: Sequence[Any]) -> LayerlagError:
     )
 
 
-def kind_of(path: Path) -> Kind | None:
+def kind_of(path: Path, is_named: bool = True) -> Kind | None:
+    """Among a folder's files, which hold all sorts of notes, only a .txt counts as text."""
     from layerlag.diagnose.inputs.images import is_image  # Pillow is slow to import
 
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # noqa: PTH113 - false for an overlong name
         return None
-    if path.suffix.lower() in (".txt", ".text", ".md"):
+    if path.suffix.lower() == ".txt":
         return "text"
-    return "audio" if is_audio(path) else "image" if is_image(path) else None
+    if is_audio(path):
+        return "audio"
+    return "image" if is_image(path) else "text" if is_named and _is_text(path) else None
+
+
+def _is_text(path: Path) -> bool:
+    """Not under the name of an array, an image or a recording: that is a failed download."""
+    guessed = mimetypes.guess_type(path.name)[0] or "text/"
+    with path.open("rb") as file:
+        head = file.read(4096)
+    is_plain = head and not re.search(rb"[\x00-\x08\x0e-\x1f]", head)
+    return bool(is_plain) and guessed.startswith("text/") and not is_named_like_a_model(path)
 
 
 def _batches(path: Path, notes: list[str]) -> Iterator[Medium]:

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,6 +38,7 @@ class Preprocessor:
     folder: ModelFolder
     pads_left: bool = False  # as a prompt must be, to be continued
     notes: list[str] = field(default_factory=list)
+    _parts: dict[str, Any] = field(default_factory=dict)
 
     def has(self, kind: Kind) -> bool:
         if self.folder.library == "timm":
@@ -66,29 +66,25 @@ class Preprocessor:
     def encode(self, row: Mapping[Kind, Medium]) -> Mapping[str, Any]:
         if self.folder.library == "timm":
             return {"pixel_values": self._timm_pixels(row["image"])}
-        processor, given, options = self._processor, dict[str, Any](), dict[str, Any]()
+        feeds: dict[str, Any] = {}
         if "image" in row:
-            is_grey = self.folder.config.get("num_channels") == 1
-            given["images"] = [row["image"].image("L" if is_grey else "RGB")]
+            image = row["image"].image("L" if self.folder.config.get("num_channels") == 1 else "RGB")
+            feeds |= self._loaded("AutoImageProcessor")([image], return_tensors="np")
         if "audio" in row:
-            extractor = getattr(processor, "feature_extractor", processor)
-            options["sampling_rate"] = extractor.sampling_rate
-            given["audio"] = row["audio"].audio(extractor.sampling_rate, self.notes)
+            rate = (extractor := self._loaded("AutoFeatureExtractor")).sampling_rate
+            feeds |= extractor(row["audio"].audio(rate, self.notes), sampling_rate=rate, return_tensors="np")
         if "text" not in row:
-            part = getattr(processor, "image_processor" if "image" in row else "feature_extractor", processor)
-            return part(*given.values(), **options, return_tensors="np")
-        texts, tokenizer = row["text"].texts(), getattr(processor, "tokenizer", processor)
-        options |= self._fitting(tokenizer, texts)
-        if not given:
-            return tokenizer(texts, **options, return_tensors="np")
-        # A language model reads a picture or a recording at the place of a marker in its prompt.
-        markers = "".join(str(getattr(processor, f"{kind}_token", "")) for kind in row if kind != "text")
-        texts = [text if markers in text else markers + text for text in texts]
-        given = {
-            name: value * len(texts) if markers and name == "images" else value
-            for name, value in given.items()
-        }
-        return processor(text=texts, **given, **options, return_tensors="np")
+            return feeds
+        texts = row["text"].texts()
+        # A language model reads a picture at the place of a marker, which only its whole processor expands.
+        if "image" in row and (
+            marker := getattr(whole := self._loaded("AutoProcessor"), "image_token", None)
+        ):
+            texts = [text if str(marker) in text else f"{marker}{text}" for text in texts]
+            options = self._fitting(whole.tokenizer, texts)
+            return whole(text=texts, images=[[image]] * len(texts), **options, return_tensors="np")
+        tokenizer = self._loaded("AutoTokenizer")
+        return {**feeds, **tokenizer(texts, **self._fitting(tokenizer, texts), return_tensors="np")}
 
     def _feeds(self, row: Mapping[Kind, Medium]) -> dict[str, np.ndarray]:
         labels = listed(item.label for item in row.values())
@@ -107,22 +103,11 @@ class Preprocessor:
             )
         return feeds
 
-    @cached_property
-    def _processor(self) -> Any:
-        transformers = imported("transformers", "transformers", "hf")
-        has_more = self.has("image")
-        loader = transformers.AutoProcessor if has_more and self.has("text") else transformers.AutoTokenizer
-        if has_more and not self.has("text"):
-            settings = transformers.FeatureExtractionMixin.get_feature_extractor_dict(
-                self._path, local_files_only=True
-            )[0]
-            is_audio = "sampling_rate" in settings
-            loader = transformers.AutoFeatureExtractor if is_audio else transformers.AutoImageProcessor
-        return loader.from_pretrained(self._path, **LOCAL)
-
-    @property
-    def _path(self) -> str:
-        return os.fspath(self.folder.parts[0].absolute())
+    def _loaded(self, loader: str) -> Any:
+        if loader not in self._parts:
+            kind = getattr(imported("transformers", "transformers", "hf"), loader)
+            self._parts[loader] = kind.from_pretrained(os.fspath(self.folder.parts[0].absolute()), **LOCAL)
+        return self._parts[loader]
 
     def _fitting(self, tokenizer: Any, texts: Sequence[str]) -> dict[str, Any]:
         """The options that make one batch of the texts, no longer than the model takes."""

@@ -132,7 +132,8 @@ def _file(path: Path, names: Collection[str], name: str) -> GivenValues:
         return GivenValues(path.name, {name: path})
     if not is_arrays:
         raise LayerlagError(
-            f"{path} is not an input that layerlag reads. Give a .npy, .npz or .params file, or an image."
+            f"{path} is not an input that layerlag reads. Give a .npy, .npz or .params file, or an image. "
+            "Text and audio need a model folder, with its tokenizer or preprocessor."
         )
     tensors = open_checkpoint(path).tensors
     if matched := [key for key in tensors if key == name or (key in names and not name)]:

@@ -6,7 +6,10 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
+
 from layerlag.diagnose.commands.opened import Opened, running_on
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.formats.hub.copying import other_copies_note, write_folder
 from layerlag.diagnose.formats.hub.layout import ModelFolder, files_under
@@ -15,7 +18,7 @@ from layerlag.diagnose.inputs import ImageOptions, Samples, load_samples
 from layerlag.diagnose.inputs.media import media_among, mixed_kinds
 from layerlag.diagnose.inputs.preprocessing import KINDS, Preprocessor, quietly
 from layerlag.diagnose.model.network import Model
-from layerlag.diagnose.model.values import InputSpec
+from layerlag.diagnose.model.values import Feeds, InputSpec
 from layerlag.kernels.errors import LayerlagError
 
 
@@ -48,6 +51,8 @@ def exported_in(folder: ModelFolder, file: Path, options: Options) -> Opened:
     if not model.network and (options.text or options.generate):
         raise LayerlagError(f"{folder.name} holds weights and no graph. Give its folder, {folder.path}.")
     samples = _samples(folder, model.network.inputs, options) if model.network else None
+    if samples and options.generate:
+        samples = call_in_engine(DEFAULT_ENGINE, _with_steps, source, running_on(samples, options))
     sent = running_on(samples, options) if samples else options
     files = [*files_under(folder.path), *options.files_read()]
     return Opened(source, sent, files, folder=folder, save_folder=partial(_save, folder, model))
@@ -62,18 +67,42 @@ def _samples(folder: ModelFolder, specs: Sequence[InputSpec], options: Options) 
     is_able = kinds and all(map(preprocessor.has, kinds)) and find_spec("transformers")
     if all(item.kind == "image" for item in media) and not options.generate and (by_hand or not is_able):
         return None
-    if options.generate:
-        raise LayerlagError(f"--generate runs only in torch. Give {folder.name} with its torch weights.")
     if by_hand:
         raise mixed_kinds(others)
     with quietly(folder):
         made = preprocessor.samples(media, kinds, kinds)
     samples, notes = [], list(made.notes)
     for sample in made.samples:
-        fitted = load_samples(specs, {name: x for name, x in sample.feeds.items() if name in names})
+        feeds = {**_implied(specs, sample.feeds), **sample.feeds}
+        fitted = load_samples(specs, {name: x for name, x in feeds.items() if name in names})
         samples += [replace(item, source=sample.source, conversions={}) for item in fitted.samples]
         notes += fitted.notes
     return Samples(samples, made.synthetic, list(dict.fromkeys(notes)))
+
+
+def _implied(specs: Sequence[InputSpec], feeds: Feeds) -> Feeds:
+    """What an export takes beside its tokens, and torch makes by itself. The cache starts empty."""
+    if (tokens := feeds.get("input_ids")) is None:
+        return {}
+    mask = feeds.get("attention_mask", np.ones_like(tokens))
+    caches = {
+        spec.name: np.zeros([len(tokens), *(length or 0 for length in spec.shape[1:])], spec.dtype)
+        for spec in specs
+        if spec.name.startswith("past_key_values.") and spec.shape
+    }
+    return {
+        "attention_mask": mask,
+        "token_type_ids": np.zeros_like(tokens),
+        "position_ids": np.maximum(mask.cumsum(axis=-1) - 1, 0),
+        "use_cache_branch": np.zeros(1, bool),
+        **caches,
+    }
+
+
+def _with_steps(source: FileSource, options: Options) -> Samples:
+    from layerlag.diagnose.execution.decoding import with_cached_steps  # imports onnxruntime
+
+    return with_cached_steps(source, options)
 
 
 def _save(folder: ModelFolder, model: Model, thresholds: Mapping[str, float], out: Path) -> list[str]:

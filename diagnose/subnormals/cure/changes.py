@@ -32,6 +32,16 @@ class Cleaned:
     engine: str  # that the counts and the proof are from
     bounded: bool = True  # whether a graph gave an estimate of the change on other inputs
     clean_seconds: float = 0.0  # the model's time on the target with no stall, projected
+    counted: bool = True  # False on a host that can't count, for a model that can't be simulated
+
+
+@dataclass(frozen=True)
+class Unrun:
+    """A model that can't be run, where the user didn't ask for that. It may still be cleaned unchecked."""
+
+    reason: str
+    guards: frozenset[str]
+    withheld: list[Withheld]
 
 
 def can_clean(tensor: Tensor) -> bool:

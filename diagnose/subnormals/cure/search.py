@@ -28,6 +28,7 @@ from layerlag.diagnose.subnormals.cure.thresholds import find_thresholds
 from layerlag.diagnose.subnormals.cure.trials import thresholds_by_trial
 from layerlag.diagnose.subnormals.cure.vetting import Vetting
 from layerlag.diagnose.subnormals.guards import padded_variances
+from layerlag.diagnose.subnormals.outlined.vetting import OutlineVetting
 from layerlag.diagnose.subnormals.referee import Ruling, referee
 from layerlag.diagnose.subnormals.survey import survey
 from layerlag.diagnose.subnormals.suspects import suspects
@@ -53,6 +54,7 @@ def clean_into(
     require(options.deployed)
     by_runs = _goes_by_runs(source, options)
     subject, lanes = subject_for(source, options, tiles=not by_runs), options.target.lanes
+    by_runs = by_runs or subject.outlined
     before = worst_case(subject, subject.samples(options), lanes)
     _check_provable(before, options)
     ops = _ruled(before, options).case.survey.subnormal_ops
@@ -60,9 +62,10 @@ def clean_into(
     seconds = before.survey.clean_seconds(options.target)
     samples = [*before.samples.samples, *generated_inputs(before.sample)]
     samples += other_tokens(before.sample) if by_runs else []
-    vetting = RunVetting(before, tolerance, samples) if by_runs else Vetting(before, tolerance)
+    run_vetting = OutlineVetting if subject.outlined else RunVetting
+    vetting = run_vetting(before, tolerance, samples) if by_runs else Vetting(before, tolerance)
     if threshold is None and by_runs:
-        thresholds = vetting.lowered(thresholds_by_trial(before, vetting.cleanable()))
+        thresholds = vetting.lowered(vetting.regardless() | thresholds_by_trial(before, vetting.cleanable()))
         files, after = _write_and_recount(before, thresholds, lanes, out)
     elif threshold is None:
         thresholds, files, after = _search(before, vetting, lanes, out)

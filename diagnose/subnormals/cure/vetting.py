@@ -29,6 +29,10 @@ class Vetting:
         read = {tensor for step in ran.steps for tensor in ran.tensors(step)}
         return {name for name in read - guard_tensors(self.plan) - ran.unseen if can_clean(tensors[name])}
 
+    def regardless(self) -> dict[str, float]:
+        """The thresholds to ask for even where nothing stalls."""
+        return {}
+
     def lowered(self, wanted: Mapping[str, float]) -> dict[str, float]:
         """The highest thresholds, up to those wanted, that are harmless together."""
         for packed in packed_among(self._before.subject.model.checkpoint, wanted):

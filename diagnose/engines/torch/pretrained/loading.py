@@ -36,7 +36,12 @@ class Pretrained:
 
 def load_pretrained(folder: ModelFolder) -> Pretrained:
     announce(f"Loading {folder.name}")
-    tensors = folder.tensors()
+    try:
+        tensors = folder.tensors()
+    except LayerlagError as error:
+        if "weights_only" not in str(error):
+            raise
+        raise LayerlagError(f"{error} Then name the function that builds its model with --module.") from None
     sizes = Counter({name: sum(t.size for t in tensors.values() if t.dtype.name == name) for name in _DTYPES})
     dtype = sizes.most_common(1)[0][0]
     load = {"transformers": _transformers, "sentence-transformers": _sentences, "timm": _timm}[folder.library]

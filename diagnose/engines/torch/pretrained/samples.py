@@ -1,6 +1,7 @@
 """What a folder's model is called with: preprocessed texts, pictures and recordings, or the user's arrays."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from layerlag.diagnose.engines.torch.calling import Arguments, argument_names, c
 from layerlag.diagnose.engines.torch.pretrained.generation import Generation
 from layerlag.diagnose.engines.torch.pretrained.sentences import Pipeline, PipelinePreprocessor
 from layerlag.diagnose.engines.torch.samples import float_dtype, module_samples
+from layerlag.diagnose.engines.torch.state import borrowing
 from layerlag.diagnose.formats.hub.layout import ModelFolder
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Samples, Shapes
 from layerlag.diagnose.inputs.media import Kind, media_among, mixed_kinds
@@ -52,8 +54,7 @@ def folder_samples(
         shape = shape or (None if others else _usual_shape(config, main))
         call, samples = module_samples(module, inputs, shape, image, main)
         if unread and not by_hand:
-            note = "The folder has no tokenizer or preprocessor, so the input is not a real one."
-            samples = replace(samples, notes=[note, *samples.notes])
+            samples = _unprocessed(samples, config)
     else:
         samples = _fitted(preprocessor.samples(media, needed, taken), module, folder, main)
         call = None
@@ -62,9 +63,27 @@ def folder_samples(
         _check_room(config, samples, generate, has_decoder)
         keywords = call_with([], names)
         return Generation(keywords.args, keywords.kwargs, generate), samples
-    if has_decoder and not {"decoder_input_ids", "decoder_inputs_embeds"} & {*names}:
-        samples, call = _with_first_token(samples, module), None
-    return call or call_with([], list(samples.samples[0].feeds)), samples
+    call = call or call_with([], names)
+    is_fed = {"decoder_input_ids", "decoder_inputs_embeds"} & {*names}
+    if has_decoder and not is_fed and (_generates(module) or not _runs(module, call, samples)):
+        return call_with([], [*names, "decoder_input_ids"]), _with_first_token(samples, module)
+    return call, samples
+
+
+def _runs(module: Any, call: Arguments, samples: Samples) -> bool:
+    """Some encoder-decoders, such as BART's classifier, make the decoder's input by themselves."""
+    with suppress(Exception), borrowing(module, frozen=True):
+        call(module, call.tensors(samples.samples[0].feeds, False))
+        return True
+    return False
+
+
+def _unprocessed(samples: Samples, config: Any) -> Samples:
+    for item in samples.samples:
+        if "input_ids" in item.feeds and (size := getattr(config, "vocab_size", None)):
+            item.feeds["input_ids"] %= size
+    note = "The folder has no tokenizer or preprocessor, so none was applied."
+    return replace(samples, notes=[note, *samples.notes])
 
 
 def _generates(module: Any) -> bool:

@@ -1,0 +1,90 @@
+"""A folder's ONNX model, fed by the folder's tokenizer."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+import pytest
+from onnx import numpy_helper
+
+from layerlag.diagnose import LayerlagError, clean
+from layerlag.diagnose.commands.diagnose import diagnose_model
+from layerlag.diagnose.commands.opening import opening
+from layerlag.diagnose.execution.options import Options
+
+from support.extras import require
+from support.penalty import skip_without_traps
+
+require("hf")
+from support import model_folders as folders  # noqa: E402
+
+# Every step multiplies its whole cache, so the count grows by one token's worth.
+DECODER = """
+<ir_version: 8, opset_import: ["": 17]>
+decoder (int64[B, T] input_ids, int64[B, L] attention_mask, float[B, P, 32] past)
+    => (float[B, L, 15] logits, float[B, L, 32] present) {
+  embedded = Gather(table, input_ids)
+  present = Concat<axis = 1>(past, embedded)
+  hidden = MatMul(present, decayed)
+  mixed = Add(hidden, present)
+  logits = MatMul(mixed, head)
+}"""
+
+
+def with_export(folder):
+    model, random = (
+        onnx.parser.parse_model(DECODER.replace("past", "past_key_values")),
+        np.random.default_rng(0),
+    )
+    shapes = {"table": (15, 32), "decayed": (32, 32), "head": (32, 15)}
+    weights = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    weights["decayed"][::4] = 1e-39
+    model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in weights.items())
+    model.graph.input[2].name = model.graph.node[1].input[0] = "past_key_values.0.key"
+    model.graph.output[1].name = model.graph.node[1].output[0] = "present.0.key"
+    model.graph.node[2].input[0] = model.graph.node[3].input[1] = "present.0.key"
+    (folder / "onnx").mkdir()
+    onnx.save(model, folder / "onnx/model.onnx", save_as_external_data=True, location="model.onnx_data")
+    return folder
+
+
+def test_torch_is_the_default_and_the_export_is_taken_when_it_is_meant(make):
+    folder = with_export(make(folders.gpt2))
+
+    def chosen(path, **options):
+        with opening(path, None, None, Options(text=["the fox"], **options)) as opened:
+            assert opened.options.inputs.samples[0].feeds["input_ids"].tolist() == [[3, 6]]
+            return opened.source.open().checkpoint.format
+
+    assert chosen(folder) == "safetensors"
+    assert chosen(folder, deploy="onnxruntime") == chosen(folder / "onnx/model.onnx") == "onnx"
+    (folder / "model.safetensors").unlink()
+    assert chosen(folder) == "onnx"
+    for name in ("encoder", "decoder"):
+        (folder / f"onnx/{name}.onnx").hardlink_to(folder / "onnx/model.onnx")
+    (folder / "onnx/model.onnx").unlink()
+    with pytest.raises(LayerlagError, match=r"several ONNX models: onnx/decoder\.onnx, onnx/encoder\.onnx"):
+        chosen(folder)
+
+
+def test_generation_feeds_the_cache_back(make):
+    skip_without_traps()
+    options = Options(text=["the fox"], generate=3, deploy="onnxruntime", measure=False, exact=True)
+    report = diagnose_model(with_export(make(folders.gpt2)), None, options)
+    each = report.steps[0].subnormal_ops // 2
+    assert each and [step.subnormal_ops for step in report.steps] == [2 * each, 3 * each, 4 * each, 5 * each]
+    assert report.causes[0].tensor == "decayed"
+
+
+def test_the_cleaned_folder_keeps_the_name_of_its_external_data(make):
+    folder = with_export(make(folders.gpt2))
+    report = clean(folder, "new", text="the fox", deploy="onnxruntime")
+    before, after = folders.digests(folder), folders.digests(Path("new"))
+    assert [name for name in before | after if before[name] != after[name]] == ["onnx/model.onnx_data"]
+    assert "model.safetensors" in report.notes[0] and report.summary.subnormal_ops_after == 0
+    ids, past = np.array([[9, 4]]), np.zeros((1, 0, 32), np.float32)
+    feeds = {"input_ids": ids, "attention_mask": ids, "past_key_values.0.key": past}
+    sessions = (onnxruntime.InferenceSession(f"{path}/onnx/model.onnx") for path in (folder, "new"))
+    np.testing.assert_array_equal(*(session.run(["logits"], feeds)[0] for session in sessions))
