@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from layerlag.diagnose.advice.excerpts import whole_model
 from layerlag.diagnose.advice.outcome import Outcome, on_whole_model, saved_by
 from layerlag.diagnose.advice.stopwatch import Stopwatch, infer, running
-from layerlag.diagnose.base.wording import duration
+from layerlag.diagnose.base.wording import duration, times
 from layerlag.diagnose.engines.onnxruntime.sessions import session_options
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.report.explanation import BufferCost
@@ -67,7 +67,8 @@ def engine_pool(stopwatch: Stopwatch, buffers: BufferCost | None) -> Iterator[Ou
         f"Writing {decimal(buffers.bytes)} of layer outputs takes {duration(buffers.fresh_seconds)} "
         f"in new, zero-filled buffers and {duration(buffers.reused_seconds)} in reused ones (measured)."
     )
-    yield on_whole_model(trial, "What the engine's memory pool saves", observation)
+    effect = f"makes it {times(1 / trial.speedup)} faster" if (trial.speedup or 1) < 1 else "shows no gain"
+    yield on_whole_model(trial, f"The engine's memory pool {effect}", observation)
 
 
 def fresh_outputs(stopwatch: Stopwatch) -> Iterator[Outcome]:

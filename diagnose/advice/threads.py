@@ -49,7 +49,11 @@ def thread_sweep(stopwatch: Stopwatch, caller: Caller) -> tuple[list[ThreadTimin
         return sweep, [_too_many(stopwatch, source, asked, timed)]
     figures = ", ".join(f"{duration(timing.seconds)} on {timing.threads}" for timing in sweep)
     observation = f"By threads, the model takes {figures} (measured)."
-    return sweep, [Outcome(_CODE, "The time by number of threads", observation)] if sweep[1:] else []
+    if not sweep[1:]:
+        return sweep, []
+    best = min(sweep, key=lambda timing: timing.seconds)
+    headline = f"It is fastest on {counted(best.threads, 'thread')}, at {duration(best.seconds)}"
+    return sweep, [Outcome(_CODE, headline, observation)]
 
 
 def busy_machine(stopwatch: Stopwatch) -> Iterator[Outcome]:

@@ -15,7 +15,13 @@ from pathlib import Path
 
 from layerlag.diagnose import diagnose
 
-BURNER = "import numpy\nblock = numpy.ones(4 << 20)\nwhile True: block *= 1.0"
+# It takes the cache away too, and ends with its parent.
+BURNER = """
+import os, numpy
+parent, block = os.getppid(), numpy.ones(4 << 20)
+while os.getppid() == parent:
+    block *= 1.0
+"""
 
 
 def spread(values: list[float], unit: str = "") -> str:
