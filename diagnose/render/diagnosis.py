@@ -7,7 +7,7 @@ from functools import partial
 from layerlag.diagnose.base.wording import counted, duration, percent, sentences, times
 from layerlag.diagnose.render.gains import gain_in, ranked
 from layerlag.diagnose.report.base import Finding
-from layerlag.diagnose.report.diagnosis import DeploymentSummary, Diagnosis, Replay
+from layerlag.diagnose.report.diagnosis import UNSETTLED, DeploymentSummary, Diagnosis, Replay
 from layerlag.diagnose.report.explanation import Breakdown, PaddingWaste, TimeShare
 from layerlag.probes.machine import Machine
 
@@ -19,9 +19,11 @@ def has_subnormal_problem(report: Diagnosis) -> bool:
 
 
 def headline(report: Diagnosis) -> str:
-    """The verdict on subnormals, after any other problem and before what else the model could gain."""
+    """The verdict on subnormals, after any other problem, and before a doubt or the best gain."""
     failures = [_opening(f) for f in report.findings if f.severity == "problem" and f.kind != "subnormal"]
     parts = [*failures, report.summary.verdict]
+    if not report.reaches("problem"):
+        parts += [_opening(f) for f in report.findings if f.severity == "suspect" and f.code != UNSETTLED][:1]
     if not report.reaches("suspect"):
         gains = [gain for finding in agenda(report) if (gain := gain_in(report, finding))]
         if gains:

@@ -66,8 +66,7 @@ def headline_of(finding: Finding) -> str:
         return sentences(finding.message)[0]
     if not finding.layers or finding.layers[0] in finding.headline:
         return _stopped(finding.headline)
-    more = f" and {len(finding.layers) - 1:,} more" if finding.layers[1:] else ""
-    return f"{finding.headline.rstrip('.')} (layer {finding.layers[0]}{more})."
+    return f"{finding.headline.rstrip('.')} ({'as ' * bool(finding.layers[1:])}in layer {finding.layers[0]})."
 
 
 def _stopped(sentence: str) -> str:

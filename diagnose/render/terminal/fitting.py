@@ -68,5 +68,7 @@ def one_line(words: Sequence[str], width: int) -> str:
         if columns(line := " ".join(choice)) <= width:
             return line
     line = filled(brief, width - 1)[0]
-    clause = re.match(r"(.*)(?:[,;:]( |$)| \()", line)
+    if aside := re.search(r" \([^)]*$", line):
+        return line[: aside.start()] + _ELLIPSIS
+    clause = re.match(r"(.*)[,;:]( |$)", line)
     return (clause[1] if clause and columns(clause[1]) > width // 2 else line) + _ELLIPSIS

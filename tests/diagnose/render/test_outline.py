@@ -80,6 +80,13 @@ def test_a_doubt_comes_before_any_gain():
     assert "   Flush:\n     import x\n     x.flush()\n" in shown(report)
 
 
+def test_a_suspect_keeps_the_first_line_from_being_an_all_clear():
+    other = finding(
+        "elsewhere", "suspect", kind="subnormal", headline="Another engine stalls", fix="Clean it."
+    )
+    assert shown(healthy(other)).splitlines()[0].endswith("a subnormal. Another engine stalls.")
+
+
 def test_a_regression_opens_every_form():
     grown = finding(
         "regression", "problem", kind="runtime", headline="Counted work has grown", fix="Undo it."
