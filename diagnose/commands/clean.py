@@ -24,6 +24,7 @@ from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
 from layerlag.diagnose.execution.options import Options, check_magnitude
 from layerlag.diagnose.execution.proof.outputs import ESTIMATE_SLACK, Proof
 from layerlag.diagnose.formats import open_checkpoint, write_cleaned
+from layerlag.diagnose.formats.registry import no_graph_step
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Inputs
 from layerlag.diagnose.model.network import Model
@@ -36,6 +37,7 @@ from layerlag.diagnose.subnormals.cure.changes import (
     can_clean,
     changes_made,
     packed_among,
+    scales_among,
 )
 from layerlag.kernels import floatbits
 from layerlag.kernels.errors import LayerlagError
@@ -246,6 +248,7 @@ def _clean_weights(
     }
     changes = changes_made(model.checkpoint, wanted)
     packed = packed_among(model.checkpoint, {change.tensor: change.threshold for change in changes})
+    packed += scales_among(model.checkpoint)
     changes = [change for change in changes if all(change.tensor != item.tensor for item in packed)]
     thresholds = {change.tensor: change.threshold for change in changes}
     files = write_cleaned(model, thresholds, staged)
@@ -264,11 +267,11 @@ def _clean_weights(
         bit_identical=None,
         inputs_checked=0,
     )
+    step = no_graph_step(model.checkpoint.format, name) or "--graph or --module finds those."
     notes = [
         *model.notes,
         *([unrun.reason] if unrun else []),
-        "Products of tiny normal values may still be subnormal. "
-        + ("A run finds those." if unrun else "--graph or --module finds those."),
+        f"Products of tiny normal values may still be subnormal. {'A run finds those.' if unrun else step}",
     ]
     proven = [
         f"Read back: the values below {max(thresholds.values(), default=0):.3g} in those tensors are zero.",

@@ -1,7 +1,7 @@
 """What cleaning changes in a checkpoint."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +69,19 @@ def packed_among(checkpoint: Checkpoint, thresholds: Mapping[str, float]) -> lis
         Withheld(tensor=name, threshold=threshold, reason="its bits are packed integers, not floats")
         for name, threshold in thresholds.items()
         if is_packed(checkpoint.tensors[name], checkpoint.tensors)
+    ]
+
+
+def scales_among(checkpoint: Checkpoint) -> list[Withheld]:
+    """The scales that hold subnormals, which `scan` reports and cleaning leaves."""
+    normal = {
+        name: floatbits.smallest_normal(tensor.dtype)
+        for name, tensor in checkpoint.tensors.items()
+        if tensor.role == "scale" and can_clean(replace(tensor, role=None))
+    }
+    return [
+        Withheld(tensor=change.tensor, threshold=change.threshold, reason="they scale quantised values")
+        for change in changes_made(checkpoint, normal)
     ]
 
 

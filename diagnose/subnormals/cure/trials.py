@@ -3,8 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.walk import SMALL
+from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.subnormals.cure.thresholds import useful_levels
 from layerlag.diagnose.subnormals.recorded import record_again
 from layerlag.diagnose.subnormals.recorded_causes import reached
@@ -15,7 +17,7 @@ from layerlag.diagnose.subnormals.worst_case import WorstCase
 _RUNGS = (1e-18, 1e-14, 1e-12, 1e-10, SMALL)
 # The higher ones reach healthy weights, which must earn their cleaning with this share of the stalls.
 _LEAST_GAIN = 0.01
-_MOST_TRIALS = 30
+_MOST_TRIALS, _MOST_TRAPS = 30, 500_000
 
 
 def thresholds_by_trial(case: WorstCase, cleanable: Collection[str]) -> dict[str, float]:
@@ -55,11 +57,15 @@ class _Trials:
             announce("Searching for thresholds", len(self._counts), _MOST_TRIALS)
             try:
                 with self._case.deployed(thresholds=thresholds) as engine:
-                    runs = [record_again(self._case.survey, engine, feeds) for feeds in self._feeds]
-                self._counts[key] = sum(item.stalls.ops for run in runs for item in run)
+                    self._counts[key] = sum(self._count(engine, feeds) for feeds in self._feeds)
             except CannotRun:  # it may refuse a zero there
                 self._counts[key] = float("inf")
         return self._counts[key]
+
+    def _count(self, engine: Deployment, feeds: Feeds) -> int:
+        if self._case.subject.outlined:  # there, the count by layer costs far more than the whole one
+            return engine.count(feeds, _MOST_TRAPS, _MOST_TRAPS).total
+        return sum(item.stalls.ops for item in record_again(self._case.survey, engine, feeds))
 
     def without_the_idle(
         self, chosen: Mapping[str, float], raised: Mapping[str, float], doubtful: Sequence[str]
