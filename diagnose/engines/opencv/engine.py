@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from layerlag.diagnose.base.libraries import imported
 from layerlag.diagnose.engines.exporting import Export
-from layerlag.diagnose.engines.libraries import imported
 from layerlag.diagnose.engines.protocol import CannotRun, Engine, Instance, Job, Profile
 from layerlag.diagnose.model.graph import Graph, Lineage, attribute, to_onnx, values_read
 from layerlag.diagnose.model.values import Feeds, Shape

@@ -1,3 +1,0 @@
-from layerlag.diagnose.base.libraries import imported
-
-__all__ = ["imported"]
