@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from layerlag.diagnose.base.importing import uncollected
 from layerlag.diagnose.base.wording import printable
 from layerlag.diagnose.cli.flags import SectionedCommand, with_groups
 from layerlag.kernels.errors import LayerlagError
@@ -44,9 +45,11 @@ def main() -> None:
         signal.signal(ending, _interrupt)
     verb = next((word for word in sys.argv[1:] if word != "--"), "")
     try:
-        if verb in _NEED_THE_WORKER and not {"-h", "--help"}.intersection(sys.argv):
-            _start_worker()
-        _build_app(verb)(prog_name="layerlag")
+        with uncollected():
+            if verb in _NEED_THE_WORKER and not {"-h", "--help"}.intersection(sys.argv):
+                _start_worker()
+            program = typer.main.get_command(_build_app(verb))
+        program(prog_name="layerlag")
     except _Interrupted as interruption:
         print("Interrupted before the work was finished.", file=sys.stderr)
         sys.exit(128 + interruption.args[0])
