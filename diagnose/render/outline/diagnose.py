@@ -16,7 +16,8 @@ def outline(report: Diagnosis, everything: bool) -> Iterator[Block]:
     agenda, stalled = agenda_of(report, everything), diagnosis.has_subnormal_problem(report)
     yield from opening(report, diagnosis.headline(report), everything)
     yield from agenda.actions()
-    yield Facts([*facts(report), *(time.facts(report) if everything or not stalled else ())])
+    speed = time.facts(report) if everything or not stalled else ()
+    yield Facts([*facts(report), *speed, *time.rescaling(report)])
     yield from engines(report)
     if stalled or everything:
         yield stalls.layers(report, everything)

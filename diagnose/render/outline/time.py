@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from layerlag.diagnose.base.wording import duration, percent, times
-from layerlag.diagnose.render.diagnosis import headline, padding, with_overhead
+from layerlag.diagnose.render.diagnosis import headline, padding, time_basis, with_overhead
 from layerlag.diagnose.render.outline.blocks import Table
 from layerlag.diagnose.report.diagnosis import Diagnosis
 from layerlag.diagnose.report.explanation import Breakdown, Explanation, TimeShare
@@ -19,9 +19,6 @@ def facts(report: Diagnosis) -> Iterator[tuple[str, str]]:
             yield "speed", breakdown.conclusion
         if breakdown.padding:
             yield "padding", padding(breakdown.padding)
-        if breakdown.basis == "rescaled":
-            profiled = duration(breakdown.profiled_seconds)
-            yield "rescaled", f"layer times summed to {profiled}, and were fitted to the model's"
     elif report.explanation and (account := report.explanation.account).layer_seconds:
         shares = ", ".join(
             f"{percent(seconds / account.layer_seconds)} by {bound}"
@@ -29,6 +26,12 @@ def facts(report: Diagnosis) -> Iterator[tuple[str, str]]:
             if seconds
         )
         yield "bound", f"{shares}, in {report.explanation.engine}"
+
+
+def rescaling(report: Diagnosis) -> Iterator[tuple[str, str]]:
+    if report.breakdown and report.breakdown.basis == "rescaled":
+        profiled = duration(report.breakdown.profiled_seconds)
+        yield "rescaled", f"layer times summed to {profiled}, and were fitted to the model's"
 
 
 def tables(report: Diagnosis, everything: bool) -> Iterator[Table]:
@@ -40,7 +43,7 @@ def tables(report: Diagnosis, everything: bool) -> Iterator[Table]:
         rows = [(layer.name, layer.op, duration(layer.seconds or 0)) for layer in slowest[:_MOST_LAYERS]]
         yield Table(("slowest layer", "op", ">measured"), rows, _MOST_LAYERS, spare=("op",))
     if everything and report.explanation:
-        yield _roofline(report.explanation)
+        yield _roofline(report.explanation, time_basis(report))
         yield _experiments(report.explanation)
 
 
@@ -66,7 +69,7 @@ def _laggards(breakdown: Breakdown) -> Table:
     return Table(headings, rows, _MOST_LAYERS, spare=("op", "bound"))
 
 
-def _roofline(explanation: Explanation) -> Table:
+def _roofline(explanation: Explanation, basis: str) -> Table:
     rows = [
         (
             point.layer,
@@ -77,7 +80,7 @@ def _roofline(explanation: Explanation) -> Table:
         )
         for point in sorted(explanation.roofline, key=lambda point: -point.seconds)
     ]
-    return Table(("layer", ">measured", ">MFLOP", ">MB", ">GFLOP/s", "bound", ">efficiency"), rows)
+    return Table(("layer", f">{basis}", ">MFLOP", ">MB", ">GFLOP/s", "bound", ">efficiency"), rows)
 
 
 def _experiments(explanation: Explanation) -> Table:
