@@ -32,10 +32,12 @@ class Agreement:
     holds: bool
 
 
-def change_between(expected: Sequence[Any], found: Sequence[Any] | None, lossy: bool) -> float:
+def change_between(
+    expected: Sequence[Any], found: Sequence[Any] | None, lossy: bool, usual: Sequence[Any] = ()
+) -> float:
     if found is None:
         return math.inf
-    return (output_change if lossy else rounding_change)(expected, found)
+    return output_change(expected, found) if lossy else rounding_change(expected, found, usual)
 
 
 def described(change: float) -> str:
@@ -80,7 +82,8 @@ class Exam:
 
     def _changes(self, model: Running, lossy: bool) -> Iterator[tuple[float, str]]:
         for index, sample in enumerate(tracked(self._samples, "Comparing outputs")):
-            change = change_between(self._shelf.get(str(index)), found := model.accepted(sample.feeds), lossy)
+            found, usual = model.accepted(sample.feeds), self._shelf.get("0") if index in self._noise else ()
+            change = change_between(self._shelf.get(str(index)), found, lossy, usual)
             # Far from its usual scale, a model may amplify any rounding, and then the input shows nothing.
             drowned = index in self._noise and (lossy or change <= _NOISE_SLACK * self._noise[index])
             if found is None or change <= self._tolerance.limit(lossy) or not drowned:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import combinations
 
-from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.base.progress import announce, listening
 from layerlag.diagnose.base.scratch import NoRoom
 from layerlag.diagnose.base.wording import times
 from layerlag.diagnose.engines.protocol import CannotRun
@@ -119,7 +119,8 @@ class Search:
 
     def _structure(self, version: Version) -> Structure:
         if version not in self._structures:
-            self._structures[version] = structure_of(version.graph, self._setting.feeds, host_lanes())
+            with listening(lambda *_: None):  # the rewrite's name says more than its layers' progress
+                self._structures[version] = structure_of(version.graph, self._setting.feeds, host_lanes())
         return self._structures[version]
 
     @contextmanager

@@ -2,8 +2,9 @@
 
     LAYERLAG_MODELS=FOLDER python tests/benchmarks/optimize.py [NAME]...
 
-A NAME is part of a model's name. With none, every model runs. Speed-ups are over the original, in one
-run of paired rounds. For MXNet and Caffe that is the plain conversion, which the peers get too.
+A NAME is part of a model's name. `all` runs every model, and the default is the four that have a target.
+Speed-ups are over the original, in one run of paired rounds.
+For MXNet and Caffe that is the plain conversion, which the peers get too.
 The error is the largest difference over each output's largest value, on fresh inputs at up to four sizes.
 """
 
@@ -186,10 +187,10 @@ def main(wanted):
     paths = {path.parent.name: path for path in sorted(MODELS.glob("*/*")) if path.suffix in suffixes}
     row("model", "ms", "onnxslim", "onnxsim", "layerlag", "reported", "seconds", "checker", "error")
     for name in (*paths, GENERATED):
-        if not wanted or any(part in name for part in wanted):
+        if "all" in wanted or any(part in name for part in wanted):
             with tempfile.TemporaryDirectory() as folder:
                 measure(name, paths.get(name) or mobilefacenet(Path(folder, "net.onnx")), Path(folder))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(sys.argv[1:] or ["ppocr", "onnx-ultraface", GENERATED])

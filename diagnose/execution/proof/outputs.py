@@ -90,16 +90,17 @@ def element_change(reference: Sequence[Any], changed: Sequence[Any], usual: Sequ
     return max(changes, default=0.0)
 
 
-def rounding_change(reference: Sequence[Any], changed: Sequence[Any]) -> float:
+def rounding_change(reference: Sequence[Any], changed: Sequence[Any], usual: Sequence[Any] = ()) -> float:
     """For arithmetic done in another order, whose error follows the size of a sum's terms and not its result.
 
     Each element is held against the largest of itself, 1 and the usual element that moved. So a mask or
-    a column of pixel positions hides nothing. An output that stays below 1 is held against its largest.
+    a column of pixel positions hides nothing. An output that stays below 1 is held against its largest,
+    here or in `usual`: on an input of zeros it may be nothing but rounding.
     """
     if len(reference) != len(changed):
         return math.inf
-    pairs = zip(reference, changed, strict=True)
-    return max((_change(a, b, partial(_rounding_scale, b)) for a, b in pairs), default=0.0)
+    triples = itertools.zip_longest(reference, changed, usual)
+    return max((_change(a, b, partial(_rounding_scale, b, c)) for a, b, c in triples), default=0.0)
 
 
 def typical(output: Any) -> float:
@@ -134,11 +135,12 @@ def _least_scale(usual: float, output: np.ndarray) -> float:
     return max(usual, typical(output), negligible(output))
 
 
-def _rounding_scale(changed: Any, output: np.ndarray) -> float:
+def _rounding_scale(changed: Any, usual: Any, output: np.ndarray) -> float:
     if not isinstance(changed, np.ndarray):  # `output` is then one part of a sequence or a map
         return _largest(output)
     moved = np.abs(output[(output != changed) & np.isfinite(output)])
-    return min(_largest(output), max(1.0, _SPREAD * float(np.median(moved)) if moved.size else 0.0))
+    spread = _SPREAD * float(np.median(moved)) if moved.size else 0.0
+    return min(max(_largest(output), min(_largest(usual), 1.0)), max(1.0, spread))
 
 
 def _below_median(counts: Mapping[int, int], zeros: int) -> float:

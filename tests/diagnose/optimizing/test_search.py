@@ -147,6 +147,11 @@ def test_what_may_move_an_output_by_a_thousandth(optimized, lossy, keywords, wri
     assert not written or report.summary.max_output_change == pytest.approx(1e-3, rel=0.01)
 
 
+def test_rounding_where_an_input_of_zeros_gave_zeros_is_no_harm(optimized):
+    report = optimized({"relu": swap("Relu", "Max", np.float32(1e-7))}, priced(Relu=50))
+    assert kept(report) == ["relu"] and report.summary.max_output_change < 1e-6
+
+
 def test_an_error_that_grows_through_the_state_is_seen(optimized, tmp_path):
     drifting = {"drift": swap("Neg", "Mul", np.float32(-1.00003))}
     net = Net(normal(1, 8) + 3).add("neg", "Neg")

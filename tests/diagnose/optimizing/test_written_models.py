@@ -8,6 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 from layerlag.diagnose import LayerlagError, optimize
 from layerlag.diagnose.optimizing import pipeline
 
+from support.extras import require
 from support.networks import Net, hardware_count, normal, slope_net
 from support.penalty import skip_without_traps
 from support.priced import lengths, operators, price, run, saved, swap
@@ -167,6 +168,14 @@ def test_subnormals_that_a_rewrite_makes_are_cleaned(tmp_path, monkeypatch):
     report = optimize(saved(net, tmp_path), tmp_path / "out.onnx", net.feeds)
     assert "PRelu" in operators(report.output)
     assert hardware_count(onnx.load(report.output), net.feeds) == 0 == report.after.subnormal_ops
+
+
+def test_another_engine_proves_it(tmp_path):
+    require("opencv")
+    path = saved(scaled_convolutions(), tmp_path, ["n", 16, "h", "w"])
+    report = optimize(path, tmp_path / "out.onnx", shape="1,16,12,12", deploy="opencv")
+    assert (report.summary.engine, report.summary.baseline) == ("opencv", "the original in opencv")
+    assert_same(path, report.output, {"x": normal(2, 16, 9, 14)})
 
 
 def test_a_random_model_is_refused(tmp_path):
