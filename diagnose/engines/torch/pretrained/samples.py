@@ -53,8 +53,11 @@ def folder_samples(
     if by_hand or unread:
         shape = shape or (None if others else _usual_shape(config, main))
         call, samples = module_samples(module, inputs, shape, image, main)
+        if samples.synthetic and (size := getattr(config, "vocab_size", None)) and main == "input_ids":
+            samples.samples[0].feeds[main] %= size
         if unread and not by_hand:
-            samples = _unprocessed(samples, config)
+            note = "The folder has no tokenizer or preprocessor, so none was applied."
+            samples = replace(samples, notes=[note, *samples.notes])
     else:
         samples = _fitted(preprocessor.samples(media, needed, taken), module, folder, main)
         call = None
@@ -76,14 +79,6 @@ def _runs(module: Any, call: Arguments, samples: Samples) -> bool:
         call(module, call.tensors(samples.samples[0].feeds, False))
         return True
     return False
-
-
-def _unprocessed(samples: Samples, config: Any) -> Samples:
-    for item in samples.samples:
-        if "input_ids" in item.feeds and (size := getattr(config, "vocab_size", None)):
-            item.feeds["input_ids"] %= size
-    note = "The folder has no tokenizer or preprocessor, so none was applied."
-    return replace(samples, notes=[note, *samples.notes])
 
 
 def _generates(module: Any) -> bool:
