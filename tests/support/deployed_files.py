@@ -138,8 +138,23 @@ def ncnn_chain(folder, weights, side=8, name="net"):
 
 CHAINS = {"tflite": tflite_chain, "openvino": openvino_chain, "ncnn": ncnn_chain}
 EXTRAS = {"tflite": "litert", "openvino": "openvino", "ncnn": "ncnn"}
+# Those that don't flush.
+ENGINES = {**EXTRAS, "tflite": "litert-builtin"}
 # As in support.checkpoints.
 WRITERS = {name: lambda folder, chain=chain: chain(folder, [decayed()]) for name, chain in CHAINS.items()}
+
+
+def faulty(small=2e-38, decoy=1e-39):
+    """Two filters of conv1 are `small`. conv2 stores four times as many `decoy` values, which meet zeros."""
+    random = np.random.default_rng(0)
+    weights = [random.normal(0, 0.1, (16, width, 3, 3)).astype(np.float32) for width in (3, 16, 16)]
+    weights[1][:2], weights[1][8:], weights[2][:, 8:] = small, 0, decoy
+    return weights
+
+
+def image_for(name):
+    image = np.random.default_rng(1).normal(size=(1, 3, 8, 8)).astype(np.float32)
+    return np.ascontiguousarray(image.transpose(0, 2, 3, 1)) if name == "tflite" else image
 
 
 def loaded(path, xnnpack=True):

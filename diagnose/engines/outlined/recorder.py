@@ -24,7 +24,20 @@ _GENEROSITY = 10
 # The layers account for the whole where their sum is within this share of it.
 _CLOSE = 0.02
 # These can't stall, and these may make tiny values inside and show none, as an exponential does.
-_FREE = ("Reshape", "Shape", "Concat", "Gather", "Where", "Max", "Min", "Less", "Cast", "Abs", "Neg", "BitCast")
+_FREE = (
+    "Reshape",
+    "Shape",
+    "Concat",
+    "Gather",
+    "Where",
+    "Max",
+    "Min",
+    "Less",
+    "Cast",
+    "Abs",
+    "Neg",
+    "BitCast",
+)
 _OPAQUE = ("", "RNN", "Attention", "LpNormalization", "BatchNormalization", "Pow")
 
 
