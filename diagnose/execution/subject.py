@@ -12,6 +12,7 @@ from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.execution.plan import Plan, make_plan
 from layerlag.diagnose.execution.tiles.splitting import tiled
 from layerlag.diagnose.execution.workload import with_later_steps
+from layerlag.diagnose.formats.hub.layout import model_folder
 from layerlag.diagnose.formats.registry import no_graph_step
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Samples, load_samples
@@ -38,6 +39,8 @@ class Subject:
                 raise LayerlagError(f"{source.name} was not run. {step}")
             paired = self.model.checkpoint.format in ("caffe", "mxnet")
             step = "Name its graph with --graph FILE" if paired else "Name its PyTorch model with --module"
+            if folder := model_folder(self.model.checkpoint.path.parent):
+                step = f"Give its folder, {folder.path}, or name its model with --module"
             raise LayerlagError(
                 f"{source.name} holds weights and no graph, so there are no layers to run. "
                 f"{step}, or use `layerlag scan`."
