@@ -72,7 +72,7 @@ def random_net(seed):
         x, width = values[-1 if net.random.random() < 0.8 else net.random.integers(len(values))]
         name, width = BLOCKS[net.random.integers(len(BLOCKS))](net, x, int(width), values)
         values.append((name, int(width)))
-    last = net.conv(*values[-1], 8, 1)
+    last = net.add("Mul", net.conv(*values[-1], 8, 1), 0.5)
     return net, [last, *(name for name, _ in values[1:] if net.random.random() < 0.1)]
 
 
