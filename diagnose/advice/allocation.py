@@ -67,7 +67,8 @@ def engine_pool(stopwatch: Stopwatch, buffers: BufferCost | None) -> Iterator[Ou
         f"Writing {decimal(buffers.bytes)} of layer outputs takes {duration(buffers.fresh_seconds)} "
         f"in new, zero-filled buffers and {duration(buffers.reused_seconds)} in reused ones (measured)."
     )
-    effect = f"makes it {times(1 / trial.speedup)} faster" if (trial.speedup or 1) < 1 else "shows no gain"
+    gain = 1 / (trial.speedup or 1)
+    effect = f"makes it {times(gain)} faster" if gain > 1 else "shows no gain"
     yield on_whole_model(trial, f"The engine's memory pool {effect}", observation)
 
 

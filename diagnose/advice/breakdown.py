@@ -169,4 +169,4 @@ def _conclusion(efficiency: float, at_limit: bool) -> str:
             f"It is as fast as it will get in this precision, at {percent(efficiency)} of one core's "
             "peak: only less work or more threads would help."
         )
-    return f"It runs at {percent(efficiency)} of one core's peak, and no change is known to raise that."
+    return f"It runs at {percent(efficiency)} of one core's peak, and no known change raises that."

@@ -163,7 +163,7 @@ def test_more_threads_than_the_process_may_use_are_priced(tmp_path, monkeypatch)
     (finding,) = found(report, "threads")
     assert "lets this process use" in finding.message
     assert report.explanation.threads[-1].threads >= asked
-    assert "the whole model" in finding.message
+    assert [trial.scope for trial in trials(report, "threads")] == ["model"]
 
 
 def test_large_outputs_are_tried_in_arrays_that_are_kept(tmp_path):
