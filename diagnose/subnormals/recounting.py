@@ -48,11 +48,28 @@ def recounted_causes(case: WorstCase, simulated: Sequence[Cause]) -> list[Cause]
                 needed = trials.without_the_idle(group, -share)
                 names = [name for name, _ in needed]
                 causes += [cause_of(case, suspect, -share / len(needed), 0.0, names) for suspect in needed]
+    if case.subject.outlined and not waiting:
+        causes += _accomplices(case, trials, everyone, causes, curable)
     operators = [cause for cause in simulated if cause.kind == "operator"]
     total = sum(cause.share for cause in operators)
     if curable < 1 - _LEAST_SHARE:
         causes += [replace(cause, share=(1 - curable) * cause.share / total) for cause in operators]
     return sorted(causes, key=lambda cause: -cause.share)
+
+
+def _accomplices(
+    case: WorstCase, trials: "_Trials", everyone: _Group, causes: Sequence[Cause], curable: float
+) -> list[Cause]:
+    """Those that show only once the others are cleaned, as a decayed channel's bias does."""
+    names = [cause.tensor for cause in causes]
+    rest = tuple(suspect for suspect in everyone if suspect[0] not in names)
+    if not rest or not names or curable - sum(cause.share for cause in causes) <= _LEAST_SHARE:
+        return []
+    known = tuple(suspect for suspect in everyone if suspect[0] in names)
+    if (gap := curable - trials.removed(known)) <= _LEAST_SHARE:
+        return []
+    needed = trials.without_the_idle(rest, curable, known)
+    return [cause_of(case, item, gap / len(needed), 0.0, names) for item in needed] * trials.may_go_on()
 
 
 def rechecked(case: WorstCase, guesses: Sequence[Cause]) -> list[Cause]:
@@ -127,10 +144,10 @@ class _Trials:
             return 1 - self._count(group) / self._total
         return 0.0
 
-    def without_the_idle(self, group: _Group, share: float) -> _Group:
+    def without_the_idle(self, group: _Group, share: float, beside: _Group = ()) -> _Group:
         for suspect in reversed(group):
             others = tuple(other for other in group if other != suspect)
-            if others and self.may_go_on() and self.removed(others) > share - _LEAST_SHARE:
+            if others and self.may_go_on() and self.removed((*beside, *others)) > share - _LEAST_SHARE:
                 group = others
         return group
 

@@ -18,10 +18,14 @@ def check_fit(layer: WorkingLayer, values: Mapping[str, np.ndarray]) -> None:
         fits = weight[1] == value.size or (value.ndim == 3 and weight[1] == value.shape[-1])
     elif operation.op in ("Convolution", "Convolution1D", "Convolution3D") and len(weight) > 2:
         fits = weight[1] == value.shape[1]
+    elif operation.op in ("RNN", "GRU", "LSTM", "MultiHeadAttention"):
+        fits = weight[1] == value.shape[-1]
+    elif operation.op == "Gemm" and len(weight) == 2 and layer.stored[operation.reads[1]].dtype.kind == "f":
+        fits = bool(set(weight) & set(value.shape[1:]))  # either may be transposed
     else:
         return
     if not fits:
         raise CannotRun(
-            f"{operation.name} takes {weight[1]:,} features, and gets the shape {list(value.shape[1:])}. "
+            f"{operation.name} has weights of shape {list(weight)}, and gets {list(value.shape[1:])}. "
             "Give the --shape that the model was made for"
         )

@@ -11,7 +11,7 @@ from layerlag.diagnose.engines.recording import Load
 from layerlag.diagnose.model.values import Shape
 
 _VIEWS = ("Reshape", "Shape")
-_LAYER_CYCLES = 1_000
+_LAYER_CYCLES = 2_500
 
 
 class Pace(NamedTuple):

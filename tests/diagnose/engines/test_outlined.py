@@ -151,7 +151,7 @@ def test_a_param_without_a_shape_asks_for_one_and_a_wrong_one_is_refused(name, t
     lines = ["Input in 0 1 x", "Pooling pool 1 1 x y 1=2 2=2", "InnerProduct dense 1 1 y z 0=2 2=96"]
     path = save_ncnn(tmp_path / "dense.param", lines, [tagged(np.ones(96, np.float32))])
     assert assert_fast(path, shape=(3, 8, 8)).layers[-1].flops == 2 * 96
-    with pytest.raises(LayerlagError, match="dense takes 48 features"):
+    with pytest.raises(LayerlagError, match=r"dense has weights of shape \[2, 48\], and gets \[3, 2, 2\]"):
         assert_fast(path, shape=(3, 4, 4))
 
 
@@ -208,3 +208,16 @@ def test_what_needs_a_graph_gives_a_next_step(name, tmp_path):
         diagnose(path, deploy="onnxruntime")
     with pytest.raises(LayerlagError, match="converted from"):
         optimize(path, tmp_path / "fast.onnx")
+
+
+@only("ncnn")
+def test_a_bias_that_stalls_only_once_its_weights_are_cleaned_is_a_cause_too(name, tmp_path):
+    lines = [
+        "Input in 0 1 x",
+        "Convolution conv 1 1 x y 0=16 1=1 5=1 6=48",
+        "BinaryOp scale 1 1 y z 0=2 1=1 2=3.0",
+    ]
+    tiny = np.full(48, 1e-39, np.float32)
+    report = counted(name, save_ncnn(tmp_path / "net.param", lines, [tagged(tiny), tiny[:16].tobytes()]))
+    assert [cause.tensor for cause in report.causes] == ["conv.weight", "conv.bias"]
+    assert sum(cause.share for cause in report.causes) == pytest.approx(1)
