@@ -2,7 +2,7 @@
 
 python tests/fuzz_formats.py FORMAT [FILE] [-max_total_time=60]
 
-FORMAT is a key of WRITERS or LIBRARY_WRITERS, and FILE one of its other files, such as net.prototxt.
+FORMAT is a key of one of the WRITERS below, and FILE one of its other files, such as net.prototxt.
 It may also be a member of its zip, such as net/data.pkl, which the zip's checksums would otherwise shield.
 """
 
@@ -15,13 +15,14 @@ import atheris
 
 with atheris.instrument_imports(include=["layerlag"], enable_loader_override=False):
     from support.checkpoints import WRITERS
+    from support.deployed_files import WRITERS as DEPLOYED_WRITERS
     from support.fuzzing import exercise
     from support.library_files import LIBRARY_WRITERS
 
     flags = [argument for argument in sys.argv[1:] if argument.startswith("-")]
     name, *other = (argument for argument in sys.argv[1:] if argument not in flags)
     scratch = tempfile.TemporaryDirectory(prefix="layerlag-fuzz-")
-    model = (WRITERS | LIBRARY_WRITERS)[name](Path(scratch.name))
+    model = (WRITERS | LIBRARY_WRITERS | DEPLOYED_WRITERS)[name](Path(scratch.name))
     exercise(model)  # the formats' modules load on first use, and must do so while instrumented
 
 members = {}

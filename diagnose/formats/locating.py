@@ -50,6 +50,10 @@ def with_prefix(prefix: Path) -> list[Path]:
 
 def named_graph(path: Path) -> Identified:
     found = identify(path)
+    if found.format.index_suffix:
+        raise LayerlagError(
+            f"`scan` finds the weights of {path} by name. Call them {path.stem}.bin, beside it."
+        )
     if not found.is_graph:
         raise LayerlagError(f"{path} holds weights. --graph takes an MXNet symbol file or a Caffe prototxt.")
     return found
