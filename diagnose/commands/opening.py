@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from layerlag.diagnose.base.libraries import imported
-from layerlag.diagnose.commands.folders.exported import exported_in
+from layerlag.diagnose.commands.folders.exported import deployed_in, exported_in
 from layerlag.diagnose.commands.opened import Opened, running_on, trains
 from layerlag.diagnose.execution.options import Options
-from layerlag.diagnose.formats.folder import files_in
+from layerlag.diagnose.formats.folder import files_in, is_folder
 from layerlag.diagnose.formats.hub.fetching import fetched, is_hub_name
 from layerlag.diagnose.formats.hub.layout import ModelFolder, folder_around, model_folder
 from layerlag.diagnose.formats.locating import locate
@@ -88,10 +88,11 @@ def _stored(
     if folder and not any(is_named_like_a_model(file, loosely=True) for file in files_in(path)):
         raise LayerlagError(f"{name} has a config and no weights. Download its model.safetensors into it.")
     source = file_source(path, graph)
-    if options.text or options.generate:
+    deployed = deployed_in(path, name, folder, options) if is_folder(path) and not graph else None
+    if (options.text or options.generate) and not (deployed and folder):
         source.open()  # a missing or damaged file is the likelier fault
         _check_needs_no_folder(name, options)
-    return Opened(source, options, options.files_read())
+    return deployed or Opened(source, options, options.files_read())
 
 
 def _check_needs_no_folder(name: str, options: Options) -> None:

@@ -10,9 +10,11 @@ from layerlag.diagnose.formats.hub.layout import model_folder
 from layerlag.diagnose.formats.source import file_source
 from layerlag.kernels.errors import LayerlagError
 
+_FILE_SUFFIXES = (".safetensors", ".bin", ".json", ".pt", ".pth", ".onnx", ".tflite", ".xml", ".param")
+
 
 def names_a_file(output: Path) -> bool:
-    return output.suffix in (".safetensors", ".bin", ".json", ".pt", ".pth", ".onnx") and not output.is_dir()
+    return output.suffix in _FILE_SUFFIXES and not output.is_dir()
 
 
 def checked_for(model: Any, output: Path, factory: str | None, options: Options, force: bool) -> Any:

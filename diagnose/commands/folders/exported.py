@@ -11,8 +11,10 @@ import numpy as np
 from layerlag.diagnose.commands.opened import Opened, running_on
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
 from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.formats.folder import files_in
 from layerlag.diagnose.formats.hub.copying import other_copies_note, write_folder
 from layerlag.diagnose.formats.hub.layout import ModelFolder, files_under
+from layerlag.diagnose.formats.locating import locate
 from layerlag.diagnose.formats.source import FileSource
 from layerlag.diagnose.inputs import ImageOptions, Samples, load_samples
 from layerlag.diagnose.inputs.media import media_among, mixed_kinds
@@ -45,7 +47,7 @@ class _GraphInFolder(FileSource):
 def exported_in(folder: ModelFolder, file: Path, options: Options) -> Opened:
     source = _GraphInFolder(file, typed=folder.name)
     if not folder.name.endswith(file.name):
-        note = f"The folder's {file.relative_to(folder.path)} was run. For another ONNX file, give its path."
+        note = f"The folder's {file.relative_to(folder.path)} was run. For another file, give its path."
         source = replace(source, cure=folder.clean_command(options.input_flags()), notes=[note])
     model = source.open()
     if not model.network and (options.text or options.generate):
@@ -56,6 +58,19 @@ def exported_in(folder: ModelFolder, file: Path, options: Options) -> Opened:
     sent = running_on(samples, options) if samples else options
     files = [*files_under(folder.path), *options.files_read()]
     return Opened(source, sent, files, folder=folder, save_folder=partial(_save, folder, model))
+
+
+def deployed_in(path: Path, name: str, folder: ModelFolder | None, options: Options) -> Opened | None:
+    """For a folder whose model only its own engine runs. Without a config, it has no tokenizer."""
+    weights = locate(path).weights
+    if not weights or not (weights.format.index_suffix or weights.format.name == "tflite"):
+        return None
+    model = (source := FileSource(path)).open()
+    if folder:
+        return exported_in(folder, model.checkpoint.path, options)
+    folder = ModelFolder(path, name, "transformers", {})
+    files = [*files_in(path), *options.files_read()]
+    return Opened(source, options, files, folder=folder, save_folder=partial(_save, folder, model))
 
 
 def _samples(folder: ModelFolder, specs: Sequence[InputSpec], options: Options) -> Samples | None:

@@ -54,7 +54,7 @@ def other_copies_note(folder: ModelFolder, checkpoints: Sequence[Checkpoint]) ->
 
 
 def _write_patched(file: Path, copy: Path, checkpoint: Checkpoint, thresholds: Mapping[str, float]) -> None:
-    if checkpoint.format == "onnx":  # whose own writer renames external data
+    if checkpoint.format in ("onnx", "openvino", "ncnn"):  # whose own writers name the other files
         copy_patched(file, copy, checkpoint, thresholds)
         return
     weights = identify(file).format.weights
