@@ -146,13 +146,15 @@ def run(case):
     assert first["tensor"] == planted
     report, took = layerlag(*shlex.split(report["next_command"])[1:])
     summary, cleaned = report["summary"], Path(report["output"]).absolute()
-    change = np.abs(outputs(folder) - outputs(cleaned)).max()
+    before = outputs(folder)
+    change = np.abs(before - outputs(cleaned)).max() / np.abs(before).max()
     print(
         f"  cleaned: {summary['subnormal_ops_before']:,} → {summary['subnormal_ops_after']:,}, in "
-        f"{[item['tensor'] for item in report['changes']]}; reloaded, outputs move by {change:.2g}; {took}",
+        f"{[item['tensor'] for item in report['changes']]}; "
+        f"reloaded, outputs move by {change:.2g} of the largest; {took}",
         flush=True,
     )
-    assert change < 1e-6
+    assert change < 1e-5
     for path in (folder, cleaned):
         shutil.rmtree(path)
 

@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,18 @@ class ModuleInstance(Instance):
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
         return tensors_in(self._run(self._fresh(feeds)))
+
+    def outputs_in_float64(self, feeds: Feeds) -> list[np.ndarray]:
+        self.reset()
+        inputs = {
+            name: x.double() if x.is_floating_point() else x for name, x in self._tensors(feeds).items()
+        }
+        with ExitStack() as stack:
+            for tensor in self._stored.values():
+                if tensor.is_floating_point():
+                    stack.callback(setattr, tensor, "data", tensor.data)
+                    tensor.data = tensor.data.double()
+            return [as_array(output).copy() for output in tensors_in(self._run(inputs))]
 
     def observe(self, feeds: Feeds) -> None:
         self.reset()

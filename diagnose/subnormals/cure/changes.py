@@ -32,6 +32,7 @@ class Cleaned:
     engine: str  # that the counts and the proof are from
     bounded: bool = True  # whether a graph gave an estimate of the change on other inputs
     clean_seconds: float = 0.0  # the model's time on the target with no stall, projected
+    is_rounding: bool = False  # whether the outputs move beyond the tolerance, and don't in float64
     counted: bool = True  # False on a host that can't count, for a model that can't be simulated
 
 

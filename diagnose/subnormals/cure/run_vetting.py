@@ -9,6 +9,7 @@ import numpy as np
 
 from layerlag.diagnose.base.progress import tracked
 from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.engines.torch.source import outputs_in_float64
 from layerlag.diagnose.execution.plan import Plan
 from layerlag.diagnose.execution.proof.outputs import ESTIMATE_SLACK, Proof, compare_outputs
 from layerlag.diagnose.inputs import Sample
@@ -16,13 +17,16 @@ from layerlag.diagnose.subnormals.cure.changes import DEFAULT_TOLERANCE, can_cle
 from layerlag.diagnose.subnormals.cure.vetting import Vetting
 from layerlag.diagnose.subnormals.worst_case import WorstCase
 from layerlag.kernels.counting import holds_below
+from layerlag.kernels.errors import LayerlagError
+
+_MOST_ROUNDING = 1e-3
 
 
 class RunVetting(Vetting):
     def __init__(self, before: WorstCase, tolerance: float, samples: Sequence[Sample]) -> None:
         super().__init__(before, tolerance)
         self._samples = samples
-        self._proofs: dict[frozenset[tuple[str, float]], Proof] = {}
+        self._proofs: dict[tuple[frozenset[tuple[str, float]], bool], Proof] = {}
 
     @property
     def plan(self) -> Plan:
@@ -40,21 +44,36 @@ class RunVetting(Vetting):
             and (item.size > 1 or holds_below(item.load(), 0.0))
         }
 
-    def proof(self, thresholds: Mapping[str, float]) -> Proof:
-        if (key := frozenset(thresholds.items())) not in self._proofs:
-            pairs = self._outputs(thresholds)  # taken in turns, so that one pair is held at a time
+    def proof(self, thresholds: Mapping[str, float], wide: bool = False) -> Proof:
+        if (key := (frozenset(thresholds.items()), wide)) not in self._proofs:
+            pairs = self._outputs(thresholds, wide)  # taken in turns, so that one pair is held at a time
             before, after = ((next(pairs) for _ in self._samples) for _ in range(2))
             self._proofs[key] = compare_outputs(self._samples, before, after)
         return self._proofs[key]
 
-    def _outputs(self, thresholds: Mapping[str, float]) -> Iterator[list[Any] | None]:
-        for sample in tracked(self._samples, "Comparing outputs"):
-            yield (original := self._run(sample, {}))
-            yield self._run(sample, thresholds) if thresholds and original is not None else original
+    def is_rounding(self, thresholds: Mapping[str, float]) -> bool:
+        """Whether a small change beyond the tolerance is gone in float64.
 
-    def _run(self, sample: Sample, thresholds: Mapping[str, float]) -> list[Any] | None:
+        However small, a term breaks a tie in the rounding of a sum, and later layers spread that last bit.
+        Weights that were trained in bfloat16 make many ties.
+        """
+        is_small = (
+            DEFAULT_TOLERANCE <= self._tolerance < self.proof(thresholds).max_output_change <= _MOST_ROUNDING
+        )
+        if is_small and self._before.subject.source.is_live:
+            with suppress(LayerlagError):  # it doesn't run in float64
+                return self.proof(thresholds, wide=True).max_output_change <= DEFAULT_TOLERANCE
+        return False
+
+    def _outputs(self, thresholds: Mapping[str, float], wide: bool) -> Iterator[list[Any] | None]:
+        for sample in tracked(self._samples, "Comparing outputs"):
+            yield (original := self._run(sample, {}, wide))
+            yield self._run(sample, thresholds, wide) if thresholds and original is not None else original
+
+    def _run(self, sample: Sample, thresholds: Mapping[str, float], wide: bool) -> list[Any] | None:
         with suppress(CannotRun), self._before.deployed(thresholds=thresholds) as engine:
-            return engine.outputs(sample.feeds) or None  # a result with no tensor proves nothing
+            outputs = engine.call(outputs_in_float64, sample.feeds) if wide else engine.outputs(sample.feeds)
+            return outputs or None  # a result with no tensor proves nothing
         return None
 
     def _unproven(self, thresholds: Mapping[str, float]) -> dict[str, str]:
@@ -68,7 +87,7 @@ class RunVetting(Vetting):
     def _harmful(self, harmless: Mapping[str, float], more: Mapping[str, float]) -> dict[str, str]:
         """Those of `more` that can't join `harmless`, by halving."""
         proof = self.proof({**harmless, **more})
-        if proof.max_output_change <= self._tolerance:
+        if proof.max_output_change <= self._tolerance or self.is_rounding({**harmless, **more}):
             return {}
         if len(more) == 1:
             change = f"{proof.max_output_change:.2g} of its size ({proof.worst_input})"

@@ -121,6 +121,7 @@ def clean_into(
         withheld=withheld,
         engine=subject.engine,
         bounded=not by_runs,
+        is_rounding=isinstance(vetting, RunVetting) and vetting.is_rounding(thresholds),
         clean_seconds=seconds,
     )
 

@@ -84,6 +84,24 @@ def test_tiny_weights_that_a_later_layer_scales_up_are_kept(make):
     assert sorted(path.name for path in Path().iterdir()) == ["model"]
 
 
+def test_a_change_that_is_only_rounding_is_accepted_and_said(make):
+    folder = make(folders.bert)
+
+    def with_ties(tensors, name):
+        for key, tensor in tensors.items():
+            if tensor.dim() > 1:
+                tensors[key] = (tensor * 10).bfloat16().float()
+        tensors[name][::4] = 1e-37
+        tensors[name.replace("weight", "bias")][::4] = 0
+
+    folders.edit_weights(folder, "encoder.layer.0.intermediate.dense.weight", with_ties)
+    text = [" ".join(folders.WORDS[start:] * 2) for start in range(8)]
+    report = clean(folder, "new", text=text)
+    change = report.summary.max_output_change  # how far the broken ties spread depends on the host's kernels
+    assert 0 < change < 1e-3 and ("only by rounding" in report.notes[0]) == (change > 1e-6)
+    assert report.summary.subnormal_ops_after < report.summary.subnormal_ops_before / 10
+
+
 def test_force_replaces_only_another_model_folder(make):
     folder, other = folders.plant(make(folders.bert), DENSE), make(folders.gpt2, "other")
     Path("papers").mkdir()
