@@ -1,7 +1,6 @@
 """A whole model's time on this host, in any engine: as it is, flushed, and layer by layer."""
 
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -39,7 +38,7 @@ class _Observed:
 
 def time_model(instance: Instance, feeds: Feeds, affected: bool) -> ModelTime:
     as_is, flushed = (CpuRunner.of(instance, feeds, flush) for flush in (False, True))
-    (observed,) = _observe([(instance, feeds)])
+    observed = _observe(instance, feeds)
     read_a_subnormal = Flags.OPERAND in as_is.flags()
     if not (affected or read_a_subnormal):
         return _alone(as_is, observed)
@@ -56,23 +55,20 @@ def time_model(instance: Instance, feeds: Feeds, affected: bool) -> ModelTime:
 
 
 def time_flushed(instance: Instance, feeds: Feeds) -> ModelTime:
-    (observed,) = _observe([(instance, feeds)], flush=True)
+    observed = _observe(instance, feeds, flush=True)
     return _alone(CpuRunner.of(instance, feeds, True), observed)
 
 
 def time_side_by_side(
     first: tuple[Instance, Feeds], second: tuple[Instance, Feeds], flush: bool = False
 ) -> tuple[ModelTime, ModelTime, Ratio]:
-    """Both in the same rounds, and the time of the first over that of the second."""
-    observed = _observe([first, second], flush)
+    """Both in the same rounds, and the time of the first over that of the second, which alone is profiled."""
+    observed = _observe(*second, flush)
     timings = time_paired(
         {"0": CpuRunner.of(*first, flush).run, "1": CpuRunner.of(*second, flush).run}, budget=3 * _SECONDS
     )
-    a, b = (
-        ModelTime(seconds := timings.seconds(str(index)), each.against(seconds))
-        for index, each in enumerate(observed)
-    )
-    return a, b, timings.ratio("0", "1")
+    a, b = timings.seconds("0"), timings.seconds("1")
+    return ModelTime(a, None), ModelTime(b, observed.against(b)), timings.ratio("0", "1")
 
 
 def _alone(runner: CpuRunner, observed: _Observed) -> ModelTime:
@@ -83,16 +79,14 @@ def _alone(runner: CpuRunner, observed: _Observed) -> ModelTime:
     return ModelTime(seconds, observed.against(seconds))
 
 
-def _observe(models: Sequence[tuple[Instance, Feeds]], flush: bool = False) -> list[_Observed]:
-    """Several models take turns, so that a change in the machine's load reaches them all."""
-    cold = max(CpuRunner.of(*model, flush).run() for model in models)
+def _observe(instance: Instance, feeds: Feeds, flush: bool = False) -> _Observed:
+    cold = CpuRunner.of(instance, feeds, flush).run()
     runs = min(max(round(_SECONDS / max(cold, 1e-9)), _FEWEST_RUNS - (cold > _LONG)), _MOST_RUNS)
-    arms = [cpu_stopwatch(partial(instance.observe, feeds)) for instance, feeds in models]
-    rounds: list[list[float]] = []
+    observe = cpu_stopwatch(partial(instance.observe, feeds))
+    times: list[float] = []
     with flush_mode(Flush.ON if flush else Flush.OFF):
-        while len(rounds) < runs:
-            wall = stopwatch(lambda: rounds.append([arm() for arm in arms]))()
-            if wall > _DISTURBED * sum(rounds[-1]) and cold < _SECONDS:
+        while len(times) < runs:
+            wall = stopwatch(lambda: times.append(observe()))()
+            if wall > _DISTURBED * times[-1] and cold < _SECONDS:
                 runs = max(runs, _RUNS_IF_DISTURBED)
-    times = map(statistics.median, zip(*rounds, strict=True))
-    return [_Observed(instance.profile(), time) for (instance, _), time in zip(models, times, strict=True)]
+    return _Observed(instance.profile(), statistics.median(times))

@@ -94,7 +94,8 @@ def compare_sources(
         if ruled
         else slow.survey.layer_ops,
         (fast_ruling.case if ruled else fast).survey.layer_ops,
-        *(time.profile if time else None for time in (slow_time, fast_time)),
+        {layer.name: layer.seconds for layer in diagnosis.layers},
+        fast_time.profile if fast_time else None,
     )
     parting = (a.step.layer for a, b in matches if _part(a, b))
     return Comparison(
@@ -166,7 +167,7 @@ def _side_by_side(
     same_work = len(a.plan.graph.skipped) == len(b.plan.graph.skipped)
     if same_work and slow.subject.engine == fast.subject.engine:  # two engines don't share a process
         announce("Timing the two side by side")
-        with suppress(CannotRun), slow.deployed(timed=True) as first, fast.deployed(timed=True) as second:
+        with suppress(CannotRun), slow.deployed() as first, fast.deployed(timed=True) as second:
             return first.call_beside(partial(time_side_by_side, flush=flush), a.feeds, second, b.feeds)
     return None, None, None
 
@@ -214,7 +215,7 @@ def _pairs(
     matches: Sequence[_Match],
     slow_ops: Mapping[str, int],
     fast_ops: Mapping[str, int],
-    slow: Profile | None,
+    slow_seconds: Mapping[str, float | None],
     fast: Profile | None,
 ) -> list[LayerPair]:
     # Where one layer of the fast model is several of the slow one, its figures go to the worst of those.
@@ -227,7 +228,7 @@ def _pairs(
             name=name,
             slow_ops=slow_ops[name],
             fast_ops=sum(fast_ops[layer] for layer in layers),
-            slow_seconds=slow.seconds.get(name, 0.0) if slow else None,
+            slow_seconds=slow_seconds.get(name) if fast else None,
             fast_seconds=sum((fast.seconds.get(layer, 0.0) for layer in layers), 0.0) if fast else None,
         )
         for name, layers in partners.items()
