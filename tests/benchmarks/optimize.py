@@ -153,7 +153,9 @@ def speedups(files, feeds):
     """Each loading has its own luck, so the median is over several."""
     ratios = {name: [] for name in files}
     for _ in range(LOADINGS):
-        arms = {name: warm_arm(partial(session(file).run, None, feeds)) for name, file in files.items()}
+        # The first arm runs twice in a round, which keeps it warmer, so it is none of the rivals.
+        loaded = {"control": files["original"], **files}
+        arms = {name: warm_arm(partial(session(file).run, None, feeds)) for name, file in loaded.items()}
         timings = time_paired(arms, budget=0.15)
         for name in files:
             ratios[name].append(timings.ratio("original", name).value)
