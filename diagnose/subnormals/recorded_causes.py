@@ -59,18 +59,28 @@ def _apportioned(
             operations = record_again(ran, engine, ran.feeds)
     before, blamed = _layer_ops(operations), defaultdict[_Suspect, float](float)
     claims: defaultdict[str, dict[_Suspect, float]] = defaultdict(dict)
+    sizes = Counter[str]()
+    operands = defaultdict[str, set[str]](set)
+    for item in operations:
+        operands[item.layer].update(item.stored if item.load.multiply_adds else ())
     for name, is_input in everyone:
         values = ran.feeds[name] if is_input else tensors[name].load()
-        decayed = count_small(values, SMALL) / values.size
+        decayed = float(f"{count_small(values, SMALL) / values.size:.2g}")  # so that a few zeros break no tie
+        sizes[name] = values.size
         for layer in reached((name, is_input), operations)[0]:
-            claims[layer][name, is_input] = decayed
+            # A product's bias is added once, where its weights are multiplied all along each sum.
+            largest = max((tensors[other].size for other in operands[layer]), default=1)
+            claims[layer][name, is_input] = decayed * (
+                values.size / largest if name in operands[layer] else 1
+            )
     total = max(before.total(), 1)
     for layer, removed in (before - left).items():
         for suspect, claim in claims[layer].items():
             blamed[suspect] += removed / total * claim / sum(claims[layer].values())
     causes = [cause_of(case, suspect, share, None, []) for suspect, share in blamed.items()]
     causes += [replace(cause, share=cause.share * min(left.total() / total, 1)) for cause in operators]
-    return sorted((cause for cause in causes if cause.share > _LEAST_SHARE), key=lambda cause: -cause.share)
+    causes = [cause for cause in causes if cause.share > _LEAST_SHARE]
+    return sorted(causes, key=lambda cause: (-cause.share, -sizes[cause.tensor]))
 
 
 def _layer_ops(operations: Sequence[OperatorRun]) -> Counter[str]:
