@@ -71,6 +71,8 @@ class Graph:
     skipped: Sequence[Skipped] = field(default_factory=tuple)
     # The constants that the file also lists as inputs. An engine can neither fold nor rearrange those.
     overridable: frozenset[str] = frozenset()
+    # Those same ones, where they are no weights but inputs with a default, which a caller may set.
+    options: frozenset[str] = frozenset()
 
     def cleaned(self, thresholds: Mapping[str, float]) -> "Graph":
         """With the values of each named stored tensor that are below its threshold made zero."""

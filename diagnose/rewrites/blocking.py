@@ -11,7 +11,7 @@ from layerlag.diagnose.rewrites.structure import Structure
 
 
 def sites(model: Structure) -> list[Site]:
-    scales = [chain for chain in chains(model) if _is_unblocked(model, chain)]
+    scales = [chain for chain in model.once(chains) if _is_unblocked(model, chain)]
     means = [step for step in model.steps("ReduceMean") if _is_global_pool(model, step)]
     return [
         *(Site(chain.steps, partial(_as_batchnorm, chain=chain)) for chain in scales),

@@ -28,7 +28,8 @@ class Editor:
         self._own: dict[Step, Any] = {}
         self._nodes: dict[Step, list[Any]] = {}  # its own, and those added around it
         self._constants = dict(graph.constants)
-        taken = {*graph.constants, *model.values, *model.plan.producers}  # as by an earlier pass
+        made = (name for node in graph.nodes for name in node.proto.output)
+        taken = {*graph.constants, *model.values, *made}  # as by an earlier pass
         self._names = (name for n in count() if (name := f"layerlag::rewritten::{n}") not in taken)
 
     def loader(self, step: Step, index: int) -> Callable[[], np.ndarray]:
@@ -143,6 +144,7 @@ class Editor:
         unread = (name for name in plan.producers if not self.model.readers(name))
         nodes = Lineage(nodes).making([*plan.graph.outputs, *unread])
         read = {name for node in nodes for name in values_read(node.proto)}.union(plan.graph.outputs)
+        read.update(plan.graph.options)
         # Arithmetic on stored tensors stays as nodes, so that the tensors can still be blamed and cleaned.
         ahead = Lineage(plan.graph.nodes).making(name for name in read if name in plan.constants)
         read.update(name for node in ahead for name in values_read(node.proto))

@@ -58,9 +58,9 @@ def _product(model: Structure, step: Step) -> _Product | None:
         dict(zip(term, model.shape(name), strict=True))
         for term, name in zip((left, right), names, strict=True)
     ]
-    if not summed or any(seen[0][letter] != seen[1][letter] for letter in summed):
-        return None
-    fixed = zip(left + right, (length for name in names for length in model.fixed(name) or ()), strict=True)
+    fixed = [*zip(left + right, (n for name in names for n in model.fixed(name) or ()), strict=True)]
+    if not summed or any(seen[0][c] != seen[1][c] or {(c, 1), (c, None)} <= {*fixed} for c in summed):
+        return None  # Einsum broadcasts an axis that it sums over, and MatMul doesn't
     form = _Product(
         (left, right),
         result,

@@ -10,8 +10,6 @@ from layerlag.diagnose.rewrites.editor import Editor, Site
 from layerlag.diagnose.rewrites.mixers import BIAS, WEIGHT, is_padded
 from layerlag.diagnose.rewrites.structure import Structure
 
-__all__ = ["chains", "site", "sites"]
-
 # A larger shift cancels a large mean, and summing before it does would round the signal away.
 _LARGEST_SHIFT, _LARGEST_MEAN = 32.0, 256.0
 # Of a shift that stays, over its scale: a channel with less scale is all but constant.
@@ -19,7 +17,7 @@ _LARGEST_RATIO = 1e6
 
 
 def sites(model: Structure) -> list[Site]:
-    return [found for chain in chains(model) if (found := site(model, chain))]
+    return [found for chain in model.once(chains) if (found := site(model, chain))]
 
 
 def site(model: Structure, chain: Affine) -> Site | None:

@@ -17,7 +17,9 @@ def sites(model: Structure) -> list[Site]:
 
 
 def ragged_groups(model: Structure) -> list[ChannelGroup]:
-    ragged = (group for group in channel_groups(model) if group.width % model.lanes and group.width > _NARROW)
+    ragged = (
+        group for group in model.once(channel_groups) if group.width % model.lanes and group.width > _NARROW
+    )
     return [
         group for group in ragged if is_convolved(group) or model.hidden_values.intersection(group.values)
     ]

@@ -15,7 +15,7 @@ from layerlag.kernels.conv.packing import round_up
 
 
 def channel_sites(model: Structure) -> list[Site]:
-    return [site for group in channel_groups(model) if (site := narrowing(model, group)[1])]
+    return [site for group in model.once(channel_groups) if (site := narrowing(model, group)[1])]
 
 
 def filter_sites(model: Structure) -> list[Site]:
@@ -33,7 +33,7 @@ def narrowing(model: Structure, group: ChannelGroup) -> tuple[int, Site | None]:
 
 
 def _tapped_users(model: Structure) -> set[Step]:
-    return {tap.user for group in channel_groups(model) for tap in tapped(model, group).taps if tap.path}
+    return {tap.user for group in model.once(channel_groups) for tap in tapped(model, group).taps if tap.path}
 
 
 def _narrowing(model: Structure, group: ChannelGroup) -> tuple[int, Site | None]:

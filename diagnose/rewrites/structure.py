@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Set
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ class Structure:
     def __init__(self, plan: Plan, values: Mapping[str, InputSpec], lanes: int) -> None:
         self.plan, self.values, self.lanes = plan, values, lanes
         self._analyses: dict[Callable, Any] = {}
+        self._shapes: dict[str, Shape] = {}
         self._readers = defaultdict[str, list[Step]](list)
         for step in plan.steps:
             for name in step.activations:
@@ -107,7 +109,9 @@ class Structure:
 
     def shape(self, value: str) -> Shape:
         """Empty for a value that is no tensor."""
-        return tuple(length or 0 for length in self._spec(value).shape or ())
+        if value not in self._shapes:
+            self._shapes[value] = tuple(length or 0 for length in self._spec(value).shape or ())
+        return self._shapes[value]
 
     def dtype(self, value: str) -> np.dtype:
         return self._spec(value).dtype
@@ -154,7 +158,11 @@ def structure_of(graph: Graph, feeds: Feeds, lanes: int, executor: Executor | No
     The structure is that of the graph `tidied`, so no pattern hides behind what an earlier pass left.
     """
     executor = executor or (None if graph.functions else _executor(frozenset(graph.opsets.items())))
-    plan = make_plan(tidied(graph), folds=False, executor=executor)
+    graph = tidied(graph)
+    # A caller may set an option, so no rewrite may know its value, or its shape.
+    known = {name: constant for name, constant in graph.constants.items() if name not in graph.options}
+    plan = replace(make_plan(replace(graph, constants=known), folds=False, executor=executor), graph=graph)
+    feeds = {name: graph.constants[name].load() for name in graph.options} | dict(feeds)
     values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
     for call in calls(plan, feeds, "Finding the shapes"):
         arrays = {name: value for name, value in call.outputs.items() if isinstance(value, np.ndarray)}

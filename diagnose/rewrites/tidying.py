@@ -36,6 +36,6 @@ def tidied(graph: Graph) -> Graph:
         if not names.keys().isdisjoint([*node.proto.input, *node.proto.output]):
             kept[index] = replace(node, proto=copy.deepcopy(node.proto))
             rename_values(kept[index].proto, names)
-    read = {name for node in kept for name in values_read(node.proto)}.union(graph.outputs)
+    read = {name for node in kept for name in values_read(node.proto)}.union(graph.outputs, graph.options)
     constants = {name: constant for name, constant in graph.constants.items() if name in read}
     return replace(graph, nodes=kept, constants=constants, overridable=graph.overridable & read)

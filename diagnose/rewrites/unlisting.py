@@ -6,4 +6,4 @@ from layerlag.diagnose.rewrites.structure import Structure
 
 def sites(model: Structure) -> list[Site]:
     everywhere = Site(model.plan.steps, lambda editor: editor.overridable.clear())
-    return [everywhere] if model.plan.graph.overridable else []
+    return [everywhere] if model.plan.graph.overridable and not model.plan.graph.options else []

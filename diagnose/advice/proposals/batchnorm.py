@@ -6,14 +6,14 @@ from layerlag.diagnose.advice.outcome import Proposal
 from layerlag.diagnose.advice.profiled import Profiled
 from layerlag.diagnose.base.wording import named
 from layerlag.diagnose.execution.steps import Step
-from layerlag.diagnose.rewrites import folding, unlisting
+from layerlag.diagnose.rewrites import affine, folding, unlisting
 
 _CODE = "unfused-batchnorm"
 _LEAST_SHARE = 0.02
 
 
 def unfused(model: Profiled) -> Iterator[Proposal]:
-    chains = [chain for chain in folding.chains(model) if model.seconds_in(chain.steps) > 0]
+    chains = [chain for chain in model.once(affine.chains) if model.seconds_in(chain.steps) > 0]
     sites = {chain.steps: site for chain in chains if (site := folding.site(model, chain))}
     chains = [chain for chain in chains if chain.normalises or chain.steps in sites]
     chains.sort(key=lambda chain: -model.seconds_in(chain.steps))
@@ -36,7 +36,7 @@ def unfused(model: Profiled) -> Iterator[Proposal]:
 
 def listed_weights(model: Profiled) -> Iterator[Proposal]:
     held = [step for step in model.plan.steps if step.overridable and model.seconds_in([step])]
-    if not held:
+    if not held or model.plan.graph.options:
         return
     norms = [step for step in held if _is_listed_norm(step)]
     layers = model.costliest_first(norms or held)

@@ -30,7 +30,7 @@ def propose(model: Profiled) -> Iterator[Proposal]:
 def _dead_channels(model: Profiled) -> Iterator[Proposal]:
     sites, dead, total, quiet = [], 0, 0, True
     owners: list[Step] = []
-    for group in channel_groups(model):
+    for group in model.once(channel_groups):
         idle, site = pruning.narrowing(model, group)
         sites += [site] if site else []
         if site or idle >= _REMARKABLE * group.width:

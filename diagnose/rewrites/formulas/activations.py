@@ -37,22 +37,17 @@ def sites(model: Structure) -> list[Site]:
 
 def activations(model: Structure) -> list[tuple[Formula, curves.Curve]]:
     """In whatever spelling. No two share a step."""
-    chosen, taken = [], set[Step]()
+    chosen, taken, known = [], set[Step](), dict[tuple, curves.Curve | None]()
     for root in roots(model, _RULES):
         if taken.issuperset(model.readers(root)):
             continue
-        operand = partial(_scalar, model, root)
-        hopeful = {
-            found.steps
-            for found in formulas(model, root, curves.ENDS_AND_ZERO, _RULES, operand)
-            if _bends(model, found) and curves.is_plausible(*found.result)
-        }
-        if not hopeful:
-            continue
-        reached = {step for steps in hopeful for step in steps}
-        x = curves.probe(np.array([0, *(number for step in reached for number in _numbers(model, step))]))
-        probed = (found for found in formulas(model, root, x, _RULES, operand) if found.steps in hopeful)
-        matches = [(found, curve) for found in probed if (curve := _curve(x, found.result))]
+        matches = []
+        for found in formulas(model, root, curves.ENDS_AND_ZERO, _RULES, partial(_scalar, model, root)):
+            if _bends(model, found) and curves.is_plausible(*found.result):
+                if (spelling := _spelling(model, found)) not in known:
+                    known[spelling] = _curve(model, found)
+                if curve := known[spelling]:
+                    matches.append((found, curve))
         # The longest that needs no factor, or else the shortest, whose factor a neighbour can take.
         whole = [match for match in reversed(matches) if _is_one(match[1].factor)]
         for found, curve in whole + matches:
@@ -67,8 +62,40 @@ def _scalar(model: Structure, root: str, _step: Step, name: str) -> np.ndarray |
     return model.constant(name).astype(np.float64).reshape(1) if fits else None
 
 
-def _numbers(model: Structure, step: Step) -> list[float]:
-    return [*(model.constant(name).item() for name in step.constants), *(a.f for a in step.proto.attribute)]
+def _spelling(model: Structure, formula: Formula) -> tuple:
+    """Equal for formulas that compute alike. A network repeats one activation many times."""
+    places = {formula.root: "x"} | {step.writes[0]: str(at) for at, step in enumerate(formula.steps)}
+    return tuple(
+        (
+            step.op_type,
+            *(model.constant(n).item() if n in step.constants else places.get(n) for n in step.proto.input),
+            *(entry.SerializeToString() for entry in step.proto.attribute),
+        )
+        for step in formula.steps
+    )
+
+
+def _operands(model: Structure, formula: Formula, last: Step, x: np.ndarray) -> list[np.ndarray]:
+    """Of one of its steps, where the root is `x`."""
+    values = {formula.root: x}
+    for step in formula.steps:
+        values |= {name: np.full_like(x, model.constant(name).item()) for name in step.constants}
+        operands = [values.get(name, x) for name in step.proto.input]
+        if step is last:
+            break
+        values[step.writes[0]] = _RULES[step.op_type](step, operands)
+    return operands
+
+
+def _probe(model: Structure, formula: Formula) -> np.ndarray:
+    """A step can only bend where its first operand passes zero, another operand or an attribute."""
+    numbers = [model.constant(name).item() for step in formula.steps for name in step.constants]
+    x = curves.probe(np.array(numbers, np.float64))
+    for step in formula.steps:
+        first, *others = _operands(model, formula, step, x)
+        levels = [0, *others, *(entry.f for entry in step.proto.attribute)]
+        x = np.unique(np.concatenate([x, *(curves.crossings(x, first - level) for level in levels)]))
+    return np.union1d(x, (x[:-1] + x[1:]) / 2)
 
 
 def _bends(model: Structure, formula: Formula) -> bool:
@@ -76,11 +103,11 @@ def _bends(model: Structure, formula: Formula) -> bool:
     return is_float and any(step.op_type not in _STRAIGHT for step in formula.steps)
 
 
-def _curve(x: np.ndarray, y: np.ndarray) -> curves.Curve | None:
-    if not np.isfinite(y).all():
-        return None
+def _curve(model: Structure, formula: Formula) -> curves.Curve | None:
     with np.errstate(all="ignore"):
-        for curve in curves.guesses(x, y):
+        x, last = _probe(model, formula), formula.steps[-1]
+        y = _RULES[last.op_type](last, _operands(model, formula, last, x))
+        for curve in curves.guesses(x, y) if np.isfinite(y).all() else ():
             # Near zero, where a gate closes, the error is relative to what it would let through.
             let_through = np.minimum(np.abs(x), 1) * min(abs(curve.factor), np.abs(y).max())
             room = np.abs(y) + let_through * np.where(np.abs(x) < _CLOSED_FROM, 1, _TOLERANCE**2)

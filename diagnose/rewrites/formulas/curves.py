@@ -12,9 +12,9 @@ from layerlag.diagnose.rewrites.channels.operators import gelu_gate, mish_gate
 # Adds a node from an operator, its inputs and its attributes, and returns the node's output.
 Write = Callable[..., str]
 
-_FAR = 1e30
+_FAR = float(np.finfo(np.float32).max)
 ENDS_AND_ZERO = np.array([-_FAR, 0, _FAR])
-_GRID = np.concatenate([np.arange(1, 257) / 32, np.geomspace(1e-6, _FAR, 145)])
+_GRID = np.concatenate([np.arange(1, 257) / 32, np.geomspace(1e-6, _FAR, 179)])
 _TANH_FACTOR, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 # From here on, Mish is x to the last bit.
 _MISH_STRAIGHT = 20.0
@@ -28,9 +28,15 @@ class Curve:
 
 
 def probe(constants: np.ndarray) -> np.ndarray:
-    """Ascending, from -1e30 to 1e30. A bend of a formula lies at one of its constants, or near zero."""
-    positive = np.concatenate([_GRID, np.abs(constants[(constants != 0) & (np.abs(constants) < _FAR / 2)])])
+    """Ascending, over the whole range of float32, with zero and a formula's constants."""
+    positive = np.concatenate([[0], _GRID, np.abs(constants[np.abs(constants) < _FAR])])
     return np.unique(np.concatenate([-positive, positive]))
+
+
+def crossings(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Where y passes zero between two points, which is exact where it is straight between them."""
+    at = np.flatnonzero((y[:-1] * y[1:] < 0) & np.isfinite(np.diff(y)))
+    return x[at] + (x[at + 1] - x[at]) * y[at] / (y[at] - y[at + 1])
 
 
 def is_plausible(left: float, middle: float, right: float) -> bool:

@@ -61,6 +61,8 @@ def formulas(
 
 def broadcasts_into(model: Structure, constant: str, value: str) -> bool:
     """Whether the two together always have the shape of `value`."""
-    shape, lengths = model.shape(constant), model.fixed(value) or ()
+    if not (shape := model.shape(constant)):
+        return True
+    lengths = model.fixed(value) or ()
     pairs = zip(reversed(shape), reversed(lengths), strict=False)
     return len(shape) <= len(lengths) and all(length in (1, fixed) for length, fixed in pairs)

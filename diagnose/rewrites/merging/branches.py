@@ -29,7 +29,7 @@ def sites(model: Structure) -> list[Site]:
         for step in model.steps("Add", "Sum")
         if _is_sum(step) and model.dtype(step.writes[0]) == np.float32
     ]
-    scaled = {chain.result: chain for chain in chains(model)} if sums else {}
+    scaled = {chain.result: chain for chain in model.once(chains)} if sums else {}
     found, inner = [], set[Step]()
     for last in reversed(sums):
         if last in inner:

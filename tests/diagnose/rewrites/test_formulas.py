@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from layerlag.diagnose.engines.onnxruntime.sessions import optimised
+from layerlag.diagnose.engines.onnxruntime.sessions import open_session, optimised
 
 from support.rewritten import OpenNet
 
@@ -96,6 +96,40 @@ def test_the_engine_fuses_the_gelu_that_is_written_and_folding_leaves_it_whole(a
 def with_spike(n, x):
     spike = n.relu(n.add("Sub", 0.001, n.add("Abs", n.add("Sub", x, 77.7))))
     return n.add("Add", n.add("Max", x, 0.0), spike)
+
+
+def with_gap(n, x):
+    """Zero between 77.7 and 77.75, of which neither is a constant of the formula."""
+    scaled = n.add("Mul", x, 20.0)
+    beyond = n.add("Where", n.add("Less", scaled, 1555.0), 0.0, x)
+    return n.add("Where", n.add("Greater", scaled, 1554.0), beyond, n.relu(x))
+
+
+def with_bump(n, x):
+    distance = n.add("Sub", n.add("Mul", x, 1000.0), 77720.0)
+    return n.add("Add", n.relu(x), n.add("Exp", n.add("Neg", n.add("Mul", distance, distance))))
+
+
+def with_value_at_zero(n, x):
+    return n.add("Where", n.add("Greater", n.add("Abs", x), 0.0), n.clip(x, -1.0, 1.0), 1.0)
+
+
+@pytest.mark.parametrize(
+    ("spell", "at"),
+    [
+        (with_gap, 77.72),
+        (with_bump, 77.72),
+        (with_value_at_zero, 0),
+        (lambda n, x: n.add("Min", n.add("Max", x, 0.0), 1e35), 1e37),
+    ],
+)
+def test_a_formula_that_differs_from_an_activation_in_one_narrow_place_keeps_it(after, spell, at):
+    net, feeds = OpenNet("n", 1), {"x": np.float32([[at]])}
+    spell(net, "x")
+    old, new = (
+        open_session(model).run(None, feeds) for model in (net.model(), after(net, "fuse-activations").model)
+    )
+    np.testing.assert_allclose(new, old, rtol=1e-6)
 
 
 NEAR_MISSES = {

@@ -52,6 +52,18 @@ def test_an_einsum_that_is_no_product_of_matrices_stays(after, equation):
     assert not after(einsum(equation), "einsum-as-matmul").made
 
 
+def test_an_einsum_that_broadcasts_what_it_sums_stays_although_the_sample_hides_it(after):
+    net = OpenNet(4, "n")
+    net.add("Einsum", "x", net.normal(1, 3), equation="bi,io->bo")
+    assert not after(net, "einsum-as-matmul").made
+
+
+def test_a_later_pass_does_not_take_the_name_of_a_weight_that_was_turned(after):
+    net = einsum("bti,oi->bto", [1])
+    net.add("Mul", net.nodes[-1].output[0], net.normal(4))
+    assert after(net, "einsum-as-matmul fold-scales").ops == "MatMul"
+
+
 def resize(shape, scales=None, sizes=None, **attributes):
     net = OpenNet(*shape)
     net.add(
