@@ -8,9 +8,9 @@ from functools import partial
 from layerlag.diagnose.advice.excerpts import Excerpt, excerpt_of, whole_model, with_neighbours
 from layerlag.diagnose.advice.outcome import WORTHWHILE, Outcome, Proposal, result_of, saved_by
 from layerlag.diagnose.advice.profiled import Profiled
-from layerlag.diagnose.advice.stopwatch import Stopwatch, infer
+from layerlag.diagnose.advice.stopwatch import ENGINE, Stopwatch, infer
 from layerlag.diagnose.base.progress import announce
-from layerlag.diagnose.base.wording import counted
+from layerlag.diagnose.base.wording import counted, times
 from layerlag.diagnose.engines.onnxruntime.sessions import session_options
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.steps import Step
@@ -27,7 +27,8 @@ _SLIGHT, _LARGE, _MOST_LARGE = 0.02, 0.15, 3
 _NEGLIGIBLE = 0.01
 # Two sessions of one model can differ by a good part of a smaller gain, so new ones must repeat it.
 _BEYOND_LUCK = 1.2
-_LOSSY_TOLERANCE = 0.25
+# The second is half of what `optimize` allows by default, since it tries more inputs.
+_LOSSY_TOLERANCE, _LOSSY_UNASKED = 0.25, 0.025
 
 
 def try_proposals(stopwatch: Stopwatch, proposals: Sequence[Proposal]) -> list[Outcome]:
@@ -96,13 +97,25 @@ def _judged(stopwatch: Stopwatch, proposal: Proposal, edit: Callable[[Sequence[S
         result = f"The gain from {change.rstrip(',')} is unknown: {refusal}."
         return replace(proposal, result=result, unsettled=not stopwatch.fits(model.plan.steps))
     trial, places = trials[-1], f"{len(sites)} of {counted(len(proposal.sites), 'place')}"
-    result = result_of(trial, "the whole model" if excerpt.whole else f"that part of the model ({places})")
+    result = result_of(
+        trial, timed := "the whole model" if excerpt.whole else f"that part of the model ({places})"
+    )
     moved = trial.max_error if lossy else None
-    told = trial.decided and trial.before_seconds / trial.after_seconds >= (proposal.told_from or math.inf)
+    # Near the gain that advice needs, no number of rounds decides. That it keeps up is certain long before.
+    ratio, (low, high) = trial.speedup or trial.before_seconds / trial.after_seconds, trial.interval
+    told = (ratio if trial.decided else low) >= (proposal.told_from or math.inf)
+    if told and not trial.speedup:
+        result = (
+            f"By {change}, the speed of {timed} changed {times(ratio)} "
+            f"({times(low)} to {times(high)}, measured in {ENGINE})."
+        )
+    flags = "--change-precision" * lossy
+    if (moved or 0) > _LOSSY_UNASKED:
+        flags += f" --tolerance {_LOSSY_TOLERANCE}"
     return replace(
         proposal,
         result=result + f" Outputs moved by {moved or 0:.1e}." * bool(moved),
-        flags="--change-precision" * lossy if rewrite else None,
+        flags=flags if rewrite else None,
         saved=saved_by(trial, model.seconds),
         quiet=proposal.quiet and not told,
         unsettled=not trial.decided,
