@@ -41,19 +41,17 @@ def activations(model: Structure) -> list[tuple[Formula, curves.Curve]]:
     for root in roots(model, _RULES):
         if taken.issuperset(model.readers(root)):
             continue
-        matches = []
-        for found in formulas(model, root, curves.ENDS_AND_ZERO, _RULES, partial(_scalar, model, root)):
-            if _bends(model, found) and curves.is_plausible(*found.result):
+        traced = formulas(model, root, curves.ENDS_AND_ZERO, _RULES, partial(_scalar, model, root))
+        hopeful = [found for found in traced if _bends(model, found) and curves.is_plausible(*found.result)]
+        # The longest that needs no factor, or else the shortest, whose factor a neighbour can take.
+        whole = [found for found in hopeful if _is_one(curves.factor_for(found.result[-1]))]
+        for found in whole[::-1] + hopeful:
+            if taken.isdisjoint(found.steps):
                 if (spelling := _spelling(model, found)) not in known:
                     known[spelling] = _curve(model, found)
                 if curve := known[spelling]:
-                    matches.append((found, curve))
-        # The longest that needs no factor, or else the shortest, whose factor a neighbour can take.
-        whole = [match for match in reversed(matches) if _is_one(match[1].factor)]
-        for found, curve in whole + matches:
-            if taken.isdisjoint(found.steps):
-                taken.update(found.steps)
-                chosen.append((found, curve))
+                    taken.update(found.steps)
+                    chosen.append((found, curve))
     return chosen
 
 

@@ -44,6 +44,11 @@ def is_plausible(left: float, middle: float, right: float) -> bool:
     return middle in (0, left, right) or (left == 0 and math.isclose(right, 1, rel_tol=1e-6))
 
 
+def factor_for(right: float) -> float:
+    """That of a curve with this value at the right end. One that levels off has none."""
+    return right / _FAR if abs(right) > math.sqrt(_FAR) else 1.0
+
+
 def guesses(x: np.ndarray, y: np.ndarray) -> Iterator[Curve]:
     """Each kind of curve, with the parameters that it must have to pass through these points."""
     low, high = (None if y[end] == x[end] else float(y[end]) for end in (0, -1))
