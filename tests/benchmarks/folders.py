@@ -161,7 +161,7 @@ def run(case):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["distilgpt2", "minilm-onnx"], help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", default=["distilgpt2"], help=", ".join(CASES))
     parser.add_argument("--photo", type=lambda text: Path(text).absolute())
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
