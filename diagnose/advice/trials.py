@@ -65,10 +65,12 @@ def try_proposals(stopwatch: Stopwatch, proposals: Sequence[Proposal]) -> list[O
 
 
 def _composed(model: Profiled, proposals: Sequence[Proposal]) -> Graph:
-    """After their passes, in the registry's order. Each but the first must find its sites anew."""
+    """After their passes, in the registry's order. Once two overlap, sites are found anew."""
     sites = {each.rewrite: each.sites for each in proposals}
-    first, *rest = (name for name in REWRITES if name in sites)
-    graph = rewritten(model, sites[first])
+    rest, apart = [name for name in REWRITES if name in sites], list[Site]()
+    while rest and _touched(apart).isdisjoint(_touched(sites[rest[0]])):
+        apart += sites[rest.pop(0)]
+    graph = rewritten(model, apart)
     for name in rest:
         structure = structure_of(graph, model.survey.feeds, model.lanes, model.plan.executor)
         graph = rewritten(structure, REWRITES[name](structure))
@@ -137,6 +139,10 @@ def _scope(stopwatch: Stopwatch, sites: Sequence[Site]) -> tuple[Excerpt, Sequen
     if not chosen:
         raise CannotRun("its layers are too large to copy" if stopwatch.thorough else "it needs --thorough")
     return excerpt_of(model, steps), chosen
+
+
+def _touched(sites: Sequence[Site]) -> set[Step]:
+    return {step for site in sites for step in site.steps}
 
 
 def _focus(sites: Sequence[Site]) -> list[Step]:
