@@ -35,7 +35,7 @@ def original_of(subject: Subject, sample: Sample, tolerance: Tolerance, drafts: 
     source, network, engine, feeds = subject.source, subject.network, subject.engine, sample.feeds
     if subject.model.checkpoint.format == "onnx":
         graph, load = network.lower(shapes_of(feeds)), partial(RunningFile, engine, network.path)
-        return Original(graph, shell_of(network.path), load, f"the original in {engine}")
+        return Original(graph, shell_of(network.path, graph.options), load, f"the original in {engine}")
     if source.is_live:
         module = Subject(source)
         graph, notes = exported(module, engine, sample, tolerance, drafts)

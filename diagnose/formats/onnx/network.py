@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -30,6 +31,10 @@ def read_network(path: Path) -> Network:
     hoister.hoist(model.graph)
     for function in model.functions:
         hoister.restore(function.node)
+    overridable = frozenset(listed_inputs.intersection(hoister.constants))
+    # An exporter lists all the weights or none, so a few small ones were listed on purpose.
+    sizes = {name: math.prod(constant.shape) for name, constant in hoister.constants.items()}
+    on_purpose = 2 * sum(sizes[name] for name in overridable) < sum(sizes.values())
     graph = Graph(
         nodes=[Node(node.name, node.op_type, node) for node in model.graph.node],
         constants=hoister.constants,
@@ -37,7 +42,8 @@ def read_network(path: Path) -> Network:
         outputs=list(dict.fromkeys(value.name for value in model.graph.output)),
         opsets={canonical_domain(opset.domain): opset.version for opset in model.opset_import},
         functions=list(model.functions),
-        overridable=frozenset(listed_inputs.intersection(hoister.constants)),
+        overridable=overridable,
+        options=overridable if on_purpose else frozenset(),
     )
     _check_complete(path, graph)
     return Network(path, [_with_channels(spec, graph) for spec in graph.inputs], partial(_gathering, graph))

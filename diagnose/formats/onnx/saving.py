@@ -1,6 +1,6 @@
 """Writes a graph as an ONNX file, inside a shell: a model's inputs, outputs and metadata, with no nodes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
 import onnx
@@ -16,9 +16,9 @@ from layerlag.diagnose.model.graph import Graph, Lineage, Node, values_read
 _LEAST_IR_VERSION = 4
 
 
-def shell_of(path: Path) -> onnx.ModelProto:
+def shell_of(path: Path, options: Set[str] = frozenset()) -> onnx.ModelProto:
     shell = read_skeleton(path, read_entries(path))
-    stored = {tensor.name for tensor in shell.graph.initializer}
+    stored = {tensor.name for tensor in shell.graph.initializer} - options
     fed = [value for value in shell.graph.input if value.name not in stored]
     for name in ("input", "node", "initializer", "value_info"):
         shell.graph.ClearField(name)  # type: ignore[arg-type]
@@ -36,14 +36,15 @@ def save(graph: Graph, shell: onnx.ModelProto, path: Path, side: SideFile | None
     needed = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     model.ir_version = max(shell.ir_version, needed, _LEAST_IR_VERSION)
     model.functions.extend(graph.functions)
-    nodes = Lineage(graph.nodes).making(graph.outputs, given={value.name for value in shell.graph.input})
+    declared = {value.name for value in shell.graph.input}
+    nodes = Lineage(graph.nodes).making(graph.outputs, given=declared)
     model.graph.node.extend(_named(nodes))
-    read = {name for node in nodes for name in values_read(node.proto)}.union(graph.outputs)
+    read = {name for node in nodes for name in values_read(node.proto)}.union(graph.outputs, graph.options)
     for name in filter(read.__contains__, graph.constants):
         constant, tensor = graph.constants[name], model.graph.initializer.add()
         tensor.CopyFrom(side.tensor(constant) if side else numpy_helper.from_array(constant.load()))
         tensor.name = name
-        if name in graph.overridable:
+        if name in graph.overridable and name not in declared:
             model.graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
     path.write_bytes(model.SerializeToString())
 
