@@ -75,6 +75,7 @@ def report_of(account: Account, delivery: Delivery | None) -> Optimization:
     if not delivery:
         return replace(report, notes=[*_uncleaned(account), *account.notes])
     ratio, timings = delivery.measured.ratio, delivery.measured.timings
+    made = {rewrite.name for rewrite in delivery.version.rewrites}  # a second try of one may have lost
     return replace(
         report,
         summary=replace(
@@ -86,6 +87,7 @@ def report_of(account: Account, delivery: Delivery | None) -> Optimization:
         ),
         findings=list(delivery.cure.findings or (cure.findings if delivery.cure.after.ops else ())),
         rewrites=_each_once(delivery.version.rewrites),
+        dropped=[each for each in report.dropped if each.name not in made],
         changes=[*cure.changes, *delivery.cure.changes],
         before=_state(timings, "before", account.original.graph, cure.before),
         after=_state(timings, "after", delivery.version.graph, delivery.cure.after),

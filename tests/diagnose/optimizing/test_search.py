@@ -65,6 +65,17 @@ def test_a_clean_up_stays_unless_it_hurts(optimized, mul, names):
     assert kept(report) == names
 
 
+def test_a_rewrite_that_was_kept_is_not_also_dropped_for_its_second_try(optimized):
+    net = Net(normal(1, 4, 6)).add("relu", "Relu").add("abs", "Abs")
+    back = swap("Abs", "Relu")
+    report = optimized(
+        {"relu": RELU, "abs": back},
+        lambda m: 100 + 50 * ("Max" not in operators(m)) + 50 * ("Abs" in operators(m)),
+        net,
+    )
+    assert (kept(report), report.dropped) == (["relu", "abs"], [])
+
+
 def test_two_that_pay_only_together(optimized):
     def cost(model):
         return {0: 100, 1: 130, 2: 50}[len({"Max", "Mul"} & set(operators(model)))]
