@@ -28,6 +28,7 @@ class Outcome:
     fix: str | None = None
     flags: str | None = None  # where `layerlag optimize` makes the change, what it needs for that
     saved: float = 0.0  # seconds of the whole model; above 0 only with a measured gain
+    ratio: float | None = None  # measured on the whole model, where it is news although it is no gain
     hope: float = 0.0  # a guess at `saved`, which orders trials and notes and is never reported
     quiet: bool = False  # ordinary in a healthy model, so reported only if it gains
     unsettled: bool = False  # a change that might gain was not timed, or not decided
@@ -105,6 +106,6 @@ def _merged(best: Outcome, others: Sequence[Outcome], optimize: str | None) -> F
         message=" ".join(filter(None, [best.observation, best.result, *dict.fromkeys(also)])),
         layers=list(dict.fromkeys(layer for each in (best, *others) for layer in each.layers)),
         fix=best.fix if best.saved else None,
-        speedup=best.experiments[-1].speedup if whole else None,
+        speedup=best.experiments[-1].speedup if whole else best.ratio,
         command=f"{optimize} {best.flags}".strip() if applies else None,
     )

@@ -119,6 +119,7 @@ def _judged(stopwatch: Stopwatch, proposal: Proposal, edit: Callable[[Sequence[S
         result=result + f" Outputs moved by {moved or 0:.1e}." * bool(moved),
         flags=flags if rewrite else None,
         saved=saved_by(trial, model.seconds),
+        ratio=ratio if told and excerpt.whole else None,
         quiet=proposal.quiet and not told,
         unsettled=not trial.decided,
         experiments=trials,
