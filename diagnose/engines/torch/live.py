@@ -102,6 +102,8 @@ class LiveModule:
                 made = trace(self.module, self.arguments, sample.feeds, path, open_axes)
         except Exception as error:
             raise _no_graph(summarise(error), "Give a submodule without that operation") from None
+        if self.names is not None:  # a library's model stays in torch, so what is lost is only unused
+            made = replace(made, skipped=[replace(layer, has_weights=False) for layer in made.skipped])
         return replace(made, weights={value: self.known_as(name) for value, name in made.weights.items()})
 
 

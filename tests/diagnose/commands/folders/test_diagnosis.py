@@ -120,6 +120,11 @@ def test_compare_and_assert_fast_take_folders(make):
     assert report.summary.subnormal_ops > report.fast_summary.subnormal_ops == 0
 
 
+def test_an_unused_pooler_does_not_bar_an_all_clear_on_the_export(make):
+    report = assert_fast(make(folders.sentences), text=TEXTS[:1], deploy="onnxruntime")
+    assert ("pooler.dense", False) in [(item.layer, item.has_weights) for item in report.skipped]
+
+
 def test_a_missing_weight_is_refused_only_where_an_output_reads_it(make):
     folder = make(folders.sentences)
     folders.edit_weights(folder, "pooler.dense.weight", dict.pop)
