@@ -26,12 +26,19 @@ def trials(report, code):
     return [trial for trial in report.explanation.experiments if trial.code == code]
 
 
+def priced(path):
+    """Each layer takes 1 ms, and what the engine inserts next to nothing."""
+    model = profiled(path)
+    nodes = [replace(node, seconds=1e-6 if node.inserted else 1e-3) for node in model.profile.nodes]
+    return with_times(model, nodes)
+
+
 @pytest.mark.parametrize("gains", [True, False])
 @pytest.mark.parametrize("code", FLAWS)
 def test_a_flaw_is_reported_with_a_measurement_and_is_advice_only_for_a_gain(
     tmp_path, monkeypatch, code, gains
 ):
-    model = profiled(FLAWS[code](flawed=True).save(tmp_path / "net.onnx"))
+    model = priced(FLAWS[code](flawed=True).save(tmp_path / "net.onnx"))
 
     def scripted(_stopwatch, arms, effort=1):
         seconds = {arm: model.seconds / (100 if gains and arm in ("after", "sparse") else 1) for arm in arms}
@@ -51,9 +58,10 @@ def test_a_flaw_is_reported_with_a_measurement_and_is_advice_only_for_a_gain(
 
 
 @pytest.mark.parametrize("code", FLAWS)
-def test_a_well_formed_twin_has_no_sparsity_or_layout_finding(tmp_path, code):
-    report = diagnose(FLAWS[code](flawed=False).save(tmp_path / "net.onnx"))
-    assert [finding for finding in report.findings if finding.kind in ("sparsity", "layout")] == []
+def test_a_well_formed_twin_has_no_sparsity_or_layout_finding(tmp_path, monkeypatch, code):
+    monkeypatch.setattr(Stopwatch, "race", lambda *_: Timings({"before": [1.0] * 6, "after": [1.0] * 6}, ()))
+    _, findings = explain(priced(FLAWS[code](flawed=False).save(tmp_path / "net.onnx")), {}, Caller(), False)
+    assert [finding for finding in findings if finding.kind in ("sparsity", "layout")] == []
 
 
 def einsum(path):
@@ -90,8 +98,7 @@ def dynamic_int8(path):
 def test_a_reported_cause_comes_first_with_its_gain_and_its_command(
     tmp_path, monkeypatch, case, code, command
 ):
-    model = profiled(case(tmp_path / "net.onnx"))
-    model = with_times(model, [replace(node, seconds=1e-3) for node in model.profile.nodes])
+    model = priced(case(tmp_path / "net.onnx"))
     monkeypatch.setattr(Stopwatch, "race", lambda *_: Timings({"before": [3.0] * 6, "after": [1.0] * 6}, ()))
     first, *_ = explain(model, {}, Caller(), False, "optimize")[1]
     assert (first.code, first.severity, first.speedup, first.command) == (code, "advice", 3, command)
@@ -121,10 +128,12 @@ def test_the_sparsity_table_counts_dead_filters_and_outputs(tmp_path):
     assert (row.pattern, row.weight_zeros, row.output_zeros) == ("channels", 0.75, 0.75)
 
 
-def test_a_sparse_matrix_product_is_checked_against_the_sparse_kernel(tmp_path):
+def test_a_sparse_matrix_product_is_checked_against_the_sparse_kernel(tmp_path, monkeypatch):
     net = Net(2, 40, 96)
     net.add("MatMul", "x", net.normal(96, 80) * (net.random.random((96, 80)) < 0.2))
-    control, sparse = trials(diagnose(net.save(tmp_path / "net.onnx")), "unstructured-sparsity")
+    monkeypatch.setattr(Stopwatch, "affords", lambda *_: True)
+    explanation, _ = explain(priced(net.save(tmp_path / "net.onnx")), {}, Caller(), False)
+    control, sparse = (trial for trial in explanation.experiments if trial.code == "unstructured-sparsity")
     assert control.max_error is None
     assert sparse.max_error < 1e-5
 

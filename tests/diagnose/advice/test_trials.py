@@ -88,6 +88,22 @@ def test_a_quiet_proposal_is_dropped_without_a_gain(model, told_from, script, to
     assert len(judge(ScriptedStopwatch(model, [script]), quiet=True, told_from=told_from)[0]) == told
 
 
+def test_a_narrow_type_is_told_first_with_its_ratio_where_no_rounds_decide_on_advice(model):
+    near_the_threshold = [0.85, 0.9, 0.94, 0.94, 1.0, 1.05]
+    narrow = proposal(model, code="slow-dtype", hope=8e-3, quiet=True, told_from=0.8)
+    first, _ = judge(ScriptedStopwatch(model, [near_the_threshold, SAME]), proposal(model), narrow)[0]
+    assert (first.code, first.severity, first.speedup) == ("slow-dtype", "note", pytest.approx(1 / 0.94))
+    assert "changed 1.06× (" in first.message
+
+
+def test_the_command_allows_for_how_far_a_change_of_precision_moved_the_outputs(model):
+    def edit(editor):
+        editor.transform(model.plan.steps[-1], 1, lambda weight: weight * 1.15)
+
+    (finding,), _ = judge(ScriptedStopwatch(model, [GAIN]), edit=edit, rewrite="dequantize")
+    assert finding.command == "optimize --change-precision --tolerance 0.25"
+
+
 def test_a_change_with_other_outputs_is_never_timed(model):
     def spoil(editor):
         editor.transform(model.plan.steps[2], 1, lambda weight: weight * 1.01)
@@ -131,12 +147,13 @@ def test_a_newly_registered_pass_becomes_advice(model, monkeypatch, lossy, comma
     assert "Doing it anew made the whole model 2.00× faster" in finding.message
 
 
-def test_passes_that_only_remove_work_are_timed_together(tmp_path, monkeypatch):
+@pytest.mark.parametrize("listed", [False, True], ids=["apart", "overlapping"])
+def test_passes_that_only_remove_work_are_timed_together(tmp_path, monkeypatch, listed):
     monkeypatch.setattr(Stopwatch, "affords", lambda *_: False)
     net = Net(1, 16, 28, 28)
     x = net.add("Transpose", net.conv("x", 16, 16, 1), perm=[0, 2, 3, 1])
     net.conv(net.batchnorm(net.add("Transpose", net.relu(x), perm=[0, 3, 1, 2]), 16), 16, 16, 1)
-    model = profiled(net.save(tmp_path / "net.onnx"))
+    model = profiled(net.save(tmp_path / "net.onnx", listed=listed))
     proposals = [replace(each, hope=model.seconds / 10) for each in propose(model) if each.rewrite]
     (finding, *_), _ = judge(ScriptedStopwatch(model, [GAIN]), *proposals)
     assert finding.speedup == 2

@@ -31,6 +31,7 @@ from layerlag.diagnose.engines.torch.tensors import tensors_in  # noqa: E402
 from layerlag.diagnose.engines.torch.variants import Variant  # noqa: E402
 from layerlag.diagnose.execution.options import Options  # noqa: E402
 
+from support.priced import price  # noqa: E402
 from support.torch_models import Apply  # noqa: E402
 
 
@@ -273,12 +274,12 @@ def test_another_engine_is_checked_timed_and_listed_after_the_cause(clock):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_another_engines_line_writes_a_model_with_the_same_outputs(clock, tmp_path, monkeypatch, dtype):
-    """So many small layers that `optimize`, on the real clock, finds torch many times slower."""
-    module = nn.Sequential(nn.Linear(16, 4), *(nn.ReLU() for _ in range(100))).to(dtype)
+    module = nn.Sequential(nn.Linear(16, 4), nn.ReLU()).to(dtype)
     x = torch.randn(2, 16).to(dtype)
     clock(100.0, original=100.0)
     (finding,) = advice(module, x, rivals=["onnxruntime"]).findings
     monkeypatch.chdir(tmp_path)
+    price(monkeypatch)
     exec(finding.command, {"layerlag": layerlag, "module": module, "inputs": x})
     (written,) = ReferenceEvaluator("model.onnx").run(None, {"input": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(written), module(x), rtol=1e-2, atol=1e-3)
