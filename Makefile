@@ -1,8 +1,11 @@
 PYTHON ?= python3
-# More packages for the tests to cover, as in `make test WITH=torch`. Tests skip what is not installed.
+# More extras and packages for the tests to cover, as in `make test EXTRAS=hf WITH=keras`.
+# Tests skip what is not installed.
+EXTRAS ?=
 WITH ?=
 
 BIN := .venv/bin
+DEVELOPMENT := dev,mxnet,openvino,opencv,litert,ncnn,gguf,keras,opencl,cuda,dask
 BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels/csrc -type f)
 
 .PHONY: demo test lint
@@ -11,7 +14,8 @@ demo: .venv/.product
 	$(BIN)/layerlag demo
 
 test: .venv/.development
-	$(if $(WITH),$(BIN)/pip install -q $(WITH))
+	@# With the other extras, so that pip keeps the NumPy that MXNet needs.
+	$(if $(EXTRAS)$(WITH),$(BIN)/pip install -q -e ".[$(DEVELOPMENT)$(EXTRAS:%=,%)]" $(WITH))
 	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: .venv/.development
@@ -30,5 +34,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.development: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install -q -e ".[dev,mxnet,openvino,opencv,opencl,cuda,dask]"
+	$(BIN)/pip install -q -e ".[$(DEVELOPMENT)]"
 	@touch $@ .venv/.product

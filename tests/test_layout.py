@@ -23,7 +23,7 @@ def test_imports_go_one_way(folder, allowed):
 
 
 def test_the_public_names_stay():
-    commands = {"ImageOptions", "LayerlagError", "assert_fast", "clean", "compare", "diagnose", "scan"}
+    commands = {"ImageOptions", "LayerlagError", "assert_fast", "clean", "compare", "diagnose", "optimize", "scan"}
     probes = {"census", "count_subnormal_ops", "flush_to_zero", "no_subnormals"}
     for package, names in ((layerlag.diagnose, commands), (layerlag.probes, probes)):
         assert names <= set(package.__all__)
@@ -31,8 +31,12 @@ def test_the_public_names_stay():
 
 
 def test_links_in_the_docs_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     links = [
-        page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+        (page.parent / path if path else page, anchor)
+        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text())
     ]
-    assert links and [link for link in links if not link.exists()] == []
+    assert links and [path for path, _ in links if not path.exists()] == []
+    for path, anchor in (link for link in links if link[1]):
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        assert anchor in [heading.lower().replace(" ", "-") for heading in headings], path

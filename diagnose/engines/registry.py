@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from layerlag.diagnose.engines.worker import current_worker, run_in_fresh_process, run_in_worker
+from layerlag.diagnose.engines.worker import current_worker, run_in_fresh_process, run_in_worker, start_early
 from layerlag.kernels.errors import LayerlagError
 
 if TYPE_CHECKING:
@@ -88,6 +88,13 @@ def require(names: Sequence[str]) -> None:
 def is_installed(name: str) -> bool:
     library = ENGINES[name].library
     return library is None or find_spec(library) is not None
+
+
+def start_gpu_engines() -> None:
+    """Asking for a GPU takes a process and a driver's start-up, which can pass while other work goes on."""
+    for name, entry in ENGINES.items():
+        if entry.gpu and is_installed(name):
+            start_early(name, f"{__package__}{entry.module}")
 
 
 def gpu_engines() -> tuple[list[str], list[str]]:

@@ -59,7 +59,8 @@ def run_in_worker(engine: str, function: Callable[P, T], /, *args: P.args, **kwa
 def start_early(engine: str, module: str) -> None:
     """Have the worker import `module` while the caller imports its own. A fault shows at the first job."""
     with _lock, contextlib.suppress(OSError):
-        _workers[os.getpid(), engine] = _Worker(engine, first_import=module)
+        if (key := (os.getpid(), engine)) not in _workers:
+            _workers[key] = _Worker(engine, first_import=module)
 
 
 def run_in_fresh_process(engine: str, threads: int, function: Callable[[], T]) -> T:

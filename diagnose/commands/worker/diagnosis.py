@@ -11,7 +11,7 @@ from layerlag.diagnose.commands.worker.measurements import (
 )
 from layerlag.diagnose.commands.worker.reproducer import export_layer
 from layerlag.diagnose.commands.worker.twin import twin_deployment
-from layerlag.diagnose.engines.registry import require
+from layerlag.diagnose.engines.registry import require, start_gpu_engines
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
 from layerlag.diagnose.execution.subject import subject_for
 from layerlag.diagnose.formats.source import Source
@@ -33,6 +33,8 @@ def diagnose_source(source: Source, options: Options, machine: Machine) -> Diagn
 
 
 def diagnose_case(case: WorstCase, options: Options, machine: Machine) -> Diagnosis:
+    if options.measure and case.survey.affected:
+        start_gpu_engines()
     grown, gate_notes = gate(case, options)
     ruling, measured = rule_and_time(case, options)
     others, their_notes = other_deployments(case.subject.source, options)

@@ -1,6 +1,6 @@
 """The time that ONNX Runtime takes on one core when nothing stalls, from shapes and a target's rates.
 
-docs/machine.md says where the constants in this package come from.
+docs/method.md says where the constants in this package come from.
 """
 
 from collections.abc import Iterator, Sequence

@@ -58,7 +58,7 @@ class RunVetting(Vetting):
         Weights that were trained in bfloat16 make many ties.
         """
         is_small = (
-            DEFAULT_TOLERANCE <= self._tolerance < self.proof(thresholds).max_output_change <= _MOST_ROUNDING
+            DEFAULT_TOLERANCE == self._tolerance < self.proof(thresholds).max_output_change <= _MOST_ROUNDING
         )
         if is_small and self._before.subject.source.is_live:
             with suppress(LayerlagError):  # it doesn't run in float64

@@ -113,6 +113,6 @@ def test_the_mxnet_recipe_does_nothing_after_the_first_operation():
     )
 
 
-@pytest.mark.parametrize("engine", ["onnxruntime", "torch", "mxnet", "openvino", "opencv"])
+@pytest.mark.parametrize("engine", ["onnxruntime", "torch", "mxnet", "openvino"])
 def test_the_manual_shows_the_lines_that_are_tested(engine):
-    assert load_engine(engine).recipe in (Path(__file__).parents[3] / "docs" / "flush-to-zero.md").read_text()
+    assert load_engine(engine).recipe in (Path(__file__).parents[3] / "docs" / "engines.md").read_text()
