@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Annotated, NoReturn
 
@@ -48,8 +50,12 @@ def main() -> None:
         with uncollected():
             if verb in _NEED_THE_WORKER and not {"-h", "--help"}.intersection(sys.argv):
                 _start_worker()
-            program = typer.main.get_command(_build_app(verb))
-        program(prog_name="layerlag")
+            program = _plain_scan(sys.argv[1:]) or partial(
+                typer.main.get_command(_build_app(verb)), prog_name="layerlag"
+            )
+        program()
+    except typer.Exit as ending:
+        sys.exit(ending.exit_code)
     except _Interrupted as interruption:
         print("Interrupted before the work was finished.", file=sys.stderr)
         sys.exit(128 + interruption.args[0])
@@ -66,6 +72,14 @@ def main() -> None:
 
 def _interrupt(number: int, _frame: object) -> NoReturn:
     raise _Interrupted(number)
+
+
+def _plain_scan(words: list[str]) -> Callable[[], None] | None:
+    """Paths need no parser, and building typer's takes as long as scanning a gigabyte or two."""
+    paths = [word for word in words[1:] if word != "--json"]
+    if words[:1] != ["scan"] or not paths or any(word.startswith("-") for word in paths):
+        return None
+    return partial(import_module(f"{__package__}.scan").command, paths, as_json="--json" in words)
 
 
 def _start_worker() -> None:
