@@ -23,7 +23,16 @@ def test_imports_go_one_way(folder, allowed):
 
 
 def test_the_public_names_stay():
-    commands = {"ImageOptions", "LayerlagError", "assert_fast", "clean", "compare", "diagnose", "optimize", "scan"}
+    commands = {
+        "ImageOptions",
+        "LayerlagError",
+        "assert_fast",
+        "clean",
+        "compare",
+        "diagnose",
+        "optimize",
+        "scan",
+    }
     probes = {"census", "count_subnormal_ops", "flush_to_zero", "no_subnormals"}
     for package, names in ((layerlag.diagnose, commands), (layerlag.probes, probes)):
         assert names <= set(package.__all__)

@@ -6,6 +6,8 @@ import sys
 import ml_dtypes
 import numpy as np
 
+from layerlag.probes.trap import keepers
+
 from support.checkpoints import decayed
 
 NCNN_TAGS = {"float32": 0, "float16": 0x01306B47, "bfloat16": 0x01348B83, "int8": 0x000D4B38}
@@ -82,6 +84,8 @@ def openvino():
     sys.modules["openvino.tools.ovc"] = None
     import openvino.opset13
 
+    # No test runs it under a probe in this process, so later ones have nothing to be warned of.
+    keepers._KEEPERS.pop("openvino", None)
     return openvino, openvino.opset13
 
 

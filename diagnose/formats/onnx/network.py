@@ -13,7 +13,7 @@ from onnx import helper
 
 from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.limits import damaged
-from layerlag.diagnose.formats.onnx.contents import read_entries
+from layerlag.diagnose.formats.onnx.contents import TensorEntry
 from layerlag.diagnose.formats.onnx.hoisting import Hoister, canonical_domain
 from layerlag.diagnose.formats.onnx.skeleton import read_skeleton
 from layerlag.diagnose.model.graph import Graph, Node, values_read
@@ -22,8 +22,7 @@ from layerlag.diagnose.model.values import InputSpec, Shape
 from layerlag.kernels.errors import LayerlagError
 
 
-def read_network(path: Path) -> Network:
-    entries = read_entries(path)
+def read_network(path: Path, entries: list[TensorEntry]) -> Network:
     model = read_skeleton(path, entries)
     # Before IR version 4, every initializer had to be listed.
     listed_inputs = {value.name for value in model.graph.input} if model.ir_version >= 4 else set()
