@@ -14,7 +14,7 @@ from layerlag.diagnose.rewrites.editor import Site
 from layerlag.diagnose.rewrites.registry import REWRITES
 from layerlag.diagnose.rewrites.structure import Structure
 from layerlag.diagnose.subnormals.survey import Survey
-from layerlag.diagnose.timing.accounting import Ledger
+from layerlag.diagnose.timing.accounting import FittedProfile
 from layerlag.probes.machine import Machine
 
 # The share of its bound that a well-formed layer reaches.
@@ -24,7 +24,7 @@ _WITHIN_REACH = 0.6
 @dataclass(eq=False)
 class Profiled(Structure):
     survey: Survey
-    profile: Ledger
+    profile: FittedProfile
     seconds: float  # the whole model, without the profiler
     machine: Machine
 

@@ -17,7 +17,7 @@ from layerlag.diagnose.commands.opened import Opened, running_on
 from layerlag.diagnose.engines.torch.calling import call_with
 from layerlag.diagnose.engines.torch.capture import capturing_call
 from layerlag.diagnose.engines.torch.live import LIVE, summarise
-from layerlag.diagnose.engines.torch.programs.program import Loaded, Program, by_name
+from layerlag.diagnose.engines.torch.programs.program import LoadedProgram, Program, by_name
 from layerlag.diagnose.engines.torch.saving import patch_weights
 from layerlag.diagnose.engines.torch.source import ModuleSource
 from layerlag.diagnose.engines.torch.stored import StoredModule
@@ -57,7 +57,7 @@ def trusted_program(path: Path, options: Options, training: Training | None) -> 
             yield Opened(source, running_on(samples, options), [file, *options.files_read()], save)
 
 
-def _load(checkpoint: Checkpoint, options: Options, trains: bool) -> Loaded:
+def _load(checkpoint: Checkpoint, options: Options, trains: bool) -> LoadedProgram:
     announce(f"Loading {checkpoint.path.name}")
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -86,7 +86,7 @@ def _traces(source: ModuleSource, samples: Samples) -> bool:
     return True
 
 
-def _samples(loaded: Loaded, options: Options) -> Samples:
+def _samples(loaded: LoadedProgram, options: Options) -> Samples:
     specs = [
         replace(spec, usual_shape=loaded.example[spec.name].shape) if spec.name in loaded.example else spec
         for spec in loaded.inputs

@@ -15,7 +15,7 @@ import numpy as np
 from layerlag.diagnose.formats.extents import copy_patched, stream_extents
 from layerlag.diagnose.formats.limits import MAX_TENSORS, check_limit, damaged
 from layerlag.diagnose.formats.reader import Reader
-from layerlag.diagnose.formats.window import Window
+from layerlag.diagnose.formats.window import FileWindow
 from layerlag.diagnose.model.checkpoint import Checkpoint, Extent
 from layerlag.kernels.text import decode
 
@@ -69,7 +69,7 @@ def members(path: Path, inside: Member | None = None) -> list[Member]:
         span = inside.span if inside else range(reader.size)
         reader.size = span.stop
         try:
-            with Window(path, span) as window, zipfile.ZipFile(window) as archive:
+            with FileWindow(path, span) as window, zipfile.ZipFile(window) as archive:
                 infos, entry = archive.infolist(), span.start + archive.start_dir
         except _BROKEN:
             raise damaged(path, "it is truncated, or the directory at its end is broken") from None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 
-class Window(io.RawIOBase):
+class FileWindow(io.RawIOBase):
     """It never grows or shrinks."""
 
     def __init__(self, path: Path, span: range, writable: bool = False) -> None:

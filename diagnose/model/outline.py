@@ -7,7 +7,7 @@ from layerlag.diagnose.model.values import Skipped
 
 
 @dataclass(frozen=True)
-class Operation:
+class OutlinedLayer:
     name: str
     op: str  # its type, as its format calls it
     # The ONNX operator that it is most like, and whose order `reads` follows. Empty where none matters.
@@ -16,19 +16,19 @@ class Operation:
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     place: int = 0  # by which its engine finds it
-    body: tuple["Operation", ...] = ()  # the layers of a loop or of branches
+    body: tuple["OutlinedLayer", ...] = ()  # the layers of a loop or of branches
     epsilon: float = 0.0  # of a BatchNorm
 
 
 @dataclass(frozen=True)
 class Outline:
-    operations: Sequence[Operation]  # in an order in which they can run
+    operations: Sequence[OutlinedLayer]  # in an order in which they can run
     outputs: Mapping[str, str]  # the value behind each
     channel_axis: int  # of a convolution's activations, whose first axis is the batch
     skipped: Sequence[Skipped] = ()
 
 
-def with_bodies(operations: Iterable[Operation]) -> Iterator[Operation]:
+def with_bodies(operations: Iterable[OutlinedLayer]) -> Iterator[OutlinedLayer]:
     for operation in operations:
         yield from with_bodies(operation.body)
         yield operation

@@ -23,15 +23,15 @@ _NEGLIGIBLE = 0.01
 
 
 @dataclass(frozen=True)
-class Stalls:
+class StallCost:
     ops: int
     slowdown: float  # projected
 
 
 @dataclass(frozen=True)
 class Cure:
-    before: Stalls
-    after: Stalls
+    before: StallCost
+    after: StallCost
     changes: Sequence[Change] = ()
     findings: Sequence[Finding] = ()  # what remains
     refusal: str | None = None
@@ -48,11 +48,11 @@ def cure(source: Source, options: Options, engine: str, tolerance: float, known:
     options = replace(options, deploy=None if simulated and not source.engine else engine)
     subject = subject_for(source, options)
 
-    def stalls(ops: int, clean_seconds: float) -> Stalls:
-        return Stalls(ops, projected_slowdown(target, ops, clean_seconds))
+    def stalls(ops: int, clean_seconds: float) -> StallCost:
+        return StallCost(ops, projected_slowdown(target, ops, clean_seconds))
 
     if simulated and not _raises_a_flag(subject, options.inputs):
-        return Cure(Stalls(0, 1.0), Stalls(0, 1.0))
+        return Cure(StallCost(0, 1.0), StallCost(0, 1.0))
     if simulated and known is not None:
         survey = worst_case(subject, options.inputs, target.lanes).survey
         found, bearable = (stalls(ops, survey.clean_seconds(target)) for ops in (survey.subnormal_ops, known))

@@ -10,7 +10,7 @@ from layerlag.diagnose.base.wording import counted, duration, times
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.model.graph import Graph
-from layerlag.diagnose.optimizing.curing import Cure, Stalls
+from layerlag.diagnose.optimizing.curing import Cure, StallCost
 from layerlag.diagnose.optimizing.original import Original
 from layerlag.diagnose.optimizing.proving import Agreement
 from layerlag.diagnose.optimizing.racing import Measurement
@@ -132,7 +132,7 @@ def _each_once(applied: Sequence[KeptRewrite]) -> list[KeptRewrite]:
     return list(merged.values())
 
 
-def _state(timings: Timings, arm: str, graph: Graph, stalls: Stalls) -> ModelState:
+def _state(timings: Timings, arm: str, graph: Graph, stalls: StallCost) -> ModelState:
     return ModelState(
         seconds=timings.seconds(arm),
         samples=list(timings.samples[arm]),

@@ -47,7 +47,7 @@ def is_padded(step: Step) -> bool:
 
 
 @dataclass(frozen=True)
-class Window:
+class ReceptiveField:
     """Which inputs each output of a convolution sees. `pads` is a rule's name where they follow the size."""
 
     kernel: Shape
@@ -56,14 +56,14 @@ class Window:
     pads: Shape | str
 
     @classmethod
-    def pointwise(cls, rank: int) -> "Window":
+    def pointwise(cls, rank: int) -> "ReceptiveField":
         return cls((1,) * rank, (1,) * rank, (1,) * rank, (0,) * 2 * rank)
 
     @property
     def is_pointwise(self) -> bool:
-        return self == Window.pointwise(len(self.kernel))
+        return self == ReceptiveField.pointwise(len(self.kernel))
 
-    def place_in(self, other: "Window") -> tuple[slice, ...] | None:
+    def place_in(self, other: "ReceptiveField") -> tuple[slice, ...] | None:
         """The taps of `other` that see what this one does, if they do for an input of any size."""
         if self == other:
             return tuple(slice(0, length) for length in self.kernel)
@@ -77,11 +77,11 @@ class Window:
         return tuple(slice(start, start + length) for start, length in zip(before, self.kernel, strict=True))
 
 
-def window(step: Step, weight: Shape) -> Window:
+def window(step: Step, weight: Shape) -> ReceptiveField:
     kernel, rule = weight[2:], step.attribute("auto_pad", "NOTSET")
     strides, dilations = (tuple(step.attribute(name, [1] * len(kernel))) for name in ("strides", "dilations"))
     follows_size = rule.startswith("SAME") and set(kernel + strides) != {1}
-    return Window(
+    return ReceptiveField(
         kernel,
         strides,
         dilations,

@@ -11,7 +11,7 @@ _TIME_SLICE = 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ledger(Profile):
+class FittedProfile(Profile):
     """A profile that adds up to the model's time."""
 
     profiled_seconds: float  # before any rescaling
@@ -20,7 +20,7 @@ class Ledger(Profile):
     least: Mapping[str, float]
 
 
-def reconcile(profile: Profile, seconds: float, observed: float) -> Ledger:
+def reconcile(profile: Profile, seconds: float, observed: float) -> FittedProfile:
     """`seconds` is a run's CPU time, and `observed` a profiled run's. A profiler may read the wall clock."""
     timed = _total(profile)
     # A gap that the profiled runs lack came from a change in the machine's speed, and is no dispatch.
@@ -30,7 +30,7 @@ def reconcile(profile: Profile, seconds: float, observed: float) -> Ledger:
     if rescaled := bool(timed and abs(timed + dispatch - seconds) > _TOLERANCE * seconds):
         profile = _without_waiting(profile, waited)
         profile = _scaled(profile, {}, factor := seconds / (_total(profile) + dispatch))
-    return Ledger(
+    return FittedProfile(
         profile.seconds,
         profile.fused_into,
         profile.nodes,

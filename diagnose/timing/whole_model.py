@@ -8,7 +8,7 @@ from layerlag.diagnose.engines.protocol import Instance, Profile
 from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN
 from layerlag.diagnose.model.values import Feeds
-from layerlag.diagnose.timing.accounting import Ledger, reconcile
+from layerlag.diagnose.timing.accounting import FittedProfile, reconcile
 from layerlag.kernels.fpmode import Flags, Flush, flush_mode
 from layerlag.probes.timing import Ratio, cpu_stopwatch, stopwatch, time_paired, time_until_decided
 
@@ -22,7 +22,7 @@ _DISTURBED, _RUNS_IF_DISTURBED = 1.25, 6
 @dataclass(frozen=True)
 class ModelTime:
     seconds: float
-    profile: Ledger | None  # None in an engine that can't time its layers
+    profile: FittedProfile | None  # None in an engine that can't time its layers
     slowdown: Ratio | None = None  # None where there was nothing for a flush to change
     read_a_subnormal: bool = False
 
@@ -32,7 +32,7 @@ class _Observed:
     profile: Profile | None
     seconds: float  # of CPU time, for a run under the profiler
 
-    def against(self, seconds: float) -> Ledger | None:
+    def against(self, seconds: float) -> FittedProfile | None:
         return reconcile(self.profile, seconds, self.seconds) if self.profile else None
 
 

@@ -18,12 +18,12 @@ _LEAST_FORMAT_GAIN = 1.25
 
 
 @dataclass(frozen=True, kw_only=True)
-class Change(Idea):
+class ModuleChange(Idea):
     statement: str  # on `module`
     conversions: Mapping[str, str] = field(default_factory=dict)  # a method call for some of the inputs
 
 
-def changes_for(module: Any, feeds: Feeds, spatial_share: float) -> Iterator[Change]:
+def changes_for(module: Any, feeds: Feeds, spatial_share: float) -> Iterator[ModuleChange]:
     """`spatial_share` is that of its time in the operators that have a kernel for channels_last."""
     yield from _to_float32(module, feeds)
     yield from _to_plain_weights(module)
@@ -31,7 +31,7 @@ def changes_for(module: Any, feeds: Feeds, spatial_share: float) -> Iterator[Cha
         yield from _to_channels_last(module, feeds)
 
 
-def _to_float32(module: Any, feeds: Feeds) -> Iterator[Change]:
+def _to_float32(module: Any, feeds: Feeds) -> Iterator[ModuleChange]:
     slow = [item for item in (*module.parameters(), *module.buffers()) if _type(item) in _SLOW_TYPES]
     inputs = {name: value for name, value in feeds.items() if _type(value) in _SLOW_TYPES}
     if not slow and not inputs:
@@ -39,7 +39,7 @@ def _to_float32(module: Any, feeds: Feeds) -> Iterator[Change]:
     dtype = _type(max([*slow, *inputs.values()], key=lambda item: item.nbytes))
     cost = "It keeps fewer digits." if dtype == "float64" else "The weights then take twice the memory."
     conversions = dict.fromkeys(inputs, "float()")
-    yield Change(
+    yield ModuleChange(
         kind="runtime",
         code="slow-dtype",
         headline=f"{dtype} is slower than float32 in torch on this CPU",
@@ -54,7 +54,7 @@ def _to_float32(module: Any, feeds: Feeds) -> Iterator[Change]:
     )
 
 
-def _to_plain_weights(module: Any) -> Iterator[Change]:
+def _to_plain_weights(module: Any) -> Iterator[ModuleChange]:
     if not (weights := list(recomputed_weights(module))):
         return
     kinds = list(dict.fromkeys(weight.kind for weight in weights))
@@ -62,7 +62,7 @@ def _to_plain_weights(module: Any) -> Iterator[Change]:
         removal(kind, sorted({weight.attribute for weight in weights if weight.kind is kind}))
         for kind in kinds
     )
-    yield Change(
+    yield ModuleChange(
         kind="sparsity",
         code="pruning-mask",
         headline="Pruning masks are applied again at every call"
@@ -79,7 +79,7 @@ def _to_plain_weights(module: Any) -> Iterator[Change]:
     )
 
 
-def _to_channels_last(module: Any, feeds: Feeds) -> Iterator[Change]:
+def _to_channels_last(module: Any, feeds: Feeds) -> Iterator[ModuleChange]:
     stored = [*module.parameters(), *module.buffers()]
     ranks = [item.ndim for item in (*stored, *feeds.values()) if item.ndim in _FORMATS]
     if not ranks:
@@ -90,7 +90,7 @@ def _to_channels_last(module: Any, feeds: Feeds) -> Iterator[Change]:
     inputs = [name for name, value in feeds.items() if value.ndim == rank and "float" in _type(value)]
     conversions = dict.fromkeys(inputs, call)
     statement = f"module.{call}"
-    yield Change(
+    yield ModuleChange(
         kind="layout",
         code="memory-format",
         headline=f"Its layers are faster in the {layout} memory format",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from layerlag.diagnose.advice.modules.brief import Brief
-from layerlag.diagnose.advice.modules.trials import TOLERANCE, Contender, Idea, Loaded, Terms, trial
+from layerlag.diagnose.advice.modules.trials import TOLERANCE, Contender, Idea, Terms, TimedModule, trial
 from layerlag.diagnose.engines.protocol import Job
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, load_engine
 from layerlag.diagnose.engines.worker import call_in_caller, run_in_worker
@@ -61,7 +61,7 @@ def rival_trial(idea: Idea, original: Contender, terms: Terms, brief: Brief, eng
 
 def _in_worker(idea: Idea, original: Contender, terms: Terms, job: Job, engine: str) -> Experiment:
     with load_engine(engine).load(job) as instance:
-        return trial(idea, original, Loaded(instance, job.feeds), terms)
+        return trial(idea, original, TimedModule(instance, job.feeds), terms)
 
 
 class _InCaller:

@@ -11,29 +11,29 @@ import numpy as np
 import psutil
 
 from layerlag.diagnose.advice.modules.brief import Brief, ModuleAdvice
-from layerlag.diagnose.advice.modules.changes import Change, changes_for
+from layerlag.diagnose.advice.modules.changes import ModuleChange, changes_for
 from layerlag.diagnose.advice.modules.rivals import LEAST_ENGINE_GAIN, export_command, rival_idea, rival_trial
-from layerlag.diagnose.advice.modules.trials import TOLERANCE, Idea, Loaded, Terms, finding, trial
+from layerlag.diagnose.advice.modules.trials import TOLERANCE, Idea, Terms, TimedModule, finding, trial
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.protocol import CannotRun, Instance
 from layerlag.diagnose.engines.torch.instance import ModuleInstance
 from layerlag.diagnose.engines.torch.live import LIVE, summarise
 from layerlag.diagnose.engines.torch.programs.program import Program
-from layerlag.diagnose.engines.torch.variants import Variant
+from layerlag.diagnose.engines.torch.variants import ChangedModule
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.explanation import Experiment
 from layerlag.kernels.fpmode import Flush, flush_mode
 
 
-class _Limits(NamedTuple):
+class _Allowance(NamedTuple):
     run_seconds: float  # of the slowest model on which an idea is tried; a trial is eight runs or more
     fault_run_seconds: float
     added_bytes: float
     trial_seconds: tuple[float, float]
 
 
-_QUICK, _THOROUGH = _Limits(0.5, 5.0, 1 << 30, (0.05, 1.0)), _Limits(60.0, 600.0, np.inf, (1.0, 10.0))
+_QUICK, _THOROUGH = _Allowance(0.5, 5.0, 1 << 30, (0.05, 1.0)), _Allowance(60.0, 600.0, np.inf, (1.0, 10.0))
 # A half-precision original is itself some roundings from the truth.
 _HALF_TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}
 # A layer is named if it has this share of the time that was saved.
@@ -56,16 +56,16 @@ def try_ideas(brief: Brief) -> ModuleAdvice:
             return [found] if (found := finding(idea, advice.experiments[-1])) else []
         return []
 
-    def changed(change: Change) -> Experiment:
+    def changed(change: ModuleChange) -> Experiment:
         instance.reset()  # the copy starts from the same state
-        variant = Variant(live, change.statement, change.conversions)
-        result = trial(change, original, Loaded(variant, brief.feeds), terms)
+        variant = ChangedModule(live, change.statement, change.conversions)
+        result = trial(change, original, TimedModule(variant, brief.feeds), terms)
         is_gain = finding(change, result)
         return replace(result, layers=_gainers(instance, variant, brief.feeds)) if is_gain else result
 
     causes, engines = [], []
     with live.borrowed() as snapshot:
-        original = Loaded(instance := ModuleInstance(live, snapshot, {}), brief.feeds)
+        original = TimedModule(instance := ModuleInstance(live, snapshot, {}), brief.feeds)
         changes = list(changes_for(live.module, brief.feeds, brief.spatial_share))
         if changes and isinstance(live.module, Program):  # a copy of it would still run the original
             untried = " or ".join(change.change for change in changes)
@@ -91,7 +91,7 @@ def _ranked(causes: list[Finding], engines: list[Finding]) -> list[Finding]:
     return [*sorted(causes, key=_gain, reverse=True), *best]
 
 
-def _past_limits(idea: Idea, brief: Brief, limits: _Limits) -> str | None:
+def _past_limits(idea: Idea, brief: Brief, limits: _Allowance) -> str | None:
     if idea.added_bytes > psutil.virtual_memory().available / 2:
         return "There is too little free memory"
     longest = limits.fault_run_seconds if idea.is_fault else limits.run_seconds

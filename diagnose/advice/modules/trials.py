@@ -47,7 +47,7 @@ class Contender(Protocol):
     def seconds(self) -> float: ...
 
 
-class Loaded:
+class TimedModule:
     """Flushing keeps a subnormal penalty, which has findings of its own, out of the comparison."""
 
     def __init__(self, instance: Instance, feeds: Feeds) -> None:

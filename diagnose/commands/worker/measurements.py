@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,31 +11,24 @@ from layerlag.diagnose.advice.modules.brief import advise_module
 from layerlag.diagnose.advice.padding import NOTABLE, padded_batch, padding_finding, time_unpadded
 from layerlag.diagnose.advice.profiled import Profiled
 from layerlag.diagnose.base.progress import announce
-from layerlag.diagnose.base.wording import listed, times
+from layerlag.diagnose.base.wording import times
+from layerlag.diagnose.commands.worker.affected import TO_SAVE_MEMORY, replay_affected, too_wide
 from layerlag.diagnose.engines import registry
 from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
-from layerlag.diagnose.execution.activation_sizes import is_wide
 from layerlag.diagnose.execution.options import PROBLEM_SLOWDOWN, Options
-from layerlag.diagnose.execution.steps import Step
-from layerlag.diagnose.execution.walk import calls
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.diagnosis import Replay
 from layerlag.diagnose.report.explanation import Explanation, PaddingWaste
-from layerlag.diagnose.subnormals.survey import Survey
 from layerlag.diagnose.subnormals.worst_case import WorstCase
-from layerlag.diagnose.timing.replays import replay
 from layerlag.diagnose.timing.whole_model import ModelTime, time_flushed, time_model
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.machine import Machine
 
-# For all of a model's replays on one engine, shared out by each layer's count, beyond the fewest rounds.
-_REPLAY_SECONDS = 0.3
 # Beyond this, the export of a folder's model takes longer to study than the rest of its diagnosis.
 _MOST_EXPORTED_FLOPS = 20e9
-_TO_SAVE_MEMORY = "to save memory on activations this large. Add --thorough for that."
 
 
 @dataclass
@@ -93,14 +86,11 @@ def _measure_its_graph(case: WorstCase, options: Options, machine: Machine, meas
     if subject.home_engine != subject.engine and _time_at_home(case, options, measured):
         engines.append(subject.home_engine)
     if ran.affected:
-        gpus, failures = registry.gpu_engines()
-        measured.notes += (
-            failures if gpus or failures else ["No GPU was found, so no layer was replayed on one."]
+        slowed = machine.has_penalty or any(
+            t.slowdown and t.slowdown.low > 1 for t in measured.times.values()
         )
-        # Where subnormals cost nothing, the modes can't differ in time, so one run checks each.
-        slowed = any(t.slowdown and t.slowdown.low > 1 for t in measured.times.values())
-        timed = engines if options.thorough or machine.has_penalty or slowed else options.engines
-        _replay_affected(ran, engines + gpus, [*timed, *gpus], options, measured)
+        measured.replays, notes = replay_affected(ran, engines, slowed, options)
+        measured.notes += notes
 
 
 def _as_exported(case: WorstCase, options: Options, measured: Measurements) -> WorstCase | None:
@@ -193,32 +183,10 @@ def _time_at_home(case: WorstCase, options: Options, measured: Measurements) -> 
     home = case.subject.home_engine
     if not registry.is_installed(home):
         return False
-    if _too_wide(case.survey, case.survey.plan.steps, options):
-        measured.notes.append(f"The model was not timed in {home}, {_TO_SAVE_MEMORY}")
+    if too_wide(case.survey, case.survey.plan.steps, options):
+        measured.notes.append(f"The model was not timed in {home}, {TO_SAVE_MEMORY}")
         return False
     with registry.unasked(home, measured.notes), case.deployed(home) as engine:
         time_in(case, engine, measured)
         return True
     return False
-
-
-def _replay_affected(
-    survey: Survey, engines: list[str], timed: list[str], options: Options, measured: Measurements
-) -> None:
-    # Of a layer with several steps, the worst one comes last and stays.
-    worst = {reading.step.layer: reading for reading in sorted(survey.affected, key=lambda r: r.count.ops)}
-    if wide := [layer for layer, reading in worst.items() if _too_wide(survey, [reading.step], options)]:
-        measured.notes.append(f"No replay was made of {listed(wide, 3)}, {_TO_SAVE_MEMORY}")
-    shares = {r.step: r.count.ops / survey.subnormal_ops for layer, r in worst.items() if layer not in wide}
-    budget = _REPLAY_SECONDS * (10 if options.thorough else 1)
-    optional = set(engines) - {DEFAULT_ENGINE, *options.engines}
-    for call in calls(survey.engine_plan.leading_to(shares), survey.feeds, "Replaying the affected layers"):
-        if call.step in shares:
-            budgets = {name: budget * shares[call.step] if name in timed else None for name in engines}
-            replays, notes = replay(survey.engine_plan.case(call), budgets, options.threshold, optional)
-            measured.replays[call.step.layer] = replays
-            measured.notes += notes
-
-
-def _too_wide(survey: Survey, steps: Iterable[Step], options: Options) -> bool:
-    return not (options.thorough or options.engines) and is_wide(steps, survey.values)

@@ -11,7 +11,7 @@ from layerlag.diagnose.base.libraries import imported
 from layerlag.diagnose.engines.outlined.layers import WorkingLayer
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.formats.tflite.operators import CALLS, in_onnx_order
-from layerlag.diagnose.model.outline import Operation
+from layerlag.diagnose.model.outline import OutlinedLayer
 
 _FIELDS = ("inputs", "outputs", "intermediates")
 _LARGEST_FLATBUFFER = 2_000_000_000
@@ -24,7 +24,7 @@ class Cutter:
         self._model = self._schema.ModelT.InitFromPackedBuf(self._content.data, 0)
         self._graph = self._model.subgraphs[0]
 
-    def written(self, operation: Operation) -> dict[str, int]:
+    def written(self, operation: OutlinedLayer) -> dict[str, int]:
         """The tensor's index for each value."""
         indices = _listed(self._graph.operators[operation.place].outputs)
         return {name: index for name, index in zip(operation.writes, indices, strict=True) if name}

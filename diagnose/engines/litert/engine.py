@@ -63,7 +63,7 @@ class _Interpreter:
             self.own.reset_all_variables()
 
 
-class _Model(Outlined):
+class _Interpreted(Outlined):
     def __init__(self, xnnpack: bool, job: Job, files: Sequence[Path]) -> None:
         super().__init__(job)
         self.notes, self.pace = [_NOTES[xnnpack]], Pace(0.4) if xnnpack else Pace(1.0, 0.06)
@@ -112,7 +112,7 @@ class LiteRt(OwnFormatEngine):
     recipe = recipe_with("Only XNNPACK, the default delegate, flushes by itself.", "interpreter.invoke")
 
     def __init__(self, xnnpack: bool, twin: str) -> None:
-        self.instance, self.twin = partial(_Model, xnnpack), twin
+        self.instance, self.twin = partial(_Interpreted, xnnpack), twin
 
     def device(self) -> str:
         _library()

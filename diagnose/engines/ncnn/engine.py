@@ -26,7 +26,7 @@ def _library() -> Any:
     return imported("ncnn", "ncnn", "ncnn")
 
 
-class _Net(Outlined):
+class _Extracted(Outlined):
     pace = Pace(0.6)
     notes = (
         "ncnn ran from its Python package, with default options. A build in which opt.flush_denormals takes "
@@ -104,7 +104,7 @@ class Ncnn(OwnFormatEngine):
     recipe = recipe_with(
         "In C++, set net.opt.flush_denormals = 3. Python can't.", 'extractor.extract, "out0"'
     )
-    instance = _Net
+    instance = _Extracted
 
     def device(self) -> str:
         return f"CPU, ncnn {_library().__version__}"

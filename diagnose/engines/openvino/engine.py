@@ -10,7 +10,7 @@ from typing import Any
 from layerlag.diagnose.base.scratch import scratch_folder
 from layerlag.diagnose.engines.exporting import Export
 from layerlag.diagnose.engines.openvino.ir import IrModel
-from layerlag.diagnose.engines.openvino.requests import InEachMode, Request, core_for, library
+from layerlag.diagnose.engines.openvino.requests import InEachMode, ModeRequest, core_for, library
 from layerlag.diagnose.engines.outlined.instance import model_files
 from layerlag.diagnose.engines.protocol import Engine, Instance, Job, Profile
 
@@ -71,7 +71,7 @@ model = core.compile_model("model.onnx", "CPU", {"CPU_DENORMALS_OPTIMIZATION": T
                 with patch.object(library(), "Core", return_value=core_for(job)):
                     return self.follow_recipe(folder, "onnx" if export else "openvino")["model"]
 
-            yield Request(follow, job.feeds, True, export.in_users_words if export else str)
+            yield ModeRequest(follow, job.feeds, True, export.in_users_words if export else str)
 
     def _is_ir(self, job: Job) -> bool:
         return not job.lowered and job.model.checkpoint.format == self.own_format

@@ -36,7 +36,7 @@ def core_for(job: Job) -> Any:
     return core
 
 
-class Request(Instance):
+class ModeRequest(Instance):
     """Its tasks keep the FP mode that they start with, traps included, even on the calling thread.
 
     One that starts `armed` may run only under a tally, and any other counts 0.
@@ -78,11 +78,11 @@ class InEachMode(Instance):
     def __init__(self, compile_model: Callable[[], Any], words: Callable[[str], str] = str) -> None:
         self._compile, self._words = compile_model, words
         self._observed = Flush.OFF, False
-        self.requests: dict[tuple[Flush, bool], Request] = {}
+        self.requests: dict[tuple[Flush, bool], ModeRequest] = {}
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
         if (mode := (get_flush(), is_trapped())) not in self.requests:
-            self.requests[mode] = Request(self._compile, feeds, mode[1], self._words)
+            self.requests[mode] = ModeRequest(self._compile, feeds, mode[1], self._words)
         return self.requests[mode].infer(feeds)
 
     def reset(self) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from layerlag.diagnose.base.scratch import scratch_folder
 from layerlag.diagnose.engines.outlined.layers import WorkingLayer, working_layers
 from layerlag.diagnose.engines.outlined.loads import Pace
-from layerlag.diagnose.engines.outlined.recorder import Dissection, Recorder
+from layerlag.diagnose.engines.outlined.recorder import Dissection, LayerRecorder
 from layerlag.diagnose.engines.protocol import CannotRun, Instance, Job, Profile
 from layerlag.diagnose.engines.recording import Allowance, OperatorRun
 from layerlag.diagnose.engines.runner import CpuRunner
@@ -47,7 +47,9 @@ class Outlined(Instance):
         raise NotImplementedError
 
     def record(self, feeds: Feeds, allowance: Allowance) -> Sequence[OperatorRun]:
-        recorder = Recorder(self.layers, self.dissect(feeds), feeds, self.outline.channel_axis, self.pace)
+        recorder = LayerRecorder(
+            self.layers, self.dissect(feeds), feeds, self.outline.channel_axis, self.pace
+        )
         return recorder.operations(CpuRunner.of(self, feeds), allowance)
 
     def rises_by_layer(self, feeds: Feeds, meter: Callable[[], float]) -> Mapping[str, float] | None:

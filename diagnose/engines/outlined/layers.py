@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from layerlag.diagnose.model.checkpoint import Tensor
 from layerlag.diagnose.model.network import Model
-from layerlag.diagnose.model.outline import Operation, with_bodies
+from layerlag.diagnose.model.outline import OutlinedLayer, with_bodies
 
 
 @dataclass(frozen=True)
 class WorkingLayer:
-    operation: Operation
+    operation: OutlinedLayer
     # For each constant that it or its body reads, the stored tensors that it is made of.
     constants: Mapping[str, Sequence[Tensor]]
     # The layers that make those constants, such as one that widens float16, in their order.
-    feeders: Sequence[Operation]
+    feeders: Sequence[OutlinedLayer]
 
     @property
     def stored(self) -> dict[str, Tensor]:

@@ -47,7 +47,7 @@ class Dissection:
     alone: Callable[[WorkingLayer], Callable[[], object]]  # on those values. Raises CannotRun
 
 
-class Recorder:
+class LayerRecorder:
     def __init__(
         self, layers: Sequence[WorkingLayer], run: Dissection, feeds: Feeds, channel_axis: int, pace: Pace
     ) -> None:

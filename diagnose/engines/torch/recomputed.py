@@ -8,26 +8,26 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 
-class Kind(NamedTuple):
+class Recomputation(NamedTuple):
     name: str
     remover: str  # in torch.nn.utils
     marker: str = ""  # the suffix of an attribute that it adds beside the weight
 
 
 class Recomputed(NamedTuple):
-    kind: Kind
+    kind: Recomputation
     layer: str
     attribute: str
     bytes: int
 
 
-PRUNING = Kind("a pruning mask", "prune.remove", "_mask")
-_PARAMETRIZATION = Kind("a parametrization", "parametrize.remove_parametrizations")
+PRUNING = Recomputation("a pruning mask", "prune.remove", "_mask")
+_PARAMETRIZATION = Recomputation("a parametrization", "parametrize.remove_parametrizations")
 # Each hook's type, and the attribute in which it keeps its weight's name.
 _HOOKS = (
     (prune.BasePruningMethod, "_tensor_name", PRUNING),
-    (WeightNorm, "name", Kind("weight norm", "remove_weight_norm", "_g")),
-    (SpectralNorm, "name", Kind("spectral norm", "remove_spectral_norm", "_u")),
+    (WeightNorm, "name", Recomputation("weight norm", "remove_weight_norm", "_g")),
+    (SpectralNorm, "name", Recomputation("spectral norm", "remove_spectral_norm", "_u")),
 )
 
 
@@ -42,7 +42,7 @@ def recomputed_weights(module: Any) -> Iterator[Recomputed]:
             yield Recomputed(_PARAMETRIZATION, layer, name, sum(item.nbytes for item in steps.parameters()))
 
 
-def removal(kind: Kind, attributes: list[str]) -> str:
+def removal(kind: Recomputation, attributes: list[str]) -> str:
     """One expression, which leaves `module` with plain weights of the same values."""
     call = f"torch.nn.utils.{kind.remover}"
     if kind is _PARAMETRIZATION:

@@ -15,7 +15,7 @@ from layerlag.diagnose.engines.torch.layers import Observer
 from layerlag.diagnose.engines.torch.live import LiveModule
 
 
-class Variant(ModuleInstance):
+class ChangedModule(ModuleInstance):
     """Use it while the module is `borrowed`. It runs the very code that the user is given.
 
     `code` changes `module`, and `conversions` has a method call for each input that must change with it.

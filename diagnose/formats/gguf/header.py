@@ -29,7 +29,7 @@ _LONGEST_NAME = 65_535
 _MOST_VALUES = 100_000
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     name: str
     dims: tuple[int, ...]  # from the outermost, as NumPy has them
     type: int
@@ -37,16 +37,16 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     path: Path
     order: str  # of bytes, as `struct` spells it
-    entries: list[Entry]
+    entries: list[TensorInfo]
     data: range  # the bytes of the file that may hold tensors
     part: int  # from 0
     parts: int
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GgufHeader:
     with _HeaderReader(path) as reader:
         return reader.header()
 
@@ -54,7 +54,7 @@ def read_header(path: Path) -> Header:
 class _HeaderReader(Reader):
     _order, _values = "<", 0
 
-    def header(self) -> Header:
+    def header(self) -> GgufHeader:
         self._order = ">" if self.at(4, 2) == b"\0\0" else "<"
         version, tensors, keys = self.unpack(f"{self._order}4xIQQ", "the header")
         if version not in (2, 3):
@@ -75,13 +75,13 @@ class _HeaderReader(Reader):
             raise damaged(self.path, f"it has an alignment of {alignment}, and is part {part} of {parts}")
         entries = [self._entry() for _ in range(tensors)]
         start = self.position + -self.position % alignment
-        return Header(self.path, self._order, entries, range(start, self.size), part, max(parts, 1))
+        return GgufHeader(self.path, self._order, entries, range(start, self.size), part, max(parts, 1))
 
-    def _entry(self) -> Entry:
+    def _entry(self) -> TensorInfo:
         name = self._name()
         check_limit(self.path, f"axes for {name}", rank := self._number("I", name), MAX_RANK)
         *dims, kind, offset = self.unpack(f"{self._order}{rank}QIQ", name)
-        return Entry(name, tuple(reversed(dims)), kind, offset)
+        return TensorInfo(name, tuple(reversed(dims)), kind, offset)
 
     def _number(self, code: str, what: str) -> int:
         return self.unpack(self._order + code, what)[0]

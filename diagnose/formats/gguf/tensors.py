@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from layerlag.diagnose.formats.extents import gather, stored_tensor, stream_extents
-from layerlag.diagnose.formats.gguf.header import Entry, Header
+from layerlag.diagnose.formats.gguf.header import GgufHeader, TensorInfo
 from layerlag.diagnose.formats.limits import checked_shape, damaged, truncated, unknown_type
 from layerlag.diagnose.model.checkpoint import Extent, Tensor
 
@@ -72,13 +72,13 @@ _BLOCKS = {
 }
 
 
-def tensors_of(header: Header) -> list[Tensor]:
+def tensors_of(header: GgufHeader) -> list[Tensor]:
     tensors = [tensor for entry in header.entries for tensor in _listed(header, entry)]
     _check_places(header)
     return tensors
 
 
-def _listed(header: Header, entry: Entry) -> list[Tensor]:
+def _listed(header: GgufHeader, entry: TensorInfo) -> list[Tensor]:
     path, name, start = header.path, entry.name, header.data.start + entry.offset
     shape = checked_shape(path, name, entry.dims)
     if entry.type in _PLAIN:
@@ -120,7 +120,7 @@ def _scales(fields: Extent, block: _Block, order: str, dtype: np.dtype) -> Itera
         yield block.decode(chunk) if block.decode else chunk.view(dtype)
 
 
-def _check_places(header: Header) -> None:
+def _check_places(header: GgufHeader) -> None:
     end = 0
     for entry in sorted(header.entries, key=lambda entry: entry.offset):
         count, block = math.prod(entry.dims), _BLOCKS.get(entry.type)

@@ -15,7 +15,7 @@ import numpy as np
 from layerlag.diagnose.formats import archive
 from layerlag.diagnose.formats.extents import copy_patched, gather, stored_tensor
 from layerlag.diagnose.formats.limits import MAX_TENSORS, check_limit, checked_shape, damaged, truncated
-from layerlag.diagnose.formats.window import Window
+from layerlag.diagnose.formats.window import FileWindow
 from layerlag.diagnose.model.checkpoint import CHUNK_BYTES, Checkpoint, Extent, Role, Tensor
 from layerlag.kernels import floatbits
 from layerlag.kernels.errors import LayerlagError
@@ -52,7 +52,7 @@ def write_datasets(checkpoint: Checkpoint, span: range, thresholds: Mapping[str,
     is_zip = archive.is_archive(checkpoint.path)
     tensors = [checkpoint.tensors[name] for name in thresholds]
     if scattered := [t for t in tensors if t.size and not t.extents and floatbits.is_float(t.dtype)]:
-        raw = Window(out, span, writable=True) if is_zip else out.open("r+b")
+        raw = FileWindow(out, span, writable=True) if is_zip else out.open("r+b")
         with raw, _explaining(checkpoint.path), h5py.File(raw, "r+") as file:
             for tensor in scattered:
                 _clamp(checkpoint.path, file[tensor.name], tensor.dtype, thresholds[tensor.name], is_zip)
@@ -119,7 +119,7 @@ def _slabs(dataset: Any) -> list[Any]:
     return [slice(start, start + rows) for start in range(0, len(dataset), rows)]
 
 
-class _VettedWindow(Window):
+class _VettedWindow(FileWindow):
     """HDF5 follows the list of a heap's free blocks until memory runs out, where damage makes it a loop."""
 
     def readinto(self, buffer: Any) -> int:

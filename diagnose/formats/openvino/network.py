@@ -14,7 +14,7 @@ from layerlag.diagnose.formats.openvino.operators import LIKE, roles
 from layerlag.diagnose.formats.sharing import Claim, claimed
 from layerlag.diagnose.model.checkpoint import Checkpoint, Role
 from layerlag.diagnose.model.network import Model, Network
-from layerlag.diagnose.model.outline import Operation, Outline
+from layerlag.diagnose.model.outline import Outline, OutlinedLayer
 from layerlag.diagnose.model.values import InputSpec
 
 _DTYPES = {
@@ -79,9 +79,9 @@ def _value(layer: IrLayer, place: int, values: Mapping[str, str]) -> str:
     return values.get(layer.name, f"{layer.name}\0{place}")
 
 
-def _operations(layers: Sequence[IrLayer], values: Mapping[str, str]) -> tuple[Operation, ...]:
+def _operations(layers: Sequence[IrLayer], values: Mapping[str, str]) -> tuple[OutlinedLayer, ...]:
     return tuple(
-        Operation(
+        OutlinedLayer(
             layer.name,
             layer.type,
             LIKE.get(layer.type, ""),

@@ -37,11 +37,11 @@ class FlatFile(Reader):
     def follow(self, offset: int) -> int:
         return offset + self.numbers(offset, "I")[0]
 
-    def root(self) -> "Table":
-        return Table(self, self.follow(0))
+    def root(self) -> "FlatTable":
+        return FlatTable(self, self.follow(0))
 
 
-class Table:
+class FlatTable:
     def __init__(self, file: FlatFile, start: int) -> None:
         self._file, self._start = file, start
         layout = start - file.numbers(start, "i")[0]
@@ -51,9 +51,9 @@ class Table:
         place = self._place(field)
         return self._file.numbers(place, code)[0] if place else 0
 
-    def table(self, field: int) -> "Table | None":
+    def table(self, field: int) -> "FlatTable | None":
         place = self._place(field)
-        return Table(self._file, self._file.follow(place)) if place else None
+        return FlatTable(self._file, self._file.follow(place)) if place else None
 
     def span(self, field: int, width: int = 1) -> tuple[int, int]:
         """Where a vector's items of `width` bytes start, and how many there are."""
@@ -71,9 +71,9 @@ class Table:
     def text(self, field: int) -> str:
         return decode(self._file.read(*self.span(field)))
 
-    def tables(self, field: int) -> list["Table"]:
+    def tables(self, field: int) -> list["FlatTable"]:
         start, count = self.span(field, 4)
-        return [Table(self._file, self._file.follow(start + 4 * index)) for index in range(count)]
+        return [FlatTable(self._file, self._file.follow(start + 4 * index)) for index in range(count)]
 
     def _place(self, field: int) -> int:
         offset = self._places[field] if field < len(self._places) else 0

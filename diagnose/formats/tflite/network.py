@@ -14,11 +14,11 @@ from layerlag.diagnose.formats.limits import MAX_NESTING, MAX_NODES, check_limit
 from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.sharing import claimed
 from layerlag.diagnose.formats.tflite import operators
-from layerlag.diagnose.formats.tflite.flatbuffer import FlatFile, Table
+from layerlag.diagnose.formats.tflite.flatbuffer import FlatFile, FlatTable
 from layerlag.diagnose.formats.tflite.tensors import buffer_span, claims, declared
 from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.diagnose.model.network import Model, Network
-from layerlag.diagnose.model.outline import Operation, Outline, with_bodies
+from layerlag.diagnose.model.outline import Outline, OutlinedLayer, with_bodies
 from layerlag.diagnose.model.values import InputSpec, Skipped
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ def read_tflite(path: Path) -> Model:
 
 
 class _Subgraphs:
-    def __init__(self, path: Path, root: Table) -> None:
+    def __init__(self, path: Path, root: FlatTable) -> None:
         self._path, self._graphs = path, root.tables(_SUBGRAPHS)
         if not self._graphs:
             raise damaged(path, "it has no graph")
@@ -65,7 +65,7 @@ class _Subgraphs:
         network = Network.outlined(self._path, inputs, "litert", Outline(operations, outputs, -1, skipped))
         return Model(Checkpoint(self._path, "tflite", tensors), network)
 
-    def _operations(self, graph: int, depth: int) -> list[Operation]:
+    def _operations(self, graph: int, depth: int) -> list[OutlinedLayer]:
         check_limit(self._path, "nested subgraphs", depth, MAX_NESTING)
         check_limit(self._path, "layers", self._graphs[graph].span(_OPERATORS, 4)[1], MAX_NODES)
         operations = []
@@ -75,16 +75,16 @@ class _Subgraphs:
             reads = operators.in_onnx_order(op, reads)
             name = self._layers.fresh(next(filter(None, writes), op).partition(";")[0] or op)
             body = tuple(item for called in self._called(op, table) for item in self._body(called, depth + 1))
-            operations.append(Operation(name, op, operators.LIKE.get(op, ""), reads, writes, place, body))
+            operations.append(OutlinedLayer(name, op, operators.LIKE.get(op, ""), reads, writes, place, body))
         return operations
 
-    def _called(self, op: str, table: Table) -> list[int]:
+    def _called(self, op: str, table: FlatTable) -> list[int]:
         if op not in operators.CALLS or not (options := table.table(operators.CALLS[op][0])):
             return []
         indices = range(len(self._graphs))
         return [self._at(indices, options.number(field), "subgraph") for field in operators.CALLS[op][1]]
 
-    def _body(self, graph: int, depth: int) -> list[Operation]:
+    def _body(self, graph: int, depth: int) -> list[OutlinedLayer]:
         """Only for its first caller."""
         if graph in self._seen:
             return []
@@ -109,7 +109,7 @@ class _Subgraphs:
         return items[index]
 
 
-def _type(code: Table) -> str:
+def _type(code: FlatTable) -> str:
     number = max(code.number(_OLD_CODE, "B"), code.number(_CODE))
     builtin = operators.NAMES[number] if number < len(operators.NAMES) else f"OPERATOR_{number}"
     return code.text(_CUSTOM_CODE) or builtin

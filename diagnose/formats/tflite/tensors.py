@@ -10,7 +10,7 @@ import numpy as np
 from layerlag.diagnose.formats.limits import damaged, unknown_type
 from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.sharing import Claim
-from layerlag.diagnose.formats.tflite.flatbuffer import Table
+from layerlag.diagnose.formats.tflite.flatbuffer import FlatTable
 from layerlag.kernels.errors import LayerlagError
 
 # By code. None is text, a handle, or several values to a byte.
@@ -28,7 +28,7 @@ _BLOCKWISE = (2, 3)
 class Declared(NamedTuple):
     name: str
     dtype: np.dtype | None
-    table: Table
+    table: FlatTable
 
     @property
     def open_shape(self) -> tuple[int | None, ...]:
@@ -36,7 +36,7 @@ class Declared(NamedTuple):
         return tuple(None if length < 0 else length for length in lengths)
 
 
-def declared(path: Path, tables: Sequence[Table], names: Names) -> list[Declared]:
+def declared(path: Path, tables: Sequence[FlatTable], names: Names) -> list[Declared]:
     tensors = []
     for index, table in enumerate(tables):
         name, code = names.fresh(table.text(_NAME) or f"tensor{index}"), table.number(_TYPE, "B")
@@ -46,7 +46,7 @@ def declared(path: Path, tables: Sequence[Table], names: Names) -> list[Declared
     return tensors
 
 
-def buffer_span(buffer: Table) -> tuple[int, int]:
+def buffer_span(buffer: FlatTable) -> tuple[int, int]:
     """A model over 2 GB keeps its values past the flatbuffer. An offset of 1 only reserves the field."""
     offset = buffer.number(_OFFSET, "Q")
     return (offset, buffer.number(_SIZE, "Q")) if offset > 1 else buffer.span(_DATA)

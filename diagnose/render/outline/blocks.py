@@ -62,17 +62,17 @@ class Table(NamedTuple):
         return shown, f"and {counted(rest, f'more {self.noun}')}" if rest > 0 and self.noun else ""
 
 
-class Names(NamedTuple):
+class Unbroken(NamedTuple):
     """Shows nothing. Says which phrases of the outline are names or paths, and so are one word."""
 
     names: Iterable[str | None]
 
 
-Block = Prose | Action | Facts | Notes | Table | Names
+Block = Prose | Action | Facts | Notes | Table | Unbroken
 
 
 def spaced_names(blocks: Iterable[Block]) -> list[str]:
     """A pattern for each name with a space in it, as it is printed, the longest first."""
-    names = {name for block in blocks if isinstance(block, Names) for name in block.names if name}
+    names = {name for block in blocks if isinstance(block, Unbroken) for name in block.names if name}
     spaced = sorted((printable(name).strip() for name in names if " " in name.strip()), key=len, reverse=True)
     return [re.escape(name) for name in spaced]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from layerlag.diagnose.render.outline.blocks import Block, Facts, Names, Prose, Table
+from layerlag.diagnose.render.outline.blocks import Block, Facts, Prose, Table, Unbroken
 from layerlag.diagnose.render.outline.findings import Agenda
 from layerlag.diagnose.report.cleaning import Change, Cleaning
 
@@ -12,7 +12,7 @@ _MOST_FILES = 3
 
 def outline(report: Cleaning, everything: bool) -> Iterator[Block]:
     agenda, files = Agenda(report.findings, everything), [report.output or "", *report.companions]
-    yield Names([*files, *(item.tensor for item in report.changes), *(w.tensor for w in report.withheld)])
+    yield Unbroken([*files, *(item.tensor for item in report.changes), *(w.tensor for w in report.withheld)])
     engine = f"{report.summary.engine}: " if report.summary.engine else ""
     yield Prose(engine + report.summary.verdict, "bad" if report.reaches("problem") else "strong")
     yield from agenda.actions()

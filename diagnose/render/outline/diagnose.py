@@ -7,7 +7,7 @@ from layerlag.diagnose.base.wording import counted, duration, listed, shape, tim
 from layerlag.diagnose.render import diagnosis
 from layerlag.diagnose.render.gains import gain_in
 from layerlag.diagnose.render.outline import stalls, time
-from layerlag.diagnose.render.outline.blocks import Block, Facts, Names, Prose, Table, Tone
+from layerlag.diagnose.render.outline.blocks import Block, Facts, Prose, Table, Tone, Unbroken
 from layerlag.diagnose.render.outline.findings import Agenda
 from layerlag.diagnose.report.diagnosis import Diagnosis
 
@@ -32,7 +32,7 @@ def agenda_of(report: Diagnosis, everything: bool) -> Agenda:
 
 
 def opening(report: Diagnosis, verdict: str, everything: bool) -> Iterator[Block]:
-    yield Names(_names(report))
+    yield Unbroken(_names(report))
     tone: Tone = "bad" if report.reaches("problem") else "warning" if report.reaches("suspect") else "strong"
     yield Prose(f"{report.summary.setting}: {verdict}", tone)
     if report.skipped:

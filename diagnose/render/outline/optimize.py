@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from layerlag.diagnose.base.wording import counted, duration, named, times
-from layerlag.diagnose.render.outline.blocks import Block, Facts, Names, Prose, Table
+from layerlag.diagnose.render.outline.blocks import Block, Facts, Prose, Table, Unbroken
 from layerlag.diagnose.render.outline.clean import changed, written
 from layerlag.diagnose.render.outline.findings import Agenda
 from layerlag.diagnose.report.optimization import KeptRewrite, Optimization
@@ -14,7 +14,9 @@ _MOST_DROPPED = 4
 
 def outline(report: Optimization, everything: bool) -> Iterator[Block]:
     agenda, files = Agenda(report.findings, everything), [report.output or "", *report.companions]
-    yield Names([report.model, *files, *(layer for rewrite in report.rewrites for layer in rewrite.layers)])
+    yield Unbroken(
+        [report.model, *files, *(layer for rewrite in report.rewrites for layer in rewrite.layers)]
+    )
     yield Prose(report.summary.verdict, "bad" if report.reaches("problem") else "strong")
     yield from agenda.actions()
     proof = [("proof", sentence) for sentence in report.proven]

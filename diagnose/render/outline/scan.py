@@ -6,7 +6,7 @@ from os.path import commonpath
 from pathlib import Path
 
 from layerlag.diagnose.base.wording import counted, shape
-from layerlag.diagnose.render.outline.blocks import Action, Block, Names, Notes, Prose, Table
+from layerlag.diagnose.render.outline.blocks import Action, Block, Notes, Prose, Table, Unbroken
 from layerlag.diagnose.render.outline.findings import steps_of
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.scan import FileScan, Scan, Trend
@@ -24,8 +24,8 @@ def outline(report: Scan, everything: bool) -> Iterator[Block]:
     suspect = sorted((file for file in report.files if file.suspects), key=_totals, reverse=True)
     in_runs = {point.path for trend in trends for point in trend.checkpoints}
     alone = [file for file in suspect if file.path not in in_runs]
-    yield Names(name for file in report.files for name in (file.path, Path(file.path).name))
-    yield Names(tensor.name for file in report.files for tensor in file.tensors)
+    yield Unbroken(name for file in report.files for name in (file.path, Path(file.path).name))
+    yield Unbroken(tensor.name for file in report.files for tensor in file.tensors)
     yield Prose(_verdict(report), "warning" if suspect or report.errors or report.skipped else "strong")
     onsets = [finding for finding in report.findings if finding.code == "decay-began"]
     for onset in onsets if everything else onsets[:_TRENDS]:

@@ -9,7 +9,7 @@ import numpy as np
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.rewrites.affine import Affine, chains
 from layerlag.diagnose.rewrites.editor import Editor, Site
-from layerlag.diagnose.rewrites.mixers import BIAS, WEIGHT, Window, window
+from layerlag.diagnose.rewrites.mixers import BIAS, WEIGHT, ReceptiveField, window
 from layerlag.diagnose.rewrites.structure import Structure
 
 
@@ -75,10 +75,10 @@ def _steps(branch: _Branch) -> Sequence[Step]:
     return [branch.convolution] if branch.convolution else branch.affine.steps if branch.affine else []
 
 
-def _window(model: Structure, branch: _Branch) -> Window:
+def _window(model: Structure, branch: _Branch) -> ReceptiveField:
     if step := branch.convolution:
         return window(step, model.shape(step.proto.input[WEIGHT]))
-    return Window.pointwise(len(model.shape(branch.source)) - 2)
+    return ReceptiveField.pointwise(len(model.shape(branch.source)) - 2)
 
 
 def _fits(model: Structure, guest: _Branch, host: _Branch) -> bool:

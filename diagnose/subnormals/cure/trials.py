@@ -21,7 +21,7 @@ _MOST_TRIALS, _MOST_TRAPS = 30, 500_000
 
 
 def thresholds_by_trial(case: WorstCase, cleanable: Collection[str]) -> dict[str, float]:
-    plan, trials = case.survey.plan, _Trials(case)
+    plan, trials = case.survey.plan, _Recounts(case)
     if not case.survey.subnormal_ops:
         return {}
     levels = {
@@ -46,7 +46,7 @@ def thresholds_by_trial(case: WorstCase, cleanable: Collection[str]) -> dict[str
     return chosen
 
 
-class _Trials:
+class _Recounts:
     def __init__(self, case: WorstCase) -> None:
         self._case = case
         self._feeds = [item.feeds for item, ops in zip(case.samples.samples, case.counts, strict=True) if ops]

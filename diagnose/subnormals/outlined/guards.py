@@ -10,7 +10,7 @@ from layerlag.diagnose.execution.executor import Executor
 from layerlag.diagnose.execution.plan import Plan
 from layerlag.diagnose.model.graph import Constant, Graph, Node
 from layerlag.diagnose.model.network import Model
-from layerlag.diagnose.model.outline import Operation, with_bodies
+from layerlag.diagnose.model.outline import OutlinedLayer, with_bodies
 from layerlag.diagnose.report.cleaning import Withheld
 from layerlag.diagnose.subnormals.cure.changes import can_clean, changes_made
 from layerlag.diagnose.subnormals.guards import guard_tensors, padded_variances
@@ -57,7 +57,7 @@ def _skeleton(model: Model) -> Plan:
     return Plan(graph, [], constants, Executor({}), folds=False)
 
 
-def _node(operation: Operation) -> Node:
+def _node(operation: OutlinedLayer) -> Node:
     reads = [*operation.reads, *[""] * (_MOST_OPERANDS - len(operation.reads))]
     proto = helper.make_node(operation.like, reads, operation.writes, epsilon=operation.epsilon)
     return Node(operation.name, operation.op, proto)

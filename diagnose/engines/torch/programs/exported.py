@@ -11,14 +11,14 @@ from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from layerlag.diagnose.engines.torch.layers import Label
-from layerlag.diagnose.engines.torch.programs.program import Loaded, Marks, call_in, place_of
+from layerlag.diagnose.engines.torch.programs.program import LoadedProgram, Marks, call_in, place_of
 from layerlag.diagnose.engines.torch.tensors import is_dense, tensors_in
 from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.diagnose.model.values import InputSpec
 from layerlag.probes.arrays import as_array
 
 
-def load_exported(checkpoint: Checkpoint) -> Loaded:
+def load_exported(checkpoint: Checkpoint) -> LoadedProgram:
     # From an open file, since torch insists on the suffix of a path.
     with checkpoint.path.open("rb") as file:
         exported = move_to_device_pass(torch.export.load(file), "cpu")
@@ -40,7 +40,7 @@ def load_exported(checkpoint: Checkpoint) -> Loaded:
         return pytree.tree_leaves(module(*args, **kwargs))
 
     example = {name: np.array(as_array(x)) for name, x in given.items() if torch.is_tensor(x) and is_dense(x)}
-    return Loaded(run, _tensors(module, checkpoint), specs, example)
+    return LoadedProgram(run, _tensors(module, checkpoint), specs, example)
 
 
 def _spec(name: str, value: Any) -> InputSpec:

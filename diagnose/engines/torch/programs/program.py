@@ -47,7 +47,7 @@ class Run(Protocol):
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedProgram:
     run: Run
     # By the file's names. Those that are tied are one object.
     tensors: Mapping[str, Any]
@@ -61,7 +61,7 @@ class Loaded:
 class Program(torch.nn.Module):  # type: ignore[misc]
     """It holds the tensors under the file's names, and takes each input by keyword."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedProgram) -> None:
         super().__init__()
         for name, tensor in loaded.tensors.items():
             (self._parameters if isinstance(tensor, torch.nn.Parameter) else self._buffers)[name] = tensor

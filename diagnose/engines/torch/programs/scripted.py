@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from layerlag.diagnose.engines.torch.programs.marking import MarkedScript
-from layerlag.diagnose.engines.torch.programs.program import Loaded, Marks, by_name, place_of
+from layerlag.diagnose.engines.torch.programs.program import LoadedProgram, Marks, by_name, place_of
 from layerlag.diagnose.engines.torch.samples import float_dtype
 from layerlag.diagnose.engines.torch.tensors import is_dense
 from layerlag.diagnose.formats.torchscript import CONSTANT_PREFIX, traced_inputs
@@ -23,7 +23,7 @@ from layerlag.probes.arrays import as_array
 _NUMBERS = {"IntType": np.int64, "FloatType": np.float64, "BoolType": np.bool_}
 
 
-def load_scripted(checkpoint: Checkpoint, inputs: Inputs, trains: bool) -> Loaded:
+def load_scripted(checkpoint: Checkpoint, inputs: Inputs, trains: bool) -> LoadedProgram:
     """`forward` declares no dtypes, and its optional arguments are used only where `inputs` has them."""
     module = torch.jit.load(checkpoint.path, map_location="cpu")
     if not module._c._has_method("forward"):
@@ -56,7 +56,7 @@ def load_scripted(checkpoint: Checkpoint, inputs: Inputs, trains: bool) -> Loade
             cause = str(error).strip().rpartition("\n")[2]
             raise RuntimeError(cause.removeprefix("RuntimeError: ").removeprefix("builtins.")) from error
 
-    return Loaded(
+    return LoadedProgram(
         run,
         tensors,
         _specs(module, checkpoint, leaves, given),

@@ -28,7 +28,7 @@ from layerlag.diagnose.engines.torch.calling import Arguments  # noqa: E402
 from layerlag.diagnose.engines.torch.instance import ModuleInstance  # noqa: E402
 from layerlag.diagnose.engines.torch.live import LIVE  # noqa: E402
 from layerlag.diagnose.engines.torch.tensors import tensors_in  # noqa: E402
-from layerlag.diagnose.engines.torch.variants import Variant  # noqa: E402
+from layerlag.diagnose.engines.torch.variants import ChangedModule  # noqa: E402
 from layerlag.diagnose.execution.options import Options  # noqa: E402
 
 from support.priced import price  # noqa: E402
@@ -51,13 +51,13 @@ def clock(monkeypatch):
         waiting, times = iter(variants), {}
 
         def seconds(self):
-            if not isinstance(self._instance, Variant):
+            if not isinstance(self._instance, ChangedModule):
                 return original
             if self not in times:
                 times[self] = itertools.cycle(each if isinstance(each := next(waiting), list) else [each])
             return next(times[self])
 
-        monkeypatch.setattr(trials.Loaded, "seconds", seconds)
+        monkeypatch.setattr(trials.TimedModule, "seconds", seconds)
 
     return set_times
 
