@@ -70,6 +70,8 @@ def check_commands() -> None:
     run("layerlag report report.json --trace trace.json", 0, "filters")
     run("layerlag clean net.onnx -o clean.onnx", 0, "filters")
     run("layerlag diagnose clean.onnx", 0, "measured")
+    run("layerlag optimize net.onnx -o fast.onnx --markdown summary.md", 0, "fast.onnx")
+    run("layerlag diagnose fast.onnx --baseline report.json", 0, "No regression")
     run("layerlag demo", 0, "stage1_unit1_relu1_gamma")
 
 

@@ -53,7 +53,7 @@ class SectionedCommand(TyperCommand):
         sections = defaultdict[str, list[Any]](list)
         for each in self.get_params(ctx):
             if each.param_type_name == "argument":
-                sections["Arguments"].append((each.metavar, getattr(each, "help", "")))
+                sections["Arguments"].append((each.metavar, getattr(each, "help", None) or ""))
             else:
                 sections[getattr(each, "rich_help_panel", None) or "Options"].append(
                     each.get_help_record(ctx)
