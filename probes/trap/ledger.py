@@ -12,6 +12,7 @@ from typing import NamedTuple
 _MAGIC = 0x3167616C7279616C
 _PLACES, _LAUNCHES, _TEXT = 1 << 15, 1 << 18, 496
 _LAUNCHED = 1  # the other kinds, a failure and an arrival, each settle one launch
+_CLOSE_ON_EXEC = 1
 _WORD = ctypes.c_uint64
 
 
@@ -61,7 +62,10 @@ class Ledger:
     """It has no name in any folder, so a full disk can't fail it and a kill leaves nothing behind."""
 
     def __init__(self, budget: int) -> None:
-        self._file = os.memfd_create("layerlag")
+        # conda's Pythons are built without os.memfd_create.
+        self._file = ctypes.CDLL(None, use_errno=True).memfd_create(b"layerlag", _CLOSE_ON_EXEC)
+        if self._file < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         os.ftruncate(self._file, ctypes.sizeof(_SharedMemory))
         self.path = f"/proc/{os.getpid()}/fd/{self._file}"
         self.shared = _SharedMemory.from_buffer(mmap.mmap(self._file, 0))

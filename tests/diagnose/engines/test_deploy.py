@@ -219,6 +219,8 @@ def test_a_model_that_the_engine_cannot_load(engine, tmp_path):
     ("engine", "words"), [("litert", "only .tflite"), ("ncnn", "only .param"), ("tpu", "no such engine")]
 )
 def test_engines_that_give_no_verdict(engine, words, tmp_path):
+    if engine != "tpu":
+        require(engine)
     with pytest.raises(LayerlagError, match=words):
         clean(two_faults().save(tmp_path), tmp_path / "out.onnx", deploy=["onnxruntime", engine])
     assert not (tmp_path / "out.onnx").exists()

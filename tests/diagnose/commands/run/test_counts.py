@@ -182,3 +182,8 @@ def test_python_is_counted_by_line_in_threads_and_children(tmp_path, capfd):
 def test_a_probe_in_the_program_says_why_it_cannot_count(capfd):
     run([sys.executable, "-c", "from layerlag.probes.trap.tally import obstacle; print(obstacle())"])
     assert "`layerlag run` is already counting" in capfd.readouterr().out
+
+
+def test_it_runs_in_a_python_that_was_built_without_memfd_create(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert run(["true"]).summary.subnormal_ops == 0
