@@ -48,6 +48,7 @@ THRESHOLD = flag(
     default=DEFAULT_THRESHOLD,
 )
 ALLOW_PARTIAL = flag("--allow-partial", "Don't exit 2 if part of the model could not be checked.", "Model")
+THREADS = flag("--threads N", "Time the model on this many threads.", "Deployment", default=1)
 FORCE = flag("--force", "Replace OUT if it exists.")
 _MAX_STRIDE_OR_PAD = 1 << 16
 _TOLERANCE_HELP = "How much an output may change, relative to its magnitude."
@@ -111,6 +112,7 @@ class DiagnosisFlags(ModelFlags):
     flushed: bool = flag(
         "--flushed", "Turn on flush-to-zero in the engine, to see if that removes the slowdown.", "Deployment"
     )
+    threads: int = THREADS
     backward: bool = flag("--backward", "Count a PyTorch module's backward pass too.", "Deployment")
     baseline: Path | None = flag(
         "--baseline FILE",
@@ -220,6 +222,7 @@ def optimize_command(
     change_precision: bool = flag(
         "--change-precision", "Let int8 and float16 layers change their type, with a tolerance of 0.05."
     ),
+    threads: int = THREADS,
     force: bool = FORCE,
     allow_partial: bool = ALLOW_PARTIAL,
 ) -> None:
@@ -228,7 +231,8 @@ def optimize_command(
     """
     if name.endswith(os.sep):
         raise LayerlagError(f"-o {name} names a folder. Name the new ONNX file.")
-    destination, request = Path(name), flags.request(allow_partial=allow_partial, deploy=DEFAULT_ENGINE)
+    destination = Path(name)
+    request = flags.request(allow_partial=allow_partial, deploy=DEFAULT_ENGINE, threads=threads)
     output.check(model, destination, f"{destination}.data", request.graph, *request.options.files_read())
     with progress_bar():
         report = optimize_model(model, request, destination, tolerance, change_precision, force)

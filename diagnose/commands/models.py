@@ -116,6 +116,7 @@ def optimize(
     *,
     tolerance: float | None = None,
     change_precision: bool = False,
+    threads: int = 1,
     force: bool = False,
     allow_partial: bool = False,
     **keywords: Unpack[ModelKeywords],
@@ -128,7 +129,9 @@ def optimize(
     """
     if not isinstance(output, str | PathLike):
         raise LayerlagError('Name the new ONNX file: optimize(model, "fast.onnx", inputs).')
-    request = request_for(inputs, keywords, ModelKeywords, allow_partial=allow_partial, deploy=DEFAULT_ENGINE)
+    request = request_for(
+        inputs, keywords, ModelKeywords, allow_partial=allow_partial, deploy=DEFAULT_ENGINE, threads=threads
+    )
     return optimize_model(model, request, Path(output), tolerance, change_precision, force)
 
 

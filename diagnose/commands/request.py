@@ -56,6 +56,7 @@ class DiagnosisKeywords(VerdictKeywords, total=False):
     threshold: float
     exact: bool
     thorough: bool
+    threads: int
     export: _Path
     export_layer: str | None
 

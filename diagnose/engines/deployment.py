@@ -68,10 +68,10 @@ class Deployment(AbstractContextManager["Deployment"]):
         self._loaded = None
         self._stack.close()
 
-    def with_other_rounding(self, seed: int) -> "Deployment":
-        """The same model with the last bit of each weight changed at random."""
+    def with_job(self, **changes: Any) -> "Deployment":
+        """The same model, loaded with other values for these fields of its `Job`."""
         other = Deployment(self.engine, self._job.source, self._graph_for)
-        other._job = replace(self._job, rounding_seed=seed)
+        other._job = replace(self._job, **changes)
         return other
 
     def call(

@@ -256,9 +256,11 @@ model = core.compile_model("model.onnx", "CPU", {"CPU_DENORMALS_OPTIMIZATION": T
         gc.collect()  # an earlier model's tasks, which keep their FP mode, end only when it is collected
         if self._is_ir(job):
             with model_files(job) as files, _released((model := IrModel(job, files)).compiled):
+                model.threads = job.threads
                 yield model
         else:
             with _released([exported := _Exported(job)]):
+                exported.threads = job.threads
                 yield exported
 
     @contextmanager

@@ -67,7 +67,7 @@ class Job:
     thresholds: Mapping[str, float] = field(default_factory=dict)
     timed: bool = False  # whether its layers' times will be asked for
     low_memory: bool = False  # whether its activations are so large that memory matters more than speed
-    threads: int = 1  # only `load_by_recipe` uses more than one
+    threads: int = 1
     lowered: Graph | None = None  # the model's ONNX graph, if the caller has already made it
     rounding_seed: int = 0  # unless it is 0, the last bit of each weight is changed at random
     fallback_reason: str = ""  # how the engine's default configuration failed, if the fallback is to be used
@@ -93,9 +93,10 @@ class Job:
 
 @dataclass(frozen=True)
 class RunSettings:
-    """Choices that a program makes when it loads an ONNX file. Only onnxruntime follows them."""
+    """Choices that a program makes when it loads an ONNX file. Most engines follow only `threads`."""
 
     threads: int = 1
+    flush_workers: bool = True  # whether the threads other than the caller's run with flush-to-zero
     blocked_layout: bool = True  # whether channels may be stored in blocks of the CPU's vector size
     memory_pool: bool = True  # whether activations reuse the memory of earlier runs
     reuse_outputs: bool = False  # whether each run writes its outputs into the same arrays
@@ -185,8 +186,9 @@ class OperatorRun:
 
 
 class Instance:
-    """A loaded model. It computes on the calling thread, and so in that thread's floating-point mode."""
+    """A loaded model. On one thread it computes on the calling thread, in that thread's FP mode."""
 
+    threads = 1
     notes: Sequence[str] = ()  # sentences about the engine's settings that affect its count
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
@@ -293,7 +295,7 @@ class Engine:
 
     def load_file(self, path: Path, feeds: Feeds, settings: RunSettings) -> AbstractContextManager[Instance]:
         """Loads an ONNX file as a user's program would."""
-        return self.load(Job(FileSource(path), feeds))
+        return self.load(Job(FileSource(path), feeds, threads=settings.threads))
 
     def variants(self, source: Source, feeds: Feeds) -> Sequence[Variant]:
         """The changes that are worth trying on a model that is now loaded in this process."""

@@ -4,6 +4,7 @@ A stall is an instruction that takes an Intel CPU's slow path on a subnormal. St
 floating-point exceptions are unmasked, so that each one interrupts the run.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
@@ -24,19 +25,20 @@ class CpuRunner:
         compute: Callable[[], Sequence[Any]],
         flush: bool = False,
         reset: Callable[[], None] = lambda: None,
+        threads: int = 1,
     ) -> None:
-        self._compute, self._reset = compute, reset
+        self._compute, self._reset, self._threads = compute, reset, threads
         self._mode = Flush.ON if flush else Flush.OFF
         self._outputs: Sequence[Any] = []
 
     @classmethod
     def of(cls, instance: Instance, feeds: Feeds, flush: bool = False) -> Self:
-        return cls(partial(instance.infer, feeds), flush, instance.reset)
+        return cls(partial(instance.infer, feeds), flush, instance.reset, instance.threads)
 
     def run(self) -> float:
         self._outputs = []  # frees the last outputs before the new ones are allocated
         self._reset()
-        clock = cpu_clock()
+        clock = cpu_clock() if self._threads == 1 else time.perf_counter
         with flush_mode(self._mode):
             start = clock()
             self._outputs = self._compute()

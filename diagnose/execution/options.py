@@ -19,6 +19,7 @@ from layerlag.kernels.errors import LayerlagError
 DEFAULT_THRESHOLD = 1.08e-19
 DEFAULT_MAX_GROWTH = 1.10
 _MAX_STEPS = 1_000_000
+_MAX_THREADS = 256
 
 # One text of the form OUTPUT=INPUT, a list of such texts, or a mapping from outputs to inputs.
 States = str | Sequence[str] | Mapping[str | int, str] | None
@@ -53,6 +54,7 @@ class Options:
     export_layer: str | None = None
     allow_partial: bool = False
     measure: bool = True  # if false, nothing is timed
+    threads: int = 1  # for timing whole models; stalls are always counted on one thread
     # The user's original flags, for the commands that a report suggests running next. They are saved here
     # because loading the inputs overwrites `inputs`, `shape` and `image`.
     repeated: Mapping[str, Any] = field(default_factory=dict)
@@ -67,6 +69,8 @@ class Options:
         for flag, steps in (("--steps", self.steps), ("--generate", self.generate)):
             if steps is not None and not 1 <= steps <= _MAX_STEPS:
                 raise LayerlagError(f"{flag} {steps}: it must be from 1 to {_MAX_STEPS:,}.")
+        if not 1 <= self.threads <= _MAX_THREADS:
+            raise LayerlagError(f"--threads {self.threads}: it must be from 1 to {_MAX_THREADS}.")
         if not 1 <= self.max_growth < math.inf:
             raise LayerlagError(f"--max-growth {self.max_growth}: give a ratio of 1 or more, as 1.1 for 10%.")
         if self.baseline is None and self.max_growth != DEFAULT_MAX_GROWTH:
@@ -111,7 +115,11 @@ class Options:
         """The `optimize` command for this model in one engine, with the same inputs."""
         step = replace(self.clean_step(source, Path(source.name)), verb="optimize")
         output = f"{Path(step.model).stem}-fast.onnx" if step.model else "model.onnx"
-        return step.with_options(output=output, deploy=None if engine == DEFAULT_ENGINE else engine)
+        return step.with_options(
+            output=output,
+            deploy=None if engine == DEFAULT_ENGINE else engine,
+            threads=self.threads if self.threads > 1 else None,
+        )
 
     def _options_to_repeat(self) -> dict[str, Any]:
         return {

@@ -6,6 +6,7 @@ import multiprocessing
 import resource
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -51,6 +52,10 @@ class LoadedModel:
     def with_other_rounding(self, seed: int) -> "LoadedModel":
         """The model with the last bit of its weights changed at random, or itself if that can't be done."""
         return self
+
+    def with_threads(self, threads: int, flush: bool) -> "LoadedModel":
+        """The model on `threads` threads, for timing. With `flush`, onnxruntime's workers flush to zero."""
+        raise NotImplementedError
 
     def run_all(self, inputs: Sequence[CheckInput]) -> Iterator[Outputs | None]:
         """The outputs on each input, or None where the model refuses that input."""
@@ -124,6 +129,10 @@ class OnnxModel(LocalModel):
     def with_other_rounding(self, seed: int) -> LoadedModel:
         return self._files.load(self.graph.with_other_rounding(seed), self.settings)
 
+    def with_threads(self, threads: int, flush: bool) -> "OnnxModel":
+        settings = replace(self.settings, threads=threads, flush_workers=flush)
+        return OnnxModel(self._files, self.path, self.graph, settings)
+
     def _run(self, given: CheckInput) -> Outputs:
         """Tries an empty or non-finite input in a child process first, as onnxruntime's GRU can abort."""
         if given.kind == "empty" or not given.is_finite:
@@ -187,7 +196,10 @@ class DeployedModel(LoadedModel):
         return self._deployment.call(_warm_seconds, feeds, flush)
 
     def with_other_rounding(self, seed: int) -> LoadedModel:
-        return DeployedModel(self._deployment.with_other_rounding(seed))
+        return DeployedModel(self._deployment.with_job(rounding_seed=seed))
+
+    def with_threads(self, threads: int, flush: bool) -> LoadedModel:
+        return DeployedModel(self._deployment.with_job(threads=threads))
 
 
 def _warm_seconds(instance: Instance, feeds: Feeds, flush: bool) -> float:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from layerlag.diagnose.base.wording import counted, listed
-from layerlag.diagnose.engines.protocol import CannotRun, Instance
+from layerlag.diagnose.engines.protocol import CannotRun, Instance, RunSettings
 from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.experiments.differences import same_bits
 from layerlag.diagnose.experiments.loaded_model import (
@@ -115,12 +115,17 @@ def _missing_layers(name: str, graph: Graph, allow_partial: bool) -> list[str]:
 class _Conversion(LocalModel):
     """An MXNet or Caffe network, converted to ONNX afresh for each input shape."""
 
-    def __init__(self, network: Network, files: ModelFiles, rounding_seed: int = 0) -> None:
+    def __init__(
+        self, network: Network, files: ModelFiles, rounding_seed: int = 0, settings: RunSettings | None = None
+    ) -> None:
         super().__init__(self._load_for, key=lambda feeds: tuple(shapes_of(feeds).items()))
-        self._network, self._files, self._seed = network, files, rounding_seed
+        self._network, self._files, self._seed, self._settings = network, files, rounding_seed, settings
 
     def with_other_rounding(self, seed: int) -> LoadedModel:
         return _Conversion(self._network, self._files, seed)
+
+    def with_threads(self, threads: int, flush: bool) -> LoadedModel:
+        return _Conversion(self._network, self._files, self._seed, RunSettings(threads, flush_workers=flush))
 
     @contextmanager
     def _load_for(self, feeds: Feeds) -> Iterator[Instance]:
@@ -131,5 +136,5 @@ class _Conversion(LocalModel):
         except LayerlagError as error:
             raise CannotRun(str(error)) from None
         graph = graph.with_other_rounding(self._seed) if self._seed else graph
-        with self._files.with_interface(interface_for(graph, feeds)).load(graph) as model:
+        with self._files.with_interface(interface_for(graph, feeds)).load(graph, self._settings) as model:
             yield model.instance(feeds)

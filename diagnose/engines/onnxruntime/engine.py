@@ -128,11 +128,13 @@ session = onnxruntime.InferenceSession("model.onnx", options)"""
         options.enable_cpu_mem_arena = options.enable_mem_pattern = settings.memory_pool
         options.enable_mem_reuse = settings.memory_pool
         if settings.threads > 1:
-            options.add_session_config_entry("session.set_denormal_as_zero", "1")
+            options.add_session_config_entry("session.set_denormal_as_zero", f"{settings.flush_workers:d}")
             # Threads that keep spinning after their run would slow the model that is timed next.
             options.add_session_config_entry("session.force_spinning_stop", "1")
         session = sessions.open_session(path, options)
-        yield _BoundInstance(session, feeds) if settings.reuse_outputs else _FileInstance(session)
+        instance = _BoundInstance(session, feeds) if settings.reuse_outputs else _FileInstance(session)
+        instance.threads = settings.threads
+        yield instance
 
     @contextmanager
     def load_by_recipe(self, job: Job) -> Iterator[Instance]:

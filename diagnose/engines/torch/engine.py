@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 
 from layerlag.diagnose.base.libraries import import_optional
 from layerlag.diagnose.engines.live_source import LIVE, ModuleSource
@@ -39,8 +40,8 @@ torch.set_flush_denormal(True)"""
 
     @contextmanager
     def load_by_recipe(self, job: Job) -> Iterator[Instance]:
-        """`load` uses one thread, so no thread pool is started before the recipe sets the mode."""
-        with self.load(job) as instance, flush_mode(get_flush()):
+        """Loads on one thread, so that no thread pool is started before the recipe sets the mode."""
+        with self.load(replace(job, threads=1)) as instance, flush_mode(get_flush()):
             import torch
 
             # This restarts the process's thread pool, so it must come before the recipe.

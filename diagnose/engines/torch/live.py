@@ -207,7 +207,13 @@ def load_instance(job: Job, source: ModuleSource) -> Iterator[Instance]:
     live = LIVE[source.captured]
     tensors = live.tensors()
     with temporary_values(tensors, _changed_values(job, source, tensors)), live.borrow() as snapshot:
-        yield ModuleInstance(live, snapshot, tensors)
+        instance = ModuleInstance(live, snapshot, tensors)
+        if job.threads > 1:
+            instance.threads = job.threads
+            torch.set_num_threads(job.threads)  # `borrow` restores the caller's count
+            # Threads keep the FP mode that they start in, so start them while flush-to-zero is off.
+            torch.zeros(job.threads << 16)
+        yield instance
 
 
 def _changed_values(job: Job, source: ModuleSource, own: Mapping[str, Any]) -> dict[str, np.ndarray]:
