@@ -21,7 +21,7 @@ from layerlag.diagnose.execution.constants import Constants
 from layerlag.diagnose.execution.steps import Call, Executor, Step, Value
 from layerlag.diagnose.formats.validation import MAX_ACTIVATION_BYTES
 from layerlag.diagnose.model import operators
-from layerlag.diagnose.model.graph import Graph, Node, Producers, standard_op, to_onnx, values_read
+from layerlag.diagnose.model.graph import Graph, Node, Producers, to_onnx, values_read
 from layerlag.diagnose.model.values import Feeds, InputSpec, SizeMismatch, Skipped
 
 _AFFINE = operators.names("Add BatchNormalization Mul")
@@ -75,10 +75,11 @@ def make_plan(graph: Graph, folds: bool = True, executor: Executor | None = None
     executor = executor or Executor(graph.opsets, graph.functions)
     constants = Constants(graph.constants)
     steps, overridable = [], set(graph.overridable)
+    random = set(map(id, graph.random_nodes))
     for node in graph.nodes:
         reads = values_read(node.proto)
         known = frozenset(name for name in reads if name in constants)
-        if len(known) < len(reads) or standard_op(node.proto) in operators.RANDOM:
+        if len(known) < len(reads) or id(node) in random:
             steps.append(Step(node, known, overridable=known & overridable))
             continue
         if overridable.intersection(reads):

@@ -21,6 +21,7 @@ from layerlag.diagnose.engines.registry import load_engine
 from layerlag.diagnose.engines.runner import CpuRunner, copied
 from layerlag.diagnose.experiments.check_inputs import CheckInput
 from layerlag.diagnose.experiments.differences import same_bits
+from layerlag.diagnose.experiments.fixed_draws import copy_with_fixed_draws, with_fixed_draws
 from layerlag.diagnose.formats.onnx.saving import SideFile, save
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds, shapes_of
@@ -170,12 +171,18 @@ class ModelFiles:
         return other
 
     def write(self, graph: Graph) -> Path:
-        save(graph, self.interface, path := self._folder / f"{next(self._numbers)}.onnx", self.weights)
+        """Writes the graph with fixed draws in place of any random ones. The file is not for the user."""
+        save(with_fixed_draws(graph), self.interface, path := self._new_path(), self.weights)
         return path
 
     def load(self, graph: Graph, settings: RunSettings | None = None, path: Path | None = None) -> OnnxModel:
-        """`path` is a file that already holds the graph."""
+        """`path` is a file that already holds the graph. If that is random, a copy with fixed draws runs."""
+        if path and graph.random_nodes:
+            copy_with_fixed_draws(path, graph, path := self._new_path())
         return OnnxModel(self, path or self.write(graph), graph, settings or RunSettings())
+
+    def _new_path(self) -> Path:
+        return self._folder / f"{next(self._numbers)}.onnx"
 
 
 class DeployedModel(LoadedModel):

@@ -6,13 +6,14 @@ A stored tensor is one in the model's file, and to clean it is to set its tiny v
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from layerlag.diagnose.model import operators
 from layerlag.diagnose.model.checkpoint import Tensor
 from layerlag.diagnose.model.values import InputSpec, Shape, Skipped
 from layerlag.kernels.floatbits import clamp, with_other_rounding
@@ -77,6 +78,22 @@ class Graph:
     overridable: frozenset[str] = frozenset()
     # Equal to `overridable` if those are real inputs with defaults; empty if an exporter listed every weight.
     options: frozenset[str] = frozenset()
+
+    @cached_property
+    def random_nodes(self) -> list[Node]:
+        """The nodes that draw random numbers, themselves or in a subgraph or function."""
+        return [node for node in self.nodes if self._holds_draws(node.proto)]
+
+    def draws(self, node: onnx.NodeProto) -> bool:
+        """Whether the node is a random operator. A Dropout is one unless its training_mode is always off."""
+        if (op := standard_op(node)) != "Dropout" or not (mode := "".join(node.input[2:])):
+            return op in operators.RANDOM
+        return mode not in self.constants or mode in self.options or bool(self.constants[mode].load().any())
+
+    def _holds_draws(self, node: onnx.NodeProto) -> bool:
+        called = (each for each in self.functions if (each.domain, each.name) == (node.domain, node.op_type))
+        inner = (each for body in (*subgraphs(node), *called) for each in body.node)
+        return self.draws(node) or any(map(self._holds_draws, inner))
 
     def cleaned(self, thresholds: Mapping[str, float]) -> "Graph":
         """A copy in which each named stored tensor has its values below the threshold set to zero."""

@@ -44,7 +44,7 @@ def prepare(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_partia
         raise LayerlagError(f"{name} is a graph with no weights to optimize. Give the weights file.")
     original = _as_onnx(opened, sample, files, allow_partial)
     outputs = original.model.outputs(feeds)
-    if not same_bits(outputs, original.model.outputs(feeds)):
+    if _may_vary(original) and not same_bits(outputs, original.model.outputs(feeds)):
         raise LayerlagError(
             f"{name} gives different outputs on every run, so no rewrite can be checked. "
             "Export it for inference, with its random values as inputs."
@@ -53,13 +53,18 @@ def prepare(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_partia
         original.files.with_interface(with_output_types(original.files.interface, outputs, forget_lengths))
         for forget_lengths in (False, True)
     )
-    if not checker_error(typed.write(original.graph)):
+    if not (objection := checker_error(typed.write(original.graph))):
         return replace(original, files=typed)
-    if objection := checker_error(reshaped.write(original.graph)):
+    if typed.interface == reshaped.interface or (objection := checker_error(reshaped.write(original.graph))):
         note = f"onnx's checker refuses the model even before any rewrite. It says: {objection}."
         return replace(original, files=typed, passes_checker=False, notes=[*original.notes, note])
     note = "The shapes that the file declared for its outputs were wrong, and are now dynamic."
     return replace(original, files=reshaped, notes=[*original.notes, note])
+
+
+def _may_vary(original: Original) -> bool:
+    """Whether two runs could differ. They can't in a graph of ONNX's own operators with no random one."""
+    return original.is_export or bool(original.graph.random_nodes or original.graph.opsets.keys() - {""})
 
 
 def _as_onnx(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_partial: bool) -> Original:
@@ -81,7 +86,13 @@ def _as_onnx(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_parti
     notes = _missing_layers(source.name, graph, allow_partial)
     if opened.model.checkpoint.format == "onnx":
         files = files.with_interface(read_header(network.path, graph.options))
-        file = files.load(graph, path=network.path)
+        # The random operators of the user's file may be unsorted or unused, and so not match a rewrite's.
+        file = files.load(graph, path=None if graph.random_nodes else network.path)
+        if random := [node.layer for node in graph.random_nodes]:
+            notes.append(
+                f"It draws random numbers in {listed(random, 3)}, so both models were checked and timed with "
+                "the same fixed draws, and the written file keeps its random operators unchanged."
+            )
         return Original(graph, files, file, f"the original in {engine}", notes=notes)
     graph, fixed = with_open_dimensions(network, shapes_of(feeds))
     files, baseline = (

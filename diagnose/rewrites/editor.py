@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, NodeProto, helper
 
+from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.model.graph import Constant, Graph, Node, Producers, values_read
 from layerlag.diagnose.rewrites.linear_layers import BIAS
@@ -212,4 +213,11 @@ def rewritten(model: Structure, sites: Iterable[Site]) -> Graph:
     editor = Editor(model)
     for site in sites:
         site.edit(editor)
-    return editor.graph()
+    graph = editor.graph()
+    if _random_operators(graph) != _random_operators(model.plan.graph):
+        raise CannotRun("it would remove or change a random operator")
+    return graph
+
+
+def _random_operators(graph: Graph) -> list[tuple]:
+    return [(node.proto.op_type, *node.proto.attribute) for node in graph.random_nodes]

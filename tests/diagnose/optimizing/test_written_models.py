@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from layerlag.diagnose import LayerlagError, optimize
+from layerlag.diagnose import optimize
 from layerlag.diagnose.optimizing import pipeline
 
 from support.extras import require
@@ -179,10 +179,28 @@ def test_another_engine_proves_it(tmp_path):
     assert_same(path, report.output, {"x": normal(2, 16, 9, 14)})
 
 
-def test_a_random_model_is_refused(tmp_path):
-    net = Net(normal(1, 8)).add("noise", "RandomNormalLike").add("sum", "Add", "x")
-    with pytest.raises(LayerlagError, match="different outputs on every run"):
-        optimize(saved(net, tmp_path), tmp_path / "out.onnx")
+@pytest.mark.parametrize("seed", [{}, {"seed": 7.0}])
+def test_a_random_model_is_rewritten_and_stays_random(tmp_path, seed):
+    net = scaled_convolutions().add("noise", "RandomNormalLike", **seed).add("sum", "Add", "conv2")
+    report = optimize(path := saved(net, tmp_path), tmp_path / "out.onnx")
+    assert sum("the same fixed draws" in note for note in report.notes) == 1
+    nodes = onnx.load(report.output).graph.node
+    assert [node.op_type for node in nodes] == ["Conv", "Relu", "Conv", "RandomNormalLike", "Add"]
+    assert {entry.name: entry.f for entry in nodes[3].attribute} == seed
+    if seed:
+        assert_same(path, report.output, net.feeds)
+
+
+def test_a_wrong_rewrite_of_a_random_model_is_not_written(tmp_path, monkeypatch):
+    def save_wrongly(graph, *rest):
+        pipeline_save(graph.cleaned(dict.fromkeys(graph.constants, 1.0)), *rest)
+
+    pipeline_save = pipeline.save
+    monkeypatch.setattr(pipeline, "save", save_wrongly)
+    net = scaled_convolutions().add("noise", "RandomNormalLike").add("sum", "Add", "conv2")
+    report = optimize(saved(net, tmp_path), tmp_path / "out.onnx")
+    assert report.output is None
+    assert any("moves an output" in each.reason for each in report.dropped)
 
 
 def test_a_detector_that_finds_nothing_keeps_its_rewrites(tmp_path):
