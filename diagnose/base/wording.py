@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 _UNPRINTABLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
@@ -61,3 +61,9 @@ def named(layers: Sequence[str]) -> str:
 def _figures(value: float) -> str:
     """Three significant digits, or a whole number from 100 on."""
     return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
+
+
+def size_of(shapes: Mapping[str, Sequence[int]]) -> str:
+    """The distinct shapes of a model's inputs, as in "16×128". Vectors are left out beside larger arrays."""
+    shown = [each for each in shapes.values() if len(each) > 1] or shapes.values()
+    return listed(dict.fromkeys(map(shape, shown)), 3)

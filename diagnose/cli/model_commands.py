@@ -15,7 +15,15 @@ from layerlag.diagnose.advice.baseline import read_baseline
 from layerlag.diagnose.cleaning.changes import DEFAULT_TOLERANCE
 from layerlag.diagnose.cleaning.writing import clean_model
 from layerlag.diagnose.cli.flags import GRAPH, REQUIRED, SHAPE, flag
-from layerlag.diagnose.cli.output import FailOn, Output, exit_on, fail_on_flag, progress_bar, write_whole
+from layerlag.diagnose.cli.output import (
+    FailOn,
+    Output,
+    exit_on,
+    fail_on_flag,
+    progress_bar,
+    progress_lines,
+    write_whole,
+)
 from layerlag.diagnose.commands.models import demo
 from layerlag.diagnose.commands.request import DiagnosisKeywords, request_for
 from layerlag.diagnose.diagnosis.dispatch import compare_models, diagnose_model, replay, require_complete
@@ -234,7 +242,7 @@ def optimize_command(
     destination = Path(name)
     request = flags.request(allow_partial=allow_partial, deploy=DEFAULT_ENGINE, threads=threads)
     output.check(model, destination, f"{destination}.data", request.graph, *request.options.files_read())
-    with progress_bar():
+    with progress_lines():
         report = optimize_model(model, request, destination, tolerance, change_precision, force)
     output.emit(report)
 

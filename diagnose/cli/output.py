@@ -7,8 +7,10 @@ import os
 import re
 import shutil
 import sys
+import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from os import PathLike
@@ -38,6 +40,7 @@ _KINDS = {
     "--save-baseline": ("baseline", rb'\{\s*("layerlag_baseline"|"schema": \d+,\s*"command": "diagnose")'),
     "--export-tuning": ("tuning file", rb'\{\s*"version": \d+,\s*"tunings"'),
 }
+_SECONDS_BETWEEN_LINES = 3
 
 
 class FailOn(StrEnum):
@@ -141,6 +144,31 @@ def progress_bar() -> Iterator[None]:
 
         with listening(show):
             yield
+
+
+@contextmanager
+def progress_lines() -> Iterator[None]:
+    """Like `progress_bar`, but if stderr is not a terminal, prints the stage there every few seconds."""
+    if sys.stderr.isatty():
+        with progress_bar():
+            yield
+        return
+    stages, finished, start = ["Starting"], threading.Event(), time.monotonic()
+
+    def print_lines() -> None:
+        with suppress(OSError):  # nobody reads the pipe
+            while not finished.wait(_SECONDS_BETWEEN_LINES):
+                print(
+                    f"[{time.monotonic() - start:.0f} s] {printable(stages[-1])}", file=sys.stderr, flush=True
+                )
+
+    (printer := threading.Thread(target=print_lines, daemon=True)).start()
+    try:
+        with listening(lambda stage, *_: stages.append(stage)):
+            yield
+    finally:
+        finished.set()
+        printer.join()
 
 
 def check_destinations(destinations: Mapping[str, Path], others: Iterable[Path]) -> None:

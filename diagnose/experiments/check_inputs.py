@@ -11,9 +11,10 @@ from typing import Literal
 
 import numpy as np
 
+from layerlag.diagnose.base.wording import size_of
 from layerlag.diagnose.inputs import Sample, generate_like, shuffle_integers
 from layerlag.diagnose.inputs.samples import Role, role_of
-from layerlag.diagnose.model.values import Feeds, InputSpec, Shape
+from layerlag.diagnose.model.values import Feeds, InputSpec, Shape, shapes_of
 from layerlag.kernels import floatbits
 
 Axis = tuple[str, int]  # an input's name, and one of its axes
@@ -25,7 +26,7 @@ _SEED = 1000
 _SCALES = {"an input of zeros": 0.0, "an input 255× larger": 255.0, "an input 255× smaller": 1 / 255}
 _MOST_AXIS_GROUPS = _MOST_NONFINITE_INPUTS = 4
 # A network that merges feature maps of several resolutions needs lengths divisible by its total stride.
-_STRIDE = 32
+STRIDE = 32
 # A sequence is also tried at a length of up to _LONG, shortened to keep its elements and its batch × length
 # within the other two limits. An image only doubles, since attention over its pixels takes too much memory.
 _LONG, _MOST_LONG_VALUES, _MOST_LONG_POSITIONS = 1024, 1 << 20, 4096
@@ -45,6 +46,10 @@ class CheckInput:
     @property
     def is_finite(self) -> bool:
         return self.kind not in ("nan", "infinity")
+
+    @property
+    def size(self) -> str:
+        return size_of(shapes_of(self.feeds))
 
 
 def given_inputs(samples: Sequence[Sample]) -> list[CheckInput]:
@@ -110,8 +115,8 @@ def other_sizes(specs: Sequence[InputSpec], sample: Sample) -> Iterator[Iterator
                 _MOST_LONG_VALUES * n // max(x.size, 1), _MOST_LONG_POSITIONS // (len(x) if batch else 1)
             )
             longest = max(2 * n, min(_LONG, room) if x.ndim < 4 else 0)
-            far = [length for length in (longest >> by for by in range(5)) if length > n + _STRIDE]
-            kinds = [(n + _STRIDE, 2 * n, n + 8), (n + 5, n + 1), (n // 2, n - _STRIDE), far]
+            far = [length for length in (longest >> by for by in range(5)) if length > n + STRIDE]
+            kinds = [(n + STRIDE, 2 * n, n + 8), (n + 5, n + 1), (n // 2, n - STRIDE), far]
         for lengths in kinds:
             yield _at_lengths(sample, axes, [length for length in lengths if 1 < length != n])
         yield from (_at_lengths(sample, axes, [length]) for length in (1, 0) if length != n)
@@ -138,16 +143,25 @@ def open_axes(specs: Sequence[InputSpec], feeds: Feeds) -> tuple[list[Axis], lis
     return batch, [*groups.values()][:_MOST_AXIS_GROUPS]
 
 
+def resized(sample: Sample, lengths: Mapping[Axis, int]) -> CheckInput:
+    """An input with these lengths on these axes. Values are newly drawn, so that batch items differ."""
+    feeds = {
+        name: _repeated(name, x, tuple(lengths.get((name, i), n) for i, n in enumerate(x.shape)))
+        for name, x in sample.feeds.items()
+    }
+    # An input such as `input_lengths` states the length of a sequence, and must change with that sequence.
+    new_lengths = {sample.feeds[name].shape[axis]: n for (name, axis), n in lengths.items() if axis}
+    for name, x in feeds.items():
+        if x.size and x.dtype.kind in "iu" and _role(name, x) == "length" and x.max() in new_lengths:
+            feeds[name] = np.full_like(x, new_lengths[x.max()])
+    seed = _SEED + max(lengths.values())
+    fresh = shuffle_integers(generate_like(Sample("", feeds), seed).feeds, seed)
+    shape = next(x.shape for name, x in feeds.items() if x.shape != sample.feeds[name].shape)
+    return CheckInput("×".join(map(str, shape)), fresh, "ordinary" if all(lengths.values()) else "empty")
+
+
 def _at_lengths(sample: Sample, axes: Collection[Axis], lengths: Sequence[int]) -> Iterator[CheckInput]:
-    """Yields an input for each length of `axes`. Values are newly drawn, so that batch items differ."""
-    for length in lengths:
-        feeds = {
-            name: _repeated(name, x, tuple(length if (name, i) in axes else n for i, n in enumerate(x.shape)))
-            for name, x in sample.feeds.items()
-        }
-        fresh = shuffle_integers(generate_like(Sample("", feeds), _SEED + length).feeds, _SEED + length)
-        shape = next(x.shape for name, x in feeds.items() if x.shape != sample.feeds[name].shape)
-        yield CheckInput("×".join(map(str, shape)), fresh, "ordinary" if length else "empty")
+    return (resized(sample, dict.fromkeys(axes, length)) for length in lengths)
 
 
 def _repeated(name: str, value: np.ndarray, shape: Shape) -> np.ndarray:

@@ -29,6 +29,7 @@ from layerlag.diagnose.model.values import Feeds, shapes_of
 Outputs = list[Any]
 # The time limit for an empty or non-finite input. A NaN can keep a loop in a model from ending.
 _MOST_SECONDS_ON_A_RISKY_INPUT = 60
+_SECONDS_THAT_HIDE_A_COLD_START = 0.1
 
 
 class LoadedModel:
@@ -210,10 +211,9 @@ class DeployedModel(LoadedModel):
 
 
 def _warm_seconds(instance: Instance, feeds: Feeds, flush: bool) -> float:
-    """Each call to another process loads the model afresh, so its first run is not timed."""
+    """Each call to another process loads the model afresh, which slows the first run of a quick model."""
     runner = CpuRunner.of(instance, feeds, flush)
-    runner.run()
-    return runner.run()
+    return first if (first := runner.run()) > _SECONDS_THAT_HIDE_A_COLD_START else runner.run()
 
 
 def keeps_a_state(instance: Instance, feeds: Feeds) -> bool:

@@ -7,10 +7,12 @@ from functools import partial
 
 from layerlag.diagnose.experiments.loaded_model import LoadedModel
 from layerlag.diagnose.model.values import Feeds
-from layerlag.probes.timing import Arm, Ratio, Timings, time_paired, time_until_decided
+from layerlag.probes.timing import RESOLUTION, Arm, Ratio, Timings, time_paired, time_until_decided
 
 # A model that takes less time than this is slowed noticeably when the other model has just filled the caches.
 _CACHE_SENSITIVE_SECONDS = 3e-3
+# One run of a model that takes longer than this is a fair sample of its time.
+_STEADY_SECONDS = 0.02
 # From this many loads on, the fastest and the slowest load don't widen the interval.
 _LOADS_TO_DROP_OUTLIERS = 5
 
@@ -80,7 +82,7 @@ def compare_speed(
             model.unload()
         old, new = (timer(model, feeds, flush) for model in (before, after))
         old()  # the first run after a load is slow
-        if is_quick := min(new(), new()) < _CACHE_SENSITIVE_SECONDS:
+        if is_quick := new() < _STEADY_SECONDS and new() < _CACHE_SENSITIVE_SECONDS:
             old, new = partial(_second_run, old), partial(_second_run, new)
         timings = time_until_decided(
             old,
@@ -93,6 +95,18 @@ def compare_speed(
         )
         loads.append(timings)
     return Speedup(loads, flush)
+
+
+def is_clearly_no_slower(before: LoadedModel, after: LoadedModel, feeds: Feeds) -> bool:
+    """A shortcut for slow models. A measurable loss shows in every round, so one round can rule it out."""
+    old, new = (timer(model, feeds, flush=True) for model in (before, after))
+    return old() > _STEADY_SECONDS and any(new() <= old() * (1 + RESOLUTION) for _ in range(2))
+
+
+def seconds_of_a_run(model: LoadedModel, feeds: Feeds) -> float:
+    """A rough time, with flush-to-zero on, for planning how much to time."""
+    run = timer(model, feeds, flush=True)
+    return max(first if (first := run()) > _STEADY_SECONDS else min(run(), run()), 1e-9)
 
 
 def compare_for_advice(

@@ -6,21 +6,24 @@ code runs in onnxruntime's worker process.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from layerlag.diagnose.base.staging import scratch_folder
 from layerlag.diagnose.cleaning.changes import DEFAULT_TOLERANCE
 from layerlag.diagnose.cleaning.pipeline import clean_into
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
 from layerlag.diagnose.engines.runner import CpuRunner
-from layerlag.diagnose.execution.opened_model import OpenedModel, open_for_engine
+from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.execution.options import Options
-from layerlag.diagnose.formats.source import Source
+from layerlag.diagnose.formats.source import FileSource, Source
 from layerlag.diagnose.inputs import Samples
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.cleaning import Change
 from layerlag.diagnose.subnormals.analysis import choose_analysis
 from layerlag.diagnose.subnormals.counted_model import projected_slowdown
 
+# Cleaning takes the time of hundreds of runs, so it is skipped for a projected slowdown below this.
+_WORTH_CLEANING = 1.05
 # New stalls that add less than this to the projected slowdown are not worth a second cleaning.
 _NEGLIGIBLE = 0.01
 
@@ -45,28 +48,32 @@ class CleaningResult:
 
 
 def find_cleaning(
-    source: Source, options: Options, engine: str, tolerance: float | None, known_ops: int | None
+    source: Source, as_onnx: Path, options: Options, engine: str, tolerance: float | None, known_ops: int
 ) -> CleaningResult:
-    """Finds the thresholds. `known_ops` stalls survived an earlier cleaning, and so start no new search."""
+    """Finds the thresholds, unless the stalls cost too little. `as_onnx` is `source` as an ONNX file.
+
+    `known_ops` stalls survived an earlier cleaning, and so start no new search.
+    """
     simulated, target = engine == DEFAULT_ENGINE, options.target
-    # If onnxruntime were named here, stalls would also be counted on the hardware, which takes far longer.
-    engines = [] if simulated and not source.engine else [engine]
-    opened = open_for_engine(source, options, engine=next(iter(engines), None))
 
     def stalls(ops: int, clean_seconds: float) -> StallCost:
         return StallCost(ops, projected_slowdown(target, ops, clean_seconds))
 
-    if simulated and not _raises_a_flag(opened, options.inputs):
-        return CleaningResult(StallCost(0, 1.0), StallCost(0, 1.0))
-    if simulated and known_ops is not None:
+    if simulated:
+        opened = OpenedModel(FileSource(as_onnx))
+        if not _raises_a_flag(opened, options.inputs):
+            return CleaningResult(StallCost(0, 1.0), StallCost(0, 1.0))
         run = choose_analysis(opened).count(options.inputs, target.lanes).run
         found, known = (stalls(ops, run.clean_seconds(target)) for ops in (run.subnormal_ops, known_ops))
-        if found.slowdown < known.slowdown + _NEGLIGIBLE:
+        if found.slowdown < max(_WORTH_CLEANING, known.slowdown + _NEGLIGIBLE):
             return CleaningResult(found, found)
+        del opened, run  # frees their memory
+    # If onnxruntime were named here, stalls would also be counted on the hardware, which takes far longer.
+    engines = [] if simulated and not source.engine else [engine]
     tolerance = DEFAULT_TOLERANCE if tolerance is None else min(tolerance, DEFAULT_TOLERANCE)
     with scratch_folder() as folder:
         (folder / "cleaned").mkdir()
-        copy = folder / "cleaned" / opened.model.checkpoint.path.name
+        copy = folder / "cleaned" / source.open().checkpoint.path.name
         cleaned = clean_into(source, options, None, copy, tolerance, engines)
     before, after = (stalls(ops, cleaned.clean_seconds) for ops in (cleaned.ops_before, cleaned.ops_after))
     if cleaned.changes and not cleaned.agreement.holds:

@@ -2,27 +2,35 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from layerlag.diagnose.base.wording import counted, duration, listed, times
+from layerlag.diagnose.base.wording import counted, duration, listed, size_of, times
+from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.experiments.agreement import Agreement
+from layerlag.diagnose.experiments.check_inputs import CheckInput
 from layerlag.diagnose.experiments.timing import Speedup
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.optimizing.cleaning_step import CleaningResult, StallCost
 from layerlag.diagnose.optimizing.original import Original
-from layerlag.diagnose.optimizing.trials import Candidate
+from layerlag.diagnose.optimizing.trials import Candidate, Trials
+from layerlag.diagnose.optimizing.workloads import MOST_GIVEN_SIZES
 from layerlag.diagnose.report.optimization import (
     DroppedRewrite,
     KeptRewrite,
     ModelState,
     Optimization,
     OptimizeSummary,
+    TimedSize,
 )
-from layerlag.diagnose.report.targets import PROBLEM_SLOWDOWN, Target
-from layerlag.probes.timing import Ratio, Timings
+from layerlag.diagnose.report.targets import PROBLEM_SLOWDOWN
+from layerlag.diagnose.rewrites.registry import REWRITES
+from layerlag.probes.cpu import allowed_cpus
+from layerlag.probes.timing import Timings
+
+Speedups = Sequence[tuple[CheckInput, Speedup]]  # for each input that was timed, the user's first one first
 
 
 @dataclass
@@ -30,88 +38,140 @@ class Attempt:
     """What is known about a run of `optimize`, whether or not it writes a file."""
 
     source: Source
-    target: Target
-    original: Original
+    options: Options
+    trials: Trials
     synthetic_inputs: bool
     cleaning: CleaningResult  # of the original
     notes: Sequence[str]
     dropped: dict[str, str] = field(default_factory=dict)  # the reason for each rewrite that was not kept
-    rejected_speedup: Ratio | None = None  # of a result that was not fast enough to write
+    rejected: Speedups = ()  # the times of a result that was not fast enough to write
+
+    @property
+    def original(self) -> Original:
+        return self.trials.original
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A model that was written and timed against the original, and has not had the full check yet."""
+
+    candidate: Candidate
+    graph: Graph  # the candidate's graph, after `cleaning`
+    files: list[Path]
+    cleaning: CleaningResult
+    speedups: Speedups
 
 
 @dataclass(frozen=True)
 class Written:
-    """A model that was written, passed the check and was timed against the original."""
+    """A draft that passed the check."""
 
-    candidate: Candidate
-    files: list[Path]
-    cleaning: CleaningResult  # of the rewritten model
+    draft: Draft
     agreement: Agreement
-    other_sizes: Sequence[str]  # the other input sizes that were checked
-    speedup: Speedup
 
 
 def report_of(attempt: Attempt, written: Written | None) -> Optimization:
     """Builds the report. The caller fills in `output`, once the files are in place."""
-    cleaning = attempt.cleaning
+    cleaning, draft = attempt.cleaning, written.draft if written else None
     dropped = {**({"clean-subnormals": cleaning.refusal} if cleaning.refusal else {}), **attempt.dropped}
+    kept = {rewrite.name for rewrite in draft.candidate.rewrites} if draft else set()
+    speedups = draft.speedups if draft else attempt.rejected
+    sizes = [_timed_size(size, speedup, attempt.options.threads) for size, speedup in speedups]
     summary = OptimizeSummary(
-        verdict=_verdict(attempt, written),
+        verdict=_verdict(attempt, draft, sizes) if draft else _refusal(attempt, sizes),
         engine=attempt.original.files.engine,
         baseline=attempt.original.baseline,
-        target=attempt.target.name,
+        target=attempt.options.target.name,
     )
     report = Optimization(
         model=attempt.source.name,
         output=None,
         summary=summary,
         findings=list(cleaning.findings),
-        dropped=[DroppedRewrite(name=name, reason=reason) for name, reason in dropped.items()],
-        notes=[*_harmless_subnormals(attempt), *attempt.notes],
+        dropped=[DroppedRewrite(name=name, reason=why) for name, why in dropped.items() if name not in kept],
+        inapplicable=[name for name in REWRITES if name not in dropped and name not in kept],
+        sizes=sizes,
+        notes=[*_harmless_subnormals(attempt, cleaning.before), *_timing_notes(attempt), *attempt.notes],
     )
-    if not written:
+    if not (written and draft):
         return report
-    ratio, timings = written.speedup.ratio, written.speedup.timings
-    kept = {rewrite.name for rewrite in written.candidate.rewrites}  # these may also be in `dropped`
-    sizes = f"Other input sizes that were checked: {', '.join(written.other_sizes)}."
+    timings, others = speedups[0][1].timings, [each.name for each in attempt.trials.sizes]
+    checked = [f"Other input sizes that were checked: {', '.join(others)}."] if others else []
     return replace(
         report,
         summary=replace(
             summary,
-            speedup=ratio.value,
-            interval=(ratio.low, ratio.high),
+            speedup=sizes[0].speedup,
+            interval=sizes[0].interval,
             max_output_change=written.agreement.change,
             inputs_checked=written.agreement.inputs,
         ),
-        findings=list(written.cleaning.findings or (cleaning.findings if written.cleaning.after.ops else ())),
-        rewrites=_merge_repeats(written.candidate.rewrites),
-        dropped=[each for each in report.dropped if each.name not in kept],
-        changes=[*cleaning.changes, *written.cleaning.changes],
+        findings=list(draft.cleaning.findings or (cleaning.findings if draft.cleaning.after.ops else ())),
+        rewrites=_merge_repeats(draft.candidate.rewrites),
+        changes=[*cleaning.changes, *draft.cleaning.changes],
         before=_state(timings, "before", attempt.original.graph, cleaning.before),
-        after=_state(timings, "after", written.candidate.graph, written.cleaning.after),
-        proven=[*written.agreement.summary(), *([sizes] if written.other_sizes else [])],
-        notes=[*attempt.original.notes, *_cautions(attempt, written.candidate), *attempt.notes],
+        after=_state(timings, "after", draft.candidate.graph, draft.cleaning.after),
+        proven=[*written.agreement.summary(), *checked],
+        notes=[
+            *attempt.original.notes,
+            *_cautions(attempt, draft.candidate),
+            *_harmless_subnormals(attempt, draft.cleaning.after),
+            *_timing_notes(attempt),
+            *attempt.notes,
+        ],
     )
 
 
-def _verdict(attempt: Attempt, written: Written | None) -> str:
-    baseline, engine = attempt.original.baseline, attempt.original.files.engine
-    if not written:
-        if attempt.rejected_speedup and attempt.rejected_speedup.high < 1:
-            loss = times(1 / attempt.rejected_speedup.value)
-            return f"As ONNX it is {loss} slower than {baseline}, so nothing was written."
-        return f"No rewrite makes it measurably faster than {baseline}, so nothing was written."
-    ratio, timings = written.speedup.ratio, written.speedup.timings
-    if ratio.low > 1:
-        figures = f"{duration(timings.seconds('before'))} to {duration(timings.seconds('after'))}"
-        where = "" if baseline.endswith(engine) else f" in {engine}"
-        return f"{times(ratio.value)} faster{where} than {baseline}: {figures}, measured."
-    before, after = attempt.cleaning.before, written.cleaning.after
+def _timed_size(size: CheckInput, speedup: Speedup, threads: int) -> TimedSize:
+    return TimedSize(
+        shapes={name: list(value.shape) for name, value in size.feeds.items()},
+        threads=threads,
+        speedup=speedup.ratio.value,
+        interval=(speedup.ratio.low, speedup.ratio.high),
+        seconds_before=speedup.timings.seconds("before"),
+        seconds_after=speedup.timings.seconds("after"),
+    )
+
+
+def _refusal(attempt: Attempt, sizes: Sequence[TimedSize]) -> str:
+    """The verdict if nothing was written."""
+    baseline = attempt.original.baseline
+    if sizes and all(size.interval[1] < 1 for size in sizes):
+        loss = _range_of([1 / size.speedup for size in sizes])
+        return f"As ONNX it is {loss} slower than {baseline}, so nothing was written."
+    seconds = sizes[0].seconds_before if sizes else attempt.trials.seconds
+    threads = attempt.options.threads if sizes else 1
     return (
-        f"Cleaned: a projected {times(before.slowdown / after.slowdown)} faster on "
-        f"{attempt.target.name}, and no measurable difference here. "
-        f"Counted subnormal operations went from {before.ops:,} to {after.ops:,}."
+        f"No rewrite makes it measurably faster than {baseline}, so nothing was written. "
+        f"It takes {duration(seconds)} on {counted(threads, 'thread')}."
     )
+
+
+def _verdict(attempt: Attempt, draft: Draft, sizes: Sequence[TimedSize]) -> str:
+    baseline, engine = attempt.original.baseline, attempt.original.files.engine
+    where = "" if baseline.endswith(engine) else f" in {engine}"
+    gains, slower = [size.speedup for size in sizes], [size for size in sizes if size.interval[1] < 1]
+    at = ", ".join(f"{times(1 / size.speedup)} faster at {size_of(size.shapes)}" for size in slower)
+    losses = f" The original is {at}." if slower else ""
+    measured = f", measured at {len(sizes)} input sizes."
+    if len(sizes) == 1:
+        measured = f": {duration(sizes[0].seconds_before)} to {duration(sizes[0].seconds_after)}, measured."
+    if all(size.interval[0] > 1 for size in sizes):
+        return f"{_range_of(gains)} faster{where} than {baseline}{measured}"
+    before, after = attempt.cleaning.before, draft.cleaning.after
+    if attempt.cleaning.changes and not any(size.interval[0] > 1 for size in sizes):
+        return (
+            f"Cleaned: a projected {times(before.slowdown / after.slowdown)} faster on "
+            f"{attempt.options.target.name}, and no measurable gain here. "
+            f"Counted subnormal operations went from {before.ops:,} to {after.ops:,}.{losses}"
+        )
+    equal = [size_of(size.shapes) for size in sizes if size.interval[0] <= 1 <= size.interval[1]]
+    ties = f" There is no measurable difference at {listed(equal)}." if equal else ""
+    return f"{_range_of(gains)} as fast{where} as {baseline}{measured}{losses}{ties}"
+
+
+def _range_of(ratios: Sequence[float]) -> str:
+    return " to ".join(dict.fromkeys(map(times, (min(ratios), max(ratios)))))
 
 
 def _merge_repeats(applied: Sequence[KeptRewrite]) -> list[KeptRewrite]:
@@ -156,11 +216,17 @@ def _cautions(attempt: Attempt, candidate: Candidate) -> list[str]:
     return notes
 
 
-def _harmless_subnormals(attempt: Attempt) -> list[str]:
-    stalls = attempt.cleaning.before
-    if not attempt.cleaning.changes or stalls.slowdown >= PROBLEM_SLOWDOWN:
+def _harmless_subnormals(attempt: Attempt, stalls: StallCost) -> list[str]:
+    if not stalls.ops or stalls.slowdown >= PROBLEM_SLOWDOWN:
         return []
     return [
-        f"Its subnormals are no problem. {counted(stalls.ops, 'operation')} cost a projected "
-        f"{times(stalls.slowdown)} on {attempt.target.name}; `layerlag clean` removes them."
+        f"Its subnormals are no problem: a projected {times(stalls.slowdown)} on "
+        f"{attempt.options.target.name}, from {counted(stalls.ops, 'operation')}."
     ]
+
+
+def _timing_notes(attempt: Attempt) -> Iterator[str]:
+    if (given := len(attempt.trials.given_sizes)) > MOST_GIVEN_SIZES:
+        yield f"Your inputs have {given:,} sizes. At most {MOST_GIVEN_SIZES} are timed, from small to large."
+    if (threads := attempt.options.threads) > (cpus := allowed_cpus()):
+        yield f"The {threads} threads shared {counted(cpus, 'CPU')}, so gains may differ on a larger machine."

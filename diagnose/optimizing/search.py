@@ -1,47 +1,41 @@
 """Chooses the rewrites, and the sites (places in the graph) to apply them, that make the whole model faster.
 
-Each rewrite is timed alone, in the registry's order. A rewrite that may help at one site and hurt at another
-is timed again at only the sites where a profile says that it helps. Rewrites that gain nothing alone are then
-timed in groups, and together with the later rewrites that they make possible.
+Each rewrite is timed alone, in the registry's order, unless a profile shows that its layers take too little
+time to matter. A rewrite that may help at one site and hurt at another is timed again at only the sites where
+a profile says that it helps. Rewrites that gain nothing alone are then timed in groups, and together with the
+later rewrites that they make possible. A rewrite is kept only if it is slower at none of the input sizes.
 """
 
-import time
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from itertools import combinations
-from pathlib import Path
 
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.staging import NoRoom
-from layerlag.diagnose.base.wording import times
-from layerlag.diagnose.engines.protocol import CannotRun, Job
-from layerlag.diagnose.engines.registry import load_engine
-from layerlag.diagnose.execution.steps import Step
-from layerlag.diagnose.experiments.timing import Budget, Speedup, compare_speed
-from layerlag.diagnose.formats.source import FileSource
-from layerlag.diagnose.model.graph import Graph
+from layerlag.diagnose.base.wording import percent, times
+from layerlag.diagnose.engines.protocol import CannotRun, Profile
+from layerlag.diagnose.experiments.loaded_model import LoadedModel
+from layerlag.diagnose.experiments.timing import Budget, Speedup, compare_speed, is_clearly_no_slower
+from layerlag.diagnose.optimizing import site_times
+from layerlag.diagnose.optimizing.site_times import helpful_sites, layers_of, share_of_time
 from layerlag.diagnose.optimizing.trials import Candidate, Trials
 from layerlag.diagnose.rewrites.editor import Site
 from layerlag.diagnose.rewrites.registry import REWRITES
-from layerlag.diagnose.rewrites.structure import Structure
-from layerlag.kernels.fpmode import Flush, flush_mode
 from layerlag.probes.timing import RESOLUTION
 
 BUDGET = Budget(least_gain=1.02 + RESOLUTION, least_seconds=0.07, most_seconds=0.4)
 # The times of two loads of the same model often differ by this factor.
 _LOAD_NOISE = 1.01
-# Groups of rewrites get at least these seconds, or this fraction of the search so far. Both are CPU time, so
-# that a busy machine doesn't change what is tried.
-_LEAST_SECONDS_FOR_GROUPS, _SHARE_FOR_GROUPS = 2.0, 0.2
+# A rewrite is not timed if its layers take less than this fraction of the model's time.
+_LEAST_SHARE = 0.02
+# The number of groups to time is this many seconds divided by the estimated time for one group. That estimate
+# is for a dozen runs and for loading each node. A deadline would let a busy machine change the result.
+_SECONDS_FOR_GROUPS, _RUNS_IN_A_TIMING, _SECONDS_TO_LOAD_A_NODE = 1.5, 12, 1e-3
 # If a rewrite with at most this many sites changes nothing, its gains are unlikely to be cancelling losses.
 _FEW_SITES = 4
-_PROFILED_RUNS = 6
-# A site affects the time of layers this many operators away, as an engine fuses and reorders around it.
-_REACH = 2
-# Sites that together lose less than this fraction of the model's time are not worth leaving out.
-_LEAST_LOSS = 0.015
 
 
 class Search:
@@ -56,14 +50,15 @@ class Search:
         change_precision: bool,
     ) -> None:
         self._trials, self._tolerance, self._change_precision = trials, tolerance, change_precision
-        self._best, self._best_model = start, trials.original.files.load(start.graph)
+        self._start = self._best = start
+        self._best_model = self._on_threads(trials.original.files.load(start.graph))
+        self._in_trial: list[LoadedModel] = []  # the candidates that the current trial has loaded
         self._names = [name for name in REWRITES if name not in banned]
         self._rejected: dict[str, tuple[Candidate, Speedup]] = {}  # each with the best candidate at that time
         self._broken: set[str] = set()
         self.dropped: dict[str, str] = {}
 
     def run(self) -> Candidate:
-        start = time.process_time()
         for index, name in enumerate(self._names):
             announce(f"Trying {name}", index, len(self._names))
             self._try_alone(name)
@@ -71,60 +66,77 @@ class Search:
             if name not in self.dropped:
                 announce(f"Trying {name} again")
                 self._try_alone(name)
-        now = time.process_time()
-        deadline = now + max(_LEAST_SECONDS_FOR_GROUPS, _SHARE_FOR_GROUPS * (now - start))
-        rejected = [*self._rejected]
-        neutral = tuple(name for name in rejected if not _is_slower(self._rejected[name][1]))
-        slower = [(name,) for name in rejected if name not in neutral]
-        groups = [neutral, *slower, tuple(rejected), *combinations(rejected, 2), *combinations(neutral, 1)]
-        for names in dict.fromkeys(groups):
-            if names and self._rejected.keys() >= set(names) and time.process_time() < deadline:
-                announce(f"Trying {' with '.join(names)}")
-                with self._dropping_on_failure([]):
-                    self._try_together(names)
+        self._try_groups()
         self._best_model.unload()
         return self._best
 
     def _try_alone(self, name: str) -> None:
         best, rewrite, trials = self._best, REWRITES[name], self._trials
-        with self._dropping_on_failure([name]):
+        with self._trial([name]):
             if not (sites := trials.sites(best, name)):
                 return
             if rewrite.changes_precision and not self._change_precision:
                 raise CannotRun("it changes precision, which --change-precision allows")
-            candidate = trials.apply(best, name, sites)
-            speedup = self._time(candidate, needs_gain=not rewrite.only_removes_work)
+            if self._share(sites) < _LEAST_SHARE:
+                if rewrite.only_removes_work:
+                    candidate = trials.apply(best, name, sites)
+                    self._keep(candidate, self._load(candidate), None)
+                else:
+                    self.dropped[name] = (
+                        f"not timed: its layers take under {percent(_LEAST_SHARE)} of the time"
+                    )
+                return
+            model = self._load(candidate := trials.apply(best, name, sites))
+            speedup = self._time(model, needs_gain=not rewrite.only_removes_work)
             may_be_mixed = len(sites) > (_FEW_SITES if _is_unchanged(speedup) else 1)
             if may_be_mixed and (_is_slower(speedup) or not rewrite.only_removes_work):
-                some = _helpful_sites(trials, trials.structure(best), sites, candidate.graph)
+                some = helpful_sites(trials, trials.structure(best), sites, candidate.graph)
                 if 0 < len(some) < len(sites):
-                    other = self._time(fewer := trials.apply(best, name, some, len(sites) - len(some)))
+                    fewer = trials.apply(best, name, some, len(sites) - len(some))
+                    other = self._time(its_model := self._load(fewer))
                     if _is_faster(other) and other.ratio.value > speedup.ratio.value:
-                        speedup, candidate = other, fewer
+                        speedup, candidate, model = other, fewer, its_model
             # A rewrite that only removes work stays unless it measurably hurts, since small gains add up.
             if _is_faster(speedup) or (rewrite.only_removes_work and not _is_slower(speedup)):
-                self._keep(candidate, speedup)
+                self._require_no_loss(model)
+                self._keep(candidate, model, speedup)
                 return
             self._rejected[name], ratio = (best, speedup), speedup.ratio
             self.dropped[name] = (
                 f"it made the model {times(1 / ratio.value)} slower"
                 if ratio.high < 1
-                else "it gave no measurable gain"
+                else f"it gave no measurable gain ({times(ratio.value)})"
             )
 
-    def _try_together(self, names: Sequence[str]) -> None:
-        """Applies these rewrites, and each later rewrite at the sites that they create."""
+    def _try_groups(self) -> None:
+        rejected = [*self._rejected]
+        neutral = tuple(name for name in rejected if not _is_slower(self._rejected[name][1]))
+        slower = [(name,) for name in rejected if name not in neutral]
+        groups = [neutral, *slower, tuple(rejected), *combinations(rejected, 2), *combinations(neutral, 1)]
+        nodes = len(self._best.graph.nodes)
+        cost = _RUNS_IN_A_TIMING * self._trials.seconds + _SECONDS_TO_LOAD_A_NODE * nodes
+        left = math.ceil(_SECONDS_FOR_GROUPS / cost)
+        for names in dict.fromkeys(groups):
+            if left and names and self._rejected.keys() >= set(names):
+                announce(f"Trying {' with '.join(names)}")
+                with self._trial([]):
+                    left -= self._try_together(names)
+
+    def _try_together(self, names: Sequence[str]) -> bool:
+        """Applies these rewrites, and each later one at the sites that they create. True if it was timed."""
         candidate = best = self._best
-        known = {name: set(map(_layers_of, self._sites(best, name))) for name in self._names}
+        known = {name: set(map(layers_of, self._sites(best, name))) for name in self._names}
         for name in self._names:
             if name in names or candidate is not best:
                 sites = self._sites(candidate, name)
-                if sites := [site for site in sites if name in names or _layers_of(site) not in known[name]]:
+                if sites := [site for site in sites if name in names or layers_of(site) not in known[name]]:
                     candidate = self._trials.apply(candidate, name, sites)
         applied = candidate.rewrites_since(best)
         is_new = len(applied) > 1 or any(self._rejected[each.name][0] is not best for each in applied)
-        if is_new and _is_faster(speedup := self._time(candidate)):
-            self._keep(candidate, speedup)
+        if is_new and _is_faster(speedup := self._time(model := self._load(candidate))):
+            self._require_no_loss(model)
+            self._keep(candidate, model, speedup)
+        return is_new
 
     def _sites(self, candidate: Candidate, name: str) -> list[Site]:
         is_allowed = name not in self._broken and (
@@ -132,8 +144,27 @@ class Search:
         )
         return self._trials.sites(candidate, name) if is_allowed else []
 
-    def _time(self, candidate: Candidate, needs_gain: bool = True) -> Speedup:
-        """Times a candidate against the best so far. Raises CannotRun if it is invalid or wrong."""
+    @cached_property
+    def _first_profile(self) -> Profile:
+        return site_times.profiles(self._trials, [self._start.graph])[0]
+
+    def _share(self, sites: Sequence[Site]) -> float:
+        """The sites' fraction of the best candidate's time. It grows as other rewrites shorten that time."""
+        gain = math.prod(rewrite.speedup or 1 for rewrite in self._best.rewrites_since(self._start))
+        return gain * share_of_time(self._first_profile, self._trials.structure(self._best), sites)
+
+    def _on_threads(self, model: LoadedModel) -> LoadedModel:
+        return model.with_threads(self._trials.threads, flush=True)
+
+    def _load(self, candidate: Candidate) -> LoadedModel:
+        """Raises CannotRun if the candidate is invalid, or wrong on the first input."""
+        model = self._on_threads(self._trials.load(candidate))
+        self._in_trial.append(model)
+        self._trials.check_first_input(model, candidate.tolerance(self._tolerance)).required()
+        return model
+
+    def _time(self, model: LoadedModel, needs_gain: bool = True) -> Speedup:
+        """Times a candidate against the best so far, on the first input."""
 
         def is_unclear(speedup: Speedup) -> bool:
             is_good_enough = speedup.ratio.value > 1 and not needs_gain
@@ -141,24 +172,29 @@ class Search:
                 speedup.ratio.measurable or _is_unchanged(speedup) or is_good_enough
             )
 
-        with self._trials.load(candidate) as model:
-            self._trials.check_first_input(model, candidate.tolerance(self._tolerance)).required()
-            return compare_speed(self._best_model, model, self._trials.feeds, BUDGET, reload_if=is_unclear)
+        return compare_speed(self._best_model, model, self._trials.feeds, BUDGET, reload_if=is_unclear)
 
-    def _keep(self, candidate: Candidate, speedup: Speedup) -> None:
+    def _require_no_loss(self, model: LoadedModel) -> None:
+        """Raises CannotRun if a candidate is slower than the best so far at one of the other input sizes."""
+        for size in self._trials.workloads[1:]:
+            if not is_clearly_no_slower(self._best_model, model, size.feeds):
+                ratio = compare_speed(self._best_model, model, size.feeds, BUDGET).ratio
+                if ratio.high < 1:
+                    raise CannotRun(f"it made the model {times(1 / ratio.value)} slower at {size.size}")
+
+    def _keep(self, candidate: Candidate, model: LoadedModel, speedup: Speedup | None) -> None:
         *others, last = candidate.rewrites_since(self._best)
         for rewrite in (*others, last):
             self._rejected.pop(rewrite.name, None)
             self.dropped.pop(rewrite.name, None)
-        gain = speedup.ratio.value if _is_faster(speedup) else None
+        gain = speedup.ratio.value if speedup and _is_faster(speedup) else None
         timed = replace(last, speedup=gain, timed_with=[rewrite.name for rewrite in others])
         self._trials.structures.clear()
         self._best_model.unload()
-        self._best = replace(candidate, rewrite=timed)
-        self._best_model = self._trials.original.files.load(candidate.graph)
+        self._best, self._best_model = replace(candidate, rewrite=timed), model
 
     @contextmanager
-    def _dropping_on_failure(self, names: Sequence[str]) -> Iterator[None]:
+    def _trial(self, names: Sequence[str]) -> Iterator[None]:
         """Drops the named rewrites if the block raises, so that one fault doesn't lose the other gains."""
         try:
             yield
@@ -168,6 +204,10 @@ class Search:
             cause = str(error) if isinstance(error, CannotRun) else f"it failed ({error!r:.200})"
             self._broken.update(names)
             self.dropped.update(dict.fromkeys(names, cause))
+        finally:
+            while self._in_trial:
+                if (model := self._in_trial.pop()) is not self._best_model:
+                    model.unload()
 
 
 def _is_faster(speedup: Speedup) -> bool:
@@ -181,51 +221,3 @@ def _is_slower(speedup: Speedup) -> bool:
 
 def _is_unchanged(speedup: Speedup) -> bool:
     return 1 / _LOAD_NOISE <= speedup.ratio.value <= _LOAD_NOISE
-
-
-def _layers_of(site: Site) -> frozenset[str]:
-    return frozenset(step.layer for step in site.focus or site.steps)
-
-
-def _helpful_sites(trials: Trials, model: Structure, sites: Sequence[Site], changed: Graph) -> list[Site]:
-    """Guesses where a rewrite helps, from profiles before and after it was applied at all of `sites`."""
-    before, after = _layer_seconds(trials, [model.plan.graph, changed])
-    saved = [0.0] * len(sites)
-    for layer, nearest in _nearest_sites(model, sites).items():
-        for index in nearest:
-            saved[index] += (before.get(layer, 0.0) - after.get(layer, 0.0)) / len(nearest)
-    if -sum(min(seconds, 0.0) for seconds in saved) <= _LEAST_LOSS * sum(before.values()):
-        return list(sites)
-    return [site for site, seconds in zip(sites, saved, strict=True) if seconds > 0]
-
-
-def _layer_seconds(trials: Trials, graphs: Sequence[Graph]) -> list[Mapping[str, float]]:
-    engine = load_engine(trials.original.files.engine)
-    jobs = [Job(FileSource(Path()), trials.feeds, timed=True, lowered=graph) for graph in graphs]
-    with ExitStack() as stack, flush_mode(Flush.ON):
-        instances = [stack.enter_context(engine.load(job)) for job in jobs]
-        for instance in instances * _PROFILED_RUNS:
-            instance.observe(trials.feeds)
-        return [profile.seconds if (profile := each.profile()) else {} for each in instances]
-
-
-def _nearest_sites(model: Structure, sites: Sequence[Site]) -> dict[str, set[int]]:
-    """For each layer in or near a site, the indices of the sites that are nearest to it."""
-    edge = defaultdict[Step, set[int]](set)
-    for index, site in enumerate(sites):
-        for step in site.steps:
-            edge[step].add(index)
-    nearest = dict(edge)
-    for _ in range(_REACH):
-        inner, edge = edge, defaultdict(set)
-        for step, indices in inner.items():
-            producers = {
-                model.plan.producers[name] for name in step.activations if name in model.plan.producers
-            }
-            for neighbour in producers.union(*map(model.readers, step.writes)) - nearest.keys():
-                edge[neighbour] |= indices
-        nearest |= edge
-    layers = defaultdict[str, set[int]](set)
-    for step, indices in nearest.items():
-        layers[step.layer] |= indices
-    return layers

@@ -3,7 +3,7 @@
 `optimize` and the advice of `diagnose` both use this. A site is one place where a rewrite applies.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -20,10 +20,12 @@ from layerlag.diagnose.experiments.check_inputs import (
     other_values,
 )
 from layerlag.diagnose.experiments.loaded_model import LoadedModel, OnnxModel
+from layerlag.diagnose.experiments.timing import seconds_of_a_run
 from layerlag.diagnose.formats.onnx.saving import checker_error
 from layerlag.diagnose.inputs import Sample
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.optimizing.original import Original
+from layerlag.diagnose.optimizing.workloads import evenly_spread, large_inputs, of_each_size, small_inputs
 from layerlag.diagnose.report.optimization import KeptRewrite
 from layerlag.diagnose.rewrites.editor import Site, rewritten
 from layerlag.diagnose.rewrites.registry import REWRITES
@@ -34,6 +36,11 @@ from layerlag.kernels.isa import host_lanes
 OTHER_PRECISION = Tolerance(0.05, changes_precision=True)
 # A model with a state runs for this many calls, so that an error that grows from call to call shows.
 _FEWEST_STEPS, _MOST_STEPS = 16, 256
+# The large input grows until a run is expected to take this many seconds, and to at least twice the work. An
+# export gets more, because the size often decides which of two engines is the faster one.
+_LARGE_SECONDS, _LARGE_SECONDS_OF_AN_EXPORT = 0.1, 1.0
+# A model that takes more seconds than this on the first input is not timed on a larger one.
+_TOO_SLOW_TO_ENLARGE = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,10 +74,10 @@ class Candidate:
 
 
 class Trials:
-    """Makes and checks candidates. The first of `samples` is timed, and generated inputs resemble it."""
+    """Makes and checks candidates. Generated inputs resemble the first of `samples`."""
 
     def __init__(self, original: Original, samples: Sequence[Sample], options: Options) -> None:
-        self.original, self.feeds = original, samples[0].feeds
+        self.original, self.feeds, self.threads = original, samples[0].feeds, options.threads
         self.structures: dict[Candidate, Structure] = {}  # a cache, which the caller may fill or clear
         self._sample, self._given, self._options = samples[0], given_inputs(samples), options
         self._reference = Reference(original.model)
@@ -103,18 +110,25 @@ class Trials:
 
     def check_first_input(self, model: LoadedModel, tolerance: Tolerance) -> Agreement:
         """A quick check, so that no time is spent on timing a wrong model."""
-        model.outputs(self.feeds)  # raises CannotRun with the engine's own reason
-        return self._reference.check(model, self._given[:1], tolerance)
+        agreement = self._reference.check(model, self._given[:1], tolerance)
+        if not agreement.holds:
+            model.outputs(self.feeds)  # if the engine refuses the model, this raises its own reason
+        return agreement
 
     def check(
-        self, candidate: Candidate, model: LoadedModel, tolerance: Tolerance, is_cleaned: bool = False
+        self,
+        candidate: Candidate,
+        model: LoadedModel,
+        tolerance: Tolerance,
+        is_cleaned: bool = False,
+        timed: Sequence[CheckInput] = (),
     ) -> Agreement:
-        """Compares `model`, which is `candidate` loaded, with the original on all inputs.
+        """Compares `model`, which is `candidate` loaded, with the original on `inputs` and on `timed`.
 
         A loose tolerance or a change of precision could hide a fault in an exact rewrite. Those rewrites
         are then also compared with the graph that they were applied to, at the default tolerance.
         """
-        inputs = self.inputs
+        inputs = [*self.inputs, *(each for each in timed if each not in self.inputs)]
         if tolerance.changes_precision:  # a narrow type makes its largest errors on unusual values
             inputs = [each for each in inputs if each.kind in ("given", "ordinary", "empty")]
         elif is_cleaned:  # zeroing a tiny weight rightly turns infinity × weight into NaN
@@ -146,9 +160,31 @@ class Trials:
     @cached_property
     def sizes(self) -> list[CheckInput]:
         """Inputs of other sizes that the original accepts. If it was converted, the conversion must too."""
-        self._reference.accepted(self._given)
         announce("Running the original at other sizes")
-        groups = other_sizes(self.original.graph.inputs, self._sample)
+        return self._first_accepted(other_sizes(self.original.graph.inputs, self._sample))
+
+    @cached_property
+    def seconds(self) -> float:
+        """The rough time of one run of the unchanged graph on the first input."""
+        with self.original.files.load(self.original.graph) as model:
+            return seconds_of_a_run(model, self.feeds)
+
+    @cached_property
+    def given_sizes(self) -> list[CheckInput]:
+        return of_each_size(self._given)
+
+    @cached_property
+    def workloads(self) -> list[CheckInput]:
+        """The inputs to time: the user's first, their other sizes, and a small and a large one."""
+        specs = self.original.graph.inputs
+        groups = [small_inputs(specs, self._sample)]
+        if self.seconds < _TOO_SLOW_TO_ENLARGE:
+            most = _LARGE_SECONDS_OF_AN_EXPORT if self.original.is_export else _LARGE_SECONDS
+            groups.append(large_inputs(specs, self._sample, growth=max(most / self.seconds, 2)))
+        return of_each_size([*evenly_spread(self.given_sizes), *self._first_accepted(groups)])
+
+    def _first_accepted(self, groups: Iterable[Iterable[CheckInput]]) -> list[CheckInput]:
+        self._reference.accepted(self._given)
         if not self.original.is_converted:
             return self._reference.first_accepted(groups)
         with self.original.files.load(self.original.graph) as converted:

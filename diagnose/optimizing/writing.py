@@ -1,5 +1,6 @@
 """Opens the model for `optimize`, has a worker process optimize it, and puts the new files in place."""
 
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ _ONNX_ENGINES = (DEFAULT_ENGINE, "openvino", "opencv")
 def optimize_model(
     model: Any, request: Request, output: Path, tolerance: float | None, change_precision: bool, force: bool
 ) -> Optimization:
+    start = time.monotonic()
     check_magnitude("--tolerance", tolerance or 0)
     engine = _only_engine(request.options)
     with request.open(model) as opened:
@@ -41,6 +43,9 @@ def optimize_model(
         with staging(output) as staged:
             files, report = call_in_engine(
                 engine, _optimize, opened.source, opened.options, engine, tolerance, change_precision, staged
+            )
+            report = replace(
+                report, summary=replace(report.summary, elapsed_seconds=time.monotonic() - start)
             )
             if not files:
                 return report

@@ -38,10 +38,22 @@ class ModelState:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TimedSize:
+    """The times of the original and of the new model at one input size."""
+
+    shapes: dict[str, list[int]]  # by input name
+    threads: int
+    speedup: float  # below 1 where the original is faster
+    interval: tuple[float, float]
+    seconds_before: float
+    seconds_after: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class OptimizeSummary:
     """The result of `optimize`. Its figures are None if nothing was written.
 
-    An `interval` that includes 1 means that there is no measurable gain.
+    `speedup` is for the first input. An `interval` that includes 1 means that there is no measurable gain.
     """
 
     verdict: str
@@ -52,6 +64,7 @@ class OptimizeSummary:
     interval: tuple[float, float] | None = None
     max_output_change: float | None = None
     inputs_checked: int = 0
+    elapsed_seconds: float | None = None  # the time that `optimize` took, even if nothing was written
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +75,9 @@ class Optimization(Report):
     summary: OptimizeSummary
     rewrites: list[KeptRewrite] = field(default_factory=list)
     dropped: list[DroppedRewrite] = field(default_factory=list)
+    inapplicable: list[str] = field(default_factory=list)  # the rewrites that apply nowhere in this model
+    # The first input's size comes first. If nothing was written, these time the model that was discarded.
+    sizes: list[TimedSize] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)  # as in `clean`
     before: ModelState | None = None
     after: ModelState | None = None

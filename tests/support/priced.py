@@ -6,26 +6,33 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from layerlag.diagnose.engines.protocol import Profile
 from layerlag.diagnose.experiments.loaded_model import DeployedModel, OnnxModel
 from layerlag.diagnose.model.graph import to_onnx
 from layerlag.diagnose.model.values import shapes_of
-from layerlag.diagnose.optimizing import search, trials
+from layerlag.diagnose.optimizing import reporting, search, site_times, trials
 from layerlag.diagnose.rewrites.editor import Site
 from layerlag.diagnose.rewrites.registry import Rewrite
 
 from support.clock import fake_clock
 
-_UNIT = 0.01
+_UNIT = 1e-4
 
 
 def by_node(model):
     return len(model.graph.node) + len(model.graph.input)
 
 
-def price(monkeypatch, cost=by_node, rewrites=None, module=1000):
-    """`cost` takes a ModelProto, and `module` is what a torch module costs."""
+def price(monkeypatch, cost=by_node, rewrites=None, module=1000, by_size=None):
+    """`cost` takes a ModelProto, and `module` is what a torch module costs.
+
+    `by_size` replaces both. It takes the ModelProto, or None for a module, and the first input's shape.
+    """
 
     def seconds(model, feeds):
+        if by_size:
+            proto = onnx.load(model.path, load_external_data=False) if isinstance(model, OnnxModel) else None
+            return by_size(proto, next(iter(feeds.values())).shape) * _UNIT
         if isinstance(model, DeployedModel):
             return module * _UNIT
         if not isinstance(model, OnnxModel):  # a network that is converted for each shape
@@ -33,10 +40,11 @@ def price(monkeypatch, cost=by_node, rewrites=None, module=1000):
         return cost(onnx.load(model.path, load_external_data=False)) * _UNIT
 
     fake_clock(monkeypatch, seconds)
+    monkeypatch.setattr(site_times, "profiles", lambda _, graphs: [Profile({})] * len(graphs))
     for name in ("optimizing.writing", "optimizing.pipeline"):
         monkeypatch.setattr(f"layerlag.diagnose.{name}.call_in_engine", lambda _, work, *args: work(*args))
     if rewrites is not None:
-        for user in (search, trials):
+        for user in (reporting, search, trials):
             monkeypatch.setattr(user, "REWRITES", rewrites)
 
 

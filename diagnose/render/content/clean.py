@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from layerlag.diagnose.base.wording import counted, duration, named, times
+from layerlag.diagnose.base.wording import counted, duration, named, size_of, times
 from layerlag.diagnose.render.blocks import Block, Fact, Facts, Number, Section, Table, Verdict
 from layerlag.diagnose.render.charts import BarChart
 from layerlag.diagnose.render.content.findings import FindingBlocks, verdict_tone
 from layerlag.diagnose.report.cleaning import Change, Cleaning
-from layerlag.diagnose.report.optimization import KeptRewrite, ModelState, Optimization
+from layerlag.diagnose.report.optimization import KeptRewrite, ModelState, Optimization, TimedSize
 
 _MAX_ROWS = 8
 _MAX_DROPPED = 4
@@ -41,6 +41,8 @@ def optimize_blocks(report: Optimization, full: bool) -> Iterator[Block]:
     yield from findings.actions()
     checks = [Fact("check", text) for text in report.proven]
     yield Facts([*_file_facts(files, full), *_before_and_after_facts(report, full), *checks])
+    if len(report.sizes) > 1:
+        yield _sizes_section(report.sizes)
     if full and report.before and report.after:
         yield _before_and_after_section(report.before, report.after)
     dropped = [(item.name, item.reason) for item in report.dropped]
@@ -49,6 +51,7 @@ def optimize_blocks(report: Optimization, full: bool) -> Iterator[Block]:
         Table(("dropped", "because"), dropped, _MAX_DROPPED, "rewrite"),
     )
     yield Section("rewrites", "Rewrites", tables)
+    yield Facts(list(_effort_facts(report, full)))
     if full:
         yield _changes_section(report.changes)
     yield findings.notes(report.notes)
@@ -98,7 +101,11 @@ def _before_and_after_facts(report: Optimization, full: bool) -> Iterator[Fact]:
     if full and summary.speedup and summary.interval and summary.interval[0] > 1:
         yield Fact("measured", f"speed-up against {summary.baseline}", times(summary.speedup))
     interval = f" (95% interval: {' to '.join(map(times, summary.interval))})" if summary.interval else ""
-    yield Fact("measured", f"{duration(before.seconds)} → {duration(after.seconds)} on one thread{interval}")
+    if len(report.sizes) < 2:  # otherwise a table has the times
+        threads = counted(report.sizes[0].threads if report.sizes else 1, "thread")
+        yield Fact(
+            "measured", f"{duration(before.seconds)} → {duration(after.seconds)} on {threads}{interval}"
+        )
     if full:
         yield from _output_change_facts(summary.max_output_change, summary.inputs_checked)
     yield Fact("nodes", f"{sum(before.operators.values()):,} → {sum(after.operators.values()):,}")
@@ -108,6 +115,36 @@ def _before_and_after_facts(report: Optimization, full: bool) -> Iterator[Fact]:
         yield _count_fact(before.subnormal_ops, after.subnormal_ops)
         slowdowns = f"{times(before.projected_slowdown)} → {times(after.projected_slowdown)}"
         yield Fact("projected", f"slowdown from subnormals on {summary.target}", slowdowns)
+
+
+def _effort_facts(report: Optimization, full: bool) -> Iterator[Fact]:
+    if report.inapplicable:
+        kept, names = counted(len(report.rewrites), "rewrite"), f": {', '.join(report.inapplicable)}" * full
+        unused = f"{len(report.inapplicable)} that apply nowhere in this model{names}"
+        yield Fact("tried", f"{kept} kept, {len(report.dropped)} dropped, and {unused}")
+    if report.summary.elapsed_seconds:
+        yield Fact("took", duration(report.summary.elapsed_seconds))
+
+
+def _sizes_section(sizes: Sequence[TimedSize]) -> Section:
+    rows = [
+        (
+            size_of(size.shapes),
+            Number(duration(size.seconds_before), size.seconds_before),
+            Number(duration(size.seconds_after), size.seconds_after),
+            Number(times(size.speedup), size.speedup),
+            " to ".join(map(times, size.interval)),
+        )
+        for size in sizes
+    ]
+    headings = (
+        f"input, on {counted(sizes[0].threads, 'thread')}",
+        "before",
+        "after",
+        "measured gain",
+        "interval",
+    )
+    return Section("sizes", "Times at each input size", [Table(headings, rows, droppable=("interval",))])
 
 
 def _before_and_after_section(before: ModelState, after: ModelState) -> Section:

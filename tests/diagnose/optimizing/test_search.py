@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from layerlag.diagnose import optimize
-from layerlag.diagnose.optimizing import search
+from layerlag.diagnose.engines.protocol import Profile
+from layerlag.diagnose.optimizing import site_times
 from layerlag.diagnose.rewrites.editor import Site
 from layerlag.diagnose.rewrites.registry import Rewrite
 
@@ -21,9 +22,11 @@ def priced(**prices):
 
 @pytest.fixture
 def optimized(tmp_path, monkeypatch):
-    def call(rewrites, cost, net=None, **keywords):
+    def call(rewrites, cost, net=None, profiles=None, **keywords):
         net = net or Net(normal(1, 4, 6)).add("relu", "Relu").add("neg", "Neg").add("flat", "Flatten")
         price(monkeypatch, cost, rewrites)
+        if profiles:
+            monkeypatch.setattr(site_times, "profiles", profiles)
         path = saved(net, tmp_path, ["n", *net.feeds["x"].shape[1:]])
         return optimize(path, tmp_path / "out.onnx", net.feeds, **keywords)
 
@@ -102,20 +105,21 @@ def test_a_rewrite_is_tried_again_on_the_sites_that_a_later_one_opens(optimized)
     ]
 
 
-def test_the_sites_where_it_hurts_are_left(optimized, monkeypatch):
+def test_the_sites_where_it_hurts_are_left(optimized):
     def seconds(names, ops):
         prices = {("good", "Relu"): 40, ("bad", "Max"): 60}
         return {name: 10 + prices.get((name, op), 0) for name, op in zip(names, ops, strict=True)}
 
     def profiles(_, graphs):
-        return [seconds(*zip(*((n.layer, n.proto.op_type) for n in g.nodes), strict=True)) for g in graphs]
+        return [
+            Profile(seconds([n.layer for n in g.nodes], [n.proto.op_type for n in g.nodes])) for g in graphs
+        ]
 
     def cost(model):
         return sum(seconds([node.name for node in model.graph.node], operators(model)).values())
 
-    monkeypatch.setattr(search, "_layer_seconds", profiles)
     net = Net(normal(1, 8)).add("good", "Relu").add("sin", "Sin").add("bad", "Relu")
-    report = optimized({"relu": RELU}, cost, net)
+    report = optimized({"relu": RELU}, cost, net, profiles)
     assert operators(report.output) == ["Max", "Sin", "Relu"]
     assert (report.rewrites[0].layers, report.rewrites[0].sites_left) == (["good"], 1)
 
@@ -230,3 +234,22 @@ def test_an_engine_that_aborts_on_an_empty_input_does_not_stop_optimize(tmp_path
     )
     price(monkeypatch, priced(Relu=50), {"relu": RELU})
     assert optimize(saved(net, tmp_path, ["t", "n", 8]), tmp_path / "out.onnx", net.feeds).output
+
+
+def test_a_rewrite_of_layers_that_take_no_time_is_not_timed(optimized):
+    timed = set()
+
+    def cost(model):
+        timed.update(operators(model))
+        return priced(Relu=50, Neg=50)(model)
+
+    def profiles(_, graphs):
+        return [Profile({"relu": 1.0, "neg": 0.001, "flat": 0.001})] * len(graphs)
+
+    tidy = swap("Flatten", "Reshape", [-1, 24], only_removes_work=True)
+    report = optimized(
+        {"tidy": tidy, "neg": NEG, "relu": RELU, "abs": swap("Abs", "Relu")}, cost, None, profiles
+    )
+    assert [(each.name, each.speedup) for each in report.rewrites] == [("tidy", None), ("relu", 200 / 150)]
+    assert (list(dropped(report)), report.inapplicable) == (["neg"], ["abs"])
+    assert "Mul" not in timed

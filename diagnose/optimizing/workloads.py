@@ -1,0 +1,94 @@
+"""Chooses the input sizes at which `optimize` times a model. A gain at one size can be a loss at another.
+
+An open axis is an axis of an input whose length the model does not fix.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from layerlag.diagnose.experiments.check_inputs import STRIDE, Axis, CheckInput, open_axes, resized
+from layerlag.diagnose.inputs import Sample
+from layerlag.diagnose.model.values import Feeds, InputSpec, shapes_of
+
+MOST_GIVEN_SIZES = 8
+# The lengths that the small and the large input aim for. An image only halves and doubles.
+_SHORT_SEQUENCE, _LONG_SEQUENCE, _LARGE_BATCH = 8, 128, 16
+# An input is not worth timing as the small one unless the user's has this many times as many values.
+_LEAST_SHRINKING = 1.5
+
+Lengths = Mapping[Axis, int]
+
+
+def of_each_size(inputs: Sequence[CheckInput]) -> list[CheckInput]:
+    """The first input of each size, in their order."""
+    firsts: dict[tuple, CheckInput] = {}
+    for each in inputs:
+        firsts.setdefault(tuple(shapes_of(each.feeds).items()), each)
+    return [*firsts.values()]
+
+
+def evenly_spread(inputs: Sequence[CheckInput]) -> list[CheckInput]:
+    """The first input, and others from the smallest to the largest: at most MOST_GIVEN_SIZES in all."""
+    others = sorted(inputs[1:], key=lambda each: _values(each.feeds))
+    places = np.linspace(0, len(others) - 1, min(len(others), MOST_GIVEN_SIZES - 1)).round()
+    return [inputs[0], *(others[int(place)] for place in places)]
+
+
+def small_inputs(specs: Sequence[InputSpec], sample: Sample) -> Iterator[CheckInput]:
+    """Alternatives for the small input. The caller uses the first that the model accepts."""
+    batch, groups = open_axes(specs, sample.feeds)
+    lengths = dict.fromkeys(batch, 1)
+    for axes in groups:
+        n = _length(sample, axes)
+        shorter = n // 2 if _is_image(sample, axes) else max(n // 4, _SHORT_SEQUENCE)
+        shorter = shorter if n % STRIDE or shorter < STRIDE else shorter - shorter % STRIDE
+        lengths |= dict.fromkeys(axes, min(n, max(shorter, 1)))
+    for each in _alternatives(sample, lengths, batch, groups):
+        if _LEAST_SHRINKING * _values(each.feeds) <= _values(sample.feeds):
+            yield each
+
+
+def large_inputs(specs: Sequence[InputSpec], sample: Sample, growth: float) -> Iterator[CheckInput]:
+    """Alternatives for the large input, which has up to `growth` times the sample's work.
+
+    The last open axis, the batch and the other open axes are doubled in turn, each up to its own limit.
+    """
+    batch, groups = open_axes(specs, sample.feeds)
+    turns = [axes for axes in (*groups[-1:], batch, *groups[:-1]) if axes]
+    lengths = {axis: _length(sample, axes) for axes in turns for axis in axes}
+    for axes in turns * _LONG_SEQUENCE.bit_length():
+        n, now = _length(sample, axes), lengths[axes[0]]
+        limit = (
+            _LARGE_BATCH if axes is batch else max(2 * n, 0 if _is_image(sample, axes) else _LONG_SEQUENCE)
+        )
+        if 0 < now < (longer := min(2 * now, limit)) <= now * growth:
+            lengths |= dict.fromkeys(axes, longer)
+            growth /= longer / now
+    yield from _alternatives(sample, lengths, batch, groups)
+    if batch:  # for a model that refuses a longer sequence or a larger image
+        yield resized(sample, dict.fromkeys(batch, 2 * _length(sample, batch)))
+
+
+def _alternatives(
+    sample: Sample, lengths: Lengths, batch: Sequence[Axis], groups: Sequence[Sequence[Axis]]
+) -> Iterator[CheckInput]:
+    """Inputs with all of the new lengths, with those of the batch and the last axis, and with the batch's."""
+    changed = {axis: n for axis, n in lengths.items() if n != _length(sample, [axis])}
+    choices = [*lengths], [*batch, *(groups[-1] if groups else ())], batch
+    for axes in dict.fromkeys(frozenset(axes).intersection(changed) for axes in choices):
+        if axes:
+            yield resized(sample, {axis: changed[axis] for axis in axes})
+
+
+def _length(sample: Sample, axes: Sequence[Axis]) -> int:
+    name, axis = axes[0]
+    return sample.feeds[name].shape[axis]
+
+
+def _is_image(sample: Sample, axes: Sequence[Axis]) -> bool:
+    return sample.feeds[axes[0][0]].ndim >= 4
+
+
+def _values(feeds: Feeds) -> int:
+    return sum(value.size for value in feeds.values())
