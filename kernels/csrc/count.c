@@ -12,11 +12,18 @@
 
 #include "stall_rule.h"
 
-enum { TILE = 16, MOST_LANES = 64 };
+enum { TILE = 16, MOST_LANES = 64, STEPS_PER_TEST = 4 };
 
 #define ROUNDS_TO_ZERO 0x1p-150
 /* Products above this are taken not to stall: their sums become subnormal only by a rare cancellation. */
 #define SAFE_PRODUCT 0x1p-116
+/* A sum that is this many times a safe product is taken to stay normal for the rest of its segment. */
+#define LARGE_SUM 0x1p30
+#define LEAST_NORMAL_BITS 0x00800000u
+#define INFINITY_BITS 0x7f800000u
+
+/* A set of the rows of a tile, with one bit for each. */
+typedef uint32_t Rows;
 
 typedef struct {
     const float *rows, *columns; /* [row_count][depth], broadcast; [column_count][depth], across the lanes */
@@ -24,8 +31,10 @@ typedef struct {
     Py_ssize_t row_count, column_count, depth, restart;
     int lanes;
     double scale;                     /* an FMA multiplies each segment's sum by this; 0 for a plain add */
-    double *tile, *panel;             /* [tiles][depth][TILE]; [depth][lanes] */
-    double *tile_least, *panel_least; /* the least nonzero magnitude of each segment */
+    double *tile;                     /* the rows as [tiles][depth][TILE] */
+    double *tile_least, *panel_least; /* `least_magnitude` of each segment, in each tile and in one vector of columns */
+    Rows *ordinary, *subnormal;       /* [tiles][depth]: the rows whose value is nonzero and finite, or is subnormal */
+    Rows *stalled;                    /* for each step of one segment, the rows that stall in any lane */
     int64_t count;
 } Product;
 
@@ -40,50 +49,99 @@ ALWAYS_INLINE Single single(double value) {
 
 ALWAYS_INLINE double round_underflow_to_zero(double value) { return fabs(value) > ROUNDS_TO_ZERO ? value : 0; }
 
-/* Transposes `width` rows of `source` into `packed`, with zeros for the rows from `present` on. Writes the smallest
- * nonzero magnitude of each segment to `least`. */
-ALWAYS_INLINE void pack(const Product *p, const float *source, Py_ssize_t present, int width,
-                        double *packed, double *least) {
-    for (Py_ssize_t start = 0; start < p->depth; start += p->restart) {
-        Py_ssize_t stop = start + p->restart < p->depth ? start + p->restart : p->depth;
-        double smallest = INFINITY;
-        for (int i = 0; i < width; i++)
-            for (Py_ssize_t k = start; k < stop; k++) {
-                double value = i < present ? source[i * p->depth + k] : 0;
-                double magnitude = value == 0 ? INFINITY : fabs(value);
-                packed[k * width + i] = value;
-                smallest = magnitude < smallest ? magnitude : smallest;
-            }
-        *least++ = smallest;
+ALWAYS_INLINE uint32_t magnitude_bits(float value) {
+    union { float value; uint32_t bits; } given = {value};
+    return given.bits & 0x7fffffffu;
+}
+
+/* Subtracting 1 wraps zero round to the largest integer. */
+ALWAYS_INLINE bool is_ordinary(float value) { return magnitude_bits(value) - 1 < INFINITY_BITS - 1; }
+ALWAYS_INLINE bool is_subnormal(float value) { return magnitude_bits(value) - 1 < LEAST_NORMAL_BITS - 1; }
+
+ALWAYS_INLINE Py_ssize_t at_most(Py_ssize_t value, Py_ssize_t limit) { return value < limit ? value : limit; }
+
+/* The least nonzero magnitude in the segment at `source`, over `count` rows or columns. It is infinite if all the
+ * values are zero, and 0 if any is not finite. */
+ALWAYS_INLINE double least_magnitude(const Product *p, const float *source, Py_ssize_t count, Py_ssize_t steps) {
+    uint32_t least = INFINITY_BITS - 1, most = 0;
+    for (Py_ssize_t i = 0; i < count; i++)
+        for (Py_ssize_t k = 0; k < steps; k++) {
+            uint32_t bits = magnitude_bits(source[i * p->depth + k]);
+            least = bits - 1 < least ? bits - 1 : least;
+            most = bits > most ? bits : most;
+        }
+    union { uint32_t bits; float value; } found = {least + 1};
+    return most < INFINITY_BITS ? found.value : 0;
+}
+
+ALWAYS_INLINE void find_least(const Product *p, const float *source, Py_ssize_t count, double *least) {
+    for (Py_ssize_t k = 0; k < p->depth; k += p->restart)
+        *least++ = least_magnitude(p, source + k, count, at_most(p->depth - k, p->restart));
+}
+
+/* Fills tile `t`, which starts as zeros, with its `count` rows. */
+ALWAYS_INLINE void pack(const Product *p, Py_ssize_t t, Py_ssize_t count) {
+    const Py_ssize_t depth = p->depth;
+    Rows *restrict ordinary = p->ordinary + t * depth, *restrict subnormal = p->subnormal + t * depth;
+    for (int r = 0; r < count; r++) {
+        const float *row = p->rows + (t * TILE + r) * depth;
+        for (Py_ssize_t k = 0; k < depth; k++) p->tile[(t * depth + k) * TILE + r] = row[k];
+        for (Py_ssize_t k = 0; k < depth; k++) {
+            ordinary[k] |= (Rows)is_ordinary(row[k]) << r;
+            subnormal[k] |= (Rows)is_subnormal(row[k]) << r;
+        }
     }
 }
 
-/* One FMA in each row of a tile: `sums` += `x` × `w`, in one lane. */
-ALWAYS_INLINE void fma_lane(const double *restrict x, double w, double *restrict sums, double *restrict stalled) {
+/* The set of each single row. Its elements are as wide as doubles, so that a comparison of doubles can select them. */
+static const uint64_t ROW[TILE] = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+
+/* The rows of a tile in which `sums` + `x` × `w` stalls. */
+ALWAYS_INLINE Rows stalling_rows(const double *restrict x, double w, const double *restrict sums) {
+    uint64_t rows = 0;
 #pragma GCC unroll 1
-    for (int r = 0; r < TILE; r++) {
-        stalled[r] = single_fma_stalls(single(x[r]), single(w), single(sums[r]), 1) ? 1 : stalled[r];
-        sums[r] = round_underflow_to_zero(x[r] * w + sums[r]);
-    }
+    for (int r = 0; r < TILE; r++)
+        rows |= ROW[r] & -(uint64_t)single_fma_stalls(single(x[r]), single(w), single(sums[r]), 1);
+    return rows;
 }
 
-ALWAYS_INLINE int64_t total_of(const double *counts) {
-    double total = 0;
-    for (int r = 0; r < TILE; r++) total += counts[r];
-    return total;
+ALWAYS_INLINE void multiply_add(const double *restrict x, double w, double *restrict sums) {
+#pragma GCC unroll 1
+    for (int r = 0; r < TILE; r++) sums[r] = round_underflow_to_zero(x[r] * w + sums[r]);
 }
 
-/* Counts the stalls of one segment, and leaves its sums in `sums`. */
-ALWAYS_INLINE int64_t count_segment(const double *x, const double *w, Py_ssize_t steps, int lanes, Block sums) {
-    double counts[TILE] = {0};
+ALWAYS_INLINE Rows rows_below(const double *sums, double limit) {
+    uint64_t rows = 0;
+#pragma GCC unroll 1
+    for (int r = 0; r < TILE; r++) rows |= ROW[r] & -(uint64_t)(fabs(sums[r]) < limit);
+    return rows;
+}
+
+/* Counts the stalls of the segment that starts at position `at` of the tiles, for the `lanes` columns at `w`.
+ *
+ * A lane's sums are simulated until they are all above `large`, and are left in `sums`. From there on, only a subnormal
+ * factor can make that lane stall. */
+ALWAYS_INLINE int64_t count_segment(const Product *p, Py_ssize_t at, const float *w, Py_ssize_t steps, int lanes,
+                                    double large, Block sums) {
+    const Rows *restrict ordinary = p->ordinary + at, *restrict subnormal = p->subnormal + at;
+    Rows *restrict stalled = p->stalled, nonzero = 0;
+    for (Py_ssize_t k = 0; k < steps; k++) stalled[k] = 0, nonzero |= ordinary[k];
     memset(sums, 0, sizeof *sums * lanes);
-    for (Py_ssize_t k = 0; k < steps; k++, x += TILE, w += lanes) {
-        double stalled[TILE] = {0};
-        for (int lane = 0; lane < lanes; lane++)
-            if (w[lane] != 0) fma_lane(x, w[lane], sums[lane], stalled);
-        for (int r = 0; r < TILE; r++) counts[r] += stalled[r];
+    for (int lane = 0; lane < lanes; lane++, w += p->depth) {
+        Py_ssize_t k = 0;
+        for (; k < steps; k++) {
+            if (k && k % STEPS_PER_TEST == 0 && large < INFINITY && !(nonzero & rows_below(sums[lane], large))) break;
+            if (w[k] == 0) continue;
+            const double *x = p->tile + (at + k) * TILE;
+            if (ordinary[k] & ~stalled[k]) stalled[k] |= stalling_rows(x, w[k], sums[lane]);
+            multiply_add(x, w[k], sums[lane]);
+        }
+        for (; k < steps; k++)
+            stalled[k] |= (subnormal[k] & -(Rows)is_ordinary(w[k])) | (ordinary[k] & -(Rows)is_subnormal(w[k]));
     }
-    return total_of(counts);
+    int64_t count = 0;
+    for (Py_ssize_t k = 0; k < steps; k++) count += __builtin_popcount(stalled[k]);
+    return count;
 }
 
 ALWAYS_INLINE bool holds_tiny(Block results, int lanes) {
@@ -96,12 +154,13 @@ ALWAYS_INLINE bool holds_tiny(Block results, int lanes) {
 /* Counts the stalls for one tile of rows and one vector of columns. Segments whose values are all large are skipped. */
 ALWAYS_INLINE void count_block(Product *p, Py_ssize_t t, Py_ssize_t column, Py_ssize_t segments) {
     const double safe = p->scale && fabs(p->scale) < 1 ? SAFE_PRODUCT / fabs(p->scale) : SAFE_PRODUCT;
+    const int lanes = at_most(p->column_count - column, p->lanes);
     Block sums, results;
-    memset(results, 0, sizeof *results * p->lanes);
-    for (int lane = 0; p->addends && lane < p->lanes && column + lane < p->column_count; lane++)
+    memset(results, 0, sizeof *results * lanes);
+    for (int lane = 0; p->addends && lane < lanes; lane++)
         for (int r = 0; r < TILE && t * TILE + r < p->row_count; r++)
             results[lane][r] = p->addends[(t * TILE + r) * p->column_count + column + lane];
-    bool pending = p->scale && (single_tiny(p->scale) || holds_tiny(results, p->lanes));
+    bool pending = p->scale && (single_tiny(p->scale) || holds_tiny(results, lanes));
     bool ordinary = false; /* set once a skipped segment has made the results too large to be subnormal */
     for (Py_ssize_t s = 0; s < segments; s++) {
         double x = p->tile_least[t * segments + s], w = p->panel_least[s];
@@ -110,27 +169,31 @@ ALWAYS_INLINE void count_block(Product *p, Py_ssize_t t, Py_ssize_t column, Py_s
             ordinary = true;
             continue;
         }
-        Py_ssize_t k = s * p->restart, steps = p->depth - k < p->restart ? p->depth - k : p->restart;
-        p->count += count_segment(p->tile + (t * p->depth + k) * TILE, p->panel + k * p->lanes, steps, p->lanes, sums);
+        Py_ssize_t k = s * p->restart, steps = at_most(p->depth - k, p->restart);
+        double large = x && w ? LARGE_SUM * safe : INFINITY; /* an FMA onto an infinite sum never stalls */
+        p->count += count_segment(p, t * p->depth + k, p->columns + column * p->depth + k, steps, lanes, large, sums);
         if (!p->scale) continue;
-        double stalled[TILE] = {0};
-        for (int lane = 0; lane < p->lanes; lane++) {
+        Rows stalled = 0;
+        for (int lane = 0; lane < lanes; lane++) {
             for (int r = 0; ordinary && r < TILE; r++) results[lane][r] = 1;
-            fma_lane(sums[lane], p->scale, results[lane], stalled);
+            stalled |= stalling_rows(sums[lane], p->scale, results[lane]);
+            multiply_add(sums[lane], p->scale, results[lane]);
         }
-        p->count += total_of(stalled);
-        pending = single_tiny(p->scale) || holds_tiny(results, p->lanes);
+        p->count += __builtin_popcount(stalled);
+        pending = single_tiny(p->scale) || holds_tiny(results, lanes);
     }
 }
 
 ALWAYS_INLINE void count_product(Product *p) {
     const Py_ssize_t depth = p->depth, segments = (depth + p->restart - 1) / p->restart;
     const Py_ssize_t tiles = (p->row_count + TILE - 1) / TILE;
-    for (Py_ssize_t t = 0; t < tiles; t++)
-        pack(p, p->rows + t * TILE * depth, p->row_count - t * TILE, TILE, p->tile + t * TILE * depth,
-             p->tile_least + t * segments);
+    for (Py_ssize_t t = 0; t < tiles; t++) {
+        Py_ssize_t count = at_most(p->row_count - t * TILE, TILE);
+        pack(p, t, count);
+        find_least(p, p->rows + t * TILE * depth, count, p->tile_least + t * segments);
+    }
     for (Py_ssize_t column = 0; column < p->column_count; column += p->lanes) {
-        pack(p, p->columns + column * depth, p->column_count - column, p->lanes, p->panel, p->panel_least);
+        find_least(p, p->columns + column * depth, at_most(p->column_count - column, p->lanes), p->panel_least);
         for (Py_ssize_t t = 0; t < tiles; t++) count_block(p, t, column, segments);
     }
 }
@@ -140,11 +203,14 @@ VARIANTS(count_product, (Product * p), (p))
 static bool run(Product *p) {
     size_t depth = p->depth, segments = (p->depth + p->restart - 1) / p->restart;
     size_t tiles = (p->row_count + TILE - 1) / TILE;
-    p->tile = malloc(sizeof(double) * (tiles * (TILE * depth + segments) + p->lanes * depth + segments));
+    size_t doubles = tiles * (TILE * depth + segments) + segments, sets = (2 * tiles + 1) * depth;
+    p->tile = calloc(doubles * sizeof(double) + sets * sizeof(Rows), 1);
     if (!p->tile) return false;
     p->tile_least = p->tile + tiles * TILE * depth;
-    p->panel = p->tile_least + tiles * segments;
-    p->panel_least = p->panel + p->lanes * depth;
+    p->panel_least = p->tile_least + tiles * segments;
+    p->ordinary = (Rows *)(p->tile + doubles);
+    p->subnormal = p->ordinary + tiles * depth;
+    p->stalled = p->subnormal + tiles * depth;
     int mode = get_flush_mode(), flags = get_fp_flags();
     set_flush_mode(0);
     DISPATCH(count_product)(p);

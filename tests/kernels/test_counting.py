@@ -87,6 +87,20 @@ def test_fma_count_matches_a_scalar_replay(isa, seed):
         )
 
 
+@pytest.mark.parametrize("isa", available_isas())
+def test_subnormal_factors_are_counted_after_the_sums_have_grown_large(isa):
+    generator = np.random.default_rng(0)
+    rows, columns = (mixed_magnitudes(generator, (count, 30)) for count in (19, 6))
+    rows[:, 0], columns[1:, 0] = 1, 1
+    with using_isa(isa):
+        assert counting.count_fmas(rows, columns, 4, 30) == count_one_by_one(rows, columns, 4, 30)
+
+
+def test_nothing_stalls_once_a_sum_is_infinite():
+    row = np.float32([[1, *[1e-40] * 8, np.inf, *[1e-40] * 8]])
+    assert counting.count_fmas(row, np.ones_like(row), 8, 128) == 8
+
+
 def test_counting_ignores_and_keeps_the_callers_mode():
     rows, columns = np.full((3, 5), 1e-40, np.float32), np.ones((9, 5), np.float32)
     with flush_mode(Flush.ON):
