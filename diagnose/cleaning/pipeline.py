@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from layerlag.diagnose.base.memory import tight_heap
 from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.cleaning.changes import DEFAULT_TOLERANCE, Cleaned, NotRun, changes_made, load_only
 from layerlag.diagnose.cleaning.cleaner import (
@@ -26,7 +27,6 @@ from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.engines.registry import is_installed, load_engine, require
 from layerlag.diagnose.engines.runner import can_trap
 from layerlag.diagnose.execution.constants import Thresholds
-from layerlag.diagnose.execution.memory import tight_heap
 from layerlag.diagnose.execution.opened_model import OpenedModel, open_for_engine
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.execution.walk import SMALL

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from layerlag.diagnose.base.memory import ValueCache
 from layerlag.diagnose.engines.protocol import CannotRun
-from layerlag.diagnose.execution.memory import ValueCache
 from layerlag.diagnose.execution.steps import NodeFailed, Value
 from layerlag.diagnose.model.graph import Constant
 from layerlag.diagnose.model.values import InputSpec, Shape

@@ -16,10 +16,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from layerlag.diagnose.base.memory import trim_heap
 from layerlag.diagnose.base.progress import tracked
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.constants import Thresholds
-from layerlag.diagnose.execution.memory import trim_heap
 from layerlag.diagnose.execution.plan import Plan, make_plan
 from layerlag.diagnose.execution.steps import Call, Executor, NodeFailed, Step, Value
 from layerlag.diagnose.execution.tiles import tiled

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
+from layerlag.diagnose.base.memory import trim_heap
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.protocol import CannotRun, Instance
 from layerlag.diagnose.engines.runner import CpuRunner
-from layerlag.diagnose.execution.memory import trim_heap
 from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.execution.plan import Plan, infer_values, without
 from layerlag.diagnose.execution.steps import Step, Value, load_graph

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from layerlag.diagnose.base.memory import trim_heap
 from layerlag.diagnose.base.progress import tracked
 from layerlag.diagnose.cleaning.changes import ESTIMATE_SLACK
 from layerlag.diagnose.cleaning.error_bounds import rules
@@ -32,7 +33,6 @@ from layerlag.diagnose.cleaning.error_bounds.bounds import (
 )
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.constants import Constants, Thresholds
-from layerlag.diagnose.execution.memory import trim_heap
 from layerlag.diagnose.execution.plan import Plan, infer_values, make_plan
 from layerlag.diagnose.execution.steps import NodeFailed, Value
 from layerlag.diagnose.experiments.differences import negligible, typical
