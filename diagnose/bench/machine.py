@@ -37,7 +37,7 @@ def machine(*, refresh: bool = False) -> MachineReport:
 def _devices(host: Machine) -> list[DeviceLabel]:
     """List the devices. A subprocess loads the GPU drivers, which may crash or turn on flush-to-zero."""
     labels = {"native": [f"CPU ({host.cpu})"]}
-    if find_spec("pyopencl") or find_spec("cuda"):
+    if find_spec("pyopencl") or find_spec("nvidia"):
         with contextlib.suppress(LayerlagError):
             labels |= run_in_worker("devices", devices_by_engine)
     return [DeviceLabel(engine=engine, name=name) for engine, names in labels.items() for name in names]

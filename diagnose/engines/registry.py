@@ -51,7 +51,7 @@ ENGINES = {
     "native": Entry(".kernels", "NATIVE"),
     "im2col": Entry(".kernels", "IM2COL"),
     "opencl": Entry(".kernels", "OPENCL", library="pyopencl", gpu=True),
-    "cuda": Entry(".kernels", "CUDA", library="cuda", gpu=True),
+    "cuda": Entry(".kernels", "CUDA", library="nvidia", gpu=True),
 }
 
 # For each engine that the results of this worker's current job depend on: how its default configuration

@@ -12,7 +12,7 @@ from layerlag.kernels import floatbits
 from layerlag.kernels.conv import reference
 from layerlag.kernels.conv.backends import AS_IS, Kernel, Settings
 from layerlag.kernels.conv.operands import BackwardFilter, Convolution, ConvShape, filter_blocks
-from layerlag.kernels.gpu.device import Buffer, Device, DeviceError, Program, verify_flush_mode
+from layerlag.kernels.gpu.device import Buffer, Device, DeviceError, Run, verify_flush_mode
 from layerlag.kernels.gpu.sources import source
 from layerlag.kernels.gpu.tunings import (
     TILE_FILTERS,
@@ -31,7 +31,11 @@ Reduction = Literal["barrier", "private"]
 
 # The kernels index with an int, and the number of work-items may be rounded up.
 _MOST_VALUES = 2**31 - 2**16
-_PLAIN_WORK_GROUP = 64
+# The bounds of an untuned work-group. A GPU runs at least 32 work-items together, so fewer leave lanes idle.
+_LEAST_WORK_GROUP, _MOST_WORK_GROUP = 32, 128
+_GROUPS_PER_UNIT = 2
+# One work-group sums each weight's gradient, so only a large group gives a GPU enough work-items.
+_GPU_SUM_GROUP, _CPU_SUM_GROUP = 256, 64
 _TUNING_RUNS = 5
 # A candidate wins only below this fraction of the best time so far, so that noise can't displace the default.
 _MARGIN = 0.97
@@ -54,32 +58,51 @@ def prepare(
         name, operands = "direct", (conv.input, *filter_blocks(conv, launch.filters))
         blocks = shape.groups * math.ceil(shape.filters // shape.groups / launch.filters)
         items = shape.batch * blocks * math.ceil(math.prod(shape.out_size) / launch.pixels)
-    text = source(name, FILTERS=launch.filters, PIXELS=launch.pixels)
-    return _DeviceKernel(
-        host=device,
-        device=verify_flush_mode(device, settings.flush),
-        program=device.compile(text, name, settings.flush),
-        items=items,
-        work_group=launch.work_group,
-        buffers=_upload(device, shape, operands, shape.output_shape, settings.threshold),
-        result_shape=shape.output_shape,
-    )
+    label = verify_flush_mode(device, settings.flush)
+    buffers = _upload(device, shape, operands, shape.output_shape, settings.threshold)
+    text = _source_for(device, shape, name, FILTERS=launch.filters, PIXELS=launch.pixels)
+    work_group = launch.work_group or _default_work_group(device, items)
+    run = device.bind(device.compile(text, name, settings.flush), items, work_group, buffers)
+    return _DeviceKernel(device, label, run, buffers[-1], shape.output_shape)
 
 
 def prepare_backward_filter(
     device: Device, task: BackwardFilter, settings: Settings = AS_IS, reduction: Reduction = "private"
 ) -> Kernel:
-    shape, work_group = task.shape, _plain_work_group(device)
-    text = source("backward_filter", WORK_GROUP=work_group, REDUCE_EACH_STEP=int(reduction == "barrier"))
-    return _DeviceKernel(
-        host=device,
-        device=verify_flush_mode(device, settings.flush),
-        program=device.compile(text, "backward_filter", settings.flush),
-        items=math.prod(shape.weight_shape) * work_group,
-        work_group=work_group,
-        buffers=_upload(device, shape, (task.input, task.gradient), shape.weight_shape, settings.threshold),
-        result_shape=shape.weight_shape,
-    )
+    shape, name = task.shape, "backward_filter"
+    work_group = _allowed(device, _GPU_SUM_GROUP if device.is_gpu else _CPU_SUM_GROUP)
+    label = verify_flush_mode(device, settings.flush)
+    buffers = _upload(device, shape, (task.input, task.gradient), shape.weight_shape, settings.threshold)
+    each_step = int(reduction == "barrier")
+    text = _source_for(device, shape, name, WORK_GROUP=work_group, REDUCE_EACH_STEP=each_step)
+    items = math.prod(shape.weight_shape) * work_group
+    run = device.bind(device.compile(text, name, settings.flush), items, work_group, buffers)
+    return _DeviceKernel(device, label, run, buffers[-1], shape.weight_shape)
+
+
+def _source_for(device: Device, shape: ConvShape, kernel: str, **constants: int) -> str:
+    """On a GPU the shape is compiled in, which removes the integer divisions and lets the loops unroll.
+
+    A CPU's driver takes about a second for each compilation, so there one program serves every shape.
+    """
+    if not device.is_gpu:
+        return source(kernel, **constants)
+    fields = ", ".join(map(str, shape.fields()))
+    steps = math.prod(shape.kernel) * max(shape.stride[0], shape.dilation[0])
+    return source(kernel, **constants, FIXED_SHAPE=fields, WINDOW_STEPS=steps)
+
+
+def _default_work_group(device: Device, items: int) -> int:
+    """Return the largest size that still gives each of the device's compute units several work-groups."""
+    size = _MOST_WORK_GROUP
+    while size > _LEAST_WORK_GROUP and items < size * _GROUPS_PER_UNIT * device.compute_units:
+        size //= 2
+    return _allowed(device, size)
+
+
+def _allowed(device: Device, work_group: int) -> int:
+    """Limit a work-group size to the largest power of two that the device takes."""
+    return min(work_group, 1 << (device.max_work_group.bit_length() - 1))
 
 
 def upload_clamped(device: Device, array: np.ndarray, threshold: float | None) -> Buffer:
@@ -88,26 +111,24 @@ def upload_clamped(device: Device, array: np.ndarray, threshold: float | None) -
     if threshold is not None:
         program = device.compile(source("clamp_below"), "clamp_below", False)
         bound = floatbits.bound_bits(threshold, array.dtype)
-        device.launch(program, array.size, _plain_work_group(device), [buffer, array.size, bound])
+        device.bind(program, array.size, _allowed(device, _MOST_WORK_GROUP), [buffer, array.size, bound])()
     return buffer
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class _DeviceKernel:
     host: Device
     device: str
-    program: Program
-    items: int
-    work_group: int | None
-    buffers: list[Buffer]  # the last one receives the result
+    launch: Run
+    result: Buffer
     result_shape: tuple[int, ...]
 
     def run(self) -> float:
-        return self.host.launch(self.program, self.items, self.work_group, self.buffers)
+        return self.launch()
 
     def output(self) -> np.ndarray:
         result = np.empty(self.result_shape, np.float32)
-        self.host.download(self.buffers[-1], result)
+        self.host.download(self.result, result)
         return result
 
     def flags(self) -> None:
@@ -129,11 +150,6 @@ def _upload(
         # The result starts as NaN, so that a value that the kernel fails to write can't look right.
         device.upload(np.full(result_shape, np.nan, np.float32)),
     ]
-
-
-def _plain_work_group(device: Device) -> int:
-    """Return the work-group size of the kernels that are not tuned, which is a power of two."""
-    return min(_PLAIN_WORK_GROUP, 1 << (device.max_work_group.bit_length() - 1))
 
 
 def tune(device: Device, shape: ConvShape) -> Tuning:

@@ -1,8 +1,11 @@
-"""The `cuda` back end, through cuda-bindings: the driver API, and NVRTC, which compiles without a GPU."""
+"""The `cuda` back end, through the driver's C interface. It calls only functions that CUDA 12.0 has."""
 
+import ctypes
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from ctypes import byref, c_char_p, c_float, c_int, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
@@ -10,12 +13,21 @@ import numpy as np
 
 from layerlag.kernels.conv.backends import AS_IS, Kernel, Settings, Unavailable
 from layerlag.kernels.conv.operands import Convolution
-from layerlag.kernels.gpu import convolution
-from layerlag.kernels.gpu.device import Buffer, Device, DeviceError, Program
+from layerlag.kernels.gpu import convolution, nvrtc
+from layerlag.kernels.gpu.device import Buffer, Device, DeviceError, Program, Run
 from layerlag.kernels.text import decode
 
-_DEFAULT_STREAM = 0
-_INSTALL = 'In a clone of layerlag, run: pip install ".[cuda]"'
+# Values of CUresult and CUdevice_attribute, from cuda.h.
+_STUB_LIBRARY, _NO_DEVICE = 34, 100
+_MAX_THREADS_PER_BLOCK, _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 1, 16, 75, 76
+_DEFAULT_STREAM = None
+_NO_GPU = (
+    "The cuda engine found no NVIDIA GPU with a working driver. Install the driver, and check it with "
+    "nvidia-smi."
+)
+# Recording two events takes the GPU microseconds, so a quick kernel is repeated to fill this many seconds.
+_TIMED_SECONDS = 2e-4
+_MOST_REPEATS = 32
 
 
 def prepare(conv: Convolution, settings: Settings = AS_IS) -> Kernel:
@@ -29,177 +41,164 @@ def device_labels() -> list[str]:
 @cache
 def open_device() -> Device:
     """The first GPU that $CUDA_VISIBLE_DEVICES leaves visible."""
-    return _CudaDevice(_devices()[0])
-
-
-def _driver() -> Any:
-    try:
-        from cuda.bindings import driver
-    except ImportError:
-        raise Unavailable(f"The cuda engine needs cuda-bindings. {_INSTALL}") from None
-    return driver
-
-
-def _call(function: str, *arguments: Any) -> Any:
-    """Call a driver function, check its status, and return its last result if it has any."""
-    try:
-        status, *results = getattr(_driver(), function)(*arguments)
-    except RuntimeError as error:  # the bindings raise this if the driver lacks the function
-        raise DeviceError(f"CUDA's {function} can't be called ({error}). Update the NVIDIA driver.") from None
-    if status:
-        raise DeviceError(f"CUDA's {function} failed with {status.name}. Check the GPU with nvidia-smi.")
-    return results[-1] if results else None
-
-
-def _devices() -> list[Any]:
-    try:
-        (status,) = _driver().cuInit(0)
-        absent = status.name in ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
-    except RuntimeError:  # there is no driver library to load
-        absent = True
-    if not absent:
-        _call("cuInit", 0)
-    count = 0 if absent else _call("cuDeviceGetCount")
-    if not count:
-        raise Unavailable(
-            "The cuda engine found no NVIDIA GPU with a working driver. Install the driver, and check it "
-            "with nvidia-smi."
+    device = _devices()[0]
+    version = _result(c_int, "cuDriverGetVersion")
+    major, minor = version // 1000, version % 1000 // 10
+    if major < nvrtc.major_version():
+        step = nvrtc.INSTALL if major >= 12 else "Update it to 525 or later, or use the opencl engine."
+        raise DeviceError(
+            f"The NVIDIA driver supports CUDA {major}.{minor}, so it can't run code from NVRTC "
+            f"{nvrtc.major_version()}. {step}"
         )
-    return [_call("cuDeviceGet", ordinal) for ordinal in range(count)]
+    return _CudaDevice(device)
 
 
-def _label(device: Any) -> str:
-    name = decode(_call("cuDeviceGetName", 256, device).split(b"\0")[0])
-    return f"GPU (CUDA: {name.strip()})"
+@cache
+def _driver() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise Unavailable(_NO_GPU) from None
 
 
-def _attribute(device: Any, name: str) -> int:
-    attribute = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return _call("cuDeviceGetAttribute", attribute, device)
+def _call(function: str, *arguments: Any) -> None:
+    """Call a driver function. Each int is passed in 64 bits, since it may be a size or an address."""
+    widened = (c_uint64(argument) if isinstance(argument, int) else argument for argument in arguments)
+    if status := getattr(_driver(), function)(*widened):
+        name = c_char_p()
+        _driver().cuGetErrorName(status, byref(name))
+        cause = decode(name.value) if name.value else f"error {status}"
+        raise DeviceError(f"CUDA's {function} failed with {cause}. Check the GPU with nvidia-smi.")
 
 
-class _Allocation:
-    def __init__(self, address: int) -> None:
-        self.address = address
+def _result(kind: Any, function: str, *arguments: Any) -> Any:
+    """Call a driver function whose first parameter receives a result of the C type `kind`."""
+    result = kind()
+    _call(function, byref(result), *arguments)
+    return result.value
+
+
+def _devices() -> list[int]:
+    nvrtc.library_path()  # a missing extra is reported before a missing driver
+    if _driver().cuInit(0) in (_NO_DEVICE, _STUB_LIBRARY):
+        raise Unavailable(_NO_GPU)
+    _call("cuInit", 0)  # reports any other error
+    if not (count := _result(c_int, "cuDeviceGetCount")):
+        raise Unavailable(_NO_GPU)
+    return [_result(c_int, "cuDeviceGet", ordinal) for ordinal in range(count)]
+
+
+def _label(device: int) -> str:
+    return f"GPU (CUDA: {decode(_result(ctypes.c_char * 256, 'cuDeviceGetName', 256, device)).strip()})"
+
+
+@contextmanager
+def _current(context: int) -> Iterator[None]:
+    """Make `context` current on the calling thread, and restore the caller's afterwards."""
+    _call("cuCtxPushCurrent_v2", context)
+    try:
+        yield
+    finally:
+        _result(c_void_p, "cuCtxPopCurrent_v2")
+
+
+class _Resource:
+    """A handle of the driver's, which the function `release` frees when this object's last reference goes."""
+
+    def __init__(self, context: int, handle: int, release: str) -> None:
+        self.handle = handle
+        weakref.finalize(self, _release, context, handle, release).atexit = False
+
+
+def _release(context: int, handle: int, function: str) -> None:
+    with suppress(DeviceError), _current(context):
+        _call(function, handle)
+
+
+class _KernelNode(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS_v2. The fields after `arguments` stay zero."""
+
+    _fields_ = (
+        ("function", c_void_p),
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("arguments", ctypes.POINTER(c_void_p)),
+        ("extra", c_void_p),
+        ("kernel", c_void_p),
+        ("context", c_void_p),
+    )
 
 
 class _CudaDevice:
     is_gpu = True
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: int) -> None:
+        def attribute(number: int) -> int:
+            return _result(c_int, "cuDeviceGetAttribute", number, device)
+
         self.label = _label(device)
-        self.compute_units = _attribute(device, "MULTIPROCESSOR_COUNT")
-        self.max_work_group = _attribute(device, "MAX_THREADS_PER_BLOCK")
-        major, minor = (_attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
-        self._capability = 10 * major + minor
+        self.compute_units = attribute(_MULTIPROCESSOR_COUNT)
+        self.max_work_group = attribute(_MAX_THREADS_PER_BLOCK)
+        self._capability = 10 * attribute(_CAPABILITY_MAJOR) + attribute(_CAPABILITY_MINOR)
         self._programs: dict[tuple[str, bool], Program] = {}
-        self._context = _call("cuDevicePrimaryCtxRetain", device)
-        with self._current():
-            self._start, self._end = _call("cuEventCreate", 0), _call("cuEventCreate", 0)
+        self._context = _result(c_void_p, "cuDevicePrimaryCtxRetain", device)
+        with _current(self._context):
+            self._start, self._end = (_result(c_void_p, "cuEventCreate", 0) for _ in range(2))
 
     def upload(self, array: np.ndarray) -> Buffer:
-        with self._current():
-            buffer = _Allocation(int(_call("cuMemAlloc", array.nbytes)))
-            weakref.finalize(buffer, self._free, buffer.address).atexit = False
-            _call("cuMemcpyHtoD", buffer.address, array.ctypes.data, array.nbytes)
+        with _current(self._context):
+            address = _result(c_uint64, "cuMemAlloc_v2", array.nbytes)
+            buffer = _Resource(self._context, address, "cuMemFree_v2")
+            _call("cuMemcpyHtoD_v2", address, array.ctypes.data, array.nbytes)
         return buffer
 
     def download(self, buffer: Buffer, into: np.ndarray) -> None:
-        with self._current():
-            _call("cuMemcpyDtoH", into.ctypes.data, buffer.address, into.nbytes)
+        with _current(self._context):
+            _call("cuMemcpyDtoH_v2", into.ctypes.data, buffer.handle, into.nbytes)
 
     def compile(self, source: str, kernel: str, flush: bool) -> Program:
         if (source, flush) not in self._programs:
-            image = np.frombuffer(compile_for(source, self._capability, flush), np.uint8)
-            with self._current():
-                module = _call("cuModuleLoadData", image.ctypes.data)
-                self._programs[source, flush] = _call("cuModuleGetFunction", module, kernel.encode())
+            image = nvrtc.compile_for(source, self._capability, flush)
+            with _current(self._context):
+                module = _result(c_void_p, "cuModuleLoadData", image)
+                function = _result(c_void_p, "cuModuleGetFunction", module, kernel.encode())
+            self._programs[source, flush] = function
         return self._programs[source, flush]
 
-    def launch(
-        self, program: Program, items: int, work_group: int | None, arguments: Sequence[Buffer | int]
-    ) -> float:
-        values = [
-            np.array(value, np.int32) if isinstance(value, int) else np.array(value.address, np.uint64)
-            for value in arguments
+    def bind(self, program: Program, items: int, work_group: int, arguments: Sequence[Buffer | int]) -> Run:
+        """The events and the launches between them are one graph, so the GPU never waits for Python."""
+
+        @cache
+        def graph(repeats: int) -> _Resource:
+            values = [c_int(each) if isinstance(each, int) else c_uint64(each.handle) for each in arguments]
+            addresses = (c_void_p * len(values))(*map(ctypes.addressof, values))
+            node = _KernelNode(program, (-(-items // work_group), 1, 1), (work_group, 1, 1), 0, addresses)
+            return self._timed_graph(node, repeats)
+
+        @cache
+        def repeats() -> int:
+            return min(math.ceil(_TIMED_SECONDS / max(self._seconds(graph(1)), 1e-9)), _MOST_REPEATS)
+
+        return lambda: self._seconds(graph(repeats())) / repeats()
+
+    def _timed_graph(self, kernel: _KernelNode, repeats: int) -> _Resource:
+        """Build a chain of the start event, `repeats` launches and the end event."""
+        steps = [
+            ("cuGraphAddEventRecordNode", self._start),
+            *[("cuGraphAddKernelNode_v2", byref(kernel))] * repeats,
+            ("cuGraphAddEventRecordNode", self._end),
         ]
-        pointers = np.array([value.ctypes.data for value in values], np.uint64)
-        with self._current():
-            block = work_group or _call("cuOccupancyMaxPotentialBlockSize", program, 0, 0, 0)
-            geometry = -(-items // block), 1, 1, block, 1, 1
-            launch = program, *geometry, 0, _DEFAULT_STREAM, pointers.ctypes.data, 0
-            _call("cuEventRecord", self._start, _DEFAULT_STREAM)
-            _call("cuLaunchKernel", *launch)
-            _call("cuEventRecord", self._end, _DEFAULT_STREAM)
-            _call("cuEventSynchronize", self._end)
-            return _call("cuEventElapsedTime", self._start, self._end) * 1e-3
+        with _current(self._context):
+            graph = _Resource(self._context, _result(c_void_p, "cuGraphCreate", 0), "cuGraphDestroy")
+            after: tuple[Any, int] = None, 0
+            for function, operand in steps:
+                after = byref(c_void_p(_result(c_void_p, function, graph.handle, *after, operand))), 1
+            executable = _result(c_void_p, "cuGraphInstantiateWithFlags", graph.handle, 0)
+        return _Resource(self._context, executable, "cuGraphExecDestroy")
 
-    def _free(self, address: int) -> None:
-        with suppress(DeviceError), self._current():
-            _call("cuMemFree", address)
-
-    @contextmanager
-    def _current(self) -> Iterator[None]:
-        """Make this device's context current on the calling thread, and restore the caller's afterwards."""
-        _call("cuCtxPushCurrent", self._context)
-        try:
-            yield
-        finally:
-            _call("cuCtxPopCurrent")
-
-
-def architectures() -> list[int]:
-    """The compute capabilities that this NVRTC knows, such as 90 for 9.0."""
-    try:
-        return sorted(_call_nvrtc("nvrtcGetSupportedArchs"))
-    except (ImportError, RuntimeError) as error:
-        raise Unavailable(f"The cuda engine needs NVRTC ({error}). {_INSTALL}") from None
-
-
-def compile_for(source: str, capability: int, flush: bool) -> bytes:
-    """Compile to machine code if NVRTC knows the GPU, and otherwise to PTX for the nearest older GPU.
-
-    Machine code is preferred because a driver refuses PTX from an NVRTC that is newer than itself.
-    """
-    known = architectures()
-    if capability in known:
-        return _compile(source, f"sm_{capability}", flush, "CUBIN")
-    if capability < known[0]:
-        raise Unavailable(
-            f"This GPU has compute capability {capability / 10}, and NVRTC needs {known[0] / 10} or more. "
-            "Use the opencl engine."
-        )
-    return compile_ptx(source, max(older for older in known if older < capability), flush)
-
-
-def compile_ptx(source: str, capability: int, flush: bool) -> bytes:
-    return _compile(source, f"compute_{capability}", flush, "PTX")
-
-
-def _compile(source: str, architecture: str, flush: bool, form: str) -> bytes:
-    options = [f"--gpu-architecture={architecture}".encode(), b"--ftz=true" if flush else b"--ftz=false"]
-    program = _call_nvrtc("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
-    try:
-        try:
-            _call_nvrtc("nvrtcCompileProgram", program, len(options), options)
-        except DeviceError as error:
-            log = decode(_fetch_from_nvrtc(program, "ProgramLog").rstrip(b"\0"))
-            raise DeviceError(f"{error}\n{log}") from None
-        return _fetch_from_nvrtc(program, form)
-    finally:
-        _call_nvrtc("nvrtcDestroyProgram", program)
-
-
-def _fetch_from_nvrtc(program: Any, what: str) -> bytes:
-    content = bytearray(_call_nvrtc(f"nvrtcGet{what}Size", program))
-    _call_nvrtc(f"nvrtcGet{what}", program, content)
-    return bytes(content)
-
-
-def _call_nvrtc(function: str, *arguments: Any) -> Any:
-    from cuda.bindings import nvrtc
-
-    status, *results = getattr(nvrtc, function)(*arguments)
-    if status:
-        raise DeviceError(f"{function} failed with {status.name}.")
-    return results[0] if results else None
+    def _seconds(self, graph: _Resource) -> float:
+        with _current(self._context):
+            _call("cuGraphLaunch", graph.handle, _DEFAULT_STREAM)
+            _call("cuStreamSynchronize", _DEFAULT_STREAM)
+            return _result(c_float, "cuEventElapsedTime", self._start, self._end) * 1e-3

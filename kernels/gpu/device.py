@@ -1,6 +1,6 @@
 """The interface to an OpenCL or CUDA device, a test of its flush-to-zero mode, and its peak rate."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, Protocol
 
@@ -13,6 +13,8 @@ from layerlag.kernels.gpu.sources import source
 # Opaque handles, for the device that made them. A buffer is freed when its last reference goes.
 Buffer = Any
 Program = Any
+# Runs a kernel, waits for it, and returns the seconds of one launch on the device's own clock.
+Run = Callable[[], float]
 
 
 class DeviceError(LayerlagError):
@@ -33,12 +35,10 @@ class Device(Hashable, Protocol):
     def compile(self, source: str, kernel: str, flush: bool) -> Program:
         """Compile a kernel, or return the program from an earlier call with the same source and mode."""
 
-    def launch(
-        self, program: Program, items: int, work_group: int | None, arguments: Sequence[Buffer | int]
-    ) -> float:
-        """Run at least `items` work-items, wait, and return the seconds between the device's own events.
+    def bind(self, program: Program, items: int, work_group: int, arguments: Sequence[Buffer | int]) -> Run:
+        """Prepare a launch of at least `items` work-items.
 
-        With no `work_group`, the driver chooses its size.
+        To time a kernel, a device may launch it several times, so a second launch must change nothing.
         """
 
 
@@ -53,7 +53,7 @@ def flushes(device: Device, asked: bool) -> bool:
     """Whether the device zeroes subnormal operands and results. `asked` is whether it is told to."""
     products = np.ones(2, np.uint32)
     buffers = [device.upload(array) for array in (_LEFT, _RIGHT, products)]
-    device.launch(device.compile(source("multiply"), "multiply", asked), 2, 1, [*buffers, 2])
+    device.bind(device.compile(source("multiply"), "multiply", asked), 2, 1, [*buffers, 2])()
     device.download(buffers[-1], products)
     return not products.any()
 
@@ -87,7 +87,8 @@ def peak_gflops(device: Device) -> float:
     output = device.upload(np.zeros(items * _CHAINS, np.float32))
 
     def seconds(steps: int, runs: int) -> float:
-        return min(device.launch(program, items, work_group, [seeds, output, steps]) for _ in range(runs))
+        run = device.bind(program, items, work_group, [seeds, output, steps])
+        return min(run() for _ in range(runs))
 
     steps = 256
     while seconds(steps, 2) < _LONG_ENOUGH and steps < _MOST_STEPS:

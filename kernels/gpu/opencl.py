@@ -12,12 +12,9 @@ import numpy as np
 from layerlag.kernels.conv.backends import AS_IS, Kernel, Settings, Unavailable
 from layerlag.kernels.conv.operands import Convolution, round_up
 from layerlag.kernels.gpu import convolution
-from layerlag.kernels.gpu.device import Buffer, Device, DeviceError, Program
+from layerlag.kernels.gpu.device import Buffer, Device, DeviceError, Program, Run
 
 _DEVICE_VARIABLE = "LAYERLAG_OPENCL_DEVICE"
-# A driver that chooses the work-group size must pick a divisor of the number of work-items, so that number is
-# rounded up to a multiple of this.
-_ROUND_LAUNCH = 256
 
 
 def prepare(conv: Convolution, settings: Settings = AS_IS) -> Kernel:
@@ -115,17 +112,17 @@ class _OpenclDevice:
                 self._programs[source, flush] = self._cl.Kernel(program, kernel)
         return self._programs[source, flush]
 
-    def launch(
-        self, program: Program, items: int, work_group: int | None, arguments: Sequence[Buffer | int]
-    ) -> float:
-        size = round_up(items, work_group or _ROUND_LAUNCH)
-        with self._translate_errors("run a kernel"):
-            for index, argument in enumerate(arguments):
-                program.set_arg(index, np.int32(argument) if isinstance(argument, int) else argument)
-            local = (work_group,) if work_group else None
-            event = self._cl.enqueue_nd_range_kernel(self._queue, program, (size,), local)
-            event.wait()
-            return (event.profile.end - event.profile.start) * 1e-9
+    def bind(self, program: Program, items: int, work_group: int, arguments: Sequence[Buffer | int]) -> Run:
+        def run() -> float:
+            with self._translate_errors("run a kernel"):
+                for index, argument in enumerate(arguments):  # other launches share the program
+                    program.set_arg(index, np.int32(argument) if isinstance(argument, int) else argument)
+                sizes = (round_up(items, work_group),), (work_group,)
+                event = self._cl.enqueue_nd_range_kernel(self._queue, program, *sizes)
+                event.wait()
+                return (event.profile.end - event.profile.start) * 1e-9
+
+        return run
 
     @contextmanager
     def _translate_errors(self, action: str) -> Iterator[None]:

@@ -25,7 +25,7 @@ class Launch:
     Each work-item computes a tile of `filters` by `pixels` outputs. The depthwise kernel ignores `filters`.
     """
 
-    work_group: int | None = None  # None leaves it to the driver
+    work_group: int | None = None  # with None, it is chosen from the sizes of the layer and the device
     filters: int = 4
     pixels: int = 2
 
@@ -36,7 +36,7 @@ TILE_FILTERS = (4, 8, 16, 32)
 TILE_PIXELS = (1, 2, 4, 8)
 
 
-# The default: a tile small enough for any device's registers, with the work-group size left to the driver.
+# The default: a tile small enough for any device's registers.
 UNTUNED = Launch()
 
 

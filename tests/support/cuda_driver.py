@@ -1,34 +1,30 @@
-"""A stand-in for NVIDIA's driver library, under the real cuda-bindings and NVRTC.
+"""A stand-in for NVIDIA's driver library, which answers as an H100 does. The real NVRTC compiles for it.
 
 It checks how it is called, keeps device memory on the host, and runs each launch on the OpenCL device.
 That tests our host code, and says nothing about the machine code that NVRTC made.
 """
 
 import ctypes
+import itertools
 import re
-import subprocess
-from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
+import struct
+from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from types import SimpleNamespace
 
 import numpy as np
 
 from layerlag.kernels import gpu
-from layerlag.kernels.gpu import cuda as backend
+from layerlag.kernels.gpu import cuda, nvrtc
 
-# cuda-bindings asks this one symbol for all the others.
-_LIBRARY = """
-void *(*lookup)(const char *);
-int cuGetProcAddress_v2(const char *name, void **function, int version, long flags, int *status) {
-    *function = lookup(name);
-    return *function ? 0 : 500;
-}
-"""
-_INVALID_VALUE, _OUT_OF_MEMORY, _CONTEXT = 1, 2, 0x1234
-_MEMORY = 1 << 26
+_INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_IMAGE = 1, 2, 200
+_ERRORS = {1: b"CUDA_ERROR_INVALID_VALUE", 2: b"CUDA_ERROR_OUT_OF_MEMORY", 200: b"CUDA_ERROR_INVALID_IMAGE"}
+_ERRORS[803] = b"CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"
 _OUT, _INT_OUT = POINTER(c_void_p), POINTER(c_int)
-_ATTRIBUTES = {1: 1024, 16: 2, 75: 8, 76: 6}  # threads in a block, multiprocessors, capability 8.6
+# The layout of CUDA_KERNEL_NODE_PARAMS_v2: a function, seven sizes, and four pointers.
+_KERNEL_NODE = "P7I4P"
 
 
-def _takes(*types):
+def takes(*types):
     def mark(method):
         method.prototype = ctypes.CFUNCTYPE(c_int, *types)
         return method
@@ -37,148 +33,209 @@ def _takes(*types):
 
 
 class StandInDriver:
-    def __init__(self, folder):
-        self.memory, self.contexts, self.faults = {}, [], []
-        self._images, self._modules, self._functions, self._events, self._callbacks = {}, [], [], [], {}
-        self._clock = 0.0
-        self._opencl = gpu.open_device("opencl")
-        self._compile, backend.compile_for = backend.compile_for, self._compile_and_record
+    version = 13000
+    capability = 9, 0
+    multiprocessors = 132
+    largest_allocation = 1 << 26
+    # How far the GPU's clock advances during each call from the host, each event and each kernel.
+    call_ms, event_ms, kernel_ms = 0.01, 0.001, 0.004
 
-        path = folder / "libcuda.so.1"
-        build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-x", "c", "-", "-o", path]
-        subprocess.run(build, input=_LIBRARY, text=True, check=True)
-        self._lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p)(self._address_of)
-        library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
-        c_void_p.in_dll(library, "lookup").value = ctypes.cast(self._lookup, c_void_p).value
+    def __init__(self):
+        self.memory, self.graphs, self.contexts, self.faults = {}, {}, [], []
+        self.launched = None  # the blocks of the last launch, and the threads in each
+        self._images, self._objects, self._callbacks = {}, {}, []
+        # Like real handles, these don't fit in 32 bits.
+        self._handles = itertools.count(0x7F00_0000_0000, 8)
+        self._context, self._clock, self._busy = next(self._handles), 0.0, False
+        self._opencl, self._compile = gpu.open_device("opencl"), nvrtc.compile_for
+
+    def install(self, assign=setattr):
+        """Put this in the real driver's place. To have that undone, pass monkeypatch.setattr."""
+        functions = {name: self._export(name) for name in dir(self) if name.startswith("cu")}
+        assign(cuda, "_driver", lambda: SimpleNamespace(**functions))
+        assign(nvrtc, "compile_for", self._compile_and_record)
+        assign(cuda, "open_device", cuda.cache(cuda.open_device.__wrapped__))
+        return self
 
     def _compile_and_record(self, source, capability, flush):
-        assert capability == 86
         image = self._compile(source, capability, flush)
-        self._images[image] = source, flush, backend.compile_ptx(source, capability, flush).decode()
+        assert divmod(capability, 10) == self.capability
+        self._images[image] = source, flush, nvrtc.compile_ptx(source, capability, flush).decode()
         return image
 
-    def _address_of(self, name):
-        method = getattr(self, name.decode(), None)
-        if method is None:
-            return None
+    def _export(self, name):
+        """A C function that has no declared argument types, like one that ctypes finds in a library."""
+        method = getattr(self, name)
 
         def checked(*arguments):
+            self._clock += self.call_ms
             try:
-                assert self.contexts or re.match(rb"cu(Init|Device|CtxPush)", name), "no current context"
+                assert self.contexts or re.match("cu(Init|Driver|Device|CtxPush|GetError)", name), (
+                    "no context"
+                )
                 return method(*arguments) or 0
             except Exception as error:
                 self.faults.append(f"{name}: {error!r}")
                 return _INVALID_VALUE
 
-        return ctypes.cast(self._callbacks.setdefault(name, method.prototype(checked)), c_void_p).value
+        self._callbacks.append(method.prototype(checked))
+        function = ctypes.cast(self._callbacks[-1], ctypes.CFUNCTYPE(c_int))
+        function.argtypes = None
+        return function
 
-    @_takes(c_uint)
+    def _add(self, table, value):
+        table[handle := next(self._handles)] = value
+        return handle
+
+    @takes(c_int, POINTER(c_char_p))
+    def cuGetErrorName(self, status, name):
+        name[0] = _ERRORS[status]
+
+    @takes(c_uint)
     def cuInit(self, flags):
         assert flags == 0
 
-    @_takes(_INT_OUT)
+    @takes(_INT_OUT)
+    def cuDriverGetVersion(self, version):
+        version[0] = self.version
+
+    @takes(_INT_OUT)
     def cuDeviceGetCount(self, count):
         count[0] = 1
 
-    @_takes(_INT_OUT, c_int)
+    @takes(_INT_OUT, c_int)
     def cuDeviceGet(self, device, ordinal):
         device[0] = ordinal
 
-    @_takes(c_void_p, c_int, c_int)
+    @takes(c_void_p, c_int, c_int)
     def cuDeviceGetName(self, name, length, device):
         ctypes.memmove(name, b"Stand-in\0", min(9, length))
 
-    @_takes(_INT_OUT, c_int, c_int)
+    @takes(_INT_OUT, c_int, c_int)
     def cuDeviceGetAttribute(self, value, attribute, device):
-        value[0] = _ATTRIBUTES[attribute]
+        major, minor = self.capability
+        value[0] = {1: 1024, 16: self.multiprocessors, 75: major, 76: minor}[attribute]
 
-    @_takes(_OUT, c_int)
+    @takes(_OUT, c_int)
     def cuDevicePrimaryCtxRetain(self, context, device):
-        context[0] = _CONTEXT
+        context[0] = self._context
 
-    @_takes(c_void_p)
-    def cuCtxPushCurrent(self, context):
-        assert context == _CONTEXT
+    @takes(c_void_p)
+    def cuCtxPushCurrent_v2(self, context):
+        assert context == self._context
         self.contexts.append(context)
 
-    @_takes(_OUT)
-    def cuCtxPopCurrent(self, context):
+    @takes(_OUT)
+    def cuCtxPopCurrent_v2(self, context):
         context[0] = self.contexts.pop()
 
-    @_takes(_OUT, c_size_t)
-    def cuMemAlloc(self, address, size):
-        if size > _MEMORY:
+    @takes(_OUT, c_size_t)
+    def cuMemAlloc_v2(self, address, size):
+        if size > self.largest_allocation:
             return _OUT_OF_MEMORY
-        block = np.zeros(size, np.uint8)
-        address[0] = block.ctypes.data
-        self.memory[block.ctypes.data] = block
+        address[0] = self._add(self.memory, np.zeros(size, np.uint8))
         return 0
 
-    @_takes(c_void_p)
-    def cuMemFree(self, address):
+    @takes(c_void_p)
+    def cuMemFree_v2(self, address):
         del self.memory[address]
 
-    @_takes(c_void_p, c_void_p, c_size_t)
-    def cuMemcpyHtoD(self, address, host, size):
+    @takes(c_void_p, c_void_p, c_size_t)
+    def cuMemcpyHtoD_v2(self, address, host, size):
         assert size == self.memory[address].size
-        ctypes.memmove(address, host, size)
+        ctypes.memmove(self.memory[address].ctypes.data, host, size)
 
-    @_takes(c_void_p, c_void_p, c_size_t)
-    def cuMemcpyDtoH(self, host, address, size):
+    @takes(c_void_p, c_void_p, c_size_t)
+    def cuMemcpyDtoH_v2(self, host, address, size):
         assert size == self.memory[address].size
-        ctypes.memmove(host, address, size)
+        ctypes.memmove(host, self.memory[address].ctypes.data, size)
 
-    @_takes(_OUT, c_void_p)
+    @takes(_OUT, c_void_p)
     def cuModuleLoadData(self, module, address):
         def is_there(image):
             return all(ctypes.string_at(address + at, 1) == image[at : at + 1] for at in range(len(image)))
 
-        self._modules.append(self._images[next(filter(is_there, reversed(self._images)))])
-        module[0] = len(self._modules)
+        if nvrtc.major_version() > self.version // 1000:
+            return _INVALID_IMAGE
+        module[0] = self._add(self._objects, self._images[next(filter(is_there, reversed(self._images)))])
+        return 0
 
-    @_takes(_OUT, c_void_p, c_char_p)
+    @takes(_OUT, c_void_p, c_char_p)
     def cuModuleGetFunction(self, function, module, name):
-        source, flush, ptx = self._modules[module - 1]
-        widths = re.findall(
-            r"\.param \.\w(\d+)", re.search(rf"\.entry {name.decode()}\((.*?)\)", ptx, re.S)[1]
-        )
-        self._functions.append((self._opencl.compile(source, name.decode(), flush), widths))
-        function[0] = len(self._functions)
+        source, flush, ptx = self._objects[module]
+        parameters = re.search(rf"\.entry {name.decode()}\((.*?)\)", ptx, re.S)[1]
+        widths = re.findall(r"\.param \.\w(\d+)", parameters)
+        function[0] = self._add(self._objects, (self._opencl.compile(source, name.decode(), flush), widths))
 
-    @_takes(_INT_OUT, _INT_OUT, c_void_p, c_void_p, c_size_t, c_int)
-    def cuOccupancyMaxPotentialBlockSize(self, grid, block, function, callback, shared, limit):
-        assert self._functions[function - 1] and not (callback or shared or limit)
-        grid[0], block[0] = 4, 64
+    @takes(_OUT, c_uint)
+    def cuEventCreate(self, event, flags):
+        assert flags == 0
+        event[0] = self._add(self._objects, None)
 
-    @_takes(c_void_p, *[c_uint] * 7, c_void_p, _OUT, c_void_p)
-    def cuLaunchKernel(self, function, grid, gy, gz, block, by, bz, shared, stream, parameters, extra):
-        assert gy == gz == by == bz == 1 and not (shared or stream or extra)
-        program, widths = self._functions[function - 1]
-        values = [
-            (c_void_p if width == "64" else c_int).from_address(parameters[index]).value
-            for index, width in enumerate(widths)
-        ]
-        addresses = [value for value, width in zip(values, widths, strict=True) if width == "64"]
+    @takes(POINTER(c_float), c_void_p, c_void_p)
+    def cuEventElapsedTime(self, milliseconds, start, end):
+        assert not self._busy, "the events are not ready"
+        milliseconds[0] = self._objects[end] - self._objects[start]
+
+    @takes(_OUT, c_uint)
+    def cuGraphCreate(self, graph, flags):
+        assert flags == 0
+        graph[0] = self._add(self.graphs, {})
+
+    def _add_node(self, graph, dependencies, count, step):
+        nodes = self.graphs[graph]
+        assert [dependencies[index] for index in range(count)] == list(nodes)[-1:], "the graph is no chain"
+        return self._add(nodes, step)
+
+    @takes(_OUT, c_void_p, _OUT, c_size_t, c_void_p)
+    def cuGraphAddEventRecordNode(self, node, graph, dependencies, count, event):
+        assert event in self._objects
+        node[0] = self._add_node(graph, dependencies, count, event)
+
+    @takes(_OUT, c_void_p, _OUT, c_size_t, c_void_p)
+    def cuGraphAddKernelNode_v2(self, node, graph, dependencies, count, fields):
+        fields = struct.unpack(_KERNEL_NODE, ctypes.string_at(fields, struct.calcsize(_KERNEL_NODE)))
+        function, grid, gy, gz, block, by, bz, shared, parameters, *unused = fields
+        assert gy == gz == by == bz == 1 and grid > 0 and 0 < block <= 1024 and not shared and not any(unused)
+        program, widths = self._objects[function]
+        pointers = (c_void_p * len(widths)).from_address(parameters)
+        kinds = [c_uint64 if width == "64" else c_int for width in widths]
+        values = [kind.from_address(pointer).value for kind, pointer in zip(kinds, pointers, strict=True)]
+        addresses = [value for value, kind in zip(values, kinds, strict=True) if kind is c_uint64]
+        node[0] = self._add_node(graph, dependencies, count, (program, grid, block, values, addresses))
+
+    @takes(_OUT, c_void_p, c_uint64)
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        assert flags == 0
+        executable[0] = self._add(self.graphs, list(self.graphs[graph].values()))
+
+    @takes(c_void_p)
+    def cuGraphDestroy(self, graph):
+        assert isinstance(self.graphs.pop(graph), dict)
+
+    @takes(c_void_p)
+    def cuGraphExecDestroy(self, executable):
+        assert isinstance(self.graphs.pop(executable), list)
+
+    @takes(c_void_p, c_void_p)
+    def cuGraphLaunch(self, executable, stream):
+        assert stream is None
+        self._busy = True
+        for previous, step in itertools.pairwise([None, *self.graphs[executable]]):
+            if isinstance(step, int):
+                self._objects[step] = self._clock
+            elif step != previous:  # a repeat would give the same result, and only make the tests slower
+                self._launch(*step)
+            self._clock += self.event_ms if isinstance(step, int) else self.kernel_ms
+
+    def _launch(self, program, grid, block, values, addresses):
+        self.launched = grid, block
         buffers = {address: self._opencl.upload(self.memory[address]) for address in addresses}
-        self._opencl.launch(program, grid * block, block, [buffers.get(value, value) for value in values])
+        self._opencl.bind(program, grid * block, block, [buffers.get(value, value) for value in values])()
         for address, buffer in buffers.items():
             self._opencl.download(buffer, self.memory[address])
-        self._clock += 2.0
 
-    @_takes(_OUT, c_uint)
-    def cuEventCreate(self, event, flags):
-        self._events.append(None)
-        event[0] = len(self._events)
-
-    @_takes(c_void_p, c_void_p)
-    def cuEventRecord(self, event, stream):
-        self._events[event - 1] = {"time": self._clock, "reached": False}
-
-    @_takes(c_void_p)
-    def cuEventSynchronize(self, event):
-        self._events[event - 1]["reached"] = True
-
-    @_takes(POINTER(c_float), c_void_p, c_void_p)
-    def cuEventElapsedTime(self, milliseconds, start, end):
-        assert self._events[end - 1]["reached"]
-        milliseconds[0] = self._events[end - 1]["time"] - self._events[start - 1]["time"]
+    @takes(c_void_p)
+    def cuStreamSynchronize(self, stream):
+        assert stream is None
+        self._busy = False

@@ -7,7 +7,7 @@ import pytest
 
 _MODULES = {
     "opencl": "pyopencl",
-    "cuda": "cuda.bindings",
+    "cuda": "nvidia",
     "dask": "distributed",
     "opencv": "cv2",
     "hf": "transformers",

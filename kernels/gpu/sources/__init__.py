@@ -1,11 +1,9 @@
 """The GPU kernels, one to a file. Each compiles as OpenCL and as CUDA, through the macros in dialect.cl."""
 
-from functools import cache
 from importlib.resources import files
 
 
-@cache
-def source(kernel: str, **constants: int) -> str:
+def source(kernel: str, **constants: int | str) -> str:
     """The whole text of one kernel, with its compile-time constants."""
     defines = [f"#define {name} {value}" for name, value in constants.items()]
     parts = [files(__name__).joinpath(f"{name}.cl").read_text() for name in ("dialect", kernel)]

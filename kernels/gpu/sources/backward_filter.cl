@@ -17,7 +17,7 @@ FUNCTION float group_sum(SHARED_POINTER float *partial, float value) {
 
 KERNEL backward_filter(GLOBAL const Shape *shape, INPUT input, INPUT gradient, OUTPUT output) {
     SHARED float partial[WORK_GROUP];
-    const Shape s = *shape;
+    const Shape s = READ_SHAPE(shape);
     const int pixels = s.out_height * s.out_width, terms = s.batch * pixels;
     const int kx = GROUP % s.kernel_x, ky = GROUP / s.kernel_x % s.kernel_y;
     const int channel = GROUP / s.kernel_x / s.kernel_y;
@@ -25,9 +25,10 @@ KERNEL backward_filter(GLOBAL const Shape *shape, INPUT input, INPUT gradient, O
     float sum = 0.0f;
     for (int first = 0; first < terms; first += WORK_GROUP) {
         int term = first + ITEM_IN_GROUP, pixel = term % pixels, plane = term / pixels * s.channels + channel;
-        int offset = term < terms ? tap_offset(s, pixel / s.out_width, pixel % s.out_width, ky, kx) : -1;
-        float product =
-            offset < 0 ? 0.0f : input[plane * s.height * s.width + offset] * gradient[plane * pixels + pixel];
+        int offset = tap_offset(s, pixel / s.out_width, pixel % s.out_width, ky, kx);
+        /* Two separate conditional loads need no branch, so the loads of several steps can overlap. */
+        float value = ((term < terms) & (offset >= 0)) ? input[plane * s.height * s.width + offset] : 0.0f;
+        float product = value * (term < terms ? gradient[plane * pixels + pixel] : 0.0f);
         sum += REDUCE_EACH_STEP ? group_sum(partial, product) : product;
     }
     if (!REDUCE_EACH_STEP) sum = group_sum(partial, sum);

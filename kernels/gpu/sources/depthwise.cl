@@ -1,6 +1,10 @@
-/* Depthwise convolution on NCHW arrays. A work-item computes PIXELS pixels, one below the other. */
+/* Depthwise convolution on NCHW arrays. A work-item computes PIXELS pixels, one below the other.
+ *
+ * Their windows overlap, so it loads each input once, and adds it to every pixel whose window has it. With a fixed shape
+ * the loops unroll, and the compiler decides which pixels those are.
+ */
 KERNEL depthwise(GLOBAL const Shape *shape, INPUT input, INPUT weight, INPUT bias, OUTPUT output) {
-    const Shape s = *shape;
+    const Shape s = READ_SHAPE(shape);
     const int bands = (s.out_height + PIXELS - 1) / PIXELS;
     const int x = ITEM % s.out_width, top = ITEM / s.out_width % bands * PIXELS;
     const int plane = ITEM / s.out_width / bands, channel = plane % s.channels;
@@ -8,14 +12,20 @@ KERNEL depthwise(GLOBAL const Shape *shape, INPUT input, INPUT weight, INPUT bia
 
     float sums[PIXELS];
     UNROLLED for (int p = 0; p < PIXELS; p++) sums[p] = bias[channel];
-    input += plane * s.height * s.width;
+    const int row = top * s.stride_y - s.pad_top, column = x * s.stride_x - s.pad_left;
+    const int window_height = (s.kernel_y - 1) * s.dilation_y + 1;
+    input += (plane * s.height + row) * s.width + column;
     weight += channel * s.kernel_y * s.kernel_x;
-    for (int ky = 0; ky < s.kernel_y; ky++)
-        for (int kx = 0; kx < s.kernel_x; kx++, weight++)
+    WINDOW_UNROLLED for (int down = 0; down < (PIXELS - 1) * s.stride_y + window_height; down++)
+        WINDOW_UNROLLED for (int kx = 0; kx < s.kernel_x; kx++) {
+            const int right = kx * s.dilation_x;
+            const float value = in_plane(s, row + down, column + right) ? input[down * s.width + right] : 0.0f;
             UNROLLED for (int p = 0; p < PIXELS; p++) {
-                int offset = tap_offset(s, top + p, x, ky, kx);
-                if (offset >= 0) sums[p] += input[offset] * *weight;
+                const int in_window = down - p * s.stride_y;
+                if (in_window >= 0 && in_window < window_height && in_window % s.dilation_y == 0)
+                    sums[p] += value * weight[in_window / s.dilation_y * s.kernel_x + kx];
             }
+        }
 
     output += (plane * s.out_height + top) * s.out_width + x;
     UNROLLED for (int p = 0; p < PIXELS; p++)

@@ -37,9 +37,28 @@ typedef struct {
     int kernel_y, kernel_x, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left;
 } Shape;
 
+/* FIXED_SHAPE lists the fields of the only shape that this program will run. */
+#ifdef FIXED_SHAPE
+#define READ_SHAPE(shape) {FIXED_SHAPE}
+#else
+#define READ_SHAPE(shape) *(shape)
+#endif
+
+/* WINDOW_STEPS is about the number of loop steps for one pixel of that shape. Too many take too long to compile. */
+#if defined(FIXED_SHAPE) && WINDOW_STEPS <= 128
+#define WINDOW_UNROLLED UNROLLED
+#else
+#define WINDOW_UNROLLED
+#endif
+
+/* False for a position in the padding. A negative number becomes a large one when it is cast. */
+FUNCTION bool in_plane(const Shape s, int row, int column) {
+    return ((unsigned)row < (unsigned)s.height) & ((unsigned)column < (unsigned)s.width);
+}
+
 /* The offset in an input plane that kernel position (ky, kx) reads for output (y, x), or -1 if it is in the padding. */
 FUNCTION int tap_offset(const Shape s, int y, int x, int ky, int kx) {
     int row = y * s.stride_y - s.pad_top + ky * s.dilation_y;
     int column = x * s.stride_x - s.pad_left + kx * s.dilation_x;
-    return row >= 0 && row < s.height && column >= 0 && column < s.width ? row * s.width + column : -1;
+    return in_plane(s, row, column) ? row * s.width + column : -1;
 }

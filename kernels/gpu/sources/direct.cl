@@ -6,7 +6,7 @@
 #define FOURS (FILTERS / 4)
 
 KERNEL direct(GLOBAL const Shape *shape, INPUT input, INPUT4 weight, INPUT4 bias, OUTPUT output) {
-    const Shape s = *shape;
+    const Shape s = READ_SHAPE(shape);
     const int plane = s.height * s.width, pixels = s.out_height * s.out_width;
     const int channels = s.channels / s.groups, filters = s.filters / s.groups;
     const int tiles = (pixels + PIXELS - 1) / PIXELS, blocks = (filters + FILTERS - 1) / FILTERS;

@@ -30,7 +30,7 @@ SMALL = "--layer", "channels=16,filters=20,size=9", "--layer", "channels=16,grou
 @pytest.fixture
 def no_extras(tmp_path):
     """An environment in which neither GPU library imports."""
-    for name in ("pyopencl", "cuda"):
+    for name in ("pyopencl", "nvidia"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     return {"PYTHONPATH": str(tmp_path)}
 

@@ -17,14 +17,13 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA's driver i
 # Python runs this as it starts, which is the only way into an engine's worker.
 STARTUP = """
 import os, sys
-from pathlib import Path
 if "serve('{engine}'" in sys.orig_argv[-1]:
     from layerlag.kernels.gpu import opencl
     from support import cuda_driver
     Driver = cuda_driver.StandInDriver
 
     def failing(name, code):
-        takes = cuda_driver._takes(*getattr(Driver, name).prototype._argtypes_)
+        takes = cuda_driver.takes(*getattr(Driver, name).prototype._argtypes_)
         setattr(Driver, name, takes(lambda *_: code))
 
     def refuse(*_, **__):
@@ -32,21 +31,17 @@ if "serve('{engine}'" in sys.orig_argv[-1]:
 
     {fault}
     if "{engine}" == "cuda":
-        driver = Driver(Path(__file__).parent)
+        Driver().install()
     else:
         opencl._is_gpu = lambda device: True
 """
 FAULTS = {
-    "too old": (
-        "cuda",
-        "cuda_driver._ATTRIBUTES[75] = 3; Driver._compile_and_record = lambda s, *a: s._compile(*a)",
-        "compute capability 3.6",
-    ),
+    "too old": ("cuda", "Driver.capability = 3, 5", "compute capability 3.5"),
     "mismatched driver": ("cuda", "failing('cuInit', 803)", "SYSTEM_DRIVER_MISMATCH"),
-    "old driver": ("cuda", "del Driver.cuEventElapsedTime", "Update the NVIDIA driver"),
+    "old driver": ("cuda", "Driver.version = 11040", "supports CUDA 11.4"),
     "no room for a context": ("cuda", "failing('cuDevicePrimaryCtxRetain', 2)", "OUT_OF_MEMORY"),
-    "no room for the layer": ("cuda", "cuda_driver._MEMORY = 1024", "OUT_OF_MEMORY"),
-    "crash": ("cuda", "Driver.cuLaunchKernel = cuda_driver._takes()(lambda _: os.abort())", "SIGABRT"),
+    "no room for the layer": ("cuda", "Driver.largest_allocation = 1024", "OUT_OF_MEMORY"),
+    "crash": ("cuda", "Driver.cuGraphLaunch = cuda_driver.takes()(lambda _: os.abort())", "SIGABRT"),
     "opencl launch": (
         "opencl",
         "opencl._pyopencl().enqueue_nd_range_kernel = refuse",
