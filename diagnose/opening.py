@@ -196,7 +196,7 @@ def _open_file(
 def _has_engine_only_format(folder: Path) -> bool:
     """Whether the folder holds a TFLite, OpenVINO or ncnn model."""
     weights = locate(folder).weights
-    return weights is not None and bool(weights.format.index_suffix or weights.format.name == "tflite")
+    return weights is not None and bool(weights.format.text_suffix or weights.format.name == "tflite")
 
 
 def _open_graph_in(folder: ModelFolder, file: Path, options: Options) -> OpenedSource:

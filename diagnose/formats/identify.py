@@ -47,8 +47,8 @@ class Identified:
 def identify(path: Path) -> Identified:
     """The file's format. For any other file, raises an error that says what the file seems to be."""
     head = _head(path)
-    if index := _index_beside(path):
-        return identify(index)
+    if text := _index_beside(path):
+        return identify(text)
     if foreign := _foreign_by_signature(head):
         raise LayerlagError(foreign.refusal(path))
     # Trying a format imports its module, so try ONNX first for a .onnx file to save the other imports.
@@ -78,11 +78,11 @@ def identify(path: Path) -> Identified:
 def _index_beside(path: Path) -> Path | None:
     """The OpenVINO .xml or ncnn .param of a .bin, which has no header of its own to identify it by."""
     for entry in FORMATS if path.suffix.lower() == ".bin" else ():
-        if entry.index_suffix and os.path.isfile(index := sibling(path, entry.index_suffix)):  # noqa: PTH113
-            head = _head(index)
+        if entry.text_suffix and os.path.isfile(text := sibling(path, entry.text_suffix)):  # noqa: PTH113
+            head = _head(text)
             is_placeholder = not head or head.startswith(b"version https://git-lfs")
-            if is_placeholder or entry.weights.recognises(index, head):
-                return index
+            if is_placeholder or entry.weights.recognises(text, head):
+                return text
     return None
 
 

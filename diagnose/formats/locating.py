@@ -179,7 +179,7 @@ def with_prefix(prefix: Path) -> list[Path]:
 def named_graph(path: Path) -> Identified:
     """Identify the file that was given with --graph, and refuse it unless it holds only a graph."""
     found = identify(path)
-    if found.format.index_suffix:
+    if found.format.text_suffix:
         raise LayerlagError(
             f"`scan` finds the weights of {path} by name. Call them {path.stem}.bin, beside it."
         )

@@ -40,7 +40,7 @@ def _is_loaded_with(path: Path, other: Path) -> bool:
     """Whether a loader of `path` finds `other` by its name, as the graph or as the weights."""
     return any(
         (path.suffix in entry.suffixes and entry.graph_beside(path) == other)
-        or (path.suffix.lower() == entry.index_suffix and sibling(path, ".bin") == other)
+        or (path.suffix.lower() == entry.text_suffix and sibling(path, ".bin") == other)
         for entry in FORMATS
     )
 

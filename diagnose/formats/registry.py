@@ -73,7 +73,7 @@ class Format:
     is_converted: bool = False
     # For a format with a text graph and its weights in a .bin of the same name: the text file's suffix. The
     # format's module then defines only `recognises` and `read_pair`.
-    index_suffix: str | None = None
+    text_suffix: str | None = None
     # True if a checkpoint may have several files.
     has_shards: bool = False
     # For a format that layerlag doesn't run: the template of the advice that `no_graph_step` returns.
@@ -93,8 +93,8 @@ class Format:
 
     def _functions(self, name: str | None) -> Any:
         module = import_module(f"{__package__}.{name}")
-        if self.index_suffix:
-            return TextAndBinFormat(self.index_suffix, module.recognises, module.read_pair)
+        if self.text_suffix:
+            return TextAndBinFormat(self.text_suffix, module.recognises, module.read_pair)
         return module
 
     @property
@@ -143,8 +143,8 @@ FORMATS = (
     Format("npz", (".npz",), "mxnet", _SYMBOL, is_model=False),
     Format("mxnet", (".params", ".nd"), "mxnet", _SYMBOL),
     Format("tflite", (".tflite",), "tflite", is_converted=True),
-    Format("openvino", ("openvino_model.xml",), "openvino", is_converted=True, index_suffix=".xml"),
-    Format("ncnn", (".ncnn.param",), "ncnn", is_converted=True, index_suffix=".param"),
+    Format("openvino", ("openvino_model.xml",), "openvino", is_converted=True, text_suffix=".xml"),
+    Format("ncnn", (".ncnn.param",), "ncnn", is_converted=True, text_suffix=".param"),
     Format("onnx", (".onnx",), "onnx"),
     Format("caffe", (".caffemodel",), "caffe", ("", ".prototxt")),
 )

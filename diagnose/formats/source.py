@@ -27,9 +27,9 @@ from layerlag.kernels.errors import LayerlagError
 
 def open_model(path: Path, graph: Path | None = None) -> Model:
     """Open a model from any of its files, their common name prefix, or their folder. Values stay on disk."""
-    if graph and (index := identify(Path(graph))).format.index_suffix:
-        values = None if is_folder(path) or Path(path) == index.path else Path(path)
-        return cast(TextAndBinFormat, index.format.weights).read_pair(index.path, values)
+    if graph and (text := identify(Path(graph))).format.text_suffix:
+        values = None if is_folder(path) or Path(path) == text.path else Path(path)
+        return cast(TextAndBinFormat, text.format.weights).read_pair(text.path, values)
     located = locate(Path(path), Path(graph) if graph else None)
     weights = located.weights
     checkpoint = weights.format.weights.read(weights.path) if weights else None
