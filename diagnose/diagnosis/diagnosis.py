@@ -21,6 +21,7 @@ from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.wording import counted, times
 from layerlag.diagnose.diagnosis.layers import layer_table
 from layerlag.diagnose.diagnosis.replay import TO_SAVE_MEMORY, export_layer, replay_affected, too_wide
+from layerlag.diagnose.diagnosis.step_times import with_step_times
 from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.engines.registry import (
@@ -77,7 +78,8 @@ def diagnose_source(source: Source, options: Options, machine: Machine) -> Diagn
     analysis = open_analysis(source, options)
     samples = analysis.opened.samples(options)
     _check_comparable(analysis.opened, samples, options)
-    return diagnose_case(analysis.count(samples, options.target.lanes), options, machine)
+    case = analysis.count(samples, options.target.lanes)
+    return with_step_times(diagnose_case(case, options, machine), case, options)
 
 
 def diagnose_case(case: CountedModel, options: Options, machine: Machine) -> Diagnosis:

@@ -216,6 +216,10 @@ class Instance:
         """Estimates the stalls of one run that raise no trap."""
         return 0
 
+    def time_calls(self, feeds: Feeds) -> list[float]:
+        """Divides one run's time among the calls of the model that it makes. For an engine that `records`."""
+        raise NotImplementedError
+
     def observe(self, feeds: Feeds) -> None:
         """Makes one run whose layer times go into `profile`, if the engine can time its layers."""
 

@@ -26,6 +26,7 @@ from layerlag.diagnose.formats.hub import model_folder
 from layerlag.diagnose.formats.registry import no_graph_step
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Sample, Samples, load_samples
+from layerlag.diagnose.inputs.samples import Feedback
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.network import Network
 from layerlag.diagnose.model.values import Feeds, Shape, SizeMismatch, shapes_of
@@ -36,10 +37,6 @@ _FILES: dict[str | None, str] = {"tflite": ".tflite", "ncnn": ".param and .bin"}
 # If the hardware counted no stalls, about this many of the uncounted steps that meet subnormals are
 # diagnosed.
 _MOST_UNRANKED = 12
-# For each input that is a state, the position of the output that gives its next value.
-Wiring = Mapping[str, int]
-# Computes the next values of any other changing inputs from a call's inputs and outputs.
-NextInputs = Callable[[Feeds, Sequence[np.ndarray]], Feeds] | None
 # An engine that crashes at this many input sizes is taken to crash at any.
 _MOST_CRASHES = 3
 # Counting one stall costs one trap. These limit the traps for all the steps together, and for one step.
@@ -213,7 +210,7 @@ def _with_later_steps(
     outputs: Callable[[Feeds], Sequence[str]],
     state: Mapping[str, str],
     steps: int,
-    next_inputs: NextInputs = None,
+    next_inputs: Callable[[Feeds, Sequence[np.ndarray]], Feeds] | None = None,
 ) -> Samples:
     """Replaces each sample (one set of inputs) by the inputs of its first call and of its worst call.
 
@@ -224,7 +221,7 @@ def _with_later_steps(
     chosen: list[Sample] = []
     try:
         for sample in samples.samples:
-            chosen += _steps_of(sample, engine, wiring, steps, next_inputs)
+            chosen += _steps_of(sample, engine, Feedback(sample.feeds, steps, wiring, next_inputs))
     except CannotRun as error:
         raise LayerlagError(
             f"The state can't be fed back in {engine.engine}: {error}. Check that --state names each output "
@@ -249,31 +246,29 @@ def _output_position(output: str, name: str, feeds: Feeds, outputs: Sequence[str
     return outputs.index(output) if output in outputs else int(output)
 
 
-def _steps_of(
-    sample: Sample, engine: Deployment, wiring: Wiring, steps: int, next_inputs: NextInputs
-) -> Iterator[Sample]:
-    counts = engine.call(_count_steps, sample.feeds, wiring, steps, next_inputs)
-    worst = max(range(steps), key=lambda step: counts[step] or 0)
+def _steps_of(sample: Sample, engine: Deployment, feedback: Feedback) -> Iterator[Sample]:
+    counts = engine.call(_count_steps, sample.feeds, feedback)
+    worst = max(range(feedback.steps), key=lambda step: counts[step] or 0)
     unranked = [] if counts[worst] else [step for step, ops in enumerate(counts) if ops is None]
     chosen = {0, worst, *unranked[:: -(-len(unranked) // _MOST_UNRANKED) or 1], *unranked[-1:]}
-    for step, feeds in engine.call(_feeds_at, sample.feeds, wiring, chosen, next_inputs).items():
+    for step, feeds in engine.call(_feeds_at, sample.feeds, feedback, chosen).items():
         label = f"step {step} of {sample.source}"
-        yield replace(sample, source=label, feeds=dict(feeds), step=step, history=tuple(counts))
+        yield replace(
+            sample, source=label, feeds=dict(feeds), step=step, history=tuple(counts), feedback=feedback
+        )
 
 
-def _count_steps(
-    instance: Instance, feeds: Feeds, wiring: Wiring, steps: int, next_inputs: NextInputs = None
-) -> list[int | None]:
+def _count_steps(instance: Instance, _feeds: Feeds, feedback: Feedback) -> list[int | None]:
     """The stalls of each step. A step that meets subnormals but was not counted, to save time, has None."""
     counts: list[int | None] = []
     traps, due = _MOST_TRAPS, 0
-    for step, (given, runner) in enumerate(_calls(instance, feeds, wiring, steps, next_inputs)):
+    for step, (given, runner, _) in enumerate(fed_back_calls(instance, feedback)):
         if can_trap() and step >= due:
             counted = runner.count(_MOST_IN_A_STEP, _MOST_IN_A_STEP)
             counts.append(None if counted.capped and not counted.total else counted.total)
             cost = counted.total + counted.free
             traps = max(traps - cost, _MOST_IN_A_STEP)
-            due = step + math.ceil((steps - step) * cost / traps)
+            due = step + math.ceil((feedback.steps - step) * cost / traps)
         else:
             counts.append(None if runner.flags() else 0)
         if (trapped := counts[-1]) is not None:
@@ -282,24 +277,26 @@ def _count_steps(
 
 
 def _feeds_at(
-    instance: Instance, feeds: Feeds, wiring: Wiring, steps: Collection[int], next_inputs: NextInputs = None
+    instance: Instance, _feeds: Feeds, feedback: Feedback, steps: Collection[int]
 ) -> dict[int, Feeds]:
-    calls = enumerate(_calls(instance, feeds, wiring, max(steps) + 1, next_inputs))
-    return {step: given for step, (given, _) in calls if step in steps}
+    calls = enumerate(fed_back_calls(instance, replace(feedback, steps=max(steps) + 1)))
+    return {step: given for step, (given, *_) in calls if step in steps}
 
 
-def _calls(
-    instance: Instance, feeds: Feeds, wiring: Wiring, steps: int, next_inputs: NextInputs
-) -> Iterator[tuple[Feeds, CpuRunner]]:
-    for step in tracked(range(steps), "Feeding the state back"):
-        runner = CpuRunner.of(instance, feeds)
+def fed_back_calls(
+    instance: Instance, feedback: Feedback, flush: bool = False
+) -> Iterator[tuple[Feeds, CpuRunner, float]]:
+    """Makes each call, and yields its inputs, a runner that can repeat it, and the seconds that it took."""
+    feeds, wiring, next_inputs = feedback.first, feedback.wiring, feedback.next_inputs
+    for step in tracked(range(feedback.steps), "Feeding the state back"):
+        runner = CpuRunner.of(instance, feeds, flush)
         try:
-            runner.run()
+            seconds = runner.run()
             outputs = runner.outputs()
             state = {name: np.array(outputs[place], feeds[name].dtype) for name, place in wiring.items()}
         except IndexError:
             raise CannotRun(f"it has only {len(outputs)} outputs, numbered from 0") from None
         except CannotRun as error:
             raise CannotRun(f"step {step} failed ({error})") from None
-        yield feeds, runner
+        yield feeds, runner, seconds
         feeds = {**feeds, **state, **(next_inputs(feeds, outputs) if next_inputs else {})}

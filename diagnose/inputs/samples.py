@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,6 +12,18 @@ from layerlag.diagnose.model.values import Feeds, InputSpec, Shape
 from layerlag.kernels import floatbits
 from layerlag.kernels.fpmode import Flush, flush_mode
 from layerlag.kernels.text import encode
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """A sequence of calls of a model, in which each call's inputs come from the outputs of the one before."""
+
+    first: Feeds
+    steps: int
+    # For each input that is a state, the position of the output that gives its next value.
+    wiring: Mapping[str, int]
+    # Computes the next values of any other changing inputs from a call's inputs and outputs.
+    next_inputs: Callable[[Feeds, Sequence[np.ndarray]], Feeds] | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,7 @@ class Sample:
     # of subnormal operations that the hardware counted (None where it is unknown).
     step: int | None = None
     history: tuple[int | None, ...] = ()
+    feedback: Feedback | None = None  # the sequence that this call belongs to
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,7 @@ class StepCount:
     step: int
     subnormal_ops: int
     projected_slowdown: float | None = None  # only with --generate, where step 0 is the prompt
+    seconds: float | None = None  # measured on this CPU
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +125,7 @@ class Summary:
     hardware_ops: int | None = None  # the hardware's own count, if made; it depends on this CPU's lanes
     flushed: bool = False  # whether the engine ran with flush-to-zero on
     untrapped_ops: int = 0  # the part of `subnormal_ops` that raises no trap, and is estimated from operands
+    tokens_per_second: float | None = None  # with --generate: measured after the prompt, for each sequence
 
     @property
     def setting(self) -> str:

@@ -2,10 +2,12 @@
 
 import re
 import statistics
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,7 @@ from layerlag.diagnose.model.values import Feeds, InputSpec, Shape, shapes_of
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flush, flush_mode
 from layerlag.probes.arrays import as_array
+from layerlag.probes.timing import cpu_clock
 from layerlag.probes.trap.handlers import suspend_probes
 
 
@@ -246,6 +249,15 @@ class ModuleInstance(Instance):
         self._run(self._take_inputs(feeds), clock := LayerClock())
         for layer, seconds in clock.seconds.items():
             self._seconds[layer].append(seconds)
+
+    def time_calls(self, feeds: Feeds) -> list[float]:
+        """The first call includes the work before it, such as an encoder's, and each the work after it."""
+        self.reset()
+        tensors, clock = self._take_inputs(feeds), cpu_clock() if self.threads == 1 else time.perf_counter
+        starts = [clock()]
+        with self._live.module.register_forward_pre_hook(lambda *_: starts.append(clock())):
+            self._run(tensors)
+        return [end - start for start, end in pairwise([starts[0], *starts[2:], clock()])]
 
     def profile(self) -> Profile:
         return Profile({name: statistics.median(runs) for name, runs in self._seconds.items()})

@@ -116,6 +116,7 @@ def _time_facts(report: Diagnosis) -> Iterator[Fact]:
         flushed = f" ({times(ratio)} its time with flush-to-zero)" if ratio else ""
         engines.append(f"{duration(seconds)} in {engine}{flushed}")
     yield Fact("measured", ", ".join(engines), duration(summary.seconds))
+    yield from evidence.step_time_facts(report)
     if summary.measured_slowdown or any(summary.engine_slowdowns.values()):
         return
     if not report.machine.has_penalty and summary.subnormal_ops:

@@ -4,6 +4,7 @@ First come the subnormal operations by engine, layer, cause and step (one call o
 repeatedly). Then come the replays (runs of one layer by itself), and then the other uses of the model's time.
 """
 
+import statistics
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
@@ -191,6 +192,25 @@ def step_facts(report: Diagnosis) -> Iterator[Fact]:
         yield Fact(label, f"{counted(step.subnormal_ops, 'operation')}{which}, {cost}")
 
 
+def step_time_facts(report: Diagnosis) -> Iterator[Fact]:
+    """The time of the prompt and of a token with --generate, or that of a step with --state."""
+    seconds = {step.step: step.seconds for step in report.steps if step.seconds is not None}
+    later = [time for step, time in seconds.items() if step]
+    if not later:
+        return
+    if rate := report.summary.tokens_per_second:
+        if 0 in seconds:
+            yield Fact("measured", "for the prompt, up to its first token", duration(seconds[0]))
+        is_batch = any(sizes[:1] > [1] for name, sizes in report.inputs.shapes.items() if "input" in name)
+        speed = f"{rate:,.{int(rate < 100)}f} tokens a second" + " in each sequence" * is_batch
+        yield Fact("measured", f"for each later token, on average: {speed}", duration(1 / rate))
+        return
+    worst = report.summary.worst_step
+    at_worst = f", and {duration(seconds[worst])} at step {worst:,}" if worst and worst in seconds else ""
+    median = duration(statistics.median(seconds.values()))
+    yield Fact("measured", f"a step, as the median of {len(seconds):,}{at_worst}", median)
+
+
 def _steps_section(report: Diagnosis) -> Section:
     blocks: list[Block] = [
         Prose(f"None of the {counted(len(report.steps), 'step')} has a subnormal operation.")
@@ -203,6 +223,12 @@ def _steps_section(report: Diagnosis) -> Section:
         blocks = [ColumnChart(columns, f"Subnormal operations in each step, {count_basis(report)}")]
     if (first := report.summary.first_costly_step) is not None:
         blocks.append(Prose(f"The slowdown begins at step {first}."))
+    if timed := [
+        (step.step, Bar("measured", step.seconds, f"step {step.step}: {duration(step.seconds)}"))
+        for step in report.steps
+        if step.seconds
+    ]:
+        blocks.append(ColumnChart(timed, "The time of each step, measured"))
     return Section("steps", "Cost by step", blocks)
 
 

@@ -57,6 +57,7 @@ def test_one_call_is_clean_and_hundreds_are_not(gru):
     summary = report["summary"]
     assert [item["step"] for item in report["steps"]] == list(range(STEPS))
     assert [item["subnormal_ops"] for item in report["steps"]] == pytest.approx(expected, rel=0.15)
+    assert all(item["seconds"] > 0 for item in report["steps"]) and summary["tokens_per_second"] is None
     assert summary["worst_step"] == np.argmax(expected) > summary["first_costly_step"]
     assert summary["first_costly_step"] >= np.flatnonzero(expected)[0] > 0
     assert f"step {summary['worst_step']}" in summary["verdict"]

@@ -8,6 +8,7 @@ from layerlag.diagnose import LayerlagError, assert_fast, compare
 from layerlag.diagnose.diagnosis.dispatch import diagnose_model
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.opening import open_source
+from layerlag.diagnose.render.content.evidence import step_time_facts
 from layerlag.probes import count_subnormal_ops
 
 from support.extras import require
@@ -47,6 +48,22 @@ def test_each_step_of_a_generation_has_the_hardwares_count(make):
     assert report.summary.subnormal_ops == sum(expected) > 0
     assert (report.causes[0].tensor, report.causes[0].layers[0]) == (planted, "transformer.h.1.mlp.c_fc")
     assert not any("c_fc#" in layer.name for layer in report.layers)
+
+
+def test_the_prompt_and_each_token_have_their_own_time(make, monkeypatch):
+    """The clock advances by 1 ms for each row of an embedding: one of the tokens and one of the positions."""
+    skip_without_traps()
+    rows, embedding = [], torch.nn.functional.embedding
+    monkeypatch.setattr("layerlag.diagnose.engines.torch.live.cpu_clock", lambda: lambda: sum(rows) / 1000)
+    monkeypatch.setattr(
+        torch.nn.functional, "embedding", lambda ids, *rest: rows.append(ids.numel()) or embedding(ids, *rest)
+    )
+    report = diagnose_model(make(folders.gpt2), None, Options(text=TEXTS[:1], generate=2))
+    assert [step.seconds for step in report.steps] == pytest.approx([0.008, 0.002, 0.002])
+    assert report.summary.tokens_per_second == pytest.approx(500)
+    prompt, token = (fact.line for fact in step_time_facts(report))
+    assert prompt.startswith("8.00 ms for the prompt") and token.startswith("2.00 ms for each later token")
+    assert token.endswith("500 tokens a second")
 
 
 def test_a_tensor_goes_by_its_name_in_the_file_and_a_layer_by_its_modules(make):

@@ -71,11 +71,12 @@ def test_torch_is_the_default_and_the_export_is_taken_when_it_is_meant(make):
 
 def test_generation_feeds_the_cache_back(make):
     skip_without_traps()
-    options = Options(text=["the fox"], generate=3, deploy="onnxruntime", measure=False, exact=True)
+    options = Options(text=["the fox"], generate=3, deploy="onnxruntime", exact=True)
     report = diagnose_model(with_export(make(folders.gpt2)), None, options)
     each = report.steps[0].subnormal_ops // 2
     assert each and [step.subnormal_ops for step in report.steps] == [2 * each, 3 * each, 4 * each, 5 * each]
     assert report.causes[0].tensor == "decayed"
+    assert report.summary.tokens_per_second == pytest.approx(3 / sum(s.seconds for s in report.steps[1:]))
 
 
 def test_the_cleaned_folder_keeps_the_name_of_its_external_data(make):
