@@ -103,11 +103,16 @@ def count_vectors(mask: np.ndarray, lanes: int) -> int:
 def holds_below(value: object, threshold: float) -> bool:
     """Whether `value` is a float array that holds a subnormal, or a nonzero magnitude below `threshold`.
 
-    A threshold of 0 tests for subnormals only. Always false for float16, which engines widen to float32.
+    It is always false for float16, whose subnormals are normal numbers once an engine widens them to float32.
     """
     if not isinstance(value, np.ndarray) or value.dtype == np.float16 or not floatbits.is_float(value.dtype):
         return False
     return count_small(value, threshold) > 0
+
+
+def holds_subnormals(value: object) -> bool:
+    """Whether `value` is a bfloat16, float32 or float64 array that holds a subnormal."""
+    return holds_below(value, 0.0)
 
 
 def least_magnitudes(array: np.ndarray, axis: int | None = None) -> np.ndarray:

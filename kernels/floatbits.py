@@ -11,8 +11,9 @@ import numpy as np
 SMALLEST_NORMAL = 2.0**-126
 # The square root of SMALLEST_NORMAL: a product of two larger values cannot underflow.
 TINY = 2.0**-63
-# An array with no more values than this may be a setting, such as the scales of a Resize.
-_LARGEST_SETTING = 8
+# An array with at most this many values is taken to be a shape or an operator's setting, such as the scales
+# of a Resize, and not a weight.
+LARGEST_SETTING = 8
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 # Keyed by scalar type, since `dtype.name` takes microseconds each time it is read.
@@ -89,7 +90,7 @@ def with_other_rounding(array: np.ndarray, seed: int) -> np.ndarray:
 
     Whole numbers, and arrays of at most 8 values, are kept, since they may be indices, sizes or thresholds.
     """
-    if not is_float(array.dtype) or array.size <= _LARGEST_SETTING:
+    if not is_float(array.dtype) or array.size <= LARGEST_SETTING:
         return array
     magnitudes, moved = magnitude_bits(array), np.array(array)
     with np.errstate(all="ignore"):

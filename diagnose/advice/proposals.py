@@ -87,7 +87,7 @@ def propose(model: ProfiledModel) -> list[Proposal]:
     proposals = []
     for proposal in (proposal for check in checks if check not in skipped for proposal in check(model)):
         sites = proposal.sites
-        if proposal.rewrite and model.plan.graph.options:
+        if proposal.rewrite and model.plan.graph.optional_inputs:
             # A profile treats an input with a default as a constant, but a rewrite must not.
             sites = [site for site in sites if not any(step.overridable for step in site.steps)]
         saving = proposal.expected_saving or model.expected_saving(sites, proposal.rewrite)
@@ -200,7 +200,7 @@ def _unfused_scales(model: ProfiledModel) -> Iterator[Proposal]:
 
 def _listed_weights(model: ProfiledModel) -> Iterator[Proposal]:
     held = [step for step in model.plan.steps if step.overridable and model.seconds_in([step])]
-    if not held or model.plan.graph.options:
+    if not held or model.plan.graph.optional_inputs:
         return
     norms = [step for step in held if _is_listed_norm(step)]
     layers = model.costliest_first(norms or held)

@@ -165,7 +165,8 @@ class RewriteTrials:
             original = prepare(arguments.opened, arguments.samples[0], self._trials.files, allow_partial=True)
             trials, start = Trials(original, arguments.samples, arguments.options), Candidate(original.graph)
             ours, theirs = self._model.plan.graph, original.graph
-            if not ours.options and (list(ours.nodes), ours.inputs) == (list(theirs.nodes), theirs.inputs):
+            is_same = (list(ours.nodes), ours.inputs) == (list(theirs.nodes), theirs.inputs)
+            if is_same and not ours.optional_inputs:
                 trials.structures[start] = self._model  # avoids running the graph layer by layer again
             return trials, start
         return None

@@ -53,7 +53,7 @@ from layerlag.diagnose.subnormals.suspects import (
     suspects,
 )
 from layerlag.kernels import floatbits
-from layerlag.kernels.counting import holds_below
+from layerlag.kernels.counting import holds_subnormals
 from layerlag.kernels.floatbits import smallest_normal
 
 # At this vector width the simulation uses no blocked layout, like onnxruntime with its optimisations off.
@@ -237,7 +237,7 @@ class GraphCleaner(Cleaner):
         covered = {
             " That includes the branches that these inputs did not take.": "If" in ops,
             " That includes loops of up to a million iterations.": ops & {"Loop", "Scan"},
-            " That includes other values for the inputs that have a default.": graph.options,
+            " That includes other values for the inputs that have a default.": graph.optional_inputs,
         }
         return (
             "Estimated from the graph: on other inputs with values of a similar scale, no output moves by "
@@ -388,7 +388,7 @@ class ModuleCleaner(RunCleaner):
             for tensor in (self.checkpoint.tensors[name] for name in self.plan.graph.constants)
             if can_clean(tensor)
             and tensor.role != "optimiser"
-            and (tensor.size > 1 or holds_below(tensor.load(), 0.0))
+            and (tensor.size > 1 or holds_subnormals(tensor.load()))
         }
 
     def _find_amplified(self, thresholds: Thresholds) -> dict[str, str]:

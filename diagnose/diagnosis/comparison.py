@@ -30,7 +30,7 @@ from layerlag.diagnose.report.diagnosis import Comparison, Diagnosis, LayerPair,
 from layerlag.diagnose.report.targets import PROBLEM_SLOWDOWN
 from layerlag.diagnose.subnormals.analysis import open_analysis
 from layerlag.diagnose.subnormals.counted_model import CountedModel, CountedRun, Reading
-from layerlag.diagnose.subnormals.counting import Counter
+from layerlag.diagnose.subnormals.counting import StallCounter
 from layerlag.diagnose.subnormals.hardware_check import check_on_hardware
 from layerlag.diagnose.subnormals.untrapped import add_untrapped
 from layerlag.kernels.errors import LayerlagError
@@ -276,7 +276,7 @@ def swap(
 ) -> tuple[list[Swap], list[Swap]]:
     """Runs each pair of steps on all four mixes of weights and activations, then with tiny values zeroed."""
     found = {side: _calls_of(runs[side], [pair[side] for pair in steps]) for side in _SIDES}
-    counters = {side: Counter(runs[side].plan, lanes) for side in _SIDES}
+    counters = {side: StallCounter(runs[side].plan, lanes) for side in _SIDES}
     tables: tuple[list[Swap], list[Swap]] = [], []
     for pair in steps:
         cases = {side: runs[side].plan.case(found[side][pair[side]]) for side in _SIDES}

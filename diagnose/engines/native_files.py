@@ -35,7 +35,7 @@ from layerlag.diagnose.model.network import WorkingLayer, working_layers
 from layerlag.diagnose.model.operators import names
 from layerlag.diagnose.model.values import Feeds, Shape
 from layerlag.kernels.census import Census, census, exponent_histogram
-from layerlag.kernels.counting import holds_below
+from layerlag.kernels.counting import holds_below, holds_subnormals
 from layerlag.kernels.floatbits import TINY
 from layerlag.kernels.fpmode import Flags
 from layerlag.probes.timing import cpu_clock
@@ -94,7 +94,7 @@ class LayerRecorder:
             if operation.onnx_op not in _FREE and (stored or tiny & {*operation.reads, *written}):
                 self._exposed.append(at)
                 if any(stores_below(tensor, 0.0) for tensor in stored) or any(
-                    holds_below(run.values[name], 0.0) for name in tiny.intersection(operation.reads)
+                    holds_subnormals(run.values[name]) for name in tiny.intersection(operation.reads)
                 ):
                     self._reading_subnormals.append(at)
             self._operators.append(

@@ -12,7 +12,7 @@ from layerlag.diagnose.engines.registry import call_in_engine, load_engine, opti
 from layerlag.diagnose.experiments.differences import arrays_in, difference, largest
 from layerlag.diagnose.report.diagnosis import Mode, Replay
 from layerlag.kernels import fpmode
-from layerlag.kernels.counting import holds_below
+from layerlag.kernels.counting import holds_subnormals
 from layerlag.probes.timing import Arm, Timings, time_paired
 
 
@@ -93,7 +93,7 @@ def _modes_take_effect(name: str) -> tuple[bool, bool]:
         except CannotRun:  # a GPU engine raises this if its driver won't flush
             return True
         runner.run()
-        return holds_below(runner.outputs()[0], 0.0)
+        return holds_subnormals(runner.outputs()[0])
 
     return keeps(flush=False), not keeps(flush=True)
 
@@ -106,5 +106,5 @@ def _subnormal_seen(runner: Runner, flushed: bool) -> bool | None:
     # On aarch64 the operand flag of a flushed run means that the subnormal was dropped.
     read = fpmode.Flags.OPERAND in flags and not (flushed and fpmode.OPERAND_FLAG_NEEDS_FLUSH)
     # The underflow flag alone may be a result that went all the way to zero.
-    wrote = fpmode.Flags.UNDERFLOW in flags and any(holds_below(value, 0.0) for value in runner.outputs())
+    wrote = fpmode.Flags.UNDERFLOW in flags and any(holds_subnormals(value) for value in runner.outputs())
     return read or wrote

@@ -76,8 +76,10 @@ class Graph:
     skipped: Sequence[Skipped] = ()
     # The constants that the file also lists as inputs, which keeps an engine from folding or packing them.
     overridable: frozenset[str] = frozenset()
-    # Equal to `overridable` if those are real inputs with defaults; empty if an exporter listed every weight.
-    options: frozenset[str] = frozenset()
+    # The inputs that a caller may leave out, each with the constant of the same name as its default. This is
+    # all of `overridable`, or is empty if those constants are inputs only because the exporter listed every
+    # weight as one.
+    optional_inputs: frozenset[str] = frozenset()
 
     @cached_property
     def random_nodes(self) -> list[Node]:
@@ -88,7 +90,11 @@ class Graph:
         """Whether the node is a random operator. A Dropout is one unless its training_mode is always off."""
         if (op := standard_op(node)) != "Dropout" or not (mode := "".join(node.input[2:])):
             return op in operators.RANDOM
-        return mode not in self.constants or mode in self.options or bool(self.constants[mode].load().any())
+        return (
+            mode not in self.constants
+            or mode in self.optional_inputs
+            or bool(self.constants[mode].load().any())
+        )
 
     def _holds_draws(self, node: onnx.NodeProto) -> bool:
         called = (each for each in self.functions if (each.domain, each.name) == (node.domain, node.op_type))

@@ -85,7 +85,7 @@ def _as_onnx(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_parti
     graph = network.lower(shapes_of(feeds))
     notes = _missing_layers(source.name, graph, allow_partial)
     if opened.model.checkpoint.format == "onnx":
-        files = files.with_interface(read_header(network.path, graph.options))
+        files = files.with_interface(read_header(network.path, graph.optional_inputs))
         # The random operators of the user's file may be unsorted or unused, and so not match a rewrite's.
         file = files.load(graph, path=None if graph.random_nodes else network.path)
         if random := [node.layer for node in graph.random_nodes]:

@@ -144,7 +144,7 @@ class Editor:
         unread = (name for name in plan.producers if not self.model.readers(name))
         nodes = Producers(nodes).needed_for([*plan.graph.outputs, *unread])
         read = {name for node in nodes for name in values_read(node.proto)}.union(plan.graph.outputs)
-        read.update(plan.graph.options)
+        read.update(plan.graph.optional_inputs)
         # Arithmetic on the file's tensors is not folded, so that reports can name them and `clean` can edit
         # them.
         on_constants = Producers(plan.graph.nodes).needed_for(name for name in read if name in plan.constants)

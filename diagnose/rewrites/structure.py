@@ -189,10 +189,12 @@ def structure_of(graph: Graph, feeds: Feeds, lanes: int, executor: Executor | No
     """
     executor = executor or (None if graph.functions else _executor(frozenset(graph.opsets.items())))
     graph = tidied(graph)
-    # An option is an input with a default. A caller may set it, so no rewrite may treat it as a constant.
-    known = {name: constant for name, constant in graph.constants.items() if name not in graph.options}
+    # A caller may set an input that has a default, so no rewrite may treat it as a constant.
+    known = {
+        name: constant for name, constant in graph.constants.items() if name not in graph.optional_inputs
+    }
     plan = replace(make_plan(replace(graph, constants=known), folds=False, executor=executor), graph=graph)
-    feeds = {name: graph.constants[name].load() for name in graph.options} | dict(feeds)
+    feeds = {name: graph.constants[name].load() for name in graph.optional_inputs} | dict(feeds)
     values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
     for call in calls(plan, feeds, "Finding the shapes"):
         arrays = {name: value for name, value in call.outputs.items() if isinstance(value, np.ndarray)}
@@ -239,6 +241,8 @@ def tidied(graph: Graph) -> Graph:
         if not names.keys().isdisjoint([*node.proto.input, *node.proto.output]):
             kept[index] = replace(node, proto=copy.deepcopy(node.proto))
             rename_values(kept[index].proto, names)
-    read = {name for node in kept for name in values_read(node.proto)}.union(graph.outputs, graph.options)
+    read = {name for node in kept for name in values_read(node.proto)}.union(
+        graph.outputs, graph.optional_inputs
+    )
     constants = {name: constant for name, constant in graph.constants.items() if name in read}
     return replace(graph, nodes=kept, constants=constants, overridable=graph.overridable & read)

@@ -20,7 +20,7 @@ from layerlag.diagnose.execution.walk import SMALL, Variant, Variation, Walk
 from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.diagnose.report.diagnosis import Cause
 from layerlag.diagnose.subnormals.counted_model import CountedRun
-from layerlag.diagnose.subnormals.counting import QUICK, Counter
+from layerlag.diagnose.subnormals.counting import QUICK, StallCounter
 from layerlag.diagnose.subnormals.suspects import decayed_channels, suspects
 from layerlag.kernels.census import exponent_histogram
 from layerlag.kernels.counting import holds_below
@@ -46,7 +46,7 @@ class _Evidence:
     """What the runs showed about one operator. `removed`, `caused` and `residue` are shares of `ops`."""
 
     ops: int
-    counter: Counter
+    counter: StallCounter
     counted: int = 0  # the count by `counter`, which may use a smaller sample than `ops` did
     removed: dict[_Culprit, float] = field(default_factory=dict)  # by cleaning only this suspect
     caused: dict[_Culprit, float] = field(default_factory=dict)  # by leaving only this suspect uncleaned
@@ -93,7 +93,7 @@ class _Trace:
         self._known = {name for node in run.plan.graph.nodes for name in node.proto.output}
         self._last = {node.layer: name for node in run.plan.graph.nodes for name in node.proto.output[:1]}
         self._inputs = [name for name, value in run.feeds.items() if holds_below(value, SMALL)]
-        self._quick, self._thorough = Counter(self._plan, lanes, QUICK), Counter(self._plan, lanes)
+        self._quick, self._thorough = StallCounter(self._plan, lanes, QUICK), StallCounter(self._plan, lanes)
         self._evidence = {item.step: _Evidence(item.count.ops, self._quick) for item in run.affected}
         for step, evidence in self._evidence.items():
             evidence.origins = [self._operator(step)]

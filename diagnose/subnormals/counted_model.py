@@ -33,7 +33,7 @@ from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.diagnosis import Basis, Cause
 from layerlag.diagnose.report.targets import PROBLEM_SLOWDOWN, Target
 from layerlag.diagnose.subnormals.cost_model import Effort, clean_seconds, meter_for
-from layerlag.diagnose.subnormals.counting import Count, Counter
+from layerlag.diagnose.subnormals.counting import Count, StallCounter
 from layerlag.kernels import floatbits
 from layerlag.kernels.census import Census, census
 from layerlag.kernels.counting import holds_below
@@ -272,7 +272,7 @@ def simulate_run(
 
     `engine` affects only the projected time.
     """
-    counter, meter = Counter(plan, lanes), meter_for(engine, plan, lanes)
+    counter, meter = StallCounter(plan, lanes), meter_for(engine, plan, lanes)
     readings = []
     values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
     failures: dict[Step, str] = {}
@@ -306,7 +306,7 @@ def _with_fused_steps(
     if exposed <= {reading.step for reading in same.values()}:
         return layers
     counted = {step: CountedStep(step, reading.count, reading.flags) for step, reading in same.items()}
-    counter, new = Counter(plan, lanes), [step for step in plan.steps if step not in same]
+    counter, new = StallCounter(plan, lanes), [step for step in plan.steps if step not in same]
     try:
         for call, _ in Walk(plan.leading_to(new), layers.feeds, stage, thresholds):
             if call.step not in same:

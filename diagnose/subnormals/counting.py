@@ -23,7 +23,7 @@ from layerlag.diagnose.report.diagnosis import Basis
 from layerlag.diagnose.subnormals import simulated_kernels as simulated
 from layerlag.diagnose.subnormals.simulated_kernels import count_product, spread
 from layerlag.kernels import floatbits
-from layerlag.kernels.counting import count_vectors, holds_below
+from layerlag.kernels.counting import count_vectors, holds_below, holds_subnormals
 from layerlag.kernels.fpmode import Flags
 from layerlag.kernels.isa import host_lanes
 from layerlag.probes.trap.counter import TrapCount
@@ -71,7 +71,7 @@ class Count:
     basis: Basis
 
 
-class Counter:
+class StallCounter:
     """Counts the stalls of a plan's calls at `lanes` vector lanes. A larger `budget` is more accurate."""
 
     def __init__(self, plan: Plan, lanes: int, budget: int = THOROUGH) -> None:
@@ -98,7 +98,7 @@ class Counter:
 
     def _unsimulated(self, call: Call) -> Count:
         # An exact result raises no flag, however small it is, so look at the outputs too.
-        if not call.flags and not any(holds_below(value, 0.0) for value in call.outputs.values()):
+        if not call.flags and not any(holds_subnormals(value) for value in call.outputs.values()):
             return Count(0, "hardware")
         blocked = call.step.writes[0] in self._blocked
         trapped = _count_trapped(call, self._plan.case(call), self._lanes, blocked, self._budget // _TRAP)
@@ -263,7 +263,7 @@ def _by_reuse(call: Call, lanes: int, work: int) -> float:
 
 
 def _subnormal_vectors(array: np.ndarray, lanes: int) -> int:
-    if not holds_below(array, 0.0):
+    if not holds_subnormals(array):
         return 0
     subnormal = floatbits.nonzero_below(array, floatbits.smallest_normal(array.dtype))
     return count_vectors(subnormal.ravel(), lanes)

@@ -22,6 +22,7 @@ from layerlag.kernels.counting import (
     count_lanewise,
     count_vectors,
     holds_below,
+    holds_subnormals,
     products_are_safe,
     stalls,
 )
@@ -106,7 +107,7 @@ def count_product(
     addends: np.ndarray | None = None,
 ) -> float:
     """The stalls of `alpha * a @ b + addends`. `packed` says that `b` is a weight, rearranged at load."""
-    if not a.size or not b.size or (not holds_below(addends, 0.0) and products_are_safe(a, b, alpha)):
+    if not a.size or not b.size or (not holds_subnormals(addends) and products_are_safe(a, b, alpha)):
         return 0
     if not packed and alpha == 1 and 1 in (len(a), b.shape[1]):
         matrix, vector = (b, a.T) if len(a) == 1 else (a, b.T)
@@ -240,7 +241,7 @@ def count_elementwise(call: Call, lanes: int, blocked: bool) -> int:
     if op == "BatchNormalization":
         return _count_batchnorm(call, lanes, blocked)
     # With no subnormal output, Add and Sub did not stall, and other operators did only if they raised a flag.
-    if not call.output.size or (not holds_below(call.output, 0.0) and (op in ADDITIONS or not call.flags)):
+    if not call.output.size or (not holds_subnormals(call.output) and (op in ADDITIONS or not call.flags)):
         return 0
     total = 0
     for hits in _instructions(call):

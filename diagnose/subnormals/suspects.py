@@ -21,7 +21,7 @@ from layerlag.diagnose.model.network import Model, NativeLayer, with_bodies
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.subnormals.counted_model import CountedRun
 from layerlag.kernels import floatbits
-from layerlag.kernels.counting import holds_below
+from layerlag.kernels.counting import holds_below, holds_subnormals
 
 # For each operator, the input at which a zero gives an infinity or a NaN.
 _POLES = {"Div": 1, "Mod": 1, "Reciprocal": 0, "Log": 0, "Pow": 0}
@@ -184,7 +184,7 @@ def _is_normal_scalar(name: str, plan: Plan) -> bool:
     """Whether an added constant looks like an epsilon. A subnormal scalar is a decayed bias instead."""
     if name not in plan.graph.constants or math.prod(plan.constants.shape(name)) != 1:
         return False
-    return not holds_below(plan.constants.value(name), 0.0)
+    return not holds_subnormals(plan.constants.value(name))
 
 
 def _is_positive_power(node: onnx.NodeProto, plan: Plan) -> bool:

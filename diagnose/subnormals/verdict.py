@@ -18,7 +18,7 @@ from layerlag.diagnose.report.targets import PROBLEM_SLOWDOWN, Target
 from layerlag.diagnose.subnormals.cost_model import clean_seconds
 from layerlag.diagnose.subnormals.counted_model import CountedModel, CountedRun, projected_slowdown
 from layerlag.kernels.census import census
-from layerlag.kernels.counting import holds_below
+from layerlag.kernels.counting import holds_subnormals
 
 # Stalls without a known cause are ignored up to this share of the total.
 _NEGLIGIBLE = 0.1
@@ -138,7 +138,7 @@ def stored_finding(run: CountedRun, causes: Sequence[Cause]) -> list[Finding]:
         constant.tensor: census(value).subnormal
         for name, constant in run.plan.graph.constants.items()
         if constant.tensor and constant.tensor not in blamed
-        if holds_below(value := run.plan.constants.value(name), 0.0)
+        if holds_subnormals(value := run.plan.constants.value(name))
     }
     if not idle or run.partial or run.unattributed > _NEGLIGIBLE * run.subnormal_ops:
         return []

@@ -212,7 +212,7 @@ def settable_constants(graph: Graph) -> set[str]:
     Some exporters list every weight as an input. In such a file only the tensors that look like flags
     are taken to be settable: those that are all zeros or a single 1, and that switch something.
     """
-    if graph.options:
+    if graph.optional_inputs:
         return set(graph.overridable)  # the same tensors, and the tiles of a large one
     switching = {
         name

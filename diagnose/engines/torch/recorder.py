@@ -24,7 +24,7 @@ from layerlag.diagnose.engines.torch.untrapped import MklCalls, is_composite, un
 from layerlag.diagnose.model.operators import names
 from layerlag.kernels import vector_math
 from layerlag.kernels.census import Census, census, exponent_histogram
-from layerlag.kernels.counting import holds_below
+from layerlag.kernels.counting import holds_below, holds_subnormals
 from layerlag.kernels.floatbits import TINY
 from layerlag.kernels.fpmode import Flags, get_flags, set_flags
 from layerlag.probes.arrays import as_array
@@ -93,7 +93,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._with_subnormals = {
             name
             for name, item in (*stored.items(), *inputs.items())
-            if _can_stall(item) and holds_below(as_array(item), 0.0)
+            if _can_stall(item) and holds_subnormals(as_array(item))
         }
 
     @classmethod

@@ -29,9 +29,7 @@ from layerlag.diagnose.model.graph import Constant, Graph, Node, subgraphs, valu
 from layerlag.diagnose.model.network import Network
 from layerlag.diagnose.model.values import InputSpec, Shape
 from layerlag.kernels.errors import LayerlagError
-
-# A constant with no more values than this is taken to be a shape or a setting, and not a weight.
-_LARGEST_SETTING = 8
+from layerlag.kernels.floatbits import LARGEST_SETTING
 
 
 def read_network(path: Path, entries: list[TensorEntry]) -> Network:
@@ -46,7 +44,7 @@ def read_network(path: Path, entries: list[TensorEntry]) -> Network:
     # Some exporters list every weight as an input. If the listed constants are under half of all, by number
     # of values or of tensors, they were instead listed on purpose, as inputs with defaults.
     sizes = {name: math.prod(constant.shape) for name, constant in hoister.constants.items()}
-    listed_by_tensor = [name in overridable for name, size in sizes.items() if size > _LARGEST_SETTING]
+    listed_by_tensor = [name in overridable for name, size in sizes.items() if size > LARGEST_SETTING]
     on_purpose = 2 * sum(sizes[name] for name in overridable) < sum(sizes.values())
     on_purpose |= 2 * sum(listed_by_tensor) < len(listed_by_tensor)
     graph = Graph(
@@ -57,7 +55,7 @@ def read_network(path: Path, entries: list[TensorEntry]) -> Network:
         opsets={_canonical_domain(opset.domain): opset.version for opset in model.opset_import},
         functions=list(model.functions),
         overridable=overridable,
-        options=overridable if on_purpose else frozenset(),
+        optional_inputs=overridable if on_purpose else frozenset(),
     )
     _check_complete(path, graph)
     inputs = [_with_channels(spec, graph) for spec in graph.inputs]

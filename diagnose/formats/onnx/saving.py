@@ -58,13 +58,13 @@ class SideFile:
         )
 
 
-def read_header(path: Path, options: Set[str] = frozenset()) -> onnx.ModelProto:
+def read_header(path: Path, optional_inputs: Set[str] = frozenset()) -> onnx.ModelProto:
     """The model's inputs, outputs and metadata, without nodes or weights, for passing to `save`.
 
-    Initializers are dropped from the inputs, except those named in `options`.
+    Initializers are dropped from the inputs, except those named in `optional_inputs`.
     """
     header = read_skeleton(path, read_entries(path))
-    stored = {tensor.name for tensor in header.graph.initializer} - options
+    stored = {tensor.name for tensor in header.graph.initializer} - optional_inputs
     fed = [value for value in header.graph.input if value.name not in stored]
     for name in ("input", "node", "initializer", "value_info"):
         header.graph.ClearField(name)  # type: ignore[arg-type]
@@ -89,7 +89,9 @@ def save(graph: Graph, header: onnx.ModelProto, path: Path, side: SideFile | Non
     for node in nodes:
         model.graph.node.append(node.proto)
         model.graph.node[-1].name = names.fresh(node.layer)
-    read = {name for node in nodes for name in values_read(node.proto)}.union(graph.outputs, graph.options)
+    read = {name for node in nodes for name in values_read(node.proto)}.union(
+        graph.outputs, graph.optional_inputs
+    )
     for name in filter(read.__contains__, graph.constants):
         constant, tensor = graph.constants[name], model.graph.initializer.add()
         tensor.CopyFrom(side.tensor(constant) if side else numpy_helper.from_array(constant.load()))

@@ -24,7 +24,7 @@ from layerlag.diagnose.rewrites.structure import Structure
 
 def initializer_sites(model: Structure) -> list[Site]:
     everywhere = Site(model.plan.steps, lambda editor: editor.overridable.clear())
-    return [everywhere] if model.plan.graph.overridable and not model.plan.graph.options else []
+    return [everywhere] if model.plan.graph.overridable and not model.plan.graph.optional_inputs else []
 
 
 def shape_sites(model: Structure) -> list[Site]:

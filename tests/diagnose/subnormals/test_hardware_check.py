@@ -9,7 +9,7 @@ from layerlag.diagnose.diagnosis.dispatch import require_complete
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.formats.source import FileSource
 from layerlag.diagnose.report.targets import resolve_target
-from layerlag.diagnose.subnormals.counting import Count, Counter
+from layerlag.diagnose.subnormals.counting import Count, StallCounter
 from layerlag.kernels.isa import host_lanes
 from layerlag.probes.machine import host_machine
 
@@ -62,7 +62,7 @@ def test_without_traps_free_cases_pass_with_a_note(tmp_path, monkeypatch):
 def test_a_wrong_count_is_corrected(tmp_path, monkeypatch, factor, ours):
     net = Net(normal(8, 32)).add("fc", "MatMul", decayed(normal(32, 32), np.s_[:, 0], factor))
     expected = hardware_count(net.proto(), net.feeds)
-    monkeypatch.setattr(Counter, "count", lambda *_: Count(ours, "simulated"))
+    monkeypatch.setattr(StallCounter, "count", lambda *_: Count(ours, "simulated"))
     report = in_process(net, tmp_path)
     assert report.summary.subnormal_ops == expected
     assert report.reaches("problem") == (expected > 0)
@@ -72,7 +72,7 @@ def test_a_wrong_count_is_corrected(tmp_path, monkeypatch, factor, ours):
 def test_every_input_is_checked(tmp_path, monkeypatch):
     skip_without_traps()
     net = Net(normal(8, 32)).add("fc", "MatMul", normal(32, 32))
-    monkeypatch.setattr(Counter, "count", lambda *_: Count(0, "simulated"))
+    monkeypatch.setattr(StallCounter, "count", lambda *_: Count(0, "simulated"))
     report = in_process(net, tmp_path, [net.feeds["x"], decayed(net.feeds["x"], ...)])
     assert [ops > 0 for ops in report.inputs.subnormal_ops] == [False, True]
     assert report.reaches("problem")
