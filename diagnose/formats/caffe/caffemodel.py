@@ -1,4 +1,7 @@
-"""Reads the weights ("blobs") of a .caffemodel. Its graph is ignored, since that is often for training."""
+"""Reads the weights ("blobs") of a .caffemodel, which is a protobuf file.
+
+The graph in that file is ignored, since it is often the one for training.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +25,8 @@ class _LayerFields(NamedTuple):
     blobs: int
 
 
-# Field numbers in the three versions of a layer: `layer`, the older `layers`, and V0, nested in `layers`.
+# Caffe has had three layer messages, with different field numbers. The current one is in a net's `layer`
+# field, V1 is in its `layers` field, and the oldest, V0, is nested inside a V1 message.
 _CURRENT, _V1, _V0 = _LayerFields(1, 2, 7), _LayerFields(4, 5, 6), _LayerFields(1, 2, 50)
 _NET_LAYERS = {100: _CURRENT, 2: _V1}
 _V1_CONVOLUTION = 4
@@ -40,7 +44,7 @@ _RAW_DTYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
 
 
 def recognises(path: Path, head: bytes) -> bool:
-    """Protobuf has no magic number: look for a net's header fields, then a layer that opens with a string."""
+    """Protobuf has no magic number, so look for a net's header fields and then the start of a layer."""
     for field in protobuf.leading_fields(head):
         if field.number in _NET_LAYERS and field.kind == protobuf.BYTES:
             opening = protobuf.leading_fields(head[field.offset : min(field.end, field.offset + 2)])

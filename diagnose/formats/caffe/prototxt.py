@@ -1,4 +1,7 @@
-"""Reads a Caffe prototxt, in the old or new syntax, and keeps the layers that run at inference."""
+"""Reads a Caffe prototxt, in the old or new syntax, and keeps the layers that run at inference.
+
+A prototxt describes a "net" (a graph) in protobuf's text format.
+"""
 
 from __future__ import annotations
 
@@ -64,7 +67,7 @@ class CaffeMessage:
             raise ValueError(f"its {key} is not a number") from None
 
     def number(self, key: str, default: float | None = None) -> float:
-        self.text(key, None if default is None else "")
+        self.text(key, None if default is None else "")  # raises if a required field is absent
         return next(reversed(self.numbers(key)), float(default or 0))
 
     def integers(self, key: str) -> tuple[int, ...]:
@@ -74,7 +77,7 @@ class CaffeMessage:
         return tuple(map(int, numbers))
 
     def integer(self, key: str, default: int | None = None) -> int:
-        self.text(key, None if default is None else "")
+        self.text(key, None if default is None else "")  # raises if a required field is absent
         return next(reversed(self.integers(key)), default or 0)
 
 
@@ -96,7 +99,10 @@ class NetLayer:
 
     @property
     def blob_roles(self) -> list[Role]:
-        """The role of each stored blob. An unknown type has one blob for each `param` or `blobs_lr` field."""
+        """The role of each of the layer's stored tensors, in order.
+
+        A layer of an unknown type is taken to have one tensor for each of its `param` or `blobs_lr` fields.
+        """
         if self.type in (*CONVOLUTIONS, "Deconvolution"):
             filters: Role = "weight" if self.type == "Deconvolution" else "filters"
             return [filters, *self._bias("convolution", True)]
@@ -135,7 +141,7 @@ class NetInput:
 
 @dataclass(frozen=True)
 class Net:
-    """A whole net. `labels` names each data layer's second and later outputs, which only training has."""
+    """A whole net. `labels` names the outputs of data layers after the first, which only training uses."""
 
     path: Path
     inputs: Sequence[NetInput]
@@ -152,11 +158,12 @@ _NET_FIELD = "name|layers?|input|input_dim|input_shape|force_backward|state|debu
 _OPENING = re.compile(rf"{_BLANK}(?:(?:{_NET_FIELD})\s*[:{{<]|\Z)")
 _LAYER = re.compile(r"\blayers?\s*:?\s*(\[\s*)?[{<]")
 _INPUT = re.compile(r"""\binput\s*:[\s\[]*["'][^"']*+["'][\s\],;]*input_(dim|shape)\b""")
-# A YAML file may also start with `name:`, but without quotes around the value.
+# A YAML file may also start with `name:`, but it usually has no quotes around the value.
 _BARE_NAME = re.compile(r"\s*(name|input)\s*:\s*\w")
 _SNIFFED_BYTES = 1 << 20
 
-# The old `layers` syntax spells types in capitals. All but these convert as INNER_PRODUCT -> InnerProduct.
+# The old `layers` syntax spells types in capitals. Most convert by a rule, as INNER_PRODUCT does to
+# InnerProduct. These are the exceptions.
 _IRREGULAR_TYPES = ("AbsVal", "ArgMax", "BNLL", "LRN", "MVN", "PReLU", "ReLU", "TanH")
 _OLD_TYPES = {name.upper(): name for name in _IRREGULAR_TYPES}
 _OLD_TYPES |= {"HDF5_DATA": "HDF5Data", "SOFTMAX_LOSS": "SoftmaxWithLoss"}
@@ -165,7 +172,10 @@ _IGNORED = ("Silence", "Accuracy")
 
 
 def recognises_graph(path: Path, head: bytes) -> bool:
-    """Whether the file is a net, and not a solver or YAML. Reads past `head`, which comments may fill."""
+    """Whether the file is a net, and not a Caffe solver's settings or a YAML file.
+
+    This may read beyond `head`, because a long comment can fill all of `head`.
+    """
     if not _OPENING.match(ascii_of(head)):
         return False
     text = re.sub(r"#[^\r\n]*", "", ascii_of(read_head(path, _SNIFFED_BYTES)))
@@ -182,12 +192,12 @@ def read_net(path: Path) -> Net:
         inputs = _header_inputs(message)
         labels: list[str] = []
         for layer in layers:
-            if _is_source(layer):
+            if _is_input_layer(layer):
                 inputs += _inputs_of(layer)
                 labels += [] if layer.type in ("Input", "DummyData") else layer.tops[1:]
     except ValueError as error:
         raise damaged(path, f"an input or a layer's rule is malformed ({error})") from None
-    computing = [layer for layer in layers if not _is_source(layer) and layer.type not in _IGNORED]
+    computing = [layer for layer in layers if not _is_input_layer(layer) and layer.type not in _IGNORED]
     if not computing:
         raise damaged(path, "it has no layers")
     _check_bottoms(path, [*labels, *(each.name for each in inputs)], computing)
@@ -231,7 +241,7 @@ def _runs_at_test(layer: CaffeMessage, net: CaffeMessage) -> bool:
     return not any(map(applies, layer.messages("exclude")))
 
 
-def _is_source(layer: NetLayer) -> bool:
+def _is_input_layer(layer: NetLayer) -> bool:
     return not layer.bottoms and layer.type != "Parameter"
 
 

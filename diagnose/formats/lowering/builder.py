@@ -1,4 +1,8 @@
-"""Assembles MXNet or Caffe layers, lowered (translated) to ONNX, into a graph. Skips those that can't run."""
+"""Assembles the layers of an MXNet or Caffe model into one graph of ONNX nodes.
+
+To lower a layer is to translate it into ONNX nodes, and a rule is a function that lowers one type of layer. A
+layer that can't be lowered is skipped, and so is every layer that depends on it.
+"""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +29,10 @@ from layerlag.kernels.floatbits import is_float
 
 @dataclass(frozen=True)
 class CannotLower:
-    """A placeholder for a value that is not computed. `origin` completes the reason "depends on ..."."""
+    """A placeholder for a value that is not computed.
+
+    A layer that reads it is skipped, with the reason "depends on {origin}".
+    """
 
     origin: str
 
@@ -85,7 +92,11 @@ class GraphBuilder:
         return outputs
 
     def finish(self, results: Sequence[Operand]) -> Graph:
-        """Return the graph. Its outputs are the `results` that can run, then the inputs of skipped layers."""
+        """Return the graph.
+
+        Its outputs are those of `results` that are computed, followed by the computed inputs of skipped
+        layers, so that everything before a skipped layer still runs.
+        """
         self._check_weights()
         computed = {name for node in self._nodes for name in node.proto.output}
         wanted = [value.name for value in (*results, *self._inputs_of_skipped) if isinstance(value, Value)]
@@ -138,10 +149,10 @@ def output_of(layer: str, outputs: Sequence[Operand] | CannotLower, index: int) 
 
 
 def notes_on_unused_tensors(graph: Path, checkpoint: Checkpoint | None, read: Container[str]) -> list[str]:
-    """Return a note if the graph has no layer for some of the stored tensors.
+    """Return a note for the report if the graph has no layer for some of the stored tensors.
 
-    Usually they belong to a head that only training used. But a graph file that was cut off between two
-    layers looks the same and still runs, so the user should know.
+    Usually such tensors belong to a head that only training used. But a graph file that was cut off between
+    two layers looks the same and still runs, so the user should know.
     """
     if not checkpoint or not (unread := [name for name in checkpoint.tensors if name not in read]):
         return []

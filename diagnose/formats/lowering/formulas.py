@@ -1,6 +1,7 @@
 """Operations that MXNet and Caffe share, written as the ONNX nodes that onnxruntime runs and fuses best.
 
-Convolution and pooling take channels-first values.
+A function that takes `layer` adds its nodes to that layer. Convolution and pooling take channels-first
+values, whose "image axes" are those after the batch and the channels.
 """
 
 import math
@@ -31,7 +32,10 @@ def dense(
 
 
 def chain(layer: LayerBuilder, op_type: str, values: Sequence[Value]) -> Value:
-    """Combine `values` with binary nodes: onnxruntime fuses Add into a convolution more often than Sum."""
+    """Combine `values` two at a time with `op_type`.
+
+    A chain of Add is used instead of one Sum, because onnxruntime fuses Add into a convolution more often.
+    """
     if not values:
         raise ValueError("it has no input")
     return reduce(lambda a, b: layer.emit(op_type, a, b), values)
@@ -117,7 +121,10 @@ def across_channel_norm(
 
 
 def lookup(layer: LayerBuilder, table: Value, indices: Value, axis: int = 0) -> Value:
-    """Gather from `table`. Both frameworks pass indices as floats. They are clipped to range, as in MXNet."""
+    """Gather from `table`. Both frameworks pass indices as floats.
+
+    An index that is out of range is clipped, as in MXNet.
+    """
     clipped = layer.emit("Clip", indices, 0.0, float(table.shape[axis] - 1))
     return layer.emit("Gather", table, layer.emit("Cast", clipped, to=TensorProto.INT64), axis=axis)
 
@@ -150,7 +157,7 @@ class Window:
         return {"kernel_shape": self.kernel, "strides": self.stride, "pads": pads, "dilations": self.dilation}
 
     def image_of(self, x: Value) -> Shape:
-        """Return the image axes of `x`, after checking that it has as many as the window."""
+        """Return the lengths of the image axes of `x`, after checking that the window has as many axes."""
         rank = len(self.kernel) + 2
         if x.rank != rank:
             raise ValueError(f"it needs an input of {rank} axes and gets {format_shape(x.shape)}")
@@ -190,7 +197,7 @@ def deconvolve(
 
 def max_pool(layer: LayerBuilder, x: Value, window: Window, positions: Shape) -> Value:
     before, after = window.pad, _padding_after(x, window, positions)
-    if _covers_a_window(window, before, after):
+    if _is_padding_too_wide(window, before, after):
         x = _pad_image(layer, x, before, after, float(np.finfo(np.float32).min))
         before = after = (0,) * len(before)
     return layer.emit("MaxPool", x, kernel_shape=window.kernel, strides=window.stride, pads=before + after)
@@ -199,13 +206,17 @@ def max_pool(layer: LayerBuilder, x: Value, window: Window, positions: Shape) ->
 def average_pool(
     layer: LayerBuilder, x: Value, window: Window, positions: Shape, count_padding: bool
 ) -> Value:
-    """Average pooling. Where a last window reaches beyond the padding, that part is never counted."""
+    """Average pooling with an output of the size `positions`.
+
+    If `count_padding` is set, the declared padding counts towards each average's divisor. The part of a last
+    window that reaches beyond that padding never counts.
+    """
     before, after = window.pad, _padding_after(x, window, positions)
     overhang = tuple(max(a - b, 0) for a, b in zip(after, before, strict=True))
-    if count_padding and any(before) and (any(overhang) or _covers_a_window(window, before, after)):
+    if count_padding and any(before) and (any(overhang) or _is_padding_too_wide(window, before, after)):
         x = _pad_image(layer, x, before, tuple(map(min, before, after)), 0.0)
         before, after = (0,) * len(before), overhang
-    if _covers_a_window(window, before, after):
+    if _is_padding_too_wide(window, before, after):
         raise ValueError("one of its windows lies wholly outside the input")
     geometry = {"kernel_shape": window.kernel, "strides": window.stride, "pads": before + after}
     includes_padding = int(count_padding and not any(overhang))
@@ -232,6 +243,6 @@ def _padding_after(x: Value, window: Window, positions: Shape) -> Shape:
     return tuple(p if end <= p < end + s else max(end, 0) for end, p, s in needed)
 
 
-def _covers_a_window(window: Window, before: Shape, after: Shape) -> bool:
+def _is_padding_too_wide(window: Window, before: Shape, after: Shape) -> bool:
     """Whether any padding is as wide as the kernel, which onnxruntime refuses."""
     return any(max(b, a) >= k for b, a, k in zip(before, after, window.kernel, strict=True))

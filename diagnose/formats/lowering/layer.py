@@ -25,9 +25,13 @@ FLOAT32 = np.dtype(np.float32)
 
 
 class Role(Enum):
-    """What a parameter does in its layer. The enum's value is the range of random weights for that role."""
+    """What a parameter does in its layer.
 
-    FILTER = (-1.4, 1.4)  # divided by the square root of the number of inputs to each output
+    Each member's value is the range from which random weights are drawn if the model has no weights file.
+    """
+
+    # This range is divided by the square root of the number of inputs to each output.
+    FILTER = (-1.4, 1.4)
     BIAS = (-0.2, 0.2)
     GAIN = (0.6, 0.9)
     VARIANCE = (0.8, 1.2)
@@ -49,7 +53,7 @@ class Weights:
     def __init__(self, tensors: Mapping[str, Tensor] | None) -> None:
         self._tensors = tensors
         self.missing: dict[str, None] = {}
-        self.misshapen: dict[str, str] = {}  # by name, a clause that says what is wrong
+        self.misshapen: dict[str, str] = {}  # maps a parameter's name to what is wrong with its shape
         # The size that the first misshapen parameter should have had, divided by its stored size.
         self.excess = 1.0
 
@@ -61,7 +65,10 @@ class Weights:
         return parameter.declared
 
     def bind(self, name: str, shape: Shape, role: Role, view: Shape) -> tuple[Constant, np.dtype]:
-        """Return the parameter, reshaped to `view`, and its element type. It must be stored with `shape`."""
+        """Return the parameter, reshaped to `view`, and its element type.
+
+        If it is missing, or is not stored with `shape`, that is recorded and random values are returned.
+        """
         if self._tensors is not None:
             tensor = self._tensors.get(name)
             if tensor is None:
@@ -151,8 +158,8 @@ Argument = Value | float | Sequence[int] | np.ndarray | None
 class LayerBuilder:
     """Collects the ONNX nodes and constants of one layer.
 
-    The values that pass between layers are float32 and have static shapes. A malformed layer raises
-    ValueError, with a clause that GraphBuilder puts after the layer's name.
+    The values that pass between layers are float32 and have static shapes. For a malformed layer, the methods
+    raise ValueError with a message such as "it has no input", which the caller puts after the layer's name.
     """
 
     def __init__(
@@ -177,7 +184,7 @@ class LayerBuilder:
         return [self.input(index) for index in range(len(self.operands))]
 
     def input(self, index: int) -> Value:
-        """Return an operand whose shape the layer doesn't dictate. A parameter keeps its stored shape."""
+        """Return operand number `index`, whatever its shape. A parameter keeps its stored shape."""
         operand = self._operand(index)
         if isinstance(operand, Value):
             return operand
@@ -238,7 +245,10 @@ class LayerBuilder:
         ]
 
     def emit_unchecked(self, op_type: str, shape: Shape, *arguments: Argument, **attributes: Any) -> Value:
-        """Add a node without shape inference, for one whose input or output has a data-dependent length."""
+        """Add a node without shape inference, because its input or output has a data-dependent length.
+
+        The result is given `shape`, which is not checked.
+        """
         inputs = [self._value_of(argument) for argument in arguments]
         return Value(self._append(op_type, 1, inputs, attributes).output[0], shape)
 

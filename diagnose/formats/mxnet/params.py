@@ -1,4 +1,4 @@
-"""Reads MXNet's .params file, in every version of its array record, and writes the current version."""
+"""Reads MXNet's .params file of weights, in every version of the format, and writes MXNet 1's version."""
 
 import math
 import struct
@@ -42,7 +42,8 @@ class _Array:
 class _SparseArray:
     shape: tuple[int, ...]
     values: _Array
-    # Row-sparse: one array with the indices of the stored rows. CSR: the row starts, and the column indices.
+    # A row-sparse tensor has one array here, with the indices of its stored rows. A CSR tensor has two: the
+    # start of each row, and the column indices.
     indices: Sequence[_Array]
 
     def tensor(self, name: str) -> Tensor:
@@ -73,7 +74,7 @@ def recognises(path: Path, head: bytes) -> bool:
 
 
 def read(path: Path) -> Checkpoint:
-    """List the arrays without reading their values. If the file has no names, they are 0, 1 and so on."""
+    """List the arrays without reading their values. Arrays saved without names are called 0, 1 and so on."""
     with Reader(path) as reader:
         _, _, count = reader.unpack("<3Q", "the header")
         check_limit(path, "arrays", count, validation.MAX_TENSORS)
@@ -108,7 +109,7 @@ def _read_record(reader: Reader, what: str) -> _Array | _SparseArray:
     stored_shape = _read_shape(reader, what) if storage != _DENSE else None
     if version in (_V1, _V2, _V3):
         shape = _read_shape(reader, what)
-    else:  # the oldest record starts with its rank
+    else:  # the oldest format has no version number, so `version` is really the rank
         check_limit(reader.path, f"axes for {what}", version, validation.MAX_RANK)
         shape = checked_shape(reader.path, what, reader.unpack(f"<{version}I", what))
     if shape is None or (not shape and version != _V3):

@@ -1,6 +1,7 @@
 """Reads MXNet's graph file (the symbol, in JSON), from every version since 0.5.
 
-It also classifies the variables as inputs, weights, labels or states, which the file doesn't say. This module
+A variable is a node with no operator, whose value comes from outside the graph. The file doesn't say whether
+a variable is an input, a weight, a label or an RNN's initial state, so `classify` works that out. This module
 doesn't import ONNX, so that reading a checkpoint stays quick.
 """
 
@@ -55,7 +56,7 @@ class Attributes:
         return values[0]
 
     def integers(self, key: str, default: tuple[int, ...] | None = None) -> tuple[int, ...]:
-        """An empty tuple counts as absent, as it does in MXNet."""
+        """Read a tuple of integers. An empty tuple counts as an absent option, as it does in MXNet."""
         values = tuple(value for value in self.bounds(key) if value is not None)
         if not values and default is None:
             raise ValueError(f"it lacks the option {key}")
@@ -103,7 +104,11 @@ _SYMBOL_KEYS = re.compile(r'"arg_nodes"\s*:|"op"\s*:\s*"null"')
 
 
 def recognises_graph(path: Path, head: bytes) -> bool:
-    """Whether the file is a symbol. Reformatted JSON may have no MXNet key in `head`, so this may read on."""
+    """Whether the file is a symbol.
+
+    If the JSON was reformatted, `head` may hold no key that is specific to MXNet. The whole file is then
+    read.
+    """
     text = ascii_of(head)
     if _SYMBOL_KEYS.search(text):
         return text.lstrip().startswith("{")
@@ -113,7 +118,10 @@ def recognises_graph(path: Path, head: bytes) -> bool:
 
 
 def read_symbol(path: Path) -> Symbol:
-    """Parse the graph. A BatchNorm gets its mean and variance as inputs, which files before 0.9 omit."""
+    """Parse the graph.
+
+    Files from before MXNet 0.9 don't list a BatchNorm's mean and variance as inputs, so those are added.
+    """
     document = read_json(path)
     listed = document.get("nodes") if isinstance(document, dict) else None
     if not isinstance(listed, list) or not listed:
@@ -206,7 +214,8 @@ def _uses(symbol: Symbol) -> Iterator[tuple[str, SymbolNode, int]]:
 def _role_of_slot(node: SymbolNode, slot: int) -> Role | None:
     if node.op in CONVOLUTIONS and slot == 1:
         return "filters"
-    # With fix_gamma, weight decay shrinks gamma but nothing reads it, so give it the role of a statistic.
+    # With fix_gamma, MXNet uses 1 instead of the stored gamma, which weight decay may still have made tiny.
+    # Tiny values there cost nothing, so gamma gets the role "statistic", like the mean and variance.
     if node.op in _BATCH_NORMS and (slot > 2 or (slot == 1 and node.options.flag("fix_gamma", True))):
         return "statistic"
     return None

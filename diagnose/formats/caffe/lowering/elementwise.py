@@ -1,4 +1,7 @@
-"""Translates Caffe's activations and elementwise arithmetic into ONNX nodes."""
+"""Translates Caffe's activations and elementwise arithmetic into ONNX nodes.
+
+In each function, `source` is the Caffe layer, and `layer` collects its ONNX nodes.
+"""
 
 import math
 from collections.abc import Callable
@@ -43,7 +46,10 @@ def threshold(layer: LayerBuilder, source: NetLayer) -> Value:
 
 
 def dropout(layer: LayerBuilder, source: NetLayer) -> Value:
-    """Usually the identity. With `scale_train: false`, Faster R-CNN's fork scales at inference instead."""
+    """At inference, dropout is normally the identity.
+
+    Faster R-CNN's fork of Caffe has `scale_train: false`, which multiplies by the fraction kept instead.
+    """
     options = source.options("dropout")
     kept = 1 if options.flag("scale_train", True) else 1 - options.number("dropout_ratio", 0.5)
     return _affine(layer, layer.x, kept)

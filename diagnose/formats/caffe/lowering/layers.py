@@ -1,4 +1,8 @@
-"""Translates Caffe's convolution, pooling, resizing, dense, normalisation and softmax layers into ONNX."""
+"""Translates Caffe's convolution, pooling, resizing, dense, normalisation and softmax layers into ONNX.
+
+In each function, `source` is the Caffe layer, and `layer` collects its ONNX nodes. `source.blob(N)` is the
+name of the layer's stored tensor number N.
+"""
 
 import math
 
@@ -189,9 +193,9 @@ def softmax(layer: LayerBuilder, source: NetLayer) -> Value:
 
 
 def _stored_statistics(layer: LayerBuilder, source: NetLayer, channels: Shape) -> tuple[Value, Value]:
-    """Return the mean and variance. Caffe stores them as sums, with a factor that divides both.
+    """Return the mean and variance. Caffe stores running sums, and a third tensor by which to divide both.
 
-    If the factor is zero, Caffe takes both to be zero.
+    If that divisor is zero, Caffe takes the mean and the variance to be zero.
     """
     mean = layer.bind(Parameter(source.blob(0)), channels, Role.BIAS)
     variance = layer.bind(Parameter(source.blob(1)), channels, Role.VARIANCE)

@@ -1,4 +1,8 @@
-"""Matches a Caffe net with its weights by layer name, works out its inputs, and translates it into ONNX."""
+"""Matches a Caffe net with its weights by layer name, works out its inputs, and translates it into ONNX.
+
+To lower a layer is to translate it into ONNX nodes. Caffe calls a tensor a blob, and a layer's inputs and
+outputs its bottoms and tops.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -62,7 +66,10 @@ def _bottoms_read(source: NetLayer) -> Sequence[str]:
 
 
 def _blobs_read(net: Net) -> set[str]:
-    """Return the blobs that runnable layers read. Inputs that only skipped layers read need not be given."""
+    """Return the names of the activations that are read by layers that can run.
+
+    The user need not supply an input that only unsupported layers read.
+    """
     unavailable = set(net.labels)
     read: set[str] = set()
     for source in net.layers:
@@ -88,13 +95,13 @@ def _input_spec(net: Net, declared: NetInput, tensors: Mapping[str, Tensor]) -> 
             channels = weight.shape[1] * first.options("convolution").integer("group", 1)
         dims = dims or [None] * len(weight.shape)
     if len(dims) < 2:
-        return InputSpec(declared.name, FLOAT32, (None,) * len(dims) or None, _complete(dims))
+        return InputSpec(declared.name, FLOAT32, (None,) * len(dims) or None, _shape_if_known(dims))
     colour = 3 if len(dims) == 4 else None
-    usual = _complete([dims[0], dims[1] or channels or colour, *dims[2:]])
+    usual = _shape_if_known([dims[0], dims[1] or channels or colour, *dims[2:]])
     return InputSpec(declared.name, FLOAT32, (None, channels, *[None] * (len(dims) - 2)), usual)
 
 
-def _complete(dims: Sequence[int | None]) -> Shape | None:
+def _shape_if_known(dims: Sequence[int | None]) -> Shape | None:
     """Return `dims` as a shape if every length is known, and otherwise None."""
     known = tuple(length for length in dims if length)
     return known if known and len(known) == len(dims) else None

@@ -1,4 +1,4 @@
-"""The function that translates each Caffe layer type into ONNX. For a new type, write one and list it."""
+"""Maps each Caffe layer type to its rule: the function that translates it into ONNX nodes."""
 
 from collections.abc import Callable, Sequence
 

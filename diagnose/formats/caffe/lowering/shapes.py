@@ -1,4 +1,7 @@
-"""Translates the Caffe layers that reshape, repeat, select or create values into ONNX nodes."""
+"""Translates the Caffe layers that reshape, repeat, select or create values into ONNX nodes.
+
+In each function, `source` is the Caffe layer, and `layer` collects its ONNX nodes.
+"""
 
 import math
 from functools import partial

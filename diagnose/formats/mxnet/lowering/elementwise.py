@@ -1,4 +1,8 @@
-"""Translates MXNet's activations, elementwise arithmetic and comparisons into ONNX nodes."""
+"""Translates MXNet's activations, elementwise arithmetic and comparisons into ONNX nodes.
+
+A rule is a function that translates one operator. It adds the nodes to `layer`, whose first input is
+`layer.x`.
+"""
 
 import math
 from collections.abc import Callable
@@ -49,7 +53,7 @@ def from_scalar(op_type: str) -> Rule:
 
 
 def maximum_scalar(layer: LayerBuilder, options: Attributes) -> Value:
-    """Use Relu or Clip, which onnxruntime fuses into a convolution. It doesn't fuse Max."""
+    """Translate max(x, scalar) to Relu or Clip. onnxruntime fuses those into a convolution, but not Max."""
     floor = options.number("scalar")
     return layer.emit("Relu", layer.x) if floor == 0 else layer.emit("Clip", layer.x, floor, _LARGEST)
 
@@ -80,7 +84,7 @@ def where(layer: LayerBuilder, options: Attributes) -> Value:
 
 
 def cast(layer: LayerBuilder, options: Attributes) -> Value:
-    """Cast to the type and back to float32, which keeps the type's rounding."""
+    """Cast to the requested type and back to float32, since all values between layers are float32."""
     dtype = options.text("dtype")
     if dtype in ("float32", "float64"):
         return layer.x
@@ -119,7 +123,7 @@ def leaky_relu(layer: LayerBuilder, options: Attributes) -> Value:
 
 
 def _slopes(layer: LayerBuilder) -> Value:
-    """Return PReLU's slopes: either a single one, which is Gluon's default, or one for each channel."""
+    """Return PReLU's slopes: one for each channel or, as is the default in MXNet's Gluon API, just one."""
     x, gamma = layer.x, layer.operands[1]
     stored = layer.weights.shape_of(gamma) if isinstance(gamma, Parameter) else gamma.shape
     if stored and math.prod(stored) == 1:

@@ -183,7 +183,8 @@ def batch_norm(layer: LayerBuilder, options: Attributes) -> Value:
     axis = layer.x.axis(options.integer("axis", 1))
     x = formulas.swap_axes(layer, layer.x, 1, axis)
     channels = x.shape[1:2]
-    # With fix_gamma, MXNet uses 1. Leave the stored gamma out, so that no report names it as a cause.
+    # With fix_gamma, MXNet uses 1 instead of the stored gamma. Leave that tensor out of the graph, so that no
+    # report blames it for a slowdown.
     fixed = options.flag("fix_gamma", True)
     gamma = layer.full(channels, 1.0) if fixed else layer.weight(1, channels, Role.GAIN)
     beta, mean = layer.weight(2, channels, Role.BIAS), layer.weight(3, channels, Role.BIAS)
@@ -258,7 +259,8 @@ def _gain_and_bias(layer: LayerBuilder, length: int) -> tuple[Value, Value]:
     return layer.weight(1, (length,), Role.GAIN), layer.weight(2, (length,), Role.BIAS)
 
 
-# For each mode: the ONNX operator, and the index of MXNet's gate for each gate in ONNX's order.
+# For each mode of MXNet's RNN: the ONNX operator, and the indices of MXNet's gates in the order that ONNX
+# expects them.
 _CELLS = {
     "rnn_relu": ("RNN", [0]),
     "rnn_tanh": ("RNN", [0]),
@@ -310,7 +312,10 @@ def rnn(layer: LayerBuilder, options: Attributes) -> list[Value]:
 
 
 def _gate_blocks(layer: LayerBuilder, shapes: list[Shape], gates: list[int]) -> Iterator[Value]:
-    """Split the flat parameter into its matrices and then its biases, with their gates in ONNX's order."""
+    """Split MXNet's one flat vector of RNN parameters into its matrices and then its biases.
+
+    `shapes` has the shape of one gate's part of each. The gates are put in ONNX's order.
+    """
     sizes = [len(gates) * math.prod(shape) for shape in shapes]
     flat = layer.weight(1, (sum(sizes),), Role.RECURRENT)
     for block, shape in zip(formulas.split(layer, flat, 0, sizes), shapes, strict=True):

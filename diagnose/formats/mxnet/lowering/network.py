@@ -1,4 +1,8 @@
-"""Matches an MXNet symbol (its graph) with its weights, works out its inputs, and translates it into ONNX."""
+"""Matches an MXNet symbol (its graph) with its weights, works out its inputs, and translates it into ONNX.
+
+To lower a layer is to translate it into ONNX nodes. A variable is a node whose value comes from outside the
+graph, such as an input or a weight. Gluon is MXNet's imperative API, which can export a symbol.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -45,8 +49,8 @@ def bind(symbol: Symbol, checkpoint: Checkpoint | None) -> Model:
 def tensors_by_variable(symbol: Symbol, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the stored tensor for each of the symbol's variables that has one.
 
-    Gluon writes running_mean where symbols write moving_mean, and published models mix the two, so either
-    spelling matches.
+    Gluon writes running_mean where MXNet's older API writes moving_mean. Published models mix the two, so
+    either spelling matches.
     """
     variables = dict.fromkeys(node.name for node in symbol.nodes if node.is_variable)
     found = {name: stored[name] for name in variables if name in stored}
@@ -121,7 +125,7 @@ def _declared_shape(node: SymbolNode) -> Shape | None:
     return None
 
 
-OpenShape = tuple[int | None, ...]
+PartialShape = tuple[int | None, ...]
 
 
 def _input_specs(
@@ -138,12 +142,13 @@ def _input_specs(
     return list(specs.values())
 
 
-def _usual_shape(node: SymbolNode, required: OpenShape | None, flat: OpenShape | None) -> Shape | None:
+def _usual_shape(node: SymbolNode, required: PartialShape | None, flat: PartialShape | None) -> Shape | None:
     declared: Shape = ()
     with suppress(ValueError):
         declared = node.options.integers("__shape__", ())
     if len(declared) > 1 and min(declared[1:]) > 0:
-        # An image input declares the batch size of training, so use 1 instead.
+        # The declared batch size of an image input is the one used in training, so use 1 instead. Do the same
+        # if the batch size is unknown.
         return (1 if len(declared) > 3 or declared[0] < 1 else declared[0], *declared[1:])
     return (1, flat[1]) if flat and flat[1] and not required else None
 
@@ -163,13 +168,14 @@ def _variables_read(symbol: Symbol, kinds: dict[str, Kind]) -> list[int]:
 
 def _shape_constraints(
     symbol: Symbol, shape_of: Callable[[SymbolNode], Shape | None]
-) -> dict[int, dict[str, OpenShape]]:
-    """Return what each node's output shape must be, by propagating constraints backwards from each layer.
+) -> dict[int, dict[str, PartialShape]]:
+    """Work backwards from each layer to find what shape the output of each node must have.
 
-    The key "shape" holds a required shape. The key "flat" holds the two-axis shape that a dense layer
-    accepts, which is not required, since that layer flattens any shape of the same size.
+    The result maps a node's index to a dict with up to two keys. "shape" is a shape that the output must
+    have. "flat" is the (batch, features) shape that a later dense layer expects. That one is only a
+    suggestion, because the dense layer flattens any input with as many values. None is a length that is free.
     """
-    constraints: dict[int, dict[str, OpenShape]] = defaultdict(dict)
+    constraints: dict[int, dict[str, PartialShape]] = defaultdict(dict)
     for index in reversed(range(len(symbol.nodes))):
         node = symbol.nodes[index]
         if not node.inputs:
@@ -187,8 +193,8 @@ def _shape_constraints(
 
 
 def _constraint_on_input(
-    node: SymbolNode, weight: Shape | None, after: dict[str, OpenShape]
-) -> dict[str, OpenShape]:
+    node: SymbolNode, weight: Shape | None, after: dict[str, PartialShape]
+) -> dict[str, PartialShape]:
     if node.op in (*CONVOLUTIONS, "Deconvolution"):
         last, image = is_channels_last(node.options), (None,) * len(node.options.integers("kernel"))
         channels = weight[0] if weight else None

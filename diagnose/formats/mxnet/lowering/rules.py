@@ -1,4 +1,4 @@
-"""The function that translates each MXNet operator into ONNX. For a new one, write one and list it here."""
+"""Maps each MXNet operator to its rule: the function that translates it into ONNX nodes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ def _by_name(rules: dict[str, Rule]) -> dict[str, Rule]:
     return {name: rule for names, rule in rules.items() for name in names.split()}
 
 
-# Elementwise functions that ONNX has under the same name, with a capital letter.
+# Elementwise functions whose ONNX name is the same but for a capital first letter.
 _SAME_NAME = "softsign tanh exp log sqrt reciprocal abs sign floor ceil erf sin cos tan"
 # Operators whose output has the shape of their first input.
 SHAPE_KEEPING = _by_name(

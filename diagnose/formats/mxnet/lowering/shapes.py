@@ -1,4 +1,8 @@
-"""Translates the MXNet operators that reshape, slice, repeat, create, reduce or select values into ONNX."""
+"""Translates the MXNet operators that reshape, slice, repeat, create, reduce or select values into ONNX.
+
+A rule is a function that translates one operator. It adds the nodes to `layer`, whose first input is
+`layer.x`.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,9 +31,10 @@ def reshape(layer: LayerBuilder, options: Attributes) -> Value:
 
 
 def _decode_shape(source: Shape, codes: Sequence[int]) -> Iterator[int]:
-    """Expand MXNet's reshape codes into lengths.
+    """Expand MXNet's reshape codes into lengths. `source` is the input's shape.
 
-    0 copies an input length, -1 is inferred, -2 copies all the rest, -3 merges two, and -4 splits one.
+    A positive code is a length. 0 copies the next input length, -1 is left to be inferred, -2 copies all the
+    remaining lengths, -3 multiplies the next two, and -4 splits the next one into the two codes that follow.
     """
     lengths, pending = list(source), list(codes)
     while pending:
@@ -199,7 +204,7 @@ def arange(layer: LayerBuilder, options: Attributes) -> Value:
     start, step, repeats = options.number("start", 0), options.number("step", 1), options.integer("repeat", 1)
     start, stop = (start, options.number("stop")) if "stop" in options else (0.0, start)
     count = math.ceil((stop - start) / step)
-    return layer.lazy_constant(partial(_steps, start, step, count, repeats), (count * repeats,))
+    return layer.lazy_constant(partial(_arange_values, start, step, count, repeats), (count * repeats,))
 
 
 def arange_like(layer: LayerBuilder, options: Attributes) -> Value:
@@ -208,11 +213,11 @@ def arange_like(layer: LayerBuilder, options: Attributes) -> Value:
     if repeats != 1:
         raise Unsupported("arange_like with repeat is not supported")
     count = math.prod(shape)
-    steps = partial(_steps, options.number("start", 0), options.number("step", 1), count, 1)
+    steps = partial(_arange_values, options.number("start", 0), options.number("step", 1), count, 1)
     return layer.reshape(layer.lazy_constant(steps, (count,)), shape)
 
 
-def _steps(start: float, step: float, count: int, repeats: int) -> np.ndarray:
+def _arange_values(start: float, step: float, count: int, repeats: int) -> np.ndarray:
     return (start + step * np.arange(count)).astype(np.float32).repeat(repeats)
 
 
@@ -285,11 +290,11 @@ def sequence_mask(layer: LayerBuilder, options: Attributes) -> Value:
     return layer.emit("Where", layer.emit("Less", steps, lengths), x, options.number("value", 0))
 
 
-_INVALID = float(np.finfo(np.float32).min)
+_INVALID_SCORE = float(np.finfo(np.float32).min)
 
 
 def box_nms(layer: LayerBuilder, options: Attributes) -> Value:
-    """Non-maximum suppression. The output is the kept boxes by falling score, then rows of -1."""
+    """Non-maximum suppression. The output has the kept boxes, highest score first, and then rows of -1."""
     if options.text("in_format", "corner") != options.text("out_format", "corner"):
         raise Unsupported("box_nms that converts between box formats is not supported")
     x = layer.x
@@ -310,13 +315,14 @@ def _suppress(layer: LayerBuilder, options: Attributes, rows: Value) -> Value:
     boxes = layer.reshape(formulas.crop(layer, candidates, [1], [first], [4]), (1, top, 4))
     by_class = _scores_by_class(layer, options, candidates, layer.reshape(scores, (1, 1, top)))
     # NonMaxSuppression's max_output_boxes_per_class, iou_threshold and score_threshold.
-    limits = [top], options.number("overlap_thresh", 0.5), _INVALID
+    limits = [top], options.number("overlap_thresh", 0.5), _INVALID_SCORE
     centred = int(options.text("in_format", "corner") == "center")
     selected = layer.emit_unchecked(
         "NonMaxSuppression", (), boxes, by_class, *limits, center_point_box=centred
     )
-    # Candidates are in order of score, so sorting the kept indices orders them by score. The padding is index
-    # `top`, which sorts last and selects the row of -1 that is appended to the candidates.
+    # The candidates are in order of score, so sorting the kept indices orders them by score. The list of
+    # indices is padded to a fixed length with the index `top`. That sorts last, and selects a row of -1 that
+    # is appended to the candidates.
     kept = layer.emit_unchecked("Gather", (), selected, np.array(2, np.int64), axis=1)
     filler = layer.lazy_constant(partial(np.full, total, top, np.int64), (total,), np.dtype(np.int64))
     padded = layer.emit_unchecked("Concat", (total,), kept, filler, axis=0)
@@ -333,7 +339,7 @@ def _valid_scores(layer: LayerBuilder, options: Attributes, rows: Value) -> Valu
         background = float(options.integer("background_id", -1))
         foreground = layer.emit("Not", layer.emit("Equal", _column(layer, rows, id_index), background))
         valid = layer.emit("And", valid, foreground)
-    return layer.emit("Where", valid, scores, _INVALID)
+    return layer.emit("Where", valid, scores, _INVALID_SCORE)
 
 
 def _scores_by_class(layer: LayerBuilder, options: Attributes, candidates: Value, scores: Value) -> Value:
@@ -344,7 +350,7 @@ def _scores_by_class(layer: LayerBuilder, options: Attributes, candidates: Value
     ids = _column(layer, candidates, id_index)
     classes = layer.emit_unchecked("Unsqueeze", (), layer.emit_unchecked("Unique", (), ids), [1])
     in_class = layer.emit_unchecked("Equal", (), classes, ids)
-    return layer.emit_unchecked("Where", (), in_class, scores, _INVALID)
+    return layer.emit_unchecked("Where", (), in_class, scores, _INVALID_SCORE)
 
 
 def _column(layer: LayerBuilder, rows: Value, index: int) -> Value:
