@@ -57,7 +57,8 @@ def write(checkpoint: Checkpoint, thresholds: Mapping[str, float], out: Path) ->
     def new_name(name: str) -> str:
         return copies[companion(checkpoint.path, name, "shard")]
 
-    # Later versions of Keras map a layer to a list of files. Keep each form, since Keras 3.10 skips lists.
+    # Keras 3.10 maps a layer to one file name, and later versions map it to a list of names. Keep the form
+    # that the original has, because Keras 3.10 skips an entry that is a list.
     index = _index(checkpoint.path)
     index["weight_map"] = {
         group: new_name(names) if isinstance(names, str) else [*map(new_name, names)]

@@ -1,4 +1,7 @@
-"""Reads and patches the datasets of a Keras HDF5 file. Links to other files are refused, never followed."""
+"""Reads the datasets (arrays) of a Keras HDF5 file, and writes a copy in which tiny values are zero.
+
+Links to other files are refused, and never followed.
+"""
 
 import math
 import re
@@ -21,14 +24,18 @@ from layerlag.kernels import floatbits
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.text import decode
 
-# HDF5 paths of optimiser and metric state. A group directly under `layers` is a layer, whatever its name.
-_TRAINING = re.compile(r"optimizer_weights/.*|(.*(?<!layers)/)?((\w*_)?optimizers?|_?metrics)/(.*/)?vars/.*")
+# Matches the HDF5 paths of optimiser and metric state. A group directly under `layers` is a layer, and is not
+# matched even if it is called "optimizer" or "metrics".
+_TRAINING_STATE = re.compile(
+    r"optimizer_weights/.*|(.*(?<!layers)/)?((\w*_)?optimizers?|_?metrics)/(.*/)?vars/.*"
+)
 _BATCH_NORM = re.compile(r"((.*/)?(sync_)?batch_normalization(_\d+)?/vars/)(\d)")
-# Limits on the bytes that a dataset may declare: 1,100 times its stored bytes, which is more than deflate can
-# compress, or else 64 MiB, because chunks that were never written take no space.
+# A dataset may declare up to 1,100 times its stored size, which is more than deflate can compress. It may
+# always declare 64 MiB, because chunks that were never written take no space in the file.
 _MOST_INFLATION, _ALWAYS_ALLOWED = 1100, 64 << 20
-# The header of an HDF5 local heap: signature, size, offset of the first free block, address of the data.
-_HEAP, _LAST_FREE_BLOCK = struct.Struct("<5s3xQQQ"), 1
+# The header of an HDF5 local heap has a signature, a size, the offset of the first free block, and the
+# address of the data. An offset of 1 ends the list of free blocks.
+_HEAP_HEADER, _LAST_FREE_BLOCK = struct.Struct("<5s3xQQQ"), 1
 
 
 def read_datasets(path: Path, span: range) -> dict[str, Tensor]:
@@ -101,7 +108,7 @@ def _tensor(path: Path, span: range, key: bytes, dataset: Any, role: Role | None
 
 
 def _role(name: str, keys: set[bytes]) -> Role | None:
-    if _TRAINING.fullmatch(name):
+    if _TRAINING_STATE.fullmatch(name):
         return "optimiser"
     # A BatchNormalization's variables are numbered, not named. The last two are the mean and variance.
     if (match := _BATCH_NORM.fullmatch(name)) and f"{match[1]}{int(match[5]) + 2}".encode() not in keys:
@@ -129,7 +136,7 @@ class _LoopCheckingWindow(FileWindow):
 
     def readinto(self, buffer: Any) -> int:
         count = super().readinto(buffer)
-        if count >= _HEAP.size and (heap := _HEAP.unpack_from(buffer))[0] == b"HEAP\0":
+        if count >= _HEAP_HEADER.size and (heap := _HEAP_HEADER.unpack_from(buffer))[0] == b"HEAP\0":
             resume, (_, size, free, start), seen = self.tell(), heap, set()
             while free < size and free != _LAST_FREE_BLOCK:
                 if free in seen:

@@ -1,6 +1,8 @@
 """ncnn models: a .param file of layers, and a .bin of weights. Reading them doesn't need ncnn.
 
-A stored tensor is named LAYER.ARRAY.
+A stored tensor is named after its layer and its array, as in `conv1.weight`. ncnn calls an activation a blob,
+and a layer's inputs and outputs its bottoms and tops. A layer's options are numbered, and `layer.get(N)`
+reads option N.
 """
 
 import re
@@ -42,7 +44,8 @@ _ONNX_OPS = onnx_equivalents(
         "Less": "Threshold",
     }
 )
-# For these layer types, option 0 selects the operation. A trailing ' means that the operands are swapped.
+# For these layer types, option 0 selects the operation, which is listed as the most similar ONNX operator. A
+# trailing ' means that the operands are swapped.
 _BY_OPTION = {
     "BinaryOp": dict(enumerate(["Add", "Add", "Mul", "Div", "Max", "Min", "Pow", "Add", "Div'", "Pow'"])),
     "UnaryOp": {
@@ -93,7 +96,8 @@ def _blobs(layers: Sequence[ParamLayer]) -> dict[str, None]:
 
 
 def _operation(layer: ParamLayer, place: int, own: Sequence[Sequence[TensorSpan]]) -> NativeLayer:
-    # An array with a lookup table has two spans. Its indices count as the operand, and its table goes last.
+    # `own` has the byte spans of each of the layer's arrays. An array that is stored as a lookup table and
+    # indices has two spans. The indices take the array's place among the inputs, and the table goes last.
     reads = [*layer.bottoms, *(spans[-1].name for spans in own), *(c[0].name for c in own if len(c) > 1)]
     onnx_op = _ONNX_OPS.get(layer.type, "")
     if layer.type in _BY_OPTION:
@@ -111,10 +115,11 @@ def _operation(layer: ParamLayer, place: int, own: Sequence[Sequence[TensorSpan]
     )
 
 
-# The option in which ncnnoptimize records a shape: a count, the rank, then the lengths, innermost first.
-_HINT = -23330
-_KEEP_THE_SHAPE = "Split Noop BinaryOp UnaryOp Scale BatchNorm Bias ReLU Clip Power Padding Interp Dropout"
-_SEQUENCES = ("RNN", "GRU", "LSTM")
+# The option in which the ncnnoptimize tool records a layer's output shape. Its value is a list: the number of
+# items, the rank, and then the lengths, innermost first.
+_SHAPE_HINT_OPTION = -23330
+_ACCEPT_ANY_SHAPE = "Split Noop BinaryOp UnaryOp Scale BatchNorm Bias ReLU Clip Power Padding Interp Dropout"
+_RECURRENT_TYPES = ("RNN", "GRU", "LSTM")
 
 
 def _input_specs(layers: Sequence[ParamLayer]) -> list[InputSpec]:
@@ -133,7 +138,8 @@ def _spec(layer: ParamLayer, blob: str, readers: Mapping[str, ParamLayer]) -> In
     if shape and not exact:
         shape = (None,) * len(shape)
     if shape and usual and len(shape) == 3 and shape[0] and not _shapes_agree(shape, usual):
-        # The weights overrule the file's channels. Early converters wrote the lengths in the reverse order.
+        # The declared shape disagrees with the first layer's weights, so trust the weights. Try the declared
+        # lengths in reverse first, since early converters wrote them in that order.
         if _shapes_agree(shape, usual[::-1]):
             usual = usual[::-1]
         elif len(usual) == 3 or (len(usual) == 2 and shape[0] > 1):
@@ -151,9 +157,12 @@ def _shapes_agree(shape: Sequence[int | None], usual: Sequence[int]) -> bool:
 
 
 def _shape_hint(layer: ParamLayer) -> tuple[int, ...]:
-    numbers = [int(text) for text in re.findall(r"\d{1,9}", layer.options.get(_HINT, ""), re.ASCII)]
+    numbers = [
+        int(text) for text in re.findall(r"\d{1,9}", layer.options.get(_SHAPE_HINT_OPTION, ""), re.ASCII)
+    ]
     lengths = numbers[2:]
-    if len(lengths) == 4 and numbers[1] < 4:  # newer files always list a depth; drop it
+    # Newer files list a depth even if the rank is under 4.
+    if len(lengths) == 4 and numbers[1] < 4:
         del lengths[2]
     return tuple(reversed(lengths[: numbers[1]])) if lengths and all(lengths[: numbers[1]]) else ()
 
@@ -161,11 +170,14 @@ def _shape_hint(layer: ParamLayer) -> tuple[int, ...]:
 def _first_shape_dependent_layer(
     blob: str, readers: Mapping[str, ParamLayer]
 ) -> tuple[ParamLayer | None, bool]:
-    """The first layer after `blob` that needs a certain shape, and whether no Padding layer precedes it."""
+    """Find the first layer after `blob` that needs a certain shape.
+
+    The second result is False if a Padding layer lies between them, since that may change any length.
+    """
     exact = True
     for _ in range(len(readers)):
         layer = readers.get(blob)
-        if not layer or layer.type not in _KEEP_THE_SHAPE.split() or not layer.tops:
+        if not layer or layer.type not in _ACCEPT_ANY_SHAPE.split() or not layer.tops:
             return (layer if layer and layer.bottoms[0] == blob else None), exact
         blob, exact = layer.tops[0], exact and layer.type != "Padding"
     return None, exact
@@ -175,7 +187,7 @@ def _required_shape(layer: ParamLayer) -> tuple[int | None, ...] | None:
     weight = next((array.shape for array in arrays(layer)), ())
     if layer.type == "Embed":
         return (None,)
-    if layer.type in _SEQUENCES:
+    if layer.type in _RECURRENT_TYPES:
         return None, weight[1] if len(weight) == 2 else None
     if layer.type == "MultiHeadAttention":
         return None, layer.get(2) // max(layer.get(0), 1) or None

@@ -1,7 +1,8 @@
 """Parses ncnn's .param file, which lists one layer on each line, and finds each layer's weights in the .bin.
 
-The .bin has no index: each layer takes its arrays in a fixed order. `layer.get(N)` reads option N of a layer.
-ncnn's operator documentation lists what the numbers mean.
+The .bin has no index: it holds the layers' arrays one after another, and LAYOUTS gives the arrays of each
+layer type in order. `layer.get(N)` reads option N of a layer. ncnn's operator documentation lists what the
+numbers mean.
 """
 
 import math
@@ -125,7 +126,7 @@ def _vectors(layer: ParamLayer, size: int, names: str, present: int | None = Non
             yield Array(name, [layer.get(size)], role="statistic" if name in ("mean", "var") else "weight")
 
 
-def _rows(count: int, rows: int, *inner: int) -> list[int]:
+def _shape_with_rows(count: int, rows: int, *inner: int) -> list[int]:
     """The shape [rows, N, *inner] of `count` values, or a flat shape if no whole N fits."""
     known = rows * math.prod(inner)
     return [rows, count // known, *inner] if min(rows, *inner, 1) > 0 and not count % known else [count]
@@ -137,7 +138,7 @@ def _convolution(layer: ParamLayer, dynamic: int | None = None) -> Iterator[Arra
     outputs, width, rank = layer.get(0), layer.get(1), {"1D": 1, "3D": 3}.get(layer.type[-2:], 2)
     kernel = [layer.get(21, width), layer.get(11, width), width][-rank:]
     role: Role = "weight" if "DepthWise" in layer.type else "filters"
-    yield Array("weight", _rows(layer.get(6), outputs, *kernel), "tagged", role)
+    yield Array("weight", _shape_with_rows(layer.get(6), outputs, *kernel), "tagged", role)
     yield Array("bias", [outputs if layer.get(5) else 0])
     if layer.type in ("Convolution", "ConvolutionDepthWise") and (term := layer.get(8)):
         depthwise = {1: layer.get(7, 1), 2: 1, 101: layer.get(7, 1), 102: 1}.get(term, 0)
@@ -146,14 +147,14 @@ def _convolution(layer: ParamLayer, dynamic: int | None = None) -> Iterator[Arra
 
 
 def _inner_product(layer: ParamLayer) -> Iterator[Array]:
-    yield Array("weight", _rows(layer.get(2), layer.get(0)), "tagged")
+    yield Array("weight", _shape_with_rows(layer.get(2), layer.get(0)), "tagged")
     yield Array("bias", [layer.get(0) if layer.get(1) else 0])
     if layer.get(8):
         yield from _scales(weight_scales=layer.get(0), input_scale=1)
 
 
 def _embed(layer: ParamLayer) -> Iterator[Array]:
-    yield Array("weight", _rows(layer.get(3), layer.get(1)), "tagged")
+    yield Array("weight", _shape_with_rows(layer.get(3), layer.get(1)), "tagged")
     yield Array("bias", [layer.get(0) if layer.get(2) else 0])
     yield from _scales(weight_scale=bool(layer.get(18)))
 
@@ -172,7 +173,11 @@ def _recurrent(layer: ParamLayer, gates: int, biases: int) -> Iterator[Array]:
 
 
 class _Blocks(NamedTuple):
-    """Block quantisation along each row. One option holds these three fields as its decimal digits."""
+    """The settings of a matrix whose rows are quantised in blocks of `size` values.
+
+    One option holds all three as decimal digits. For example, 412 means 4 bits for each value, stored scales
+    for the input (1), and blocks of 32 << 2 values.
+    """
 
     bits: int
     scales_input: int
@@ -275,7 +280,8 @@ LAYOUTS: dict[str, Callable[[ParamLayer], Iterator[Array]]] = {
 }
 
 
-# The dtype for each tag. Any other tag means a table of 256 floats, and then a one-byte index for each value.
+# The dtype for each of the 4-byte tags that precede a "tagged" array. Any other tag means that a table of 256
+# floats follows, and then a one-byte index into it for each value.
 _TAGS = {0: "<f4", 0x0002C056: "<f4", 0x01306B47: "<f2", 0x01348B83: ml_dtypes.bfloat16, 0x000D4B38: "i1"}
 _TABLE, _ALIGNMENT = 256, 4
 
@@ -293,15 +299,15 @@ def locate_arrays(param: Path, path: Path, arrays: Mapping[str, Array]) -> dict[
 
 
 def _spans(reader: Reader, name: str, array: Array) -> Iterator[TensorSpan]:
-    def taken(label: str, dtype: np.dtype, shape: Sequence[int]) -> TensorSpan:
+    def next_span(label: str, dtype: np.dtype, shape: Sequence[int]) -> TensorSpan:
         size = math.prod(checked_shape(reader.path, label, shape)) * dtype.itemsize
         offset = reader.skip(size + -size % _ALIGNMENT, label)
         return TensorSpan(label, dtype, shape, offset, size, array.role)
 
     if array.form != "tagged":
-        yield taken(name, np.dtype("<f4" if array.form == "float" else "u1"), array.shape)
+        yield next_span(name, np.dtype("<f4" if array.form == "float" else "u1"), array.shape)
     elif (tag := reader.unpack("<I", name)[0]) in _TAGS:
-        yield taken(name, np.dtype(_TAGS[tag]), array.shape)
+        yield next_span(name, np.dtype(_TAGS[tag]), array.shape)
     else:
-        yield taken(f"{name}.table", np.dtype("<f4"), [_TABLE])._replace(role="weight")
-        yield taken(name, np.dtype("u1"), array.shape)
+        yield next_span(f"{name}.table", np.dtype("<f4"), [_TABLE])._replace(role="weight")
+        yield next_span(name, np.dtype("u1"), array.shape)

@@ -1,4 +1,7 @@
-"""ONNX files. Tensors are found and patched in the file's bytes, so `onnx` is needed only to run a model."""
+"""Reads the tensors of ONNX files, and writes patched copies, in which tiny weights are zero.
+
+Both work directly on the file's bytes, so the `onnx` package is imported only when the graph is needed.
+"""
 
 import os
 from collections.abc import Mapping
@@ -14,7 +17,8 @@ from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.diagnose.model.network import Model
 
 _IR_VERSION, _MODEL_VERSION = 1, 5
-# The producer's name and version. A TensorFlow SavedModel and a Caffe solver's state have messages there.
+# The fields for the producer's name and version, which are strings. A TensorFlow SavedModel and a Caffe
+# solver's state also start with a small integer, but have nested messages in these fields.
 _PRODUCER_FIELDS = (2, 3)
 _NEWEST_PLAUSIBLE_IR = _HIGHEST_PLAUSIBLE_FIELD = 40
 
@@ -34,7 +38,7 @@ def recognises(path: Path, head: bytes) -> bool:
 
 @dataclass(frozen=True)
 class _OnnxCheckpoint(Checkpoint):
-    # kept so `read_model` need not reparse
+    # Where each tensor is in the file. This is kept so that `read_model` need not search the file again.
     entries: list[TensorEntry] = field(default_factory=list, repr=False)
 
 

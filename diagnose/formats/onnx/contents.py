@@ -45,8 +45,10 @@ _BYTE = np.dtype("u1")
 
 @dataclass(frozen=True)
 class External:
+    """The external data file that holds a tensor's values."""
+
     path: Path
-    # The key-value entry that names the file.
+    # The "location" entry of the tensor's `external_data`, in the model's own file.
     entry: Field
 
 
@@ -61,10 +63,10 @@ def _dense_tensor(message: Message, name: str) -> tuple[Tensor, External | None]
     # Types of under 8 bits are packed into bytes, except for 6-bit values that are stored as varints.
     bits = _PACKED_BITS.get(code)
     if bits and not (8 % bits and any(field in message for field in _VARINT_DATA)):
-        packed, external = _values(message, name, _BYTE, (-(-math.prod(shape) * bits // 8),))
+        packed, external = _tensor_from_data_fields(message, name, _BYTE, (-(-math.prod(shape) * bits // 8),))
         stream = partial(_unpack, packed, bits, dtype, math.prod(shape))
         return streamed_tensor(name, dtype, shape, stream), external
-    return _values(message, name, dtype, shape)
+    return _tensor_from_data_fields(message, name, dtype, shape)
 
 
 def _sparse_tensor(message: Message, name: str) -> Tensor:
@@ -88,7 +90,7 @@ def _sparse_tensor(message: Message, name: str) -> Tensor:
     return dataclasses.replace(values, shape=shape, load=load, stream=values.chunks, part=None, sparse=True)
 
 
-def _values(
+def _tensor_from_data_fields(
     message: Message, name: str, dtype: np.dtype, shape: tuple[int, ...]
 ) -> tuple[Tensor, External | None]:
     reader, external = message.reader, None
@@ -181,6 +183,7 @@ _GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_SPARSE = 1, 5, 15
 _NODE_INPUT, _NODE_OUTPUT, _NODE_OP, _NODE_ATTRIBUTE = 1, 2, 4, 5
 _FLOAT, _TENSOR, _GRAPH, _FLOATS, _TENSORS, _GRAPHS, _SPARSE = 2, 5, 6, 7, 10, 11, 22
 
+# The role of an operator's input, by its index. Any other input has the role "weight".
 _ROLES: dict[str, dict[int, Role]] = {
     "BatchNormalization": {3: "statistic", 4: "statistic"},
     "Conv": {1: "filters"},
@@ -193,13 +196,14 @@ class TensorEntry:
     """A tensor, and where it is in the file."""
 
     tensor: Tensor
-    # The chain of nested protobuf fields that leads to the tensor.
+    # The protobuf fields that enclose the tensor, outermost first, and then the tensor's own field.
     trail: tuple[Field, ...]
-    # The name by which the graph reads the tensor. Empty for an attribute such as ConstantOfShape's `value`,
-    # which is not listed among the checkpoint's tensors.
+    # The name by which the graph reads the tensor. It is empty for a tensor that is only a node's setting,
+    # such as ConstantOfShape's `value`. Such a tensor is left out of the model's list of weights.
     value: str
     external: External | None = None
-    # What `trail` ends in: a TensorProto, a sparse initializer, or a Constant's attribute of another type.
+    # What the last field of `trail` is. "tensor" is a TensorProto, "initializer" is a sparse initializer, and
+    # "attribute" is a Constant node's `sparse_value`, `value_float` or `value_floats`.
     form: Literal["tensor", "initializer", "attribute"] = "tensor"
 
 
@@ -208,23 +212,23 @@ def data_files(entries: list[TensorEntry]) -> list[Path]:
 
 
 def read_entries(path: Path) -> list[TensorEntry]:
-    """List all tensors. Only the file's structure is read, and none of the values."""
+    """List all tensors. Numeric values are not read, only the file's structure."""
     with Reader(path) as reader:
         model = Message(reader)
         if _MODEL_GRAPH not in model or _MODEL_OPSET not in model:
             lacking = "graph" if _MODEL_GRAPH not in model else "list of operator sets"
             raise damaged(path, f"it has no {lacking}, so it is probably truncated")
-        walk = _Walk(reader)
+        finder = _TensorFinder(reader)
         for graph in model.all(_MODEL_GRAPH):
-            walk.graph((graph,), depth=0)
+            finder.graph((graph,), depth=0)
         for function in model.all(_MODEL_FUNCTION):
             for node in Message(reader, function).all(_FUNCTION_NODE):
-                walk.node((function, node), depth=0)
-    return [walk.with_role(entry) for entry in walk.entries]
+                finder.node((function, node), depth=0)
+    return [finder.with_role(entry) for entry in finder.entries]
 
 
 @dataclass
-class _Walk:
+class _TensorFinder:
     reader: Reader
     entries: list[TensorEntry] = dataclasses.field(default_factory=list)
     names: Names = dataclasses.field(default_factory=Names)

@@ -1,7 +1,8 @@
 """Reads an ONNX file as a Graph. The structure is held in memory, and the tensors stay in the file.
 
-The file is first parsed as a skeleton, in which an empty stub replaces each tensor.
-The constants of all subgraphs are gathered in one table, nodes are sorted, and every name is made unique.
+The file is first parsed as a skeleton: a model in which each tensor is replaced by a stub, an empty
+TensorProto that holds the index of the tensor's entry. An entry says where a tensor is in the file. Then
+the constants of all subgraphs are gathered in one table, the nodes are sorted, and every name is made unique.
 """
 
 import dataclasses
@@ -34,22 +35,24 @@ from layerlag.kernels.floatbits import LARGEST_SETTING
 
 def read_network(path: Path, entries: list[TensorEntry]) -> Network:
     model = read_skeleton(path, entries)
-    # A caller may override an initializer that is also an input. Before IR version 4 all had to be inputs.
+    # A caller may override an initializer that is also listed as an input. Before IR version 4 every
+    # initializer had to be listed, so there the listing means nothing.
     listed_inputs = {value.name for value in model.graph.input} if model.ir_version >= 4 else set()
-    hoister = _Hoister(path, entries)
-    hoister.hoist(model.graph)
+    collector = _ConstantCollector(path, entries)
+    collector.collect(model.graph)
     for function in model.functions:
-        hoister.restore(function.node)
-    overridable = frozenset(listed_inputs.intersection(hoister.constants))
-    # Some exporters list every weight as an input. If the listed constants are under half of all, by number
-    # of values or of tensors, they were instead listed on purpose, as inputs with defaults.
-    sizes = {name: math.prod(constant.shape) for name, constant in hoister.constants.items()}
+        collector.restore(function.node)
+    overridable = frozenset(listed_inputs.intersection(collector.constants))
+    # Some exporters list every weight as an input, although nobody is meant to override them. The listing is
+    # taken to be deliberate (inputs with default values) if the listed constants make up under half of all
+    # constant values, or under half of the tensors that are large enough to be weights.
+    sizes = {name: math.prod(constant.shape) for name, constant in collector.constants.items()}
     listed_by_tensor = [name in overridable for name, size in sizes.items() if size > LARGEST_SETTING]
     on_purpose = 2 * sum(sizes[name] for name in overridable) < sum(sizes.values())
     on_purpose |= 2 * sum(listed_by_tensor) < len(listed_by_tensor)
     graph = Graph(
         nodes=[Node(node.name, node.op_type, node) for node in model.graph.node],
-        constants=hoister.constants,
+        constants=collector.constants,
         inputs=[_input_spec(path, value) for value in model.graph.input],
         outputs=list(dict.fromkeys(value.name for value in model.graph.output)),
         opsets={_canonical_domain(opset.domain): opset.version for opset in model.opset_import},
@@ -63,7 +66,7 @@ def read_network(path: Path, entries: list[TensorEntry]) -> Network:
 
 
 def _with_sequence_inputs(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
-    """The graph with each sequence input replaced by its elements, and a node that joins them."""
+    """Replace each sequence input by its elements that are in `shapes`, and a node that joins them."""
     if not any(spec.is_sequence for spec in graph.inputs):
         return graph
     inputs, nodes = [], []
@@ -121,7 +124,7 @@ def _input_spec(path: Path, value: onnx.ValueInfoProto) -> InputSpec:
     return InputSpec(value.name, dtype, shape, is_sequence=is_sequence)
 
 
-# The dtypes of a Constant's attributes. Each also has a plural form for a list, such as `value_ints`.
+# The dtypes of a Constant node's scalar attributes. Each also has a plural form for a list: `value_ints`.
 _LITERAL_DTYPES = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
 
 
@@ -129,7 +132,7 @@ def _canonical_domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
-class _Hoister:
+class _ConstantCollector:
     """Edits a model from `read_skeleton` in place, moving the constants of every subgraph to `constants`."""
 
     def __init__(self, path: Path, entries: Sequence[TensorEntry]) -> None:
@@ -139,10 +142,13 @@ class _Hoister:
         self._values = Names()
         self._layers = Names()
 
-    def hoist(self, graph: onnx.GraphProto, outer: ChainMap[str, str] | None = None) -> None:
-        """Move out `graph`'s constants, rename and sort. `outer` maps enclosing graphs' names to new ones."""
-        stored = {tensor.name: self._stored(tensor) for tensor in graph.initializer}
-        stored |= {node.output[0]: self._constant(node) for node in graph.node if _is_constant(node)}
+    def collect(self, graph: onnx.GraphProto, outer: ChainMap[str, str] | None = None) -> None:
+        """Move the constants of `graph` and its subgraphs to `constants`, make names unique, and sort nodes.
+
+        For a subgraph, `outer` maps the value names of the enclosing graphs to their new names.
+        """
+        stored = {tensor.name: self._constant_of_stub(tensor) for tensor in graph.initializer}
+        stored |= {node.output[0]: self._constant_of_node(node) for node in graph.node if _is_constant(node)}
         nodes = [node for node in graph.node if not _is_constant(node)]
         inputs = [value for value in graph.input if value.name not in stored]
         written = [name for node in nodes for name in node.output if name]
@@ -154,9 +160,11 @@ class _Hoister:
         for node in nodes:
             self._rename_node(node, scope)
         for body in [body for node in nodes for body in subgraphs(node)]:
-            self.hoist(body, scope)
+            self.collect(body, scope)
         if outer is not None:
-            nodes += [self._forward(value) for value in graph.output if value.name in self.constants]
+            nodes += [
+                self._identity_for_output(value) for value in graph.output if value.name in self.constants
+            ]
         graph.CopyFrom(helper.make_graph(_in_order(self._path, nodes), graph.name, inputs, graph.output))
 
     def restore(self, nodes: Iterable[onnx.NodeProto]) -> None:
@@ -174,15 +182,18 @@ class _Hoister:
         node.output[:] = [scope[name] if name else "" for name in node.output]
         self._fill_attributes(node)
 
-    def _forward(self, output: onnx.ValueInfoProto) -> onnx.NodeProto:
-        """An Identity node that returns an outer constant, which a subgraph can't return directly."""
+    def _identity_for_output(self, output: onnx.ValueInfoProto) -> onnx.NodeProto:
+        """Return an Identity node that copies a constant to a subgraph's `output`, which is renamed.
+
+        The constant has moved out of the subgraph, and a subgraph can't return an outer value directly.
+        """
         source, output.name = output.name, self._values.fresh(output.name)
         return helper.make_node("Identity", [source], [output.name], self._layers.fresh(output.name))
 
-    def _constant(self, node: onnx.NodeProto) -> Constant:
+    def _constant_of_node(self, node: onnx.NodeProto) -> Constant:
         attribute = node.attribute[0]
         if attribute.HasField("t"):
-            return self._stored(attribute.t)
+            return self._constant_of_stub(attribute.t)
         try:
             dtype = _LITERAL_DTYPES[attribute.name.removesuffix("s")]
             value = np.array(helper.get_attribute_value(attribute), dtype)
@@ -190,10 +201,10 @@ class _Hoister:
             raise damaged(self._path, f"the constant {node.output[0]} has no value") from None
         return Constant(lambda: value)
 
-    def _stored(self, stub: onnx.TensorProto) -> Constant:
-        if not stub.doc_string.startswith(_MARK):  # an ordinary tensor
+    def _constant_of_stub(self, stub: onnx.TensorProto) -> Constant:
+        if not stub.doc_string.startswith(_STUB_PREFIX):  # not a stub: it holds its own values
             return Constant(lambda: numpy_helper.to_array(stub))
-        entry = self._entries[int(stub.doc_string.removeprefix(_MARK))]
+        entry = self._entries[int(stub.doc_string.removeprefix(_STUB_PREFIX))]
         return Constant.of(entry.tensor, listed=bool(entry.value))
 
     def _fill_attributes(self, node: onnx.NodeProto) -> None:
@@ -202,7 +213,7 @@ class _Hoister:
 
     def _fill(self, stubs: Iterable[onnx.TensorProto]) -> None:
         for stub in stubs:
-            stub.CopyFrom(numpy_helper.from_array(self._stored(stub).load(), stub.name))
+            stub.CopyFrom(numpy_helper.from_array(self._constant_of_stub(stub).load(), stub.name))
 
 
 def _is_constant(node: onnx.NodeProto) -> bool:
@@ -230,12 +241,16 @@ def _in_order(path: Path, nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProt
     return ordered
 
 
-_MARK = "layerlag entry "  # a stub's doc_string is this, and then the index of its entry
+# A stub's doc_string is this prefix, followed by the index of the tensor's entry.
+_STUB_PREFIX = "layerlag entry "
 _Key = tuple[str, str]
 
 
 def read_skeleton(path: Path, entries: Sequence[TensorEntry]) -> onnx.ModelProto:
-    """Parse the model with a stub for each tensor. Local functions are inlined, so their nodes are layers."""
+    """Parse the model with a stub for each tensor.
+
+    The model's own functions are inlined, so that each of their nodes is reported as a layer.
+    """
     with Reader(path) as reader:
         data = b"".join(splice(reader, [_stub(index, entry) for index, entry in enumerate(entries)]))
     try:
@@ -254,7 +269,7 @@ def read_skeleton(path: Path, entries: Sequence[TensorEntry]) -> onnx.ModelProto
 
 
 def _stub(index: int, entry: TensorEntry) -> Edit:
-    tensor = onnx.TensorProto(name=entry.value, doc_string=f"{_MARK}{index}")
+    tensor = onnx.TensorProto(name=entry.value, doc_string=f"{_STUB_PREFIX}{index}")
     if entry.form == "initializer":
         return entry.trail, onnx.GraphProto(initializer=[tensor]).SerializeToString()
     if entry.form == "attribute":

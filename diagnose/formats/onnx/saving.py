@@ -13,7 +13,7 @@ from layerlag.diagnose.formats.onnx.contents import read_entries
 from layerlag.diagnose.formats.onnx.network import read_skeleton
 from layerlag.diagnose.model.graph import Constant, Graph, Producers, values_read
 
-# Before this version, every weight had to be listed as an input.
+# Before this IR version, every initializer had to be listed as an input too.
 _LEAST_IR_VERSION = 4
 # Small tensors stay in the model, because shape inference can't read shapes or pads from external data.
 _LARGEST_INLINE = 4096
@@ -21,7 +21,7 @@ _ALIGNMENT = 64
 
 
 class SideFile:
-    """An external data file. Each constant is appended once, so variants of a model share their weights."""
+    """An external data file. Each constant is appended once, so several saved graphs can share weights."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -75,7 +75,11 @@ def read_header(path: Path, optional_inputs: Set[str] = frozenset()) -> onnx.Mod
 
 
 def save(graph: Graph, header: onnx.ModelProto, path: Path, side: SideFile | None = None) -> None:
-    """Write `graph` with the `header`. A model over 2 GB needs a `side` file in the same folder."""
+    """Write `graph`, with the inputs, outputs and metadata of `header`, which comes from `read_header`.
+
+    If `side` is given, large tensors go into that file, which must be in the same folder as `path`. A model
+    over 2 GB needs one.
+    """
     model = onnx.ModelProto()
     model.CopyFrom(header)
     model.opset_import.extend(helper.make_opsetid(*entry) for entry in graph.opsets.items())

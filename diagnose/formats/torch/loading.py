@@ -1,4 +1,4 @@
-"""Lists the tensors of a torch.save checkpoint with a restricted `torch.load` that runs none of its code."""
+"""Lists the tensors of a torch.save checkpoint, using a restricted `torch.load` that runs no code from it."""
 
 import re
 import threading
@@ -17,7 +17,8 @@ from layerlag.diagnose.formats.validation import MAX_NESTING, MAX_TENSORS, check
 from layerlag.diagnose.model.checkpoint import Role, Tensor
 from layerlag.kernels.errors import LayerlagError
 
-# Classes that training scripts often save beside the weights, as options, a best score or an RNG's state.
+# Classes and functions that are needed to unpickle what training scripts often save beside the weights:
+# command-line options, a best score, or a random generator's state.
 _BOOKKEEPING = (
     "argparse.Namespace",
     "numpy.dtype",
@@ -40,7 +41,10 @@ class _Ignored:
 
 
 def _load_weights_only(path: Path, zipped: bool, on_storage: Callable[[Any, str], Any]) -> Any:
-    """Call torch.load. A zip's values are memory-mapped and never read, while a legacy file's are loaded."""
+    """Call torch.load, which passes each storage (a tensor's buffer) to `on_storage`.
+
+    A file in the zip format is memory-mapped, so its values are never read. A legacy file is read in full.
+    """
     stand_ins = [(_Ignored, name) for name in _BOOKKEEPING]
     with _lock, torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
         try:

@@ -1,6 +1,8 @@
 """Finds the tensors in the pickles of TorchScript and .pt2 files, without torch.
 
-A pickle is parsed into a tree of the calls that it would make. Nothing that it names is imported or called.
+A pickle is parsed into a tree of the calls that it would make. Nothing that it names is imported or called. A
+storage is the buffer that holds a tensor's values. It is a separate member of the zip archive, and the pickle
+refers to it by a key.
 """
 
 import pickletools
@@ -28,7 +30,10 @@ _READ_MEMO, _WRITE_MEMO = ("GET", "BINGET", "LONG_BINGET"), ("PUT", "BINPUT", "L
 
 @dataclass(eq=False, repr=False)
 class _Call:
-    """A call of `name` that the pickle would make. Dicts are held as calls too, so no key is ever hashed."""
+    """A call of `name` that the pickle would make.
+
+    A dict is also held as a call, with its items in `entries`, so that its keys need not be hashable.
+    """
 
     name: str
     args: list[Any] = field(default_factory=list)
@@ -37,7 +42,11 @@ class _Call:
 
 
 def _read_pickle(path: Path, member: archive.Member) -> Any:
-    """Parse a pickle. Tuples and sets become lists, and a persistent id a call named "persistent"."""
+    """Parse a pickle into lists, plain values and `_Call` records.
+
+    Tuples and sets become lists. A persistent id, which refers to a storage, becomes a call named
+    "persistent".
+    """
     check_limit(path, "bytes of pickle", member.info.file_size, validation.MAX_TEXT_BYTES)
     with archive.open_member(path, member) as stream:
         data = stream.read()
@@ -110,21 +119,24 @@ def _as_list(value: Any) -> list[Any]:
     return value
 
 
-_REBUILDS = re.compile(r"torch\._utils\._rebuild_(tensor(_v\d)?|qtensor)")
+_TENSOR_CONSTRUCTOR = re.compile(r"torch\._utils\._rebuild_(tensor(_v\d)?|qtensor)")
 _STORAGE_TYPES = {
     "double": "float64", "float": "float32", "half": "float16", "long": "int64", "int": "int32",
     "short": "int16", "char": "int8", "byte": "uint8",
     "complexfloat": "complex64", "complexdouble": "complex128",
 }  # fmt: skip
 # These types pack several values into a byte, so their tensors are read as plain bytes.
-_PACKED = ("quint4x2", "quint2x4")
+_SUB_BYTE_TYPES = ("quint4x2", "quint2x4")
 _LONGEST_NAME = 1000
 
 
 def pickled_tensors(
     path: Path, records: Mapping[str, Member], record: str, prefix: str = ""
 ) -> Iterator[Tensor]:
-    """Yield the tensors of RECORD.pkl. Each is named `prefix` plus the dot-joined keys that lead to it."""
+    """Yield the tensors of the member `{record}.pkl`. `records` has the archive's members by name.
+
+    A tensor's name is `prefix`, followed by the keys that lead to it, joined with dots.
+    """
     if f"{record}.pkl" not in records:
         raise damaged(path, f"it has no {record}.pkl")
     storages = {name.partition("/")[2]: m for name, m in records.items() if name.startswith(f"{record}/")}
@@ -140,7 +152,7 @@ def _find_tensors(
     """Yield the name, the call and the role of each tensor at any depth in `value`."""
     if not isinstance(value, _Call | list):
         return
-    if is_tensor := isinstance(value, _Call) and _REBUILDS.fullmatch(value.name):
+    if is_tensor := isinstance(value, _Call) and _TENSOR_CONSTRUCTOR.fullmatch(value.name):
         yield name, value, role
     if id(value) in seen:
         return
@@ -170,8 +182,9 @@ def pickled_dtypes_and_shapes(path: Path, member: Member) -> list[tuple[np.dtype
 
 
 class _Layout(NamedTuple):
-    key: str  # of its storage
-    dtype: np.dtype | None  # None where a byte has several values
+    key: str  # the key of the tensor's storage
+    # None for a type with several values in a byte
+    dtype: np.dtype | None
     dims: list[int]
     strides: list[int]
     first: int  # the index of its first value in the storage
@@ -196,7 +209,7 @@ def _layout(path: Path, name: str, call: _Call) -> _Layout:
                 kind = rest[2].name
             kind = kind.rpartition(".")[2].removesuffix("Storage").lower()
             dtype = dtype_from_name(_STORAGE_TYPES.get(kind, kind))
-            if dtype is None and kind not in _PACKED:
+            if dtype is None and kind not in _SUB_BYTE_TYPES:
                 raise unknown_type(path, name, f"dtype {kind}")
             return _Layout(key, dtype, dims, strides, first)
     raise damaged(path, f"the record of {name} is malformed")

@@ -38,11 +38,12 @@ class ZipStorages:
         check_readable_in_place(path, members, self._members.values())
         check_limit(path, "bytes of pickle", members["data.pkl"].info.file_size, validation.MAX_TEXT_BYTES)
         with archive.open_member(path, members["data.pkl"]) as stream:
-            self._keys = _keys_in_order(_operations(path, stream), self._members)
+            self._keys = _keys_in_order(_read_opcodes(path, stream), self._members)
 
     def offsets(self, sizes: Sequence[int]) -> list[int]:
-        """The offsets of storages of these sizes in bytes, in the order that torch.load loaded them."""
-        # torch.load reports an empty storage once for each use, so empty ones can't be matched by order.
+        """The file offset of each storage. `sizes` has their sizes in bytes, in torch.load's order."""
+        # torch.load passes an empty storage to its callback once for each use, and any other storage only
+        # once. So only the storages that aren't empty can be matched with the keys by their order.
         filled = [self._members[key] for key in self._keys if self._members[key].info.file_size]
         if [member.info.file_size for member in filled] != [size for size in sizes if size]:
             raise damaged(self._path, "the sizes of its storages don't match their records")
@@ -59,7 +60,7 @@ class LegacyStorages:
     def __init__(self, path: Path) -> None:
         self._path = path
         with Reader(path) as reader:
-            *_, content, listing = [_operations(path, reader.file) for _ in range(5)]
+            *_, content, listing = [_read_opcodes(path, reader.file) for _ in range(5)]
             self._start = reader.file.tell()
         self._stored = [argument for _, argument in listing if isinstance(argument, str)]
         self._keys = _keys_in_order(content, set(self._stored))
@@ -98,7 +99,7 @@ def _is_big_endian(path: Path, members: Mapping[str, archive.Member]) -> bool:
         return stream.read(3) == b"big"
 
 
-def _operations(path: Path, stream: IO[bytes]) -> _Operations:
+def _read_opcodes(path: Path, stream: IO[bytes]) -> _Operations:
     try:
         return [(opcode.name, argument) for opcode, argument, _ in pickletools.genops(stream)]
     except (ValueError, OverflowError, MemoryError):
@@ -106,7 +107,10 @@ def _operations(path: Path, stream: IO[bytes]) -> _Operations:
 
 
 def _keys_in_order(operations: _Operations, keys: Collection[str]) -> list[str]:
-    """The storages' keys in order of first use. Each is a string in the tuple before a persistent id."""
+    """The storages' keys, in the order in which the pickle first uses them.
+
+    The pickle refers to a storage with a tuple that holds the key, followed by the opcode BINPERSID.
+    """
     used: dict[str, None] = {}
     pending: list[str] = []
     for name, argument in operations:
@@ -137,7 +141,10 @@ def view_tensor(
     storage: range,
     role: Role | None = None,
 ) -> Tensor:
-    """A lazy view of the byte range `storage`. The start `first` and `strides` count values, not bytes."""
+    """A tensor that is a strided view of the file's bytes `storage`, and is read on demand.
+
+    `first` is the index of its first value in the storage. `first` and `strides` count values, not bytes.
+    """
     shape = checked_shape(path, name, dims)
     if not math.prod(shape):
         return Tensor(name, dtype, shape, partial(np.empty, shape, dtype), role=role)
@@ -180,7 +187,7 @@ class _View:
         return True
 
     def load(self) -> np.ndarray:
-        return self._over(load_extents([self.span], self.dtype, (self.span.count,)))
+        return self._view_of(load_extents([self.span], self.dtype, (self.span.count,)))
 
     def stream(self) -> Iterator[np.ndarray]:
         bits = floatbits.raw_bits(self.load()) if self.dtype.itemsize <= 8 else self.load()
@@ -188,14 +195,15 @@ class _View:
             yield np.ascontiguousarray(chunk).view(self.dtype)
 
     def patch(self, file: BufferedRandom, threshold: float) -> None:
+        """Zero the view's values below `threshold` in `file`, which is an open copy of the checkpoint."""
         # Read from the copy, in which another view of this storage may already have had values zeroed.
         file.seek(self.span.offset)
         flat = np.frombuffer(bytearray(file.read(self.span.count * self.dtype.itemsize)), self.dtype)
-        values = self._over(flat)
+        values = self._view_of(flat)
         floatbits.raw_bits(values)[...] = floatbits.raw_bits(floatbits.clamp(values, threshold))
         file.seek(self.span.offset)
         file.write(flat.tobytes())
 
-    def _over(self, flat: np.ndarray) -> np.ndarray:
+    def _view_of(self, flat: np.ndarray) -> np.ndarray:
         strides = [stride * self.dtype.itemsize for stride in self.strides]
         return np.ndarray(self.shape, self.dtype, flat.view(np.uint8), strides=strides)
