@@ -1,4 +1,7 @@
-"""Zip archives. Uncompressed members are read and patched at their offsets in the file, without unpacking."""
+"""Reads zip archives. An uncompressed member is read and patched at its offset, without unpacking.
+
+To patch a tensor is to zero its values whose magnitude is below a threshold, in a copy of the file.
+"""
 
 import bisect
 import io
@@ -70,7 +73,10 @@ def member_names(path: Path) -> list[str]:
 
 
 def members(path: Path, inside: Member | None = None) -> list[Member]:
-    """The members of the archive, or those of a nested archive that is its uncompressed member `inside`."""
+    """The members of the archive at `path`.
+
+    If `inside` is given, it is an uncompressed member that is itself an archive, and its members are listed.
+    """
     with Reader(path) as reader:
         span = inside.span if inside else range(reader.size)
         reader.size = span.stop
@@ -121,7 +127,8 @@ def write_patched(
     copy_patched(checkpoint.path, out, checkpoint, thresholds)
     tensors = [checkpoint.tensors[name] for name in thresholds]
     places = sorted(extent.offset for tensor in tensors for extent in tensor.extents)
-    # A tensor that is a view with gaps has no extents, so any member may have been patched.
+    # A tensor with its own `patch` function, such as a strided view, doesn't list where its bytes are. Any
+    # member may then have changed.
     anywhere = any(tensor.patch for tensor in tensors)
 
     def is_touched(member: Member) -> bool:
@@ -135,7 +142,10 @@ def write_patched(
 
 
 def verify_checksums(path: Path, to_check: Iterable[Member]) -> None:
-    """Raise if a member is damaged. Call this before patching, which would give damage a valid checksum."""
+    """Raise an error if a member is damaged.
+
+    Call this before patching, because recomputing the checksums afterwards would hide the damage.
+    """
     for member in to_check:
         with open_member(path, member) as stream:
             while member.has_checksum and stream.read(CHUNK_BYTES):

@@ -1,5 +1,8 @@
 """Reads and patches tensors that are stored as plain bytes. An extent is a run of values in a file.
 
+To patch or clean a tensor is to zero its values whose magnitude is below a threshold, in a copy of the file.
+A lazy tensor reads its values only when they are asked for.
+
 Files are read in chunks and not memory-mapped. Mapped pages count as the process's memory, and the process is
 killed if a mapped file disappears from shared storage.
 """
@@ -64,7 +67,7 @@ def stream_extents(extents: Iterable[Extent], dtype: np.dtype) -> Iterator[np.nd
     """Yield the values in flat chunks. Each chunk is overwritten by the next."""
     for extent in extents:
         with FileIO(extent.path) as file:
-            for _, _, values in _pieces(file, extent, dtype):
+            for _, _, values in _read_chunks(file, extent, dtype):
                 yield values
 
 
@@ -87,7 +90,7 @@ def write_patched(checkpoint: Checkpoint, thresholds: Mapping[str, float], out: 
 
 
 def copy_patched(source: Path, out: Path, checkpoint: Checkpoint, thresholds: Mapping[str, float]) -> None:
-    """Copy `source` to `out`, and in the copy zero each named tensor's values below its threshold."""
+    """Copy `source`, one of the checkpoint's files, to `out`, and patch the tensors named in `thresholds`."""
     shutil.copyfile(source, out)
     with out.open("r+b") as file:
         for name, threshold in thresholds.items():
@@ -102,7 +105,7 @@ def copy_patched(source: Path, out: Path, checkpoint: Checkpoint, thresholds: Ma
 
 
 def _clamp_extent(file: BufferedRandom, extent: Extent, dtype: np.dtype, threshold: float) -> None:
-    for offset, raw, values in _pieces(file, extent, dtype):
+    for offset, raw, values in _read_chunks(file, extent, dtype):
         # Most chunks need no change, and counting in C finds that out much faster than NumPy does.
         count = census(values, tiny_below=threshold)
         if count.subnormal or count.tiny:
@@ -118,12 +121,15 @@ def load_extents(
         return gather(stream_extents(extents, dtype), dtype, shape, fortran)
     flat = np.empty(math.prod(shape), dtype)
     with FileIO(extents[0].path) as file:
-        _fill(file, extents[0], extents[0].offset, flat.view(np.uint8))
+        _read_exactly(file, extents[0], extents[0].offset, flat.view(np.uint8))
     return flat.reshape(shape, order="F" if fortran else "C")
 
 
 def load_part(extent: Extent, dtype: np.dtype, shape: tuple[int, ...], axis: int, span: range) -> np.ndarray:
-    """Load only the indices `span` along `axis`, with one read for each index of the earlier axes."""
+    """View the extent as an array of `shape`, and load only the indices `span` along `axis`.
+
+    This takes one read for each combination of indices along the earlier axes.
+    """
     stride, inner = dtype.itemsize + extent.gap, math.prod(shape[axis + 1 :])
     run, pitch = len(span) * inner * stride, shape[axis] * inner * stride
     raw = np.empty(math.prod(shape[:axis]) * run, np.uint8)
@@ -131,7 +137,7 @@ def load_part(extent: Extent, dtype: np.dtype, shape: tuple[int, ...], axis: int
     with FileIO(extent.path) as file:
         for start in range(0, raw.size, run):
             if os.preadv(file.fileno(), [memory[start : start + length]], offset) < length:
-                _fill(file, extent, offset, raw[start : start + length])
+                _read_exactly(file, extent, offset, raw[start : start + length])
             offset += pitch
     values: np.ndarray = np.ndarray(raw.size // stride, dtype, raw, strides=(stride,))
     return values.reshape(*shape[:axis], len(span), *shape[axis + 1 :])
@@ -148,7 +154,9 @@ def gather(
     return flat.reshape(shape, order="F" if fortran else "C")
 
 
-def _pieces(file: _File, extent: Extent, dtype: np.dtype) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+def _read_chunks(
+    file: _File, extent: Extent, dtype: np.dtype
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Yield each chunk's file offset, its bytes, and a view of the values in them. The buffer is reused."""
     stride = dtype.itemsize + extent.gap
     step = max(1, CHUNK_BYTES // stride)
@@ -158,11 +166,11 @@ def _pieces(file: _File, extent: Extent, dtype: np.dtype) -> Iterator[tuple[int,
         # Linux copies fastest when the buffer and the file position have the same offset in a page.
         lead = (offset - memory.ctypes.data) % _PAGE // dtype.alignment * dtype.alignment
         raw = memory[lead : lead + count * stride - extent.gap]
-        _fill(file, extent, offset, raw)
+        _read_exactly(file, extent, offset, raw)
         yield offset, raw, np.ndarray(count, dtype, raw, strides=(stride,))
 
 
-def _fill(file: _File, extent: Extent, offset: int, raw: np.ndarray) -> None:
+def _read_exactly(file: _File, extent: Extent, offset: int, raw: np.ndarray) -> None:
     file.seek(offset)
     done = 0
     while done < raw.size:
@@ -174,7 +182,8 @@ def _fill(file: _File, extent: Extent, offset: int, raw: np.ndarray) -> None:
 class TensorSpan(NamedTuple):
     """A tensor as a file declares it: `size` bytes at `offset`.
 
-    A `dtype` of None means packed values or text, which are read as bytes. A `shape` of None means flat.
+    `dtype` is None for text and for types with several values in a byte. Such a tensor is read as bytes. If
+    `shape` is None, the tensor gets one axis.
     """
 
     name: str
@@ -190,16 +199,17 @@ class TensorSpan(NamedTuple):
 
 
 def tensors_from_spans(path: Path, spans: Sequence[TensorSpan]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The distinct tensors, and for each span the name of the tensor that holds its values.
+    """Return the distinct tensors, and a map from each span's name to the tensor that holds its values.
 
-    A span inside another of the same dtype gets no tensor of its own, so its values count once. Tensors that
-    overlap in any other way get the role "aliased", and cleaning leaves them alone.
+    A span inside another of the same dtype gets no tensor of its own, so that its values are counted once.
+    Tensors that overlap in any other way get the role "aliased", and cleaning leaves them alone.
     """
     check_limit(path, "tensors", len(spans), MAX_TENSORS)
     length, spans = path.stat().st_size, [_without_padding(path, span) for span in spans]
     tensors = {span.name: _tensor(path, length, span) for span in spans}
     holders = {name: name for name in tensors}
-    furthest: dict[np.dtype, TensorSpan] = {}  # for each dtype, the span so far that ends last
+    # For each dtype, the span that ends last among those seen so far.
+    furthest: dict[np.dtype, TensorSpan] = {}
     for span in sorted((span for span in spans if span.size), key=lambda c: (c.offset, -c.size)):
         dtype = tensors[span.name].dtype
         overlapped = {kind: other for kind, other in furthest.items() if other.end > span.offset}
@@ -219,7 +229,7 @@ def tensors_from_spans(path: Path, spans: Sequence[TensorSpan]) -> tuple[dict[st
 
 
 def _without_padding(path: Path, span: TensorSpan) -> TensorSpan:
-    """A buffer may be longer than its values. OpenVINO even writes one byte for an empty constant."""
+    """Shorten a span to the size that its shape needs. OpenVINO writes one byte for an empty constant."""
     if span.dtype is None or span.shape is None:
         return span
     needed = math.prod(checked_shape(path, span.name, span.shape)) * span.dtype.itemsize

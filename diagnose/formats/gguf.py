@@ -1,7 +1,8 @@
-"""Reads GGUF models, in one file or in parts. Cleaning zeroes tiny floats, and never edits quantised blocks.
+"""Reads GGUF models, in one file or in parts, and writes copies in which tiny float weights are zero.
 
-A quantised tensor is listed twice: as its raw blocks, and as NAME.scales. The `gguf` package is not used,
-because it builds an array for every token of the vocabulary, which takes seconds.
+A quantised tensor is never changed. It is listed as two tensors: NAME has its raw blocks, and NAME.scales has
+the scales from those blocks. The `gguf` package is not used, because it builds an array for every token of
+the vocabulary, which takes seconds.
 """
 
 import math
@@ -91,8 +92,8 @@ _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _DEFAULTS = {"general.alignment": 32, "split.no": 0, "split.count": 1}
 _LONGEST_NAME = 65_535
-# The limit on metadata keys, and on arrays inside arrays.
-_MOST_VALUES = 100_000
+# The limit on the number of metadata keys, and also on the total number of metadata arrays.
+_MOST_METADATA_ITEMS = 100_000
 
 
 class _TensorInfo(NamedTuple):
@@ -118,7 +119,7 @@ def _read_header(path: Path) -> _Header:
 
 
 class _HeaderReader(Reader):
-    _order, _values = "<", 0
+    _order, _array_count = "<", 0
 
     def header(self) -> _Header:
         self._order = ">" if self.at(4, 2) == b"\0\0" else "<"
@@ -127,7 +128,7 @@ class _HeaderReader(Reader):
             step = "Convert the model again with a newer llama.cpp." if version < 2 else "Upgrade layerlag."
             raise LayerlagError(f"{self.path} is GGUF version {version}, and only 2 and 3 are read. {step}")
         check_limit(self.path, "tensors", tensors, validation.MAX_TENSORS)
-        check_limit(self.path, "metadata keys", keys, _MOST_VALUES)
+        check_limit(self.path, "metadata keys", keys, _MOST_METADATA_ITEMS)
         settings = dict(_DEFAULTS)
         for _ in range(keys):
             key = self._name()
@@ -163,8 +164,8 @@ class _HeaderReader(Reader):
         elif kind == _STRING:
             self._skip_strings(key, count)
         elif kind == _ARRAY:
-            self._values += count
-            check_limit(self.path, "metadata arrays", self._values, _MOST_VALUES)
+            self._array_count += count
+            check_limit(self.path, "metadata arrays", self._array_count, _MOST_METADATA_ITEMS)
             check_limit(self.path, "levels of nesting", depth, validation.MAX_NESTING)
             for _ in range(count):
                 self._skip_values(key, self._number("I", key), self._number("Q", key), depth + 1)
@@ -179,7 +180,7 @@ class _HeaderReader(Reader):
             check_limit(self.path, "bytes of header", self.position, validation.MAX_TEXT_BYTES)
             window, at, done = self.at(self.position, min(CHUNK_BYTES, 64 * (count - 1))), 0, 1
             try:
-                for done in range(1, count):  # noqa: B007 - used after the window runs out
+                for done in range(1, count):  # noqa: B007 - `done` is read after the loop
                     at += 8 + length_at(window, at)[0]
                 done = count
             except (struct.error, OverflowError):
@@ -188,16 +189,17 @@ class _HeaderReader(Reader):
             count -= done
 
 
-def _in_nibbles(words: np.ndarray) -> np.ndarray:
+def _decode_iq1_m_scales(words: np.ndarray) -> np.ndarray:
     """Decode IQ1_M scales: each is a float16 spread over the top four bits of four 16-bit words."""
     nibbles = words.view(np.dtype("u2").newbyteorder(words.dtype.byteorder)).reshape(-1, 4) & 0xF000
     return (nibbles[:, 0] >> 12 | nibbles[:, 1] >> 8 | nibbles[:, 2] >> 4 | nibbles[:, 3]).view(np.float16)
 
 
-def _powers_of_two(blocks: np.ndarray) -> np.ndarray:
-    """Decode MXFP4 scales, which are exponents. A tiny scale of an all-zero block is returned as 0.
+def _decode_mxfp4_scales(blocks: np.ndarray) -> np.ndarray:
+    """Decode MXFP4 scales, which are powers of two. The scale of an all-zero block becomes 0 if it is tiny.
 
-    Quantisers give such a block the lowest exponent, but a subnormal times zero doesn't slow a CPU.
+    Quantisers give such a block the lowest exponent, which is a subnormal in float32. That scale should not
+    be reported, because multiplying a subnormal by zero doesn't slow a CPU.
     """
     rows = blocks.view(np.uint8).reshape(len(blocks), -1)
     exponents = rows[:, 0].astype(np.uint32)
@@ -219,7 +221,8 @@ class _Block(NamedTuple):
     decode: Callable[[np.ndarray], np.ndarray] | None = None
 
 
-# A fork of llama.cpp writes type 42 with 128 weights in a block. Only the tensors' offsets tell them apart.
+# Type 42 has 64 weights in a block, but a fork of llama.cpp writes it with 128. The header doesn't say which,
+# so `_with_long_q2_0` tells from the tensors' offsets. -42 is this module's own code for the fork's type.
 _Q2_0, _LONG_Q2_0 = 42, -42
 _PLAIN = {0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8", 30: ml_dtypes.bfloat16}
 _BLOCKS = {
@@ -243,10 +246,10 @@ _BLOCKS = {
     21: _Block("iq3_s", 256, 110),
     22: _Block("iq2_s", 256, 82),
     23: _Block("iq4_xs", 256, 136),
-    29: _Block("iq1_m", 256, 56, 48, 8, np.float16, _in_nibbles),
+    29: _Block("iq1_m", 256, 56, 48, 8, np.float16, _decode_iq1_m_scales),
     34: _Block("tq1_0", 256, 54, 52),
     35: _Block("tq2_0", 256, 66, 64),
-    39: _Block("mxfp4", 32, 17, 0, 17, np.float32, _powers_of_two),
+    39: _Block("mxfp4", 32, 17, 0, 17, np.float32, _decode_mxfp4_scales),
     40: _Block("nvfp4", 64, 36, 0, 4, ml_dtypes.float8_e4m3fn),
     41: _Block("q1_0", 128, 18),
     _Q2_0: _Block("q2_0", 64, 18),
@@ -255,7 +258,7 @@ _BLOCKS = {
 
 
 def _with_long_q2_0(entries: list[_TensorInfo]) -> list[_TensorInfo]:
-    """Changes the type of the Q2_0 tensors if they lie too close together to have the standard blocks."""
+    """Give the Q2_0 tensors the fork's type if they lie too close together to have the standard blocks."""
     block, in_order = _BLOCKS[_Q2_0], sorted(entries, key=lambda entry: entry.offset)
     if not any(
         a.type == _Q2_0 and b.offset - a.offset < math.prod(a.dims) // block.values * block.size

@@ -1,6 +1,7 @@
 """Hugging Face model folders: their layout, downloading one named `hf:NAME`, and writing a cleaned copy.
 
-Nothing here loads a model. Cleaning zeroes tiny weights. In a copy, file names stay and links become files.
+Nothing here loads a model. In a cleaned copy the tiny weights are zero, every file keeps its name, and each
+symbolic link is replaced by a real file.
 """
 
 import glob
@@ -35,9 +36,10 @@ WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-# To replace a folder, these files are removed first and written last, so no library loads it half-written.
+# The libraries read these files first. When a folder is replaced, they are removed first and written last, so
+# that no library can load a half-written folder.
 ENTRY_FILES = ("config.json", "modules.json")
-# The same names with a variant, such as model.fp16.safetensors.
+# Matches a name from WEIGHTS with a variant in it, such as the "fp16" in model.fp16.safetensors.
 _VARIANT = re.compile(r"(?:model|pytorch_model)\.(?:(\w+)\.(?:safetensors|bin)|\w+\.index\.(\w+)\.json)")
 _USUAL_GRAPHS = ("onnx/model.onnx", "model.onnx")
 
@@ -53,7 +55,10 @@ class ModelFolder:
 
     @property
     def parts(self) -> list[Path]:
-        """The folder of each module, or else just the top folder. The first has the config and tokenizer."""
+        """The folder of each entry in `modules`, or just the top folder if there are none.
+
+        The first of these folders holds the config and the tokenizer.
+        """
         return list(dict.fromkeys(self.path / entry["path"] for entry in self.modules)) or [self.path]
 
     @cached_property
@@ -67,7 +72,7 @@ class ModelFolder:
 
     @property
     def variant(self) -> str | None:
-        """The `variant` with which transformers finds the weights, such as fp16, if it needs one."""
+        """The `variant` argument, such as "fp16", that transformers needs to find the weights, or None."""
         is_named = "transformers_weights" in self.config
         return _variant_of(self.weights[0].name) if self.weights and not is_named else None
 
@@ -100,7 +105,7 @@ class ModelFolder:
         return self.path / _chosen_graph(self.name, self.graphs())
 
     def clean_step(self) -> NextStep:
-        """The `clean` command, with an output folder that is named after the model and is outside it."""
+        """The `layerlag clean` command that a report suggests. It writes NAME-clean, outside this folder."""
         own = self.path.resolve()
         is_snapshot = own.parent.name == "snapshots" and "--" in own.parent.parent.name
         name = f"{own.parent.parent.name.rpartition('--')[2] if is_snapshot else own.name}-clean"
@@ -112,7 +117,7 @@ class ModelFolder:
 
 
 def _names_in(folder: Path) -> list[str]:
-    """Includes broken links, so that a damaged snapshot is reported as one."""
+    """The names in a folder. Broken links are included, so that a damaged download is reported as damaged."""
     return [path.name for path in folder.iterdir()] if is_folder(folder) else []
 
 
@@ -216,8 +221,9 @@ def _modules(file: Path) -> list[Mapping[str, Any]]:
 def check_needs_no_code(folder: ModelFolder, classes: Container[str]) -> None:
     """Refuse a folder whose model is defined by code that comes with it.
 
-    `classes` holds the class names that transformers defines. An older config may list one of those in
-    `auto_map`, from before transformers included the class. Such a model needs no code of its own.
+    `classes` holds the class names that transformers defines. A config's `auto_map` normally points to the
+    folder's own code, but an old one may name a class that transformers has since added. Such a model is
+    accepted.
     """
     if reason := next(_reasons_for_code(folder, classes), None):
         raise needs_code(folder, reason)
@@ -250,9 +256,9 @@ def _nested_items(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 _SPEC = re.compile(r"hf:(?P<repo>[^/@]+(/[^/@]+)?)(@(?P<revision>[^/]+))?(/(?P<file>.+))?")
-# Configs, tokenizers and preprocessors.
+# The suffixes of the files of configs, tokenizers and preprocessors.
 _CONFIG_SUFFIXES = (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes")
-# The top folder, or the folder of a sentence-transformers module, such as 1_Pooling.
+# Matches the top folder ("."), and the folder of a sentence-transformers module, such as 1_Pooling.
 _MODULE_FOLDER = re.compile(r"\.|\d+_\w+(/.+)?")
 
 
@@ -262,9 +268,10 @@ def is_hub_name(model: object) -> bool:
 
 
 def fetch(name: str, onnx: bool = False) -> Path:
-    """Download `hf:OWNER/NAME[@REVISION][/FILE]`, and return the path of the snapshot folder or the file.
+    """Download `hf:OWNER/NAME[@REVISION][/FILE]`, and return the path of the folder or file in the cache.
 
-    Only one set of weights is fetched: torch's, or the ONNX model if `onnx` is set or torch's are absent.
+    Without FILE, only one set of weights is fetched. That is the ONNX model if there is one and either `onnx`
+    is set or the repository has no PyTorch weights. Otherwise it is the PyTorch weights.
     """
     if not (spec := _SPEC.fullmatch(name)):
         raise LayerlagError(f"{name} names no repository. Write it as hf:OWNER/NAME.")
@@ -326,7 +333,10 @@ _OTHER_WEIGHTS = (".msgpack", ".ot", ".h5", ".tflite", ".gguf", ".mlmodel", ".xm
 def write_folder(
     folder: ModelFolder, checkpoints: Sequence[Checkpoint], thresholds: Mapping[str, float], out: Path
 ) -> None:
-    """Copy the folder to `out`, and clean `checkpoints`. `thresholds` are keyed by `ModelFolder.key`."""
+    """Copy the folder to `out`, and in the copies of `checkpoints` zero the values below `thresholds`.
+
+    `thresholds` has one value for each tensor to clean, under the name that `ModelFolder.key` gives it.
+    """
     announce("Writing the cleaned folder")
     patches = {
         file: (checkpoint, own)
@@ -362,7 +372,8 @@ def other_copies_note(folder: ModelFolder, checkpoints: Sequence[Checkpoint]) ->
 
 
 def _write_patched(file: Path, copy: Path, checkpoint: Checkpoint, thresholds: Mapping[str, float]) -> None:
-    if checkpoint.format in ("onnx", "openvino", "ncnn"):  # their `write` would rename the data files
+    # The `write` functions of these formats would rename the data files.
+    if checkpoint.format in ("onnx", "openvino", "ncnn"):
         copy_patched(file, copy, checkpoint, thresholds)
         return
     weights = identify(file).format.weights

@@ -47,7 +47,7 @@ class Identified:
 def identify(path: Path) -> Identified:
     """The file's format. For any other file, raises an error that says what the file seems to be."""
     head = _head(path)
-    if text := _index_beside(path):
+    if text := _text_graph_beside(path):
         return identify(text)
     if foreign := _foreign_by_signature(head):
         raise LayerlagError(foreign.refusal(path))
@@ -75,8 +75,8 @@ def identify(path: Path) -> Identified:
     )
 
 
-def _index_beside(path: Path) -> Path | None:
-    """The OpenVINO .xml or ncnn .param of a .bin, which has no header of its own to identify it by."""
+def _text_graph_beside(path: Path) -> Path | None:
+    """For a .bin, the OpenVINO .xml or ncnn .param beside it. The .bin has no header to identify it by."""
     for entry in FORMATS if path.suffix.lower() == ".bin" else ():
         if entry.text_suffix and os.path.isfile(text := sibling(path, entry.text_suffix)):  # noqa: PTH113
             head = _head(text)
@@ -102,24 +102,26 @@ def _head(path: Path) -> bytes:
 
 
 class ForeignFormat(NamedTuple):
+    """A model format that layerlag recognises but doesn't read."""
+
     what: str
     step: str  # the advice to the user
     # A pattern that is searched for in the lower-case path. The default never matches.
     name: str = "(?!)"
-    # A pattern for the file's first bytes. Most of these formats have none, and the default never matches.
+    # A pattern for the file's first bytes, if the format has a magic number. The default never matches.
     signature: bytes = b"(?!)"
 
     def refusal(self, path: Path) -> str:
         return f"{path} is {self.what}, which layerlag does not read. {self.step}"
 
 
-_SOURCE = "It can't be converted back, so give the model that it was made from."
-_SOURCE_OR_RUN = f"{_SOURCE} Or count the program that runs it: layerlag run -- COMMAND"
+_GIVE_ORIGINAL = "It can't be converted back, so give the model that it was made from."
+_ORIGINAL_OR_RUN = f"{_GIVE_ORIGINAL} Or count the program that runs it: layerlag run -- COMMAND"
 _EXPORT = "Export it to ONNX or safetensors, or count the program that runs it: layerlag run -- COMMAND"
 _TF2ONNX = "Convert it: python -m tf2onnx.convert {} --output model.onnx"
-_ENDS = "--inputs NAME:0 --outputs NAME:0"
+_TF2ONNX_NAMES = "--inputs NAME:0 --outputs NAME:0"
 _RARE = "armnn bmodel cntk cvimodel dlc hef kmodel litertlm llamafile mge mindir nnp rknn t7 tnnmodel xmodel"
-_KNOWN = (
+_FOREIGN_FORMATS = (
     ForeignFormat(
         "a Paddle model",
         "Convert it: paddle2onnx --model_dir FOLDER --model_filename GRAPH --params_filename NAME.pdiparams "
@@ -127,9 +129,9 @@ _KNOWN = (
         r"\.(pdmodel|pdiparams)$|(^|/)__model__$",
     ),
     ForeignFormat("a Paddle checkpoint", "Save it with safetensors.paddle.save_file.", r"\.pdparams$"),
-    ForeignFormat("an MNN model", _SOURCE_OR_RUN, r"\.mnn(\.weight)?$"),
-    ForeignFormat("a Core ML model", _SOURCE, r"\.mlmodel$|\.(mlpackage|mlmodelc)(/.*\.bin)?$"),
-    ForeignFormat("a TensorRT engine", _SOURCE, r"\.(trt|engine|plan)$", rb"[fp]trt.{0,3}\x00"),
+    ForeignFormat("an MNN model", _ORIGINAL_OR_RUN, r"\.mnn(\.weight)?$"),
+    ForeignFormat("a Core ML model", _GIVE_ORIGINAL, r"\.mlmodel$|\.(mlpackage|mlmodelc)(/.*\.bin)?$"),
+    ForeignFormat("a TensorRT engine", _GIVE_ORIGINAL, r"\.(trt|engine|plan)$", rb"[fp]trt.{0,3}\x00"),
     ForeignFormat(
         "a TensorFlow SavedModel",
         _TF2ONNX.format("--saved-model FOLDER"),
@@ -142,7 +144,7 @@ _KNOWN = (
     ),
     ForeignFormat(
         "a TensorFlow graph",
-        _TF2ONNX.format(f"--graphdef FILE {_ENDS}"),
+        _TF2ONNX.format(f"--graphdef FILE {_TF2ONNX_NAMES}"),
         r"(^|/)frozen[^/]*\.pb$",
         rb"\n.{1,3}\n.{1,200}\x12(\x0bPlaceholder|\x05Const)[\"*]",
     ),
@@ -158,45 +160,48 @@ _KNOWN = (
         r"\.ggml$",
         rb"(lmgg|fmgg|tjgg|algg).{0,3}\x00",
     ),
-    ForeignFormat("an ExecuTorch program", _SOURCE_OR_RUN, r"\.pte$", rb"...\x00ET\d\d"),
-    ForeignFormat("a PyTorch Mobile flatbuffer", _SOURCE_OR_RUN, signature=rb"...\x00PTMF"),
-    ForeignFormat("a model in ONNX Runtime's own format", _SOURCE_OR_RUN, r"\.ort$", rb"...\x00ORTM"),
+    ForeignFormat("an ExecuTorch program", _ORIGINAL_OR_RUN, r"\.pte$", rb"...\x00ET\d\d"),
+    ForeignFormat("a PyTorch Mobile flatbuffer", _ORIGINAL_OR_RUN, signature=rb"...\x00PTMF"),
+    ForeignFormat("a model in ONNX Runtime's own format", _ORIGINAL_OR_RUN, r"\.ort$", rb"...\x00ORTM"),
     ForeignFormat("probably a model in an unknown format", _EXPORT, rf"\.({_RARE.replace(' ', '|')}|uff)$"),
 )
-# Files other than models have these suffixes too, so they count only if the content is binary.
+# Files other than models have these suffixes too, so such a file is taken for a model only if it is binary.
 _SHARED_SUFFIXES = "lite mar ms om ot task weights"
 # Data sets and logs often have these suffixes too, so the name must also contain one of the _MODEL_WORDS.
 _CONTAINERS = "bin dat h5 hdf5 joblib msgpack pb pickle pkl tar tgz zip"
 _MODEL_WORDS = r"(model|weights?|checkpoint|ckpt|frozen\w*|coremldata)([-_.\d]|final|best|last)*"
-_PACKED = r"(\.(7z|bz2|gz|tar|xz|zip|zst))"
-_CONTAINED = rf"{_MODEL_WORDS}\.({_CONTAINERS.replace(' ', '|')})"
-_LIKELY = re.compile(rf"(\.({_SHARED_SUFFIXES.replace(' ', '|')})|{_CONTAINED}){_PACKED}*$")
+_ARCHIVE_SUFFIX = r"(\.(7z|bz2|gz|tar|xz|zip|zst))"
+_MODEL_IN_CONTAINER = rf"{_MODEL_WORDS}\.({_CONTAINERS.replace(' ', '|')})"
+_LIKELY_MODEL_NAME = re.compile(
+    rf"(\.({_SHARED_SUFFIXES.replace(' ', '|')})|{_MODEL_IN_CONTAINER}){_ARCHIVE_SUFFIX}*$"
+)
 
 
 def _foreign_by_signature(head: bytes) -> ForeignFormat | None:
-    return next((entry for entry in _KNOWN if re.match(entry.signature, head, re.DOTALL)), None)
+    return next((entry for entry in _FOREIGN_FORMATS if re.match(entry.signature, head, re.DOTALL)), None)
 
 
 def _foreign_by_name(path: Path, head: bytes = b"") -> ForeignFormat | None:
     """The format that the name suggests, for a file or folder whose content was not recognised."""
-    if _is_text(head) and path.suffix.lower() in (".engine", ".plan"):  # a note or a script
+    # TensorRT's engines are binary, so a text file with one of their suffixes is something else.
+    if _is_text(head) and path.suffix.lower() in (".engine", ".plan"):
         return None
-    return next((entry for entry in _KNOWN if re.search(entry.name, path.as_posix().lower())), None)
+    return next((entry for entry in _FOREIGN_FORMATS if re.search(entry.name, path.as_posix().lower())), None)
 
 
 def foreign_model(path: Path) -> ForeignFormat | None:
-    """The probable format of a file that layerlag can't identify, or None if it is probably no model."""
+    """Guess the format of a file that `identify` refused. None if the file is probably not a model."""
     head = b""
     with suppress(OSError):  # an unreadable file is judged by its name alone
         if path.is_file():
             head = read_head(path, _HEAD_BYTES)
     if known := _foreign_by_signature(head) or _foreign_by_name(path, head):
         return known
-    unpacked = re.sub(f"{_PACKED}+$", "", name := path.name.lower())
+    unpacked = re.sub(f"{_ARCHIVE_SUFFIX}+$", "", name := path.name.lower())
     is_ours = any(entry.is_model and unpacked.endswith(entry.suffixes) for entry in FORMATS)
     if is_ours or (unpacked != name and _foreign_by_name(Path(unpacked))):
         return ForeignFormat("a packed model", _UNPACK)
-    is_likely = _LIKELY.search(name) and not _is_text(head)
+    is_likely = _LIKELY_MODEL_NAME.search(name) and not _is_text(head)
     return ForeignFormat("probably a model in an unknown format", _EXPORT) if is_likely else None
 
 
@@ -209,7 +214,7 @@ _IGNORED_NAMES = ("training_args.bin",)
 
 
 class Folder:
-    """Sorts `paths` into weights files and graph files. Numbers in names are ordered by value.
+    """Sorts `paths` into weights files and graph files, each ordered by name, with 9 before 10.
 
     A file that can't be identified goes to `errors` if it is named like a model, and else to `unidentified`.
     """
@@ -228,7 +233,8 @@ class Folder:
                     self.errors[path] = error
                 else:
                     self.unidentified.append(path)
-        self.weights = list(dict.fromkeys(self.weights))  # a .bin is identified as its .xml or .param
+        # Remove duplicates: `identify` returns the same result for a .bin and for its .xml or .param.
+        self.weights = list(dict.fromkeys(self.weights))
 
 
 def is_folder(path: str | os.PathLike[str]) -> bool:
@@ -246,10 +252,10 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def without_parts(files: Sequence[Identified]) -> list[Identified]:
-    """`files` without the shards whose index file is also among them."""
+    """`files` without the shards whose index file, or whose first part, is also among them."""
     parts: set[Path] = set()
     for found in files:
         if found.format.has_shards:
-            with suppress(LayerlagError):  # reported when the index is read
+            with suppress(LayerlagError):  # the error is raised again when the file is read
                 parts.update(found.format.weights.shard_paths(found.path))
     return [found for found in files if found.path not in parts or found.format.name == "shards"]

@@ -27,8 +27,9 @@ from layerlag.diagnose.formats.names import SHARD_NUMBER, is_named_like_an_epoch
 from layerlag.diagnose.model.checkpoint import Role
 from layerlag.kernels.errors import LayerlagError
 
-# Weights and a graph with unrelated names match if the weights hold this fraction of the graph's tensors.
-_PAIRED_SHARE = 0.5
+# A weights file and a graph whose file names are unrelated belong together if the weights file holds at least
+# this fraction of the tensors that the graph reads.
+_LEAST_MATCHING_FRACTION = 0.5
 
 _Names = frozenset[str]
 
@@ -45,7 +46,7 @@ def _find_graph(weights: Identified, pairing: "Pairing | None" = None) -> Identi
 
 
 class Pairing:
-    """Matches weights files with graph files in one folder. It caches, so no file is read more than twice."""
+    """Matches the weights files of one folder with its graph files."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -93,7 +94,10 @@ class Pairing:
 
 
 class _TensorNameIndex:
-    """Looks files up by their tensor names. Files with the same names, such as epochs, share an entry."""
+    """Looks files up by the names of their tensors.
+
+    Files that have the same set of tensor names, such as the epochs of one training run, share an entry.
+    """
 
     def __init__(self, files: Iterator[Identified]) -> None:
         self.files = list(files)
@@ -114,8 +118,11 @@ class _TensorNameIndex:
         return Counter(chain.from_iterable(self._entries.get(name, ()) for name in names))
 
     def best(self, shares: Mapping[_Names, float]) -> list[Identified]:
-        """The files that score highest in `shares`. If none fits, raise the error of any damaged file."""
-        highest = max([_PAIRED_SHARE, *shares.values()])
+        """The files whose tensor names match best. `shares` gives the matching fraction for each set.
+
+        If no file matches well enough and some file could not be read, that file's error is raised.
+        """
+        highest = max([_LEAST_MATCHING_FRACTION, *shares.values()])
         chosen = [self._positions[names] for names, share in shares.items() if share == highest]
         if self._errors and not chosen:
             raise self._errors[0]
@@ -136,9 +143,10 @@ def _tensor_names(found: Identified) -> _Names:
 
 
 def _name_preference(weights: _Names, graph: _Names) -> tuple[bool, bool, int]:
-    """Ranks graphs that fit equally well, by the words in their file names.
+    """A sort key for graphs that fit the weights equally well. The arguments are the words of file names.
 
-    Prefer "deploy", then a name without "train" or "val", then the most words shared with the weights' name.
+    The best graph has "deploy" in its name. Next comes a name without "train" or "val", and then the name
+    that shares the most words with the name of the weights file.
     """
     return "deploy" in graph, graph.isdisjoint(("train", "trainval", "val")), len(graph & weights)
 
@@ -149,7 +157,7 @@ def _words(found: Identified) -> _Names:
 
 @dataclass(frozen=True)
 class Located:
-    """A model's files, of which at least one is set. `graph` is None if there is no separate graph file."""
+    """A model's files. At least one of the two is set, and `graph` is None without a separate graph file."""
 
     weights: Identified | None
     graph: Identified | None
@@ -170,7 +178,7 @@ def locate(path: Path, graph: Path | None = None) -> Located:
 
 def with_prefix(prefix: Path) -> list[Path]:
     """The files with this prefix. `net` matches `net-symbol.json`, `net-0010.params` and `net.onnx`."""
-    # InsightFace writes an epoch as `prefix,10`.
+    # InsightFace's scripts name a checkpoint as `PREFIX,EPOCH`: `net,10` means `net-0010`.
     name = re.sub(r",(\d{1,9})$", lambda match: f"-{int(match[1]):04}", prefix.name)
     pattern = re.compile(rf"{re.escape(name)}(-symbol|-\d{{4,}}|_iter_\d+)?\.[^.]+", re.IGNORECASE)
     return [path for path in files_in(prefix.parent) if pattern.fullmatch(path.name)]
@@ -218,7 +226,8 @@ def _choose_among(path: Path, folder: Folder, graph: Identified | None) -> Locat
     candidates = without_parts(folder.weights)
     if any(_is_model(found) and not found.format.is_converted for found in candidates):
         candidates = [found for found in candidates if not found.format.is_converted]
-    # Don't take one shard for the whole model. Shards are still listed here if their index file is damaged.
+    # Don't take one shard for the whole model. `without_parts` has left the shards among the candidates if
+    # their index file is damaged or missing.
     whole = [found for found in candidates if not re.search(SHARD_NUMBER, found.path.name)]
     candidates = whole if whole or folder.errors else candidates
     pairing = Pairing(folder)
@@ -239,7 +248,8 @@ def _choose_among(path: Path, folder: Folder, graph: Identified | None) -> Locat
     notes += tuple(f"Skipped a file: {error}" for error in folder.errors.values())
     located = _from_weights(weights, graph, notes)
     lone = [found for found in folder.graphs if found.format.name == weights.format.graph_format]
-    # A list of arrays without names can't be the weights of any graph.
+    # An MXNet file that was saved without names has tensors called 0, 1 and so on. It can't be the weights of
+    # any graph, so start from the graph instead.
     if not located.graph and len(lone) == 1 and "".join(_tensor_names(weights)).isdecimal():
         return _from_graph(lone[0])
     # Use the folder's only graph even if it doesn't fit the weights. A later error then lists what differs.
@@ -247,7 +257,7 @@ def _choose_among(path: Path, folder: Folder, graph: Identified | None) -> Locat
 
 
 def _is_model(found: Identified) -> bool:
-    """False for a .npy or .npz file, which as often holds inputs as weights."""
+    """False for a file in NumPy's format that is named .npy or .npz, since it may well hold input data."""
     return found.format.is_model or found.path.suffix.lower() not in found.format.suffixes
 
 
@@ -261,7 +271,7 @@ def _is_runnable(found: Identified, pairing: Pairing) -> bool:
 
 
 def _latest(path: Path, candidates: list[Identified]) -> tuple[Identified, tuple[str, ...]]:
-    """The only candidate, or the last if all are epochs of one model, with a note that says so."""
+    """Choose the only candidate or, if all are epochs of one model, the last. Also returns a note on that."""
     if len(candidates) == 1 or not _are_epochs(candidates):
         return _require_one(path, candidates), ()
     last = max(candidates, key=lambda found: training_order(found.path))

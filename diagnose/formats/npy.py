@@ -40,7 +40,7 @@ def recognises(path: Path, head: bytes) -> bool:
 def read(path: Path) -> Checkpoint:
     with Reader(path) as reader:
         header = read_header(path, "the array", reader.file)
-        if header.dtype.kind in "SU":  # class labels, which often lie beside a model
+        if header.dtype.kind in "SU":  # strings, such as the class labels that often lie beside a model
             return Checkpoint(path, "npy", {}, notes=(f"{path.name} holds text, and no numbers.",))
         if not header.is_numeric:
             pickled = "pickled objects, which are never loaded"

@@ -1,6 +1,6 @@
-"""Refuses a destination where a loader would combine the new files with files that are already there.
+"""Refuses an output path (-o) where a loader would combine the new files with files that are already there.
 
-layerlag never deletes a file that it doesn't write itself, so such files are left for the user to move.
+layerlag deletes only the files that it replaces, so the user is asked to move the others.
 """
 
 import filecmp
@@ -17,7 +17,11 @@ from layerlag.kernels.errors import LayerlagError
 
 
 def check_no_stale_files(staged: Sequence[Path], destination: Path) -> None:
-    """Check the neighbours of `destination`, before the `staged` files of one model are moved beside it."""
+    """Raise an error if the new files would clash with others in the folder of `destination`.
+
+    `staged` are the new files of one model. They are in a temporary place, and are about to be moved into
+    that folder.
+    """
     written = {path.name for path in staged}
     others = [path for path in files_in(destination.parent) if path.name not in written]
     for new in staged:
@@ -46,10 +50,11 @@ def _is_loaded_with(path: Path, other: Path) -> bool:
 
 
 def check_folder_destination(path: Path, original: Path, read: Sequence[Path], force: bool) -> None:
-    """Check that a copy of the model folder `original` may go to `path`. The command reads the files `read`.
+    """Check that a copy of the model folder `original` may be written to `path`.
 
-    --force replaces only what looks like an earlier copy: a folder with weights, and no file that the new
-    copy lacks, since a loader might pick such a file up. Hidden files, such as .git, are left alone.
+    `read` lists the command's input files, which must not be overwritten. Even --force replaces a folder only
+    if it looks like an earlier copy: it has weights, and it has no file that the new copy lacks, since a
+    loader might pick such a file up. Hidden files, such as .git, are left alone.
     """
     if reason := _why_not_a_folder_destination(path, original, read):
         raise LayerlagError(f"{path}: {reason}. Name the new folder with another -o.")
@@ -83,7 +88,10 @@ def _why_not_a_folder_destination(path: Path, original: Path, read: Sequence[Pat
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:
-    """Yield the files that are not hidden. A link to a folder counts as a file, so no write follows it."""
+    """Yield the files at any depth that are not hidden.
+
+    A link to a folder is yielded like a file. The caller then refuses it, and never writes through the link.
+    """
     for path in folder.iterdir():
         if not path.name.startswith("."):
             yield from _visible_files(path) if path.is_dir() and not path.is_symlink() else [path]

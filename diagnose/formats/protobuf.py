@@ -20,8 +20,8 @@ _LONGEST_VARINT = 10
 class Field(NamedTuple):
     """One field in a file. Its tag is at `start`, and its payload runs from `offset` to `end`.
 
-    For a varint, `value` is its value. Adjacent fixed-width fields with the same number are merged into one
-    Field, and `value` is then their count.
+    `kind` is the wire type. For a varint, `value` is the number that it encodes. Adjacent fixed-width fields
+    with the same number are merged into one Field, and `value` is then their count.
     """
 
     number: int
@@ -102,7 +102,7 @@ def leading_fields(head: bytes) -> list[Field]:
 
 
 def looks_like_text(head: bytes, field: Field) -> bool:
-    """Whether a field could be a string, and not a nested message, whose tags are control characters."""
+    """Whether a field could be a string. A nested message usually has tags that are control characters."""
     return not re.search(rb"[\x00-\x08\x0e-\x1f]|\A\n", head[field.offset : field.end].rstrip(b"\0"))
 
 
@@ -114,7 +114,11 @@ def integers(reader: Reader, field: Field) -> list[int]:
 
 
 def varints(reader: Reader, field: Field) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield a field's varints in chunks: their values as uint64, and the file offsets of their boundaries."""
+    """Yield a field's varints in chunks, as pairs of arrays.
+
+    The first array has the values, as uint64. The second has the file offset at which each varint starts,
+    followed by the offset at which the last one ends.
+    """
     position = field.offset
     while position < field.end:
         raw = np.frombuffer(reader.at(position, min(CHUNK_BYTES, field.end - position)), np.uint8)
@@ -132,7 +136,7 @@ def varints(reader: Reader, field: Field) -> Iterator[tuple[np.ndarray, np.ndarr
 
 
 def extent(reader: Reader, field: Field, itemsize: int) -> Extent:
-    """Where one occurrence of a repeated float or double field, packed or not, keeps its values."""
+    """Locate the values of one occurrence of a repeated float or double field, packed or not."""
     if _WIDTHS.get(field.kind) == itemsize:
         return Extent(reader.path, field.offset, field.value, gap=field.offset - field.start)
     count, rest = divmod(field.end - field.offset, itemsize)
@@ -193,7 +197,8 @@ def _merge_repeats(reader: Reader, first: Field, stop: int) -> Field:
     return first._replace(value=(end - first.start) // stride, end=end)
 
 
-# The chain of nested fields that leads to a field, and the bytes that replace that field and its tag.
+# An edit replaces one field. Its first item lists the enclosing fields, outermost first, and then the field
+# itself. Its second item is the new bytes, including the tag.
 Edit = tuple[Sequence[Field], bytes]
 
 

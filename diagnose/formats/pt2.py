@@ -1,7 +1,8 @@
-"""Reads the tensors of a .pt2 file from torch.export.save. The program in it is never read or run.
+"""Reads the tensors of a .pt2 file from torch.export.save. This module never reads or runs its program.
 
-From torch 2.9 on, a JSON member lists the tensors, and each storage (a tensor's buffer) is a zip member. In
-older files, and for a tensor subclass, a member is itself a whole torch.save archive.
+A .pt2 file is a zip archive. From torch 2.9 on, a JSON member lists the tensors, and each storage (a tensor's
+buffer) is another member. In older files, and for a tensor subclass, a member is itself a whole torch.save
+archive.
 """
 
 import re
@@ -23,8 +24,10 @@ from layerlag.kernels.errors import LayerlagError
 _IDENTIFYING_MEMBER = re.compile(
     r"[^/]*/(archive_format|data/(weights|constants|aotinductor)/.*)|serialized_exported_program\.json"
 )
-_LISTING = re.compile(r"(data/(?:weights|constants)/)(.*)_(?:weights|constants)_config\.json")
-_SAVED = re.compile(r"data/(?:weights|constants)/(.*)\.pt|serialized_(?:state_dict|constants)\.(?:pt|json)")
+_TENSOR_LIST = re.compile(r"(data/(?:weights|constants)/)(.*)_(?:weights|constants)_config\.json")
+_NESTED_ARCHIVE = re.compile(
+    r"data/(?:weights|constants)/(.*)\.pt|serialized_(?:state_dict|constants)\.(?:pt|json)"
+)
 _DTYPES = {
     1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32", 8: "float64",
     9: "uint32", 10: "complex64", 11: "complex128", 12: "bool", 13: "bfloat16", 28: "uint16",
@@ -48,7 +51,7 @@ def read(path: Path) -> Checkpoint:
 
 def write(checkpoint: Checkpoint, thresholds: Mapping[str, float], out: Path) -> list[Path]:
     contents = _Contents(checkpoint.path)
-    uniquely_named(checkpoint.path, contents.tensors())
+    uniquely_named(checkpoint.path, contents.tensors())  # fills `contents.nested`
     return archive.write_patched(checkpoint, thresholds, out, contents.nested)
 
 
@@ -66,8 +69,8 @@ class _Contents:
                 f"{self._path} was compiled by AOTInductor, which puts the weights in machine code. Give the "
                 ".pt2 from torch.export.save, or count the program that runs it: layerlag run -- COMMAND"
             )
-        listings = [*filter(None, map(_LISTING.fullmatch, self._records))]
-        saved = [*filter(None, map(_SAVED.fullmatch, self._records))]
+        listings = [*filter(None, map(_TENSOR_LIST.fullmatch, self._records))]
+        saved = [*filter(None, map(_NESTED_ARCHIVE.fullmatch, self._records))]
         if not listings and not saved:
             raise damaged(self._path, "it has no list of weights")
         several = len({*(match[2] for match in listings), *(match[1] for match in saved)}) > 1

@@ -44,7 +44,7 @@ class Reader:
         return struct.unpack(layout, self.take(struct.calcsize(layout), what))
 
     def at(self, offset: int, length: int) -> bytes:
-        """Up to `length` bytes from anywhere. The cursor stays where it is."""
+        """Read up to `length` bytes at `offset`. The cursor stays where it is."""
         self.file.seek(offset)
         return self.file.read(length)
 
@@ -60,8 +60,11 @@ def has_byte_order_mark(path: Path) -> bool:
 
 
 def read_text(path: Path, strict: bool = False) -> str:
-    """Bytes that are not UTF-8 become escapes, or an error if `strict`. A byte-order mark is dropped."""
-    data = _contents(path)
+    """Read a UTF-8 file, and drop its byte-order mark if it has one.
+
+    A byte that is not valid UTF-8 raises an error if `strict` is set, and is otherwise kept as an escape.
+    """
+    data = _read_within_limit(path)
     if b"\0" in data:
         raise LayerlagError(
             f"{path} is not UTF-8 text: it has NUL bytes, as UTF-16 does. "
@@ -78,7 +81,7 @@ def read_text(path: Path, strict: bool = False) -> str:
 
 
 def read_json(path: Path) -> Any:
-    return parse_json(path, _contents(path))
+    return parse_json(path, _read_within_limit(path))
 
 
 def parse_json(path: Path, data: bytes) -> Any:
@@ -99,7 +102,7 @@ def parse_json(path: Path, data: bytes) -> Any:
         raise damaged(path, "its JSON holds an impossibly long number") from None
 
 
-def _contents(path: Path) -> bytes:
+def _read_within_limit(path: Path) -> bytes:
     check_limit(path, "bytes of text", path.stat().st_size, MAX_TEXT_BYTES)
     return path.read_bytes()
 

@@ -2,6 +2,8 @@
 
 To add a format, write a module in this package and add a line to FORMATS. The module must be quick to import,
 because identifying a file may import every format's module.
+
+A checkpoint is a model's stored tensors without its graph. A cleaned copy has its tiny weights set to zero.
 """
 
 import os
@@ -27,7 +29,7 @@ class WeightsFormat(Protocol):
     """The functions of every format's module."""
 
     def recognises(self, path: Path, head: bytes) -> bool:
-        """Whether the file, which starts with `head`, is of this format. A damaged file counts too."""
+        """Whether the file, which starts with `head`, is of this format, even if it is damaged."""
 
     def read(self, path: Path) -> Checkpoint:
         """The tensors' names, shapes and offsets. Values are read later, when they are needed."""
@@ -39,17 +41,23 @@ class WeightsFormat(Protocol):
         """
 
     def shard_paths(self, path: Path) -> list[Path]:
-        """The other files of the checkpoint whose index or first part is `path`. Needed if `has_shards`."""
+        """The other files of the checkpoint whose index or first part is `path`.
+
+        Only a format with `has_shards` set needs this function.
+        """
 
 
 class GraphFormat(Protocol):
-    """The functions of a format with a graph. If the weights file holds it, only `read_model` is needed."""
+    """The functions of a format that has a graph.
+
+    A format that keeps its graph and its weights in one file needs only `read_model`.
+    """
 
     def recognises_graph(self, path: Path, head: bytes) -> bool:
-        """Whether the file is a graph of this format. A damaged file counts too."""
+        """Whether the file is a graph of this format, even if it is damaged."""
 
     def graph_tensors(self, graph: Path) -> Mapping[str, Role]:
-        """The role of each stored tensor that the graph reads. The graph is not converted to ONNX."""
+        """The name and role (such as "filters" or "statistic") of each stored tensor that the graph reads."""
 
     def read_model(self, graph: Path, checkpoint: Checkpoint | None) -> Model:
         """The graph with its weights, or with seeded random weights if there is no checkpoint."""
@@ -60,12 +68,14 @@ class Format:
     """What is known about a format without importing its module, which is called `name`."""
 
     name: str
-    # Used only to tell a damaged model from an unrelated file. A format is recognised by its content.
+    # The usual endings of the files' names. They help to tell a damaged model from an unrelated file, and to
+    # name a copy. The format itself is recognised by a file's content.
     suffixes: tuple[str, ...]
-    # The name of the format of the graph that runs these weights.
+    # The name of the format whose graphs use these weights: "mxnet" for .npz, for example. None if layerlag
+    # reads no graph for them.
     graph_format: str | None = None
-    # If the graph is a separate file: a regex for the end of the weights file's stem, and the text that
-    # replaces that end to give the graph's file name.
+    # Set if the graph is a separate file. The first item is a regex for the end of the weights file's stem,
+    # and the second replaces that end: net-0010.params gives net-symbol.json.
     graph_naming: tuple[str, str] | None = None
     # False for a format, such as .npy, whose files hold inputs as often as weights.
     is_model: bool = True
@@ -76,7 +86,8 @@ class Format:
     text_suffix: str | None = None
     # True if a checkpoint may have several files.
     has_shards: bool = False
-    # For a format that layerlag doesn't run: the template of the advice that `no_graph_step` returns.
+    # For a format whose graph layerlag doesn't run, or runs only with `--trust`: the template of the advice
+    # that `no_graph_step` returns.
     no_graph: str = ""
     # True if the file holds code, so that it runs only with `--trust`.
     is_program: bool = False
@@ -151,7 +162,7 @@ FORMATS = (
 
 
 def no_graph_step(name: str, path: Path | str) -> str:
-    """Advice for a format that layerlag doesn't run: why not, and what to do. Empty for other formats."""
+    """Say why layerlag doesn't run a file of the format `name`, and what to do. Empty for most formats."""
     step = next((entry.no_graph for entry in FORMATS if entry.name == name), "")
     trusted = NextStep("diagnose", str(path), {"trust": True})
     return step.format(path=shlex.quote(str(path)), diagnose_trusted=trusted)
@@ -161,7 +172,7 @@ def cleaned_name(weights: Path) -> str:
     """A name for the cleaned copy that keeps the ending by which a library finds or recognises the file."""
     suffixes = [re.escape(suffix) for entry in FORMATS for suffix in entry.suffixes if suffix[0] == "."]
     ending = "|".join([*suffixes, r"\.(safetensors|bin)\.index\.json", re.escape(weights.suffix)])
-    # MXNet's epoch, and a shard's number.
+    # "-clean" goes before an epoch or a shard number: net-0010.params becomes net-clean-0010.params.
     return re.sub(rf"(-\d{{4,}}(-of-\d+)?)?({ending})$", r"-clean\g<0>", weights.name, count=1)
 
 
@@ -182,11 +193,12 @@ _HEAD_BYTES = 256
 
 @dataclass(frozen=True)
 class TextAndBinFormat:
-    """Adapts a text-plus-.bin format's `recognises` and `read_pair` to WeightsFormat and GraphFormat."""
+    """Implements WeightsFormat and GraphFormat for a model that is a text graph and a .bin of weights."""
 
-    suffix: str  # of the text file
+    suffix: str  # the text file's suffix
     recognises: Callable[[Path, bytes], bool]
-    # Takes the text file's path and the .bin's. If that is None, the .bin is named after the text file.
+    # Takes the paths of the text file and of the .bin. If the second is None, it reads the .bin that has the
+    # same name as the text file.
     read_pair: Callable[[Path, Path | None], Model]
 
     def read(self, path: Path) -> Checkpoint:
@@ -208,13 +220,17 @@ class TextAndBinFormat:
 
 
 def sibling(path: Path, suffix: str) -> Path:
-    """`path` with another suffix, which is in capitals if only that file exists."""
+    """`path` with its suffix replaced. The new suffix is in capitals if the file exists only that way."""
     lower, upper = (path.with_name(path.stem + each) for each in (suffix, suffix.upper()))
     return upper if os.path.lexists(upper) and not os.path.lexists(lower) else lower
 
 
 def find_bin(text: Path, named: Path | None, needed: bool) -> tuple[Path, ...]:
-    """The .bin that the user `named`, or else the one named like `text`. A model without weights has none."""
+    """Return the weights file of the graph `text`: the file `named`, or else the .bin with the graph's name.
+
+    The result is a tuple of that one path. It is empty if the graph has no weights (`needed` is false) and
+    the file is missing or empty.
+    """
     usual = named or sibling(text, ".bin")
     if not needed and not (os.path.isfile(usual) and usual.stat().st_size):  # noqa: PTH113
         return ()

@@ -1,7 +1,7 @@
 """The safetensors format: a JSON header, then raw values.
 
-The safetensors library is not used. It doesn't give the offsets that streaming and patching need, and it
-can't load bfloat16 into NumPy.
+The safetensors library is not used. It can't load bfloat16 into NumPy, and it doesn't give the offsets that
+are needed to read a tensor in chunks or to change it in place.
 """
 
 import math

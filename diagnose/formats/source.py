@@ -1,6 +1,7 @@
 """Opens a model, a checkpoint or one array, and writes a cleaned copy, in which tiny weights are zero.
 
-A `Source` describes where a model comes from, in a small form that a worker process can receive and open.
+A checkpoint is a model's stored tensors without its graph. A `Source` describes where a model comes from, in
+a small form that a worker process can receive and open.
 """
 
 import dataclasses
@@ -26,7 +27,10 @@ from layerlag.kernels.errors import LayerlagError
 
 
 def open_model(path: Path, graph: Path | None = None) -> Model:
-    """Open a model from any of its files, their common name prefix, or their folder. Values stay on disk."""
+    """Open a model from any of its files, their common name prefix, or their folder.
+
+    `graph` names the graph file, if that is separate from the weights. No tensor's values are read yet.
+    """
     if graph and (text := identify(Path(graph))).format.text_suffix:
         values = None if is_folder(path) or Path(path) == text.path else Path(path)
         return cast(TextAndBinFormat, text.format.weights).read_pair(text.path, values)
@@ -81,9 +85,10 @@ def split_key(spec: str) -> tuple[Path, str | None]:
 
 
 def write_cleaned(model: Model, thresholds: Mapping[str, float], out: Path) -> list[Path]:
-    """Copy the model to `out`, with each named tensor's values below its threshold made zero.
+    """Copy the model to `out`, and zero each named tensor's values that are below its threshold.
 
-    Its other files go beside `out`, under names derived from it. Returns every file written, `out` first.
+    The model's other files go beside `out`, under names derived from it. Returns every file written, with
+    `out` first.
     """
     checkpoint = model.checkpoint
     found = identify(checkpoint.path)
@@ -104,7 +109,7 @@ class Source(Protocol):
 
     @property
     def engine(self) -> str | None:
-        """The engine to use unless the user names another. None means the default engine."""
+        """The inference engine to use unless the user names another. None means the default engine."""
 
     @property
     def is_live(self) -> bool:
@@ -116,7 +121,11 @@ class Source(Protocol):
         """The source of the cleaned copy that `formats.write_cleaned` wrote to `path`."""
 
     def clean_step(self, weights: Path) -> NextStep:
-        """The `clean` command for this model, without its inputs. The output is named after `weights`."""
+        """The `layerlag clean` command that a report suggests for this model.
+
+        The command has no options for input data. Its output is named after the file `weights`, or after the
+        folder if the model is a Hugging Face folder.
+        """
 
 
 @dataclass(frozen=True)

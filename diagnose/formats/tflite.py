@@ -90,7 +90,8 @@ ONNX_OPS = onnx_equivalents(
     }
 )
 
-# For each operator that runs subgraphs: the field holding its options, and the options that are subgraphs.
+# For each operator that runs subgraphs: the number of the operator's field that holds its options table, and
+# the numbers of the fields in that table that hold subgraph indices.
 CALLS = {
     "IF": (4, (0, 1)),
     "WHILE": (4, (0, 1)),
@@ -101,13 +102,17 @@ CALLS = {
 
 
 def in_onnx_order(op: str, operands: Sequence[T]) -> tuple[T, ...]:
-    """Reorder a transposed convolution's operands, which TFLite has as output shape, weights, input."""
+    """Put the operands in ONNX's order, which differs only for a transposed convolution.
+
+    TFLite has (output shape, weights, input, ...), and the result is (input, weights, output shape, ...).
+    """
     if op in ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE"):
         return (*operands[2::-1], *operands[3:])
     return tuple(operands)
 
 
-# Limit the total bytes read. Tables can share children, so a small crafted file could take for ever to read.
+# At most 16 times the file's size, plus 1 MiB, may be read. Many tables can point to the same child, so
+# without a limit a small crafted file could take for ever to read.
 _READS_PER_BYTE, _FREE_READS = 16, 1 << 20
 
 
@@ -207,28 +212,32 @@ class _Subgraphs:
         self._path, self._graphs = path, root.tables(_SUBGRAPHS)
         if not self._graphs:
             raise damaged(path, "it has no graph")
-        root.span(_DESCRIPTION)  # often the last field, so reading it detects a truncated file
-        self._types = [_type(code) for code in root.tables(_CODES)]
+        # The description is often the last thing in the file, so checking its bounds detects a truncated
+        # file.
+        root.span(_DESCRIPTION)
+        self._types = [_operator_name(code) for code in root.tables(_CODES)]
         names, buffers = Names(), [_buffer_span(buffer) for buffer in root.tables(_BUFFERS)]
         self._tensors = [_tensor_tables(path, graph.tables(_TENSORS), names) for graph in self._graphs]
         found = [span for tensors in self._tensors for span in _stored_spans(path, tensors, buffers, names)]
-        self._stored, self._holders = tensors_from_spans(path, found)
+        self._stored, self._stored_names = tensors_from_spans(path, found)
         self._layers, self._seen = Names(), {0}
 
     def model(self) -> Model:
         operations, main = self._operations(0, 0), self._graphs[0]
         read = {name for item in with_bodies(operations) for name in item.reads}
-        skipped = [self._skipped(at, read) for at in range(len(self._graphs)) if at not in self._seen]
+        skipped = [
+            self._describe_skipped(at, read) for at in range(len(self._graphs)) if at not in self._seen
+        ]
         filters = {name for item in operations if item.op == "CONV_2D" for name in item.reads[1:2]}
         tensors = {
             name: replace(tensor, role="filters") if name in filters and tensor.role == "weight" else tensor
             for name, tensor in self._stored.items()
         }
         inputs = [
-            InputSpec(tensor.name, np.dtype(tensor.dtype or object), tensor.open_shape)
+            InputSpec(tensor.name, np.dtype(tensor.dtype or object), tensor.declared_shape)
             for tensor in (self._at(self._tensors[0], at, "tensor") for at in main.integers(_INPUTS))
         ]
-        outputs = {name: name for name in self._values(0, main.integers(_OUTPUTS))}
+        outputs = {name: name for name in self._value_names(0, main.integers(_OUTPUTS))}
         network = Network.engine_only(
             self._path, inputs, "litert", NativeGraph(operations, outputs, -1, skipped)
         )
@@ -240,14 +249,16 @@ class _Subgraphs:
         operations = []
         for place, table in enumerate(self._graphs[graph].tables(_OPERATORS)):
             op = self._at(self._types, table.number(0, "I"), "operator code")
-            reads, writes = (self._values(graph, table.integers(field)) for field in (_INPUTS, _OUTPUTS))
+            reads, writes = (self._value_names(graph, table.integers(field)) for field in (_INPUTS, _OUTPUTS))
             reads = in_onnx_order(op, reads)
             name = self._layers.fresh(next(filter(None, writes), op).partition(";")[0] or op)
-            body = tuple(item for called in self._called(op, table) for item in self._body(called, depth + 1))
+            body = tuple(
+                item for called in self._called_subgraphs(op, table) for item in self._body(called, depth + 1)
+            )
             operations.append(NativeLayer(name, op, ONNX_OPS.get(op, ""), reads, writes, place, body))
         return operations
 
-    def _called(self, op: str, table: FlatTable) -> list[int]:
+    def _called_subgraphs(self, op: str, table: FlatTable) -> list[int]:
         if op not in CALLS or not (options := table.table(CALLS[op][0])):
             return []
         indices = range(len(self._graphs))
@@ -260,17 +271,17 @@ class _Subgraphs:
         self._seen.add(graph)
         return self._operations(graph, depth)
 
-    def _skipped(self, graph: int, read: set[str]) -> Skipped:
-        own = [self._stored.get(self._holders.get(tensor.name, "")) for tensor in self._tensors[graph]]
+    def _describe_skipped(self, graph: int, read: set[str]) -> Skipped:
+        own = [self._stored.get(self._stored_names.get(tensor.name, "")) for tensor in self._tensors[graph]]
         return Skipped(
             self._graphs[graph].text(_GRAPH_NAME) or f"subgraph {graph}",
             "only the first of the model's signatures is run",
             any(item and item.name not in read and item.size > 1 and item.dtype.kind == "f" for item in own),
         )
 
-    def _values(self, graph: int, indices: Sequence[int]) -> tuple[str, ...]:
+    def _value_names(self, graph: int, indices: Sequence[int]) -> tuple[str, ...]:
         names = ("" if at == -1 else self._at(self._tensors[graph], at, "tensor").name for at in indices)
-        return tuple(self._holders.get(name, name) for name in names)
+        return tuple(self._stored_names.get(name, name) for name in names)
 
     def _at(self, items: Sequence[T], index: int, what: str) -> T:
         if not 0 <= index < len(items):
@@ -278,13 +289,14 @@ class _Subgraphs:
         return items[index]
 
 
-def _type(code: FlatTable) -> str:
+def _operator_name(code: FlatTable) -> str:
     number = max(code.number(_OLD_CODE, "B"), code.number(_CODE))
     builtin = OPERATOR_NAMES[number] if number < len(OPERATOR_NAMES) else f"OPERATOR_{number}"
     return code.text(_CUSTOM_CODE) or builtin
 
 
-# Indexed by the schema's type code. None is a string, a handle, or a type with several values in a byte.
+# The dtype for each of the schema's type codes. It is None for strings, for handles, and for types with
+# several values in a byte.
 _DTYPES = (
     "<f4", "<f2", "<i4", "u1", "<i8", None, "?", "<i2", "<c8", "i1", "<f8", "<c16", "<u8", None, None, "<u4",
     "<u2", None, ml_dtypes.bfloat16, None, None, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2,
@@ -292,7 +304,8 @@ _DTYPES = (
 _SHAPE, _TYPE, _BUFFER, _NAME, _QUANTISATION, _SPARSITY, _SIGNATURE, _EXTERNAL = 0, 1, 2, 3, 4, 6, 7, 10
 _DATA, _OFFSET, _SIZE = 0, 1, 2
 _SCALE, _DETAILS_TYPE, _DETAILS = 2, 4, 5
-# The kinds of quantisation details whose first field is the index of a tensor of scales.
+# The types of a tensor's QuantizationDetails whose first field is the index of another tensor, which holds
+# the scales.
 _BLOCKWISE = (2, 3)
 
 
@@ -302,7 +315,7 @@ class _TensorTable(NamedTuple):
     table: FlatTable
 
     @property
-    def open_shape(self) -> tuple[int | None, ...]:
+    def declared_shape(self) -> tuple[int | None, ...]:
         lengths = self.table.integers(_SIGNATURE) or self.table.integers(_SHAPE)
         return tuple(None if length < 0 else length for length in lengths)
 
@@ -318,9 +331,10 @@ def _tensor_tables(path: Path, tables: Sequence[FlatTable], names: Names) -> lis
 
 
 def _buffer_span(buffer: FlatTable) -> tuple[int, int]:
-    """A buffer's offset and size. A model over 2 GB stores its values after the flatbuffer.
+    """A buffer's offset in the file, and its size.
 
-    An offset of 1 is only a placeholder.
+    A model over 2 GB stores its values after the flatbuffer, and sets the buffer's `offset` field. An
+    `offset` of 0 or 1 means that the field is unused, and that the values are in the `data` field.
     """
     offset = buffer.number(_OFFSET, "Q")
     return (offset, buffer.number(_SIZE, "Q")) if offset > 1 else buffer.span(_DATA)

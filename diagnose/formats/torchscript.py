@@ -1,4 +1,4 @@
-"""Reads the tensors of a TorchScript file, including the lite interpreter's. Its code is never run."""
+"""Reads the tensors of a TorchScript file, also one for PyTorch Mobile's lite interpreter. Runs no code."""
 
 from itertools import chain
 from pathlib import Path
@@ -12,7 +12,8 @@ from layerlag.diagnose.formats.torch.storages import records
 from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.diagnose.model.values import Shape
 
-# TorchScript names its constants CONSTANTS.c0, CONSTANTS.c1 and so on. Freezing turns weights into them.
+# TorchScript names its constants CONSTANTS.c0, CONSTANTS.c1 and so on. torch.jit.freeze turns a module's
+# weights into such constants.
 CONSTANT_PREFIX = "CONSTANTS.c"
 
 write = archive.write_patched
@@ -26,7 +27,7 @@ def recognises(path: Path, head: bytes) -> bool:
 def read(path: Path) -> Checkpoint:
     found = records(path)
     prefixes = {"data": "", "constants": CONSTANT_PREFIX}
-    # Older files for the lite interpreter store their constants twice.
+    # Older files for the lite interpreter have a second copy of their constants, under bytecode/.
     if any(name.startswith("bytecode/") for name in found):
         prefixes["bytecode"] = "bytecode."
     tensors = chain.from_iterable(pickled_tensors(path, found, *pair) for pair in prefixes.items())

@@ -15,7 +15,7 @@ MAX_NESTING = 32
 MAX_RANK = 32  # the most that NumPy 1.26 allows
 MAX_VALUES = 1 << 40
 MAX_TEXT_BYTES = 100_000_000  # for a header, a graph in text, or an index
-MAX_ACTIVATION_BYTES = 8 << 30  # for one input or activation
+MAX_ACTIVATION_BYTES = 8 << 30  # for one input, activation or expanded sparse tensor
 
 
 def check_limit(path: Path, what: str, amount: int, limit: int) -> None:
@@ -69,7 +69,11 @@ class PlaceholderError(LayerlagError):
 
 
 def ascii_of(head: bytes) -> str:
-    """`head` without NUL and non-ASCII bytes, so keywords match in UTF-16 too, or after a cut character."""
+    """Decode `head` after dropping its NUL and non-ASCII bytes.
+
+    A pattern for ASCII keywords then matches UTF-16 text too, and a `head` that ends in the middle of a
+    character causes no error.
+    """
     return head.translate(None, _NOT_ASCII).decode()
 
 
