@@ -56,8 +56,6 @@ class Tensor:
     role: Role | None = None
     # True where the values are not stored in C order. `chunks` then has the stored order.
     strided: bool = False
-    # True where only some values are stored, with their indices.
-    sparse: bool = False
     # For raw blocks of quantised values: the name of the quantised type, and the tensor's real shape.
     quantised: tuple[str, tuple[int, ...]] | None = None
 

@@ -87,7 +87,7 @@ def _sparse_tensor(message: Message, name: str) -> Tensor:
             raise damaged(path, f"the indices of the sparse tensor {name} don't fit it") from None
         return array
 
-    return dataclasses.replace(values, shape=shape, load=load, stream=values.chunks, part=None, sparse=True)
+    return dataclasses.replace(values, shape=shape, load=load, stream=values.chunks, part=None)
 
 
 def _tensor_from_data_fields(
