@@ -1,22 +1,24 @@
-/* Counts the zero, subnormal, tiny and finite values of an array or a file. It compares their bits as integers, so the
- * FP mode can't hide a subnormal. */
+/* Counts how many floats of an array or a file are zero, subnormal, tiny (below a bound that the caller gives) or
+ * finite. It compares their bits as integers, so flush-to-zero can't hide a subnormal. kernels/census.py calls it. */
 #include "native.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+/* Each class includes those before it: a zero counts in all four. */
 enum { ZERO, BELOW_NORMAL, BELOW_TINY, FINITE, CLASSES };
 
-/* Reading several places at once keeps more cache lines in flight than one prefetch stream does. */
+/* The array is cut into STREAMS parts that are read side by side. That keeps more cache lines in flight than reading it
+ * from start to end. */
 enum { STREAMS = 4, LINE = 64, PAGE = 4096 };
 
-/* The counters are as narrow as the values, to use every lane. They are emptied every BLOCK bytes, before they
- * overflow. */
+/* Each vector lane has a counter as narrow as the values, which may be 16 bits. So the counters are added to the totals
+ * after every BLOCK bytes, before they can overflow. */
 enum { BLOCK = 65536 };
 
-/* The bytes in each stream. Streams that are a whole number of pages apart would compete for the same cache sets and
- * run at half the speed, so they are staggered. */
+/* Returns the length in bytes of each stream. Streams that start a whole number of pages apart would compete for the
+ * same cache sets and run at half the speed, so the length is a quarter of a page more than such a number. */
 static size_t stream_length(size_t size) {
     size_t share = size / STREAMS, stagger = PAGE / STREAMS;
     return share < stagger ? 0 : (share - stagger) / PAGE * PAGE + stagger;
@@ -75,7 +77,8 @@ static void census_of(const char *data, size_t size, int itemsize, const uint64_
     if (itemsize == 8) DISPATCH(census64)(data, size, bounds, below);
 }
 
-/* census(buffer, itemsize, normal, tiny, infinite): how many magnitudes are 0, and below each bound. */
+/* census(buffer, itemsize, normal, tiny, infinite): returns how many magnitudes are 0, and how many are below each of
+ * the three bounds. The bounds are given as bit patterns. */
 static PyObject *census(PyObject *self, PyObject *args) {
     Py_buffer buffer;
     int itemsize;
@@ -89,7 +92,7 @@ static PyObject *census(PyObject *self, PyObject *args) {
     return Py_BuildValue("KKKK", below[ZERO], below[BELOW_NORMAL], below[BELOW_TINY], below[FINITE]);
 }
 
-/* The bytes of one read, which are few enough to stay in the core's own cache until they are counted. */
+/* A file is read READ bytes at a time, which is little enough to stay in the core's own cache until it is counted. */
 enum { READ = 256 << 10 };
 
 /* Counts `size` bytes of a file. Returns 0, an errno, or -1 if the file ends too soon. */
@@ -117,7 +120,8 @@ static int census_read(int file, int64_t offset, int64_t size, int itemsize, con
     return error;
 }
 
-/* census_file(descriptor, offset, size, itemsize, normal, tiny, infinite): `census` of those bytes. */
+/* census_file(descriptor, offset, size, itemsize, normal, tiny, infinite): like census(), for `size` bytes of a
+ * file. */
 static PyObject *census_file(PyObject *self, PyObject *args) {
     int file, itemsize, error;
     long long offset, size;

@@ -1,10 +1,14 @@
-/* Applies the stall rule (stall_rule.h) to arrays, and counts the stalls of a matrix product by simulating the
- * accumulators of an engine's kernel.
+/* Finds which instructions would stall (take an Intel CPU's slow path on a subnormal), without running them.
  *
- * The simulation is in float64, where no product of two float32 values is subnormal, so it never stalls itself. It is
- * vectorised across rows, so the simulated vectors can have any number of lanes, whatever this CPU has.
+ * mark_stalls applies stall_rule.h to each element of some arrays. count_fmas counts the vector FMAs (fused
+ * multiply-adds) that would stall in a float32 matrix product, by simulating the sums that an inference engine's kernel
+ * accumulates. kernels/counting.py calls both.
  *
- * A "segment" is `restart` consecutive terms of a sum, after which the engine starts its accumulators from zero.
+ * The simulated kernel multiplies one value of a row by `lanes` columns at once. It adds up a "segment" of `restart`
+ * consecutive terms, and then starts its sums from zero again. One term is a "step".
+ *
+ * The simulation is in float64, where no product of two float32 values is subnormal, so it never stalls itself. Its own
+ * loops are vectorised over a "tile" of TILE rows, so `lanes` need not match this CPU's vectors.
  */
 #include "native.h"
 
@@ -15,9 +19,11 @@
 enum { TILE = 16, MOST_LANES = 64, STEPS_PER_TEST = 4 };
 
 #define ROUNDS_TO_ZERO 0x1p-150
-/* Products above this are taken not to stall: their sums become subnormal only by a rare cancellation. */
+/* A product above this is assumed not to stall, since only a rare cancellation could make a sum of such products
+ * subnormal. */
 #define SAFE_PRODUCT 0x1p-116
-/* A sum that is this many times a safe product is taken to stay normal for the rest of its segment. */
+/* A sum above LARGE_SUM × SAFE_PRODUCT (more, if `scale` is below 1) is assumed to stay normal for the rest of its
+ * segment. */
 #define LARGE_SUM 0x1p30
 #define LEAST_NORMAL_BITS 0x00800000u
 #define INFINITY_BITS 0x7f800000u
@@ -26,14 +32,17 @@ enum { TILE = 16, MOST_LANES = 64, STEPS_PER_TEST = 4 };
 typedef uint32_t Rows;
 
 typedef struct {
-    const float *rows, *columns; /* [row_count][depth], broadcast; [column_count][depth], across the lanes */
-    const float *addends;        /* [row_count][column_count], or NULL for zeros */
+    const float *rows, *columns; /* [row_count][depth] and [column_count][depth] */
+    const float *addends;        /* the results' starting values, [row_count][column_count]; NULL for zeros */
     Py_ssize_t row_count, column_count, depth, restart;
     int lanes;
-    double scale;                     /* an FMA multiplies each segment's sum by this; 0 for a plain add */
+    /* An FMA multiplies each segment's sum by this and adds it to the result. 0 means that there is no such FMA. */
+    double scale;
     double *tile;                     /* the rows as [tiles][depth][TILE] */
-    double *tile_least, *panel_least; /* `least_magnitude` of each segment, in each tile and in one vector of columns */
-    Rows *ordinary, *subnormal;       /* [tiles][depth]: the rows whose value is nonzero and finite, or is subnormal */
+    /* The least_magnitude of each segment: for each tile of rows, and for the current `lanes` columns. */
+    double *tile_least, *panel_least;
+    /* For each tile and step: which rows have an "ordinary" (nonzero and finite) value, and which a subnormal one. */
+    Rows *ordinary, *subnormal;
     Rows *stalled;                    /* for each step of one segment, the rows that stall in any lane */
     int64_t count;
 } Product;
@@ -54,7 +63,7 @@ ALWAYS_INLINE uint32_t magnitude_bits(float value) {
     return given.bits & 0x7fffffffu;
 }
 
-/* Subtracting 1 wraps zero round to the largest integer. */
+/* In both tests, subtracting 1 wraps zero round to the largest integer, so that zero fails the comparison. */
 ALWAYS_INLINE bool is_ordinary(float value) { return magnitude_bits(value) - 1 < INFINITY_BITS - 1; }
 ALWAYS_INLINE bool is_subnormal(float value) { return magnitude_bits(value) - 1 < LEAST_NORMAL_BITS - 1; }
 
@@ -79,7 +88,7 @@ ALWAYS_INLINE void find_least(const Product *p, const float *source, Py_ssize_t 
         *least++ = least_magnitude(p, source + k, count, at_most(p->depth - k, p->restart));
 }
 
-/* Fills tile `t`, which starts as zeros, with its `count` rows. */
+/* Copies `count` rows into tile `t`, which must start as zeros, and fills in its `ordinary` and `subnormal` sets. */
 ALWAYS_INLINE void pack(const Product *p, Py_ssize_t t, Py_ssize_t count) {
     const Py_ssize_t depth = p->depth;
     Rows *restrict ordinary = p->ordinary + t * depth, *restrict subnormal = p->subnormal + t * depth;
@@ -93,7 +102,7 @@ ALWAYS_INLINE void pack(const Product *p, Py_ssize_t t, Py_ssize_t count) {
     }
 }
 
-/* The set of each single row. Its elements are as wide as doubles, so that a comparison of doubles can select them. */
+/* ROW[r] is the set that holds only row r. It has 64 bits, like a double, so that the loops below vectorise. */
 static const uint64_t ROW[TILE] = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
 
 /* The rows of a tile in which `sums` + `x` × `w` stalls. */
@@ -117,10 +126,12 @@ ALWAYS_INLINE Rows rows_below(const double *sums, double limit) {
     return rows;
 }
 
-/* Counts the stalls of the segment that starts at position `at` of the tiles, for the `lanes` columns at `w`.
+/* Counts the stalls of one segment, for one tile of rows and the `lanes` columns at `w`. `at` is the index of its first
+ * step in the [tiles][depth] arrays.
  *
  * A lane's sums are simulated until they are all above `large`, and are left in `sums`. From there on, only a subnormal
- * factor can make that lane stall. */
+ * factor can make that lane stall.
+ */
 ALWAYS_INLINE int64_t count_segment(const Product *p, Py_ssize_t at, const float *w, Py_ssize_t steps, int lanes,
                                     double large, Block sums) {
     const Rows *restrict ordinary = p->ordinary + at, *restrict subnormal = p->subnormal + at;
@@ -151,7 +162,8 @@ ALWAYS_INLINE bool holds_tiny(Block results, int lanes) {
     return found;
 }
 
-/* Counts the stalls for one tile of rows and one vector of columns. Segments whose values are all large are skipped. */
+/* Counts the stalls for tile `t` and the `lanes` columns from `column` on. It skips each segment whose values are all
+ * too large to stall. */
 ALWAYS_INLINE void count_block(Product *p, Py_ssize_t t, Py_ssize_t column, Py_ssize_t segments) {
     const double safe = p->scale && fabs(p->scale) < 1 ? SAFE_PRODUCT / fabs(p->scale) : SAFE_PRODUCT;
     const int lanes = at_most(p->column_count - column, p->lanes);
@@ -160,6 +172,8 @@ ALWAYS_INLINE void count_block(Product *p, Py_ssize_t t, Py_ssize_t column, Py_s
     for (int lane = 0; p->addends && lane < lanes; lane++)
         for (int r = 0; r < TILE && t * TILE + r < p->row_count; r++)
             results[lane][r] = p->addends[(t * TILE + r) * p->column_count + column + lane];
+    /* Whether the FMA that applies `scale` could stall on a subnormal `scale` or result, so that no segment may be
+     * skipped. */
     bool pending = p->scale && (single_tiny(p->scale) || holds_tiny(results, lanes));
     bool ordinary = false; /* set once a skipped segment has made the results too large to be subnormal */
     for (Py_ssize_t s = 0; s < segments; s++) {
@@ -170,7 +184,9 @@ ALWAYS_INLINE void count_block(Product *p, Py_ssize_t t, Py_ssize_t column, Py_s
             continue;
         }
         Py_ssize_t k = s * p->restart, steps = at_most(p->depth - k, p->restart);
-        double large = x && w ? LARGE_SUM * safe : INFINITY; /* an FMA onto an infinite sum never stalls */
+        /* x or w is 0 if the segment holds an infinity or a NaN. Every step is then simulated, since an FMA onto an
+         * infinite sum doesn't stall even with a subnormal factor. */
+        double large = x && w ? LARGE_SUM * safe : INFINITY;
         p->count += count_segment(p, t * p->depth + k, p->columns + column * p->depth + k, steps, lanes, large, sums);
         if (!p->scale) continue;
         Rows stalled = 0;
@@ -280,8 +296,8 @@ static void apply_rule_to_doubles(const Lanes *l) { APPLY_RULE(double, to_double
 
 VARIANTS(apply_rule_to_singles, (const Lanes *l), (l))
 
-/* mark_stalls(operation, is_double, a, b, c, stalls): fills `stalls` with whether each lane stalls. The operands are
- * passed as float64 whether or not the instruction is. */
+/* mark_stalls(operation, is_double, a, b, c, stalls): sets stalls[i] if the operation would stall on a[i], b[i] and
+ * c[i]. The arrays are always float64. `is_double` says whether the simulated instruction is float64 or float32. */
 static PyObject *mark_stalls(PyObject *self, PyObject *args) {
     Py_buffer a, b, c, stalls;
     int operation, is_double;

@@ -1,4 +1,5 @@
-/* The calling thread's flush-to-zero mode and sticky subnormal flags. */
+/* Reads and sets the calling thread's flush-to-zero mode, and its status flags for a subnormal operand and for an
+ * underflow. They are in MXCSR on x86-64, and in FPCR and FPSR on aarch64. kernels/fpmode.py calls this. */
 #include "native.h"
 
 #if defined(__x86_64__)

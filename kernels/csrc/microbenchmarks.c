@@ -1,4 +1,5 @@
-/* Microbenchmark loops: one kind of instruction on chosen operands, peak FMA rate, and reading memory. */
+/* The loops that probes/microbenchmarks.py times: one instruction repeated on chosen operands, fused multiply-adds
+ * (FMAs) at the peak rate, and reading memory. */
 #include "native.h"
 
 /* In the order of Operation in probes/microbenchmarks.py. */
@@ -30,8 +31,12 @@ enum { UNROLL = 8 };
     }                                                              \
     break
 
-/* `chains` independent sums hide the FMA's latency, and must fit in the registers.
- * `splat` fills a vector of doubles, and each operand is 64 bits: one double, or one float twice. */
+/* Defines repeat_ISA, which repeats one instruction, and peak_ISA, which runs FMAs at the peak rate.
+ *
+ * `chains` is the number of independent sums in the peak loop: enough to hide an FMA's latency, and few enough to fit
+ * in the registers. `splat` fills a vector with one 64-bit operand, which holds one double or the same float twice.
+ * `own_cases` are the switch cases that differ between instruction sets.
+ */
 #define DEFINE_LOOPS(isa, target, Vector, Doubles, chains, splat, fma, own_cases)                  \
     target static bool repeat_##isa(int operation, const double *operands, size_t rounds) {        \
         Vector a = (Vector)splat(operands[0]), b = (Vector)splat(operands[1]);                     \
@@ -99,7 +104,8 @@ DEFINE_LOOPS(avx512, TARGET_AVX512, __m512, __m512d, 24, _mm512_set1_pd, _mm512_
 DEFINE_LOOPS(base, , float32x4_t, float64x2_t, 24, vdupq_n_f64, FUSED, NEON_CASES)
 #endif
 
-/* Reads memory at full speed: integer adds keep up with any memory, and take the same time on any value. */
+/* Reads memory at full speed. Integer additions are faster than any memory, and their time doesn't depend on the
+ * values. */
 ALWAYS_INLINE void sum_words(const char *data, size_t size, uint32_t *total) {
     uint32_t sum = 0;
     for (size_t i = 0; i < size; i++) {

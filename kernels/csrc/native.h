@@ -1,4 +1,5 @@
-/* What the parts of the extension share: instruction-set dispatch and the FP control register. */
+/* Declarations that the C files of layerlag.kernels._native share: the choice of a function's variant by instruction
+ * set, and access to the flush-to-zero mode and the floating-point status flags. */
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -32,12 +33,14 @@ extern Isa active_isa;
 #error "layerlag supports x86-64 and aarch64"
 #endif
 
-/* The calling thread's flush mode, as a set of these bits. aarch64 has one switch for both. */
+/* The calling thread's flush-to-zero mode, as a set of these bits: subnormal results become zero (FTZ), and subnormal
+ * operands are read as zero (DAZ). aarch64 has one switch for both. */
 enum { FLUSH_RESULTS = 1, FLUSH_OPERANDS = 2, FLUSH_BOTH = 3 };
 int get_flush_mode(void);
 void set_flush_mode(int mode);
 
-/* The calling thread's sticky flags, as a set of these bits. */
+/* The calling thread's status flags, as a set of these bits: an operand was subnormal, and a result underflowed. A flag
+ * stays raised until it is cleared. */
 enum { FLAG_OPERAND = 1, FLAG_UNDERFLOW = 2 };
 int get_fp_flags(void);
 void set_fp_flags(int flags);

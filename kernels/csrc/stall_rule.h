@@ -1,7 +1,8 @@
-/* The stall rule: which operands make an instruction slow on an Intel core, for one lane. It was timed on Skylake.
+/* The stall rule: which operands make an instruction "stall", that is, take an Intel core's slow path for subnormals.
+ * The rule was found by timing instructions on Skylake, and is stated for one lane (element) of a vector.
  *
  * A vector instruction stalls once if any active lane does. Compares, max, rounding and conversions never stall. The
- * CPU's sticky flags and traps also fire in many cases that don't stall, so neither proves a stall.
+ * CPU raises its denormal and underflow exceptions in many cases that don't stall, so they don't prove a stall.
  *
  * float32 values are held in doubles, and float64 values in long doubles, where their subnormals and products are
  * normal numbers. So applying the rule never stalls, and its answer doesn't depend on the caller's flush mode.
@@ -18,9 +19,15 @@ typedef struct { long double value, binade; } Double;
 #define SINGLE_LEAST_NORMAL 0x1p-126
 #define DOUBLE_LEAST_NORMAL 0x1p-1022L
 
-/* Defines the rule for one format. Pass `no_ftz` as 0 under flush-to-zero, where a subnormal result is free. Under
- * denormals-are-zero, pass subnormal operands as 0. `_tiny` means nonzero and below the normal range, and `_ordinary`
- * means nonzero and finite. The FMA rule has no branches, so that it vectorises. */
+/* Defines the rule's functions for one float format, with `name` (single or double) in front of their names.
+ *
+ * `_tiny` tests for a value that is nonzero and below the normal range, and `_ordinary` for one that is nonzero and
+ * finite. A "free" case is one that doesn't stall. A "deep" underflow is a product or quotient of about DEEP or less,
+ * which is far below the smallest subnormal.
+ *
+ * Pass `no_ftz` as 0 if flush-to-zero is on, which makes a subnormal result free. If denormals-are-zero is on, pass
+ * subnormal operands as 0. The FMA rule has no branches, so that it vectorises.
+ */
 #define STALL_RULE(name, Number, Real, magnitude, LEAST_NORMAL, DEEP)                                       \
     static inline __attribute__((always_inline)) int name##_tiny(Real x) {                                  \
         return (x != 0) & (magnitude(x) < LEAST_NORMAL);                                                    \
@@ -28,7 +35,7 @@ typedef struct { long double value, binade; } Double;
     static inline __attribute__((always_inline)) int name##_ordinary(Number x) {                            \
         return (x.value != 0) & (magnitude(x.value) < INFINITY);                                            \
     }                                                                                                       \
-    /* a × b + c, and a × b with c = 0. A zero factor is free whatever c is, and so is a deep underflow. */ \
+    /* a × b + c; for a multiply, c is 0. A zero factor is free, and so is a deep underflow if c is 0. */   \
     static inline __attribute__((always_inline)) int name##_fma_stalls(Number a, Number b, Number c,        \
                                                                        int no_ftz) {                        \
         int multiplies = name##_ordinary(a) & name##_ordinary(b) & (magnitude(c.value) < INFINITY);         \
@@ -52,7 +59,7 @@ typedef struct { long double value, binade; } Double;
         return name##_tiny(a.value) | (no_ftz & (fabsl(scaled) < LEAST_NORMAL));                            \
     }
 
-/* A "deep" underflow is a product whose factors' exponent fields sum to at most 94 (float32) or 958 (float64). */
+/* These values of DEEP mean that the factors' exponent fields add up to at most 94 (float32) or 958 (float64). */
 STALL_RULE(single, Single, double, fabs, SINGLE_LEAST_NORMAL, 0x1p-160)
 STALL_RULE(double, Double, long double, fabsl, DOUBLE_LEAST_NORMAL, 0x1p-1088L)
 

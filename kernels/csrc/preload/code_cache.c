@@ -1,7 +1,9 @@
-/* A binary translator, which lets stalls (instructions slowed by subnormals) be sampled, since trapping all is slow.
+/* A binary translator that lets `layerlag run` sample a program's stalls (instructions slowed by subnormals).
  *
- * After a budget of traps, a thread runs from a copy of its code, made one basic block at a time, with FP traps off.
- * The copy decrements a countdown before each instruction that could stall, and samples it at zero (see sampler.c).
+ * Normally each instruction that meets a subnormal raises SIGFPE (a trap), which is slow. So after a set number of
+ * traps, a thread runs from a copy of its code, made one basic block at a time, with the exceptions masked. The copy
+ * decrements a countdown before each instruction that could stall. Only the instruction at which the countdown reaches
+ * zero runs with the exceptions unmasked (see sampler.c).
  *
  * The original code is never changed, and the stack holds the original return addresses. At a system call, or any other
  * instruction that can't be copied, the thread unmasks the exceptions and goes back to the original code.
@@ -23,8 +25,8 @@ enum { ARENA_BYTES = 1 << 28, BUCKETS = 1 << 16, BLOCK_INSTRUCTIONS = 48, BLOCK_
 enum { RAX = 0, RCX = 1, RBP = 5, STORE = 0x89, LOAD = 0x8b };
 
 /* The header of a copied block, in a hash table keyed by `origin`, the block's original address. The code after the
- * header tests whether an indirect jump is going to `origin`. If so it continues at `entry`, and if not at `next`,
- * which is the test of the next block in the same bucket. */
+ * header tests whether an indirect jump is going to `origin`. If so, it continues at `entry`, the block's copy. If not,
+ * it continues at `next`, the same test for the next block in the bucket. */
 typedef struct {
     const uint8_t *origin, *entry, *next;
 } Block;
@@ -143,8 +145,9 @@ static void put_countdown(const uint8_t *origin) {
     put_restore(RCX);
 }
 
-/* Writes code that subtracts all of a block's countdowns at once. Returns the forward jump that is taken instead if the
- * countdown would reach zero inside the block. */
+/* Writes code that decrements the countdown once for a whole block, by `countdowns`, the number of its instructions
+ * that could stall. Returns a forward jump, which is taken instead if the countdown would reach zero inside the
+ * block. */
 static uint8_t *put_bulk_countdown(int countdowns) {
     put_save(RCX), put_countdown_less(countdowns + 1);
     /* Skip the next jump if rcx >= 0. To leave the flags alone, test whether its top byte is 0. */
@@ -154,8 +157,8 @@ static uint8_t *put_bulk_countdown(int countdowns) {
     return reaches_zero;
 }
 
-/* Writes code that compares the original bytes with those that were copied. A JIT compiler may write new code at the
- * same address without notice. */
+/* Writes code that tests whether the original code has changed since it was copied. A JIT compiler may write new code
+ * at the same address without notice. */
 static void put_staleness_check(const uint8_t *start, const uint8_t *end) {
     uint8_t *over = put_forward_jump(), *differs = out;
     put_restore(RAX), put_restore(RCX), put_link(start, true);
@@ -222,7 +225,8 @@ static InstructionInfo inspect_in_mapping(const Mapping *mapping, const uint8_t 
     return fits ? inspect_instruction(code) : (InstructionInfo){IN_PLACE};
 }
 
-/* Copies a block twice: a fast version with one bulk countdown, and one that counts down at each instruction. */
+/* Copies the block at `origin` in two versions. The fast one decrements the countdown once for the whole block. The
+ * other decrements it at each instruction that could stall, and runs only if it will reach zero in this block. */
 static const uint8_t *new_copy(const uint8_t *origin) {
     const Mapping *mapping = mapping_of((uintptr_t)origin);
     const uint8_t *_Atomic *bucket = &buckets[(uint16_t)(uintptr_t)origin], *last = origin;

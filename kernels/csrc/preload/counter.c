@@ -1,8 +1,12 @@
-/* The signal handler of `layerlag run`, which counts stalls, and the start and end of each process and thread.
+/* The signal handler with which `layerlag run` counts stalls, and the code that starts and ends the count in each
+ * process and thread.
  *
- * A stall is an instruction that takes an Intel CPU's slow path on a subnormal. Every thread is armed, which means that
- * an instruction that meets a subnormal raises SIGFPE (a trap; see trap/handler.h). The first `budget` traps are
- * counted one by one. After those, a thread that traps moves to the sampler (sampler.c).
+ * A stall is an instruction that takes an Intel CPU's slow path on a subnormal. Every thread is "armed", which means
+ * that an instruction that meets a subnormal raises SIGFPE (a "trap"). The first `shared->budget` traps are counted one
+ * by one. After those, a thread that traps moves to the sampler (sampler.c), which estimates the rest.
+ *
+ * Each thread also gets a periodic timer signal (a "tick"), whose handler arms it again if need be. `shared->gaps`
+ * collects the reasons why the count may be incomplete.
  */
 #include "counter.h"
 
@@ -18,8 +22,9 @@
 #include "trap/handler.h"
 
 enum { TICK_NS = 4000000, X87_UNDERFLOW_MASK = 0x10, UNDERFLOW_FLAG = 0x10 };
-/* Code that can't be sampled keeps trapping. The program may take BUDGETS_UNSAMPLED times its budget of traps, plus one
- * for every NS_FOR_A_TRAP nanoseconds that it has run. Beyond that, a thread is disarmed until its next tick. */
+/* Code that can't be sampled keeps trapping after the budget is spent, so there is a second limit. The program may take
+ * BUDGETS_UNSAMPLED times its budget of traps, plus one for every NS_FOR_A_TRAP nanoseconds that it has run. Beyond
+ * that, a thread is disarmed until its next tick. */
 enum { BUDGETS_UNSAMPLED = 20, NS_FOR_A_TRAP = 20000 };
 
 static pthread_key_t thread_ending;
@@ -49,7 +54,8 @@ static void on_check_trap(mcontext_t *registers) {
 }
 
 static void on_trap(mcontext_t *registers) {
-    /* The instruction is about to run again with underflow masked, and sets this flag then if it should. */
+    /* Undo the underflow flag, which a trap can raise even where the instruction would not. The instruction is about to
+     * run again with underflow masked, and raises the flag then if it should. */
     registers->fpregs->mxcsr &= mxcsr_when_armed | ~UNDERFLOW_FLAG;
     uintptr_t address = registers->gregs[REG_RIP];
     bool is_a_sample = in_the_sampler(address);
@@ -68,9 +74,9 @@ static void on_trap(mcontext_t *registers) {
     throttled = true;
 }
 
-/* The branches handle, in order: an exception in a stub's check (trap/patches.h); an ordinary trap; a trap in a program
- * that traps underflow itself; the end of a single step; a breakpoint in the code cache; a signal that is meant for the
- * program; and a tick of the timer, which arms the thread again. */
+/* The branches handle, in order: an exception in a test that patched code runs (a "check" in trap/patches.h); an
+ * ordinary trap; a trap in a program that traps underflow itself; the end of a single step; a breakpoint in the code
+ * cache; a signal that is meant for the program; and a tick of the timer, which arms the thread again. */
 static void on_signal(int number, siginfo_t *info, void *context) {
     mcontext_t *registers = &((ucontext_t *)context)->uc_mcontext;
     unsigned *mxcsr = &registers->fpregs->mxcsr;
@@ -158,11 +164,13 @@ __attribute__((constructor)) static void patch_new_libraries(void) {
     errno = saved_errno;
 }
 
-/* The start-up code of every library calls this function, if it exists, before the library's constructors. A hook on
- * dlopen would not do, since dlopen searches the paths of the library that calls it. */
+/* The start-up code of every library calls this function, if it exists, before the library's constructors. So it is the
+ * place to patch a newly loaded library. Overriding dlopen would not work, since dlopen's search path depends on which
+ * library calls it. */
 HOOK void __gmon_start__(void) { patch_new_libraries(); }
 
-/* AddressSanitizer refuses to start after a preloaded library, in case that replaces malloc. This library doesn't. */
+/* AddressSanitizer refuses to start after a preloaded library, which might have replaced malloc. This library doesn't
+ * replace it, so that check is turned off. */
 HOOK const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }
 
 __attribute__((destructor)) static void end_process(void) {

@@ -1,7 +1,7 @@
-/* Records each program that is launched, by overriding exec, posix_spawn, system and popen.
+/* Records each program that is launched under `layerlag run`, by overriding exec, posix_spawn, system and popen.
  *
- * A program that loads this library records that too (counter.c). layerlag reports each launch that has no such record
- * as a program that was not counted.
+ * A program that loads this preloaded library adds a second record to say so (counter.c). If a launch has no second
+ * record, layerlag reports that the program's subnormal operations were not counted.
  */
 #include "preload.h"
 

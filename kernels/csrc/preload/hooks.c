@@ -1,7 +1,8 @@
-/* Overrides the C library functions through which a program could stop or confuse the count.
+/* Overrides the C library functions through which a program could disturb the count of `layerlag run`.
  *
- * They are the functions that set signal handlers, masks and stacks, start threads, reset the floating-point
- * environment or unload code. To arm a thread is to unmask the exceptions that subnormals raise (trap/handler.h).
+ * That command counts slow subnormal arithmetic by "arming" each thread: it unmasks the exceptions that subnormals
+ * raise, so that each such instruction raises SIGFPE (a trap). The overridden functions are those that set signal
+ * handlers, masks and stacks, start threads, reset the floating-point environment or unload code.
  */
 #include "preload.h"
 
@@ -106,7 +107,8 @@ REARMING(fedisableexcept, int)
 REARMING(fesetmode, const femode_t *)
 #endif
 
-/* Another library may later be loaded at the same addresses, so the copies of unloaded code must be dropped. */
+/* The sampler runs from copies of the program's code (code_cache.c). The copies of an unloaded library must be dropped,
+ * since another library may later be loaded at the same addresses. */
 HOOK int dlclose(void *library) {
     int result = REAL(dlclose)(library);
     uint64_t mask = change_mask(SIG_BLOCK, ~0ull);

@@ -1,5 +1,5 @@
-/* Finds the file that holds the code at an address, from /proc. dladdr takes a lock, so a signal handler can't use
- * it. */
+/* Finds the file that holds the code at an address, by reading /proc/thread-self/maps. This runs in signal handlers,
+ * which can't use dladdr because it takes a lock. */
 #include "mappings.h"
 
 #include <fcntl.h>

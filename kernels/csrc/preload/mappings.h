@@ -6,8 +6,8 @@
 typedef struct {
     uintptr_t start, end;
     uint64_t offset, path_hash; /* `offset` is where `start` lies in the file */
-    bool fixed;                 /* the code can't change while it is mapped, unlike a JIT compiler's */
-    char path[TEXT_BYTES];            /* empty for code that comes from no file */
+    bool fixed;                 /* true if the code can't change while it is mapped; false for a JIT compiler's */
+    char path[TEXT_BYTES];      /* empty for code that comes from no file */
 } Mapping;
 
 /* The mapping that holds `address`, or one that is all zeros if there is none. */

@@ -1,4 +1,5 @@
-/* Definitions for every file of the library that `layerlag run` preloads into a program (x86-64 Linux).
+/* Definitions for every file of the library that `layerlag run` preloads into a program (x86-64 Linux). The library
+ * counts the program's instructions that subnormals slow down.
  *
  * Most of the library runs inside signal handlers, in a program that is unaware of it, so that part allocates nothing.
  * The library keeps no file open and prints nothing. It writes its results straight to shared memory, where a crash

@@ -17,7 +17,8 @@ void unlock(void);
  * uses it to undo the underflow flag, which a trap sets even for an exact result. */
 extern PER_THREAD unsigned mxcsr_when_armed;
 
-/* Returns the mode with the denormal and underflow exceptions unmasked. The caller must give the thread that mode. */
+/* Returns `mxcsr` with the denormal and underflow exceptions unmasked, and records it in mxcsr_when_armed. The caller
+ * must then load it into the thread's MXCSR. */
 unsigned armed(unsigned mxcsr);
 
 /* Arms the calling thread. */

@@ -1,14 +1,16 @@
 /* Estimates the stalls (instructions slowed by subnormals) of a program that traps too often, from a random sample.
  *
- * Once the budget of traps is spent, a thread that traps continues in a copy of its code (code_cache.c), with the
- * exceptions masked. In the copy, each instruction that could stall decrements a countdown. The instruction at which it
- * reaches zero runs with the exceptions unmasked, and is a sample that stands for all those skipped since the last
- * sample. When the samples stop trapping, the thread goes back to its original code with the exceptions unmasked.
+ * A "trap" is the SIGFPE that an instruction raises when it meets a subnormal with the exceptions unmasked. Once the
+ * program has taken `shared->budget` traps, a thread that traps continues in a copy of its code (code_cache.c), with
+ * the exceptions masked. In the copy, each instruction that could stall decrements a countdown. The instruction at
+ * which it reaches zero runs with the exceptions unmasked, and is a sample that stands for all those skipped since the
+ * last sample. When the samples stop trapping, the thread goes back to its original code with the exceptions unmasked.
  *
- * Silent instructions (see trap/patches.h) never trap, so their stubs have a countdown of their own.
+ * Some AVX-512 instructions never trap. Each is patched to jump to a "stub", which runs a "check": the same operation
+ * in a form that does trap (trap/patches.h). The stubs' runs are sampled too, with a countdown of their own.
  *
- * Sampling by time would not work: a trap takes ten thousand times as long as its instruction, so the time spent
- * trapping doesn't tell what share of the run was observed.
+ * Turning the traps on for a fraction of the time would not work. A trap takes ten thousand times as long as its
+ * instruction, so that fraction would not tell what share of the instructions was observed.
  */
 #include "sampler.h"
 
@@ -16,12 +18,13 @@
 #include "shared_counts.h"
 #include "trap/handler.h"
 
-/* The mean gap between samples grows with the stalls found, which keeps the error near 1%. It also grows with the traps
- * taken, so that n instructions that trap without stalling cost only about the square root of n traps. */
+/* The mean gap between samples grows by one instruction for every STALLS_FOR_A_LONGER_GAP stalls found, which keeps the
+ * estimate's error near 1%. It also grows by one for every TRAPS_FOR_A_LONGER_GAP samples that trap. So the number of
+ * traps grows only with the square root of the number of instructions that would trap without stalling. */
 enum { STALLS_FOR_A_LONGER_GAP = 4096, TRAPS_FOR_A_LONGER_GAP = 1024 };
-/* The two costs are in instructions. A thread leaves the copy once its samples since the last trap have cost as much as
- * the trap that would bring it back. It stays one TRAP_COST longer for every TRAPS_FOR_A_LONGER_STAY traps that the
- * program has taken beyond its budget. */
+/* HANDLER_COST is the cost of one sample and TRAP_COST that of one trap, both in instructions. A thread leaves the copy
+ * once the sampling since its last trap has cost as much as the trap that would bring it back. It stays one TRAP_COST
+ * longer for every TRAPS_FOR_A_LONGER_STAY traps that the program has taken beyond its budget. */
 enum { HANDLER_COST = 32, TRAP_COST = 4096, TRAPS_FOR_A_LONGER_STAY = 4096 };
 
 /* A stub's checks cost a fraction of a microsecond if none traps. So every run of a stub is checked, until there have
@@ -30,8 +33,8 @@ enum { HANDLER_COST = 32, TRAP_COST = 4096, TRAPS_FOR_A_LONGER_STAY = 4096 };
 enum { RUNS_FOR_A_TRAP = 4, RUNS_FOR_A_LONGER_GAP = 256, CHECK_TRAPS_FOR_A_LONGER_GAP = 256 };
 
 PER_THREAD Sampling sampling;
-/* The runs of stubs left until the next checked run, and how many runs the next and the latest checked run stand
- * for. */
+/* `runs_left` counts down the runs of stubs until the next checked one. A checked run stands for itself and the runs
+ * skipped before it. That number is `next_run_weight` for the next checked run, and `run_weight` for the latest. */
 static PER_THREAD uint64_t runs_left = 1, next_run_weight = 1, run_weight;
 
 /* This code runs between two of the program's instructions, so it must not touch the vector registers. It has a section
@@ -53,7 +56,8 @@ IN_HANDLER static uint64_t random_below(uint64_t limit) {
     return (sampling.random >> 16) % limit;
 }
 
-/* Chooses how many instructions to skip before the next sample. It is random, so that no loop stays in step with it. */
+/* Chooses how many instructions to skip before the next sample. The number is random, so that the samples don't keep
+ * falling on the same instruction of a loop. */
 IN_HANDLER static void begin_skipping(void) {
     uint64_t mean = 1 + shared->stalls / STALLS_FOR_A_LONGER_GAP + shared->sampled_traps / TRAPS_FOR_A_LONGER_GAP;
     sampling.countdown = 1 + random_below(2 * mean);
@@ -120,7 +124,8 @@ void begin_sampling(mcontext_t *registers, bool could_stall) {
     if (!sampling.skipping) begin_skipping();
     sampling.countdown += could_stall; /* the instruction that trapped has been counted already */
     sampling.wasted = 0;
-    /* A thread that flushes to zero can't stall, and leaves the copy to change its mode, so its count of 0 is exact. */
+    /* Don't mark the count as an estimate for a thread with flush-to-zero on. It can't stall, and it can't turn that
+     * mode off without leaving the copy, so its count of 0 is exact. */
     if (!flushes(registers->fpregs->mxcsr)) shared->sampled = true;
     registers->fpregs->mxcsr |= EXCEPTION_MASKS;
 }

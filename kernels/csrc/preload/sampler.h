@@ -1,4 +1,12 @@
-/* The state of the sampler (sampler.c), which the code that code_cache.c generates reads and writes too. */
+/* Declares the sampler (sampler.c), which estimates a program's stalls (instructions slowed by subnormals).
+ *
+ * A sampled thread runs from a generated copy of its code (code_cache.c), which reads and writes `sampling`. The copy
+ * decrements a countdown at each instruction that could stall. Only the one at which it reaches zero, the "sample", can
+ * raise SIGFPE (a "trap").
+ *
+ * A "stub" is patched-in code that runs a "check", an instruction that traps in place of one that can't
+ * (trap/patches.h).
+ */
 #pragma once
 
 #include "preload.h"

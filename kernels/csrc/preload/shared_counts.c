@@ -1,4 +1,5 @@
-/* Opens the memory that the program's processes share with layerlag, and adds stalls and launches to it. */
+/* Opens the memory in which the processes under `layerlag run` leave their results, and adds to it. The results are
+ * stalls (instructions slowed by subnormals), by place in the code, and a record of each program that is launched. */
 #include "shared_counts.h"
 
 #include <fcntl.h>
@@ -66,7 +67,7 @@ void add_launch(LaunchKind kind, pid_t process, const char *program) {
     uint64_t index = shared->launch_count++;
     if (index >= MAX_LAUNCHES) return;
     Launch *launch = &shared->launches[index];
-    /* A path that is too long loses its start, since a LAUNCHED record is matched with a LOADED one by file name. */
+    /* If the path is too long, keep its end, since a LAUNCHED record is matched with a LOADED one by file name. */
     size_t length = strlen(program), most = sizeof launch->program - 1;
     strcpy(launch->program, program + (length > most ? length - most : 0));
     launch->process = process, launch->kind = kind;

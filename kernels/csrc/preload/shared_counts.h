@@ -1,6 +1,7 @@
 /* The results of `layerlag run`, in memory that all the program's processes share with layerlag.
  *
- * A stall is an instruction that takes an Intel CPU's slow path on a subnormal.
+ * A stall is an instruction that takes an Intel CPU's slow path on a subnormal. A trap is the SIGFPE by which one is
+ * detected. Traps are slow, so after `budget` of them only a random sample of instructions is trapped.
  * probes/trap/shared_counts.py creates and reads this memory, and must declare the same layout.
  */
 #pragma once

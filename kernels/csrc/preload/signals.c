@@ -1,4 +1,6 @@
-/* Keeps the counter's signal handlers installed and unblocked, while the program sees the handlers and mask it set. */
+/* Keeps the signal handlers of `layerlag run` (the counter, counter.c) installed and unblocked, while the program still
+ * sees the handlers, mask and signal stack that it set. The `believed_` variables hold what the program set. signals.h
+ * describes each function. */
 #include "signals.h"
 
 #include <pthread.h>
@@ -56,7 +58,9 @@ void forward_signal(int number, siginfo_t *info, ucontext_t *context) {
     }
     if (action.sa_flags & SA_RESETHAND) program_actions[number].sa_handler = SIG_DFL;
     change_mask(SIG_SETMASK, (*bits_of(&context->uc_sigmask) | *bits_of(&action.sa_mask)) & ~taken);
-    arm(); /* a handler starts disarmed, and the thread would stay so if the handler left by longjmp */
+    /* Turn the subnormal exceptions on. The kernel masks them for a signal handler, and they would stay masked if the
+     * program's handler left by longjmp. */
+    arm();
     if (action.sa_flags & SA_SIGINFO) action.sa_sigaction(number, info, context);
     else action.sa_handler(number);
 }

@@ -1,23 +1,25 @@
 /* Decides whether a trapped instruction would stall (take an Intel core's slow path on a subnormal), by applying
- * stall_rule.h to each of its lanes. */
+ * stall_rule.h to each lane of its operands. A trapped instruction is one that has raised SIGFPE for a subnormal
+ * operand or an underflow, so its operands are in the registers that the signal saved. */
 #pragma once
 
 #include "stall_rule.h"
 #include "trap/decode.h"
 
-/* FREE_SUBNORMAL: no stall, although a multiply, FMA, divide or square root reads a subnormal, or any arithmetic writes
- * one. HARMLESS: everything else that traps, such as compares, conversions, underflows far below the subnormal range,
- * and adds that read a subnormal and give a normal result. */
+/* STALLS: the instruction would stall. FREE_SUBNORMAL: it would not, although it is a multiply, FMA, divide or square
+ * root that reads a subnormal, or any arithmetic that writes one. HARMLESS: anything else that traps, such as a
+ * compare, a conversion, an underflow far below the subnormal range, or an add that reads a subnormal and gives a
+ * normal result. */
 typedef enum { HARMLESS, FREE_SUBNORMAL, STALLS } Outcome;
 
 typedef struct {
     Outcome outcome;
     int bytes;  /* the width of the instruction's vectors, or of its scalar */
-    int halves; /* 0 to 2: the stalls that it would cause if it ran as two vectors of half the width */
+    int halves; /* how many halves of the vector (0 to 2) hold a lane that stalls */
 } Event;
 
-/* DOT (dpps, dppd) is judged by its multiplies. PAIRWISE (hadd, hsub) and ALTERNATING (addsub) have not been timed on
- * Intel, so they never count as stalls. */
+/* For DOT (dpps, dppd), only the multiplies are examined. PAIRWISE (hadd, hsub) and ALTERNATING (addsub) have not been
+ * timed on Intel, so they never count as stalls. */
 typedef enum { OTHER, FMA, MULTIPLY, DIVIDE, ROOT, ADD, SCALE, DOT, PAIRWISE, ALTERNATING } Operation;
 
 enum { MXCSR_DAZ = 0x40, MXCSR_FTZ = 0x8000 };
@@ -69,10 +71,11 @@ static Operation operation_of(const Instruction *i) {
     }
 }
 
-/* Whether the instruction is of a kind that is examined for stalls. For conversions, see classify_trap in handler.h. */
+/* Whether the instruction is of a kind that can count as a stall. That includes conversions between float32 and
+ * float64, which classify_trap in handler.h counts in MKL. */
 static inline bool may_stall(const Instruction *i) { return operation_of(i) != OTHER || converts_precision(i); }
 
-/* Whether the instruction can stall and yet never raises an exception. */
+/* Whether the instruction is "silent": it can stall, but never raises an exception and so never traps. */
 static inline bool is_silent(const Instruction *i) {
     return (i->embedded_rounding || is_rsqrt14(i)) && operation_of(i) != OTHER;
 }
@@ -91,7 +94,7 @@ static void read_operands(Operands *o, const Instruction *i, Operation operation
     else if (operation >= PAIRWISE) scalar = false, is_double = i->prefix == PREFIX_66;
     else scalar = i->prefix >= PREFIX_F3, is_double = i->prefix & 1;
     o->size = is_double ? 8 : 4, o->lanes = scalar ? 1 : i->bytes / o->size, o->active = active_lanes(i, xsave);
-    /* The immediate's high bits select the lanes to multiply, and apply to each 16 bytes. */
+    /* In a dot product, the high four bits of the immediate select the lanes to multiply, in each 16 bytes alike. */
     if (operation == DOT) o->active = (end_of(i)[-1] >> 4) * 0x11;
     int bytes = o->size * o->lanes;
     read_vector(o->vectors[0], xsave, i->first, bytes);
@@ -120,14 +123,16 @@ static void arrange(uint64_t abc[3], const Operands *o, int opcode, Operation op
     uint64_t x = element(o, 0, lane), y = element(o, 1, lane), z = element(o, 2, lane);
     abc[0] = y, abc[1] = z, abc[2] = 0;
     if (operation == FMA) {
-        int form = opcode >> 4, variant = opcode & 15; /* forms 9, 10 and 11 are 132, 213 and 231 */
+        /* `form` 9, 10 and 11 are the operand orders 132, 213 and 231. `variant` says which terms are negated. */
+        int form = opcode >> 4, variant = opcode & 15;
         abc[0] = form == 11 ? y : x, abc[1] = form == 10 ? y : z, abc[2] = form == 9 ? y : form == 10 ? z : x;
         if (variant >= 12) abc[0] ^= sign;
         if (variant < 8 ? (variant + lane) % 2 == 0 : variant & 2) abc[2] ^= sign;
     } else if (operation == ROOT) {
         abc[0] = z, abc[1] = 0;
     } else if (operation == PAIRWISE) {
-        /* In each 16 bytes, the low half comes from pairs of the second vector, and the high half from the third. */
+        /* In each 16 bytes of the result, the low half comes from pairs of vectors[1], and the high half from pairs of
+         * vectors[2]. */
         int pairs = 8 / o->size, within = lane % (2 * pairs), from = lane - within + within % pairs * 2;
         abc[0] = element(o, 1 + within / pairs, from), abc[1] = element(o, 1 + within / pairs, from + 1);
     }

@@ -1,11 +1,12 @@
-/* Counts the instructions in this process that would stall an Intel core on a subnormal, by trapping (x86-64 Linux).
+/* Counts this process's stalls: the instructions that would take an Intel core's slow path on a subnormal. This works
+ * on x86-64 Linux only, and its Python side is in probes/trap/.
  *
- * A thread is "armed" when its denormal and underflow exceptions are unmasked. At each trap, the SIGFPE handler
- * classifies the instruction by its operands and adds it to the open counters. It then lets that one instruction run
- * with the exceptions masked, so the result is exactly what it would have been.
+ * A thread is "armed" when its denormal and underflow exceptions are unmasked, so that an instruction that meets a
+ * subnormal raises SIGFPE (a "trap"). The handler classifies the instruction by its operands and adds it to the open
+ * counters. It then lets that one instruction run with the exceptions masked, so its result is unchanged.
  *
- * Only a thread itself can change its masks, so other threads are sent a signal that asks them to. The Python side is
- * in probes/trap/.
+ * Only a thread itself can change its masks, so other threads are sent a signal that asks them to. During a count of
+ * all threads, each also gets a periodic timer signal (a "tick"), whose handler checks that it is still armed.
  */
 #include "native.h"
 
@@ -23,24 +24,29 @@
 
 #include "trap/handler.h"
 
-enum { TICK_NS = 500000 }; /* Linux rounds this period up to its scheduler tick */
+enum { TICK_NS = 500000 }; /* the period of the ticks; Linux rounds it up to its scheduler's period */
 
-/* One count. Signal handlers may walk the list at any moment, so a closed counter is reused and never freed. */
+/* One running count. A signal handler may walk the list of counters at any moment, so a closed counter stays in the
+ * list to be reused, and is never freed. */
 typedef struct Counter {
     struct Counter *next;
     _Atomic pthread_t owner; /* the thread that opened it, or 0 if it is closed */
     bool alone;              /* whether only the owner's instructions count */
     /* If set, this counter counts nothing, and keeps its owner from adding to the counters opened before it. */
     bool excludes;
+    /* `serial` numbers the counters in the order of opening. Counting stops at `cap` stalls or `free_cap` other
+     * traps. */
     uint64_t serial, cap, free_cap;
-    _Atomic uint64_t stalls, free, met, wide, wide_halves; /* see TrapCount in probes/trap/counter.py */
+    /* `free` counts the traps that are not stalls, and `met` those of them that computed with a subnormal. `wide`
+     * counts the stalls in this CPU's widest vectors, and `wide_halves` the halves of those vectors that stall. */
+    _Atomic uint64_t stalls, free, met, wide, wide_halves;
     atomic_int found_by_ticks; /* a set of the bits below */
-    const void *first_address; /* the first instruction that stalled, or until then the first FREE_SUBNORMAL */
-    PyObject *on_first;
+    const void *first_address; /* the first instruction that stalled or, if none has, the first counted in `met` */
+    PyObject *on_first;        /* a Python function to call after `first_address` is set, or NULL */
 } Counter;
 
-/* What a tick of the timer (see handler.h) can find: a counted thread that was computing with the exceptions masked, or
- * one that was at a stall that raises no trap. */
+/* What a tick can find. RAN_MASKED: a counted thread was computing with the exceptions masked. UNWATCHED_STALL: it was
+ * at a stall that raises no trap. */
 enum { RAN_MASKED = 1, UNWATCHED_STALL = 2 };
 
 static Counter *_Atomic counters;
@@ -49,14 +55,16 @@ static atomic_bool prepared, paused;
 static atomic_int last_request, last_acknowledged;
 static int widest_vector;
 
-/* Used only for traps and single steps, never for asynchronous signals: a thread's first access may allocate. */
+/* Whether this thread is single-stepping a trapped instruction. Handlers of asynchronous signals must not touch this,
+ * since a thread's first access to a thread-local variable may allocate memory. */
 static _Thread_local bool stepping;
 
 static bool is_full(const Counter *counter) {
     return counter->stalls >= counter->cap || counter->free >= counter->free_cap;
 }
 
-/* Which counters a thread adds to: its own if it has opened any, and otherwise those of every other thread. */
+/* Says which counters a thread adds to: its own if it has opened any, and otherwise those of every other thread.
+ * Counters whose serial is at most `excluded_up_to` are left out. */
 typedef struct {
     bool has_its_own;
     uint64_t excluded_up_to;
@@ -145,14 +153,16 @@ static void on_fpe(int number, siginfo_t *info, void *context) {
     unsigned *mxcsr = &registers->fpregs->mxcsr;
     int saved_errno = errno;
     if (info->si_code == SI_QUEUE && info->si_value.sival_ptr == &counters) {
-        if (!is_changing_masks(registers)) { /* otherwise, the sender repeats its request */
+        if (!is_changing_masks(registers)) { /* if this is skipped, the sender repeats its request */
             *mxcsr = with_current_masks(*mxcsr);
             last_acknowledged = info->si_errno;
         }
     } else if (is_a_trap(info, registers)) {
         on_trap(registers);
     } else if (is_a_simd_exception(info, registers) && is_a_check(registers->gregs[REG_RIP])) {
-        on_trap(registers); /* a stub's check raised an exception that the program's instruction never would */
+        /* A "check" is an extra instruction in patched code (see patches.h). Its exceptions are never the program's
+         * own. */
+        on_trap(registers);
     } else {
         if (is_a_simd_exception(info, registers)) cancel_masked_run(registers, info, &stepping);
         forward(&previous_fpe, number, info, context);
@@ -177,7 +187,8 @@ static void record_found_by_tick(int found) {
         if (adds_to(counter, view)) counter->found_by_ticks |= found;
 }
 
-/* Detects work that the traps miss. If a library has masked the exceptions, this arms its thread again. */
+/* Handles a tick, which detects work that the traps miss. If a library has masked the exceptions, this arms its thread
+ * again. */
 static void on_tick(int number, siginfo_t *info, void *context) {
     mcontext_t *registers = &((ucontext_t *)context)->uc_mcontext;
     if (!is_a_tick(info)) {
@@ -274,7 +285,7 @@ static PyObject *trap_request_sync(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-/* Starts a thread's ticks (see handler.h). Returns the timer, or -1. */
+/* Starts a thread's ticks. Returns the timer's id, or -1. */
 static PyObject *trap_start_ticks(PyObject *self, PyObject *args) {
     int thread;
     if (!PyArg_ParseTuple(args, "i", &thread)) return NULL;

@@ -14,10 +14,11 @@ static const bool IS_LEGACY_PREFIX[256] = {[0x26] = 1, [0x2e] = 1, [0x36] = 1, [
                                            [0xf0] = 1, [0xf2] = 1, [0xf3] = 1};
 
 typedef struct {
-    int map, opcode, prefix, segment; /* the map is 0 for an encoding that isn't known here, such as XOP or APX */
-    int first, second, third;  /* register numbers: ModRM.reg, vvvv, and ModRM.rm unless that is memory */
+    /* `map` is the opcode map (MAP_...), or 0 for an encoding that isn't known here, such as XOP or APX. */
+    int map, opcode, prefix, segment;
+    int first, second, third;  /* the register numbers in ModRM.reg, VEX.vvvv and (unless it is memory) ModRM.rm */
     int base_high, index_high; /* 8 if the base or index register is one of r8 to r15, and otherwise 0 */
-    int bytes, mask;
+    int bytes, mask;           /* the vectors' width, and the number of the AVX-512 mask register (0 for none) */
     bool evex, w, broadcast, embedded_rounding, short_address;
     const uint8_t *modrm;
 } Instruction;
@@ -25,7 +26,8 @@ typedef struct {
 static bool reads_memory(const Instruction *i) { return *i->modrm >> 6 != 3; }
 static bool is_rip_relative(const Instruction *i) { return (*i->modrm & 0xc7) == 5; }
 
-/* Decodes the second and third bytes, which VEX and EVEX have in common. Their register bits are stored inverted. */
+/* Decodes the second and third bytes of a VEX or EVEX prefix, which have the same layout in both. They store register
+ * numbers with the bits inverted. */
 static void read_vex_bytes(Instruction *i, uint8_t registers, uint8_t rest) {
     i->first = ~registers >> 4 & 8, i->index_high = ~registers >> 3 & 8;
     i->third = i->base_high = ~registers >> 2 & 8;
@@ -72,7 +74,8 @@ static Instruction decode(const uint8_t *b) {
     return i;
 }
 
-/* The address just after the instruction. Of those that can trap, only compares and map 0F3A have an immediate. */
+/* The address just after the instruction. This is right only for floating-point instructions that can raise an
+ * exception. Among those, only compares and the opcodes of map 0F3A end in an immediate byte. */
 static inline const uint8_t *end_of(const Instruction *i) {
     int mod = *i->modrm >> 6;
     bool indexed = reads_memory(i) && (*i->modrm & 7) == 4;
@@ -81,7 +84,8 @@ static inline const uint8_t *end_of(const Instruction *i) {
     return i->modrm + 1 + indexed + (mod == 1 ? 1 : mod == 2 || !has_base ? 4 : 0) + immediate;
 }
 
-/* The address of the memory operand. EVEX multiplies an 8-bit displacement by `size`. */
+/* The address of the memory operand. `size` is the operand's size in bytes, by which EVEX scales an 8-bit
+ * displacement. */
 static const uint8_t *memory_operand(const Instruction *i, const greg_t *registers, int size) {
     static const int order[] = {REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI,
                                 REG_R8,  REG_R9,  REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15};
@@ -110,7 +114,7 @@ static const uint8_t *memory_operand(const Instruction *i, const greg_t *registe
     return (const uint8_t *)at;
 }
 
-/* The parts of the XSAVE area, by their component numbers. */
+/* The XSAVE area is where the kernel saves the vector registers during a signal. These number its components. */
 enum { XMM = 1, YMM_HIGH = 2, MASKS = 5, ZMM_HIGH = 6, ZMM_16_UP = 7, COMPONENTS };
 enum { XSAVE_MAGIC_AT = 464, XSAVE_MAGIC = 0x46505853, IN_USE_AT = 512 };
 static unsigned component_at[COMPONENTS] = {[XMM] = 160};
@@ -121,8 +125,8 @@ static inline void read_xsave_layout(void) {
         if (__get_cpuid_count(13, component, &size, &offset, &c, &d)) component_at[component] = offset;
 }
 
-/* Reads one register's part from the XSAVE area. The CPU may mark a component as all zeros without writing it, which
- * leaves stale bytes in its place. */
+/* Reads the part of register `index` that lies in one component of the XSAVE area. If a component is all zeros, the CPU
+ * may only mark it so and leave stale bytes in its place, so the mark is tested first. */
 static void read_component(void *to, const uint8_t *xsave, int component, int index, int size) {
     uint32_t magic;
     memcpy(&magic, xsave + XSAVE_MAGIC_AT, 4);

@@ -1,7 +1,7 @@
 /* Finds where the functions of a loaded ELF file start and end.
  *
- * x86 code can be decoded only from the start of an instruction, and code segments may hold data too. So search.h
- * accepts only bytes that it has reached by decoding a function from its start.
+ * x86 code can be decoded only from the start of an instruction, and code segments may hold data too. So when search.h
+ * finds bytes that look like an instruction to patch, it confirms that by decoding their function from its start.
  */
 #pragma once
 
@@ -70,7 +70,7 @@ static Symbols exported_symbols(const struct dl_phdr_info *file) {
     const uint32_t *hash = NULL;
     for (const ElfW(Dyn) *entry = dynamic ? (const void *)segment_range(file, dynamic).start : NULL;
          entry && entry->d_tag; entry++) {
-        /* The loader has added the base address already, unless the table is read-only. */
+        /* The loader has already added the file's base address to these, unless the dynamic section is read-only. */
         uintptr_t value = entry->d_un.d_ptr;
         const void *at = (const void *)(value < file->dlpi_addr ? value + file->dlpi_addr : value);
         if (entry->d_tag == DT_SYMTAB) symbols.first = at;
@@ -78,7 +78,8 @@ static Symbols exported_symbols(const struct dl_phdr_info *file) {
         if (entry->d_tag == DT_GNU_HASH) hash = at;
     }
     if (!symbols.first || !hash) return (Symbols){0};
-    /* Only the hash table gives the number of symbols: the last one ends the chain with the highest start. */
+    /* The number of symbols is not stored anywhere. To find the last one, take the hash bucket with the highest first
+     * symbol, and follow its chain to the end. */
     const uint32_t skipped = hash[1], *buckets = hash + 4 + 2 * hash[2], *chains = buckets + hash[0];
     uint32_t last = 0;
     for (const uint32_t *bucket = buckets; bucket < chains; bucket++) last = *bucket > last ? *bucket : last;
@@ -87,7 +88,7 @@ static Symbols exported_symbols(const struct dl_phdr_info *file) {
     return (Symbols){symbols.first + skipped, symbols.first + last + 1, symbols.names};
 }
 
-/* The addresses of a file's exported functions and labels, in order. They are listed when they are first needed. */
+/* The sorted addresses of a file's exported functions and assembly labels. label_before fills it in on first use. */
 typedef struct {
     const uint8_t **addresses;
     size_t count;
@@ -119,8 +120,9 @@ static const uint8_t *label_before(Labels *labels, const struct dl_phdr_info *fi
     return low ? labels->addresses[low - 1] : NULL;
 }
 
-/* The range from the first to the last of this file's float32 and float64 kernels of MKL's vector math. One range also
- * covers the unnamed code between the kernels, which handles their special inputs. */
+/* The address range from the first to the last of MKL's vector math kernels (exp, tanh and so on, for float32 and
+ * float64) in this file. It is one range so that it also covers the unnamed code between the kernels, which handles
+ * their special inputs. */
 static Range vector_math_range(const struct dl_phdr_info *file) {
     static const char PREFIX[] = "mkl_vml_kernel_";
     Symbols symbols = exported_symbols(file);
@@ -135,7 +137,8 @@ static Range vector_math_range(const struct dl_phdr_info *file) {
     return range;
 }
 
-/* The code from `start` up to the first return or jump that no earlier branch skips. */
+/* Guesses the extent of the function at `start`: it ends at the first return or unconditional jump that no earlier
+ * branch jumps past. Returns an empty range if an instruction is unknown, or no end is found before `limit`. */
 static Range reachable_code(const uint8_t *start, const uint8_t *limit) {
     const uint8_t *at = start, *farthest = start;
     while (at + LONGEST_INSTRUCTION < limit) {

@@ -3,7 +3,11 @@
  * A thread is "armed" when the denormal and underflow exceptions are unmasked in its MXCSR, so that an instruction that
  * meets a subnormal raises SIGFPE. That signal is a "trap". A "tick" is a signal from a periodic timer, whose handler
  * checks that the thread is still armed. A "stall" is an instruction that takes an Intel CPU's slow path on a
- * subnormal. Stubs, checks and silent instructions are described in patches.h.
+ * subnormal.
+ *
+ * A "trampoline" is a copy of a trapped instruction that arms the thread again after it (trampoline.h). A "silent"
+ * instruction can stall but never traps. patches.h replaces one with a jump to a "stub", which first runs a "check":
+ * the same operation in a form that does trap.
  */
 #pragma once
 
@@ -26,26 +30,28 @@ static inline bool is_a_simd_exception(const siginfo_t *info, const mcontext_t *
     return info->si_code > 0 && registers->gregs[REG_TRAPNO] == SIMD_EXCEPTION;
 }
 
-/* Whether a SIGFPE may come from the denormal or the underflow exception. The signal's code can't tell, since the
- * kernel derives it from the sticky flags, which may be old. If the instruction also raises an exception that the
- * program has unmasked, it raises SIGFPE again when it runs with those two masked. */
+/* Whether a SIGFPE may be a trap, that is, may come from the denormal or the underflow exception. si_code can't tell,
+ * since the kernel derives it from status flags that earlier instructions may have raised. Wrongly saying yes is
+ * harmless: the instruction runs again with those two exceptions masked, and an exception that the program itself has
+ * unmasked then raises SIGFPE a second time. */
 static inline bool is_a_trap(const siginfo_t *info, const mcontext_t *registers) {
     unsigned mxcsr = registers->fpregs->mxcsr;
     return is_a_simd_exception(info, registers) && mxcsr << FLAG_TO_MASK & ~mxcsr & EXCEPTION_MASKS;
 }
 
-/* Applies stall_rule.h to the trapped instruction. `origin` is its address before any copying.
+/* Applies stall_rule.h to the trapped instruction. If it ran from a copy, `origin` is the original's address.
  *
- * MKL's vector math picks its code by the CPU's maker. Its code for other makers widens a subnormal to float64, where
- * no instruction stalls, while its code for Intel takes 15 to 42 times as long on the same values. So in MKL, each
- * conversion of a subnormal counts as one stall, which is an estimate. */
+ * MKL's vector math functions, such as exp, pick their code by the CPU's maker. On other makers' CPUs they convert a
+ * subnormal to float64, where no instruction stalls. On Intel they take 15 to 42 times as long on the same values. So
+ * as an estimate of what Intel would do, each conversion of a subnormal in those functions counts as one stall.
+ */
 static inline Event classify_trap(const Instruction *instruction, const mcontext_t *registers, uintptr_t origin) {
     bool is_estimated = converts_precision(instruction) && !flushes(registers->fpregs->mxcsr) && in_vector_math(origin);
     return is_estimated ? (Event){STALLS} : classify(instruction, registers);
 }
 
-/* Moves a thread past the check at which it has trapped. The stub then reloads the FP mode from the top of its
- * stack. */
+/* Moves a thread past the check at which it has trapped. The stub goes on to reload MXCSR from the top of the stack, so
+ * to disarm the thread this changes that saved copy. */
 static inline void skip_check(mcontext_t *registers, const Instruction *check, bool stay_armed) {
     registers->gregs[REG_RIP] = (greg_t)end_of(check);
     if (!stay_armed) *(unsigned *)registers->gregs[REG_RSP] |= EXCEPTION_MASKS;
@@ -78,14 +84,15 @@ static inline bool is_changing_masks(const mcontext_t *registers) {
     return registers->gregs[REG_EFL] & SINGLE_STEP || in_trampoline(address) || in_stub(address);
 }
 
-/* Whether a tick may arm the thread. Not while SIGFPE is blocked, as it may be inside another signal's handler, since a
- * trap would then end the process. */
+/* Whether a tick may arm the thread. It may not while SIGFPE is blocked, as it can be inside another signal's handler,
+ * since a trap would then end the process. */
 static inline bool can_arm(const ucontext_t *context) {
     return !is_changing_masks(&context->uc_mcontext) && !sigismember(&context->uc_sigmask, SIGFPE);
 }
 
-/* Whether a thread has computed with the exceptions masked, and so may have stalled without being counted. If no sticky
- * flag is set it has computed nothing yet, as at the start of a signal handler. */
+/* Whether a thread has computed with the exceptions masked, and so may have stalled without being counted. If none of
+ * MXCSR's status flags is set, the thread is assumed to have computed nothing yet, as at the start of a signal
+ * handler. */
 static inline bool computed_while_masked(unsigned mxcsr) {
     return mxcsr & EXCEPTION_MASKS && mxcsr & STICKY_FLAGS && !flushes(mxcsr);
 }
@@ -100,7 +107,7 @@ static inline bool holds_an_x87_subnormal(const struct _libc_fpstate *state) {
 }
 
 /* Whether a tick has found the thread at a stall that neither traps nor has a patch: in x87 arithmetic, or at a silent
- * instruction in generated code, for example. That shows that there are such stalls, but not how many. */
+ * instruction in generated code, for example. A tick can show that such stalls exist, but can't count them. */
 static inline bool is_at_an_unwatched_stall(const mcontext_t *registers) {
     uintptr_t address = registers->gregs[REG_RIP];
     if (!patches_are_on) return false;

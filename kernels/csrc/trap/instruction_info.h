@@ -3,24 +3,35 @@
 
 #include "trap/classify.h"
 
-/* IN_PLACE instructions can't be copied: system calls, loads and stores of the FP mode, and all unknown ones. PLAIN
- * ones go on to the next instruction. */
+/* Where control goes after an instruction. A PLAIN one goes on to the next, and a BRANCH is a conditional jump. An
+ * IN_PLACE one must run at its own address and can't be copied: system calls, loads and stores of the FP mode (MXCSR),
+ * and all unknown instructions. */
 typedef enum { IN_PLACE, PLAIN, BRANCH, JUMP, CALL, RETURN, JUMP_INDIRECT, CALL_INDIRECT } Flow;
 
-enum { IF_RCX_IS_ZERO = 16 }; /* a branch's condition, after the sixteen that test the flags */
+enum { IF_RCX_IS_ZERO = 16 }; /* the `condition` of jrcxz; 0 to 15 are x86's codes for testing the flags */
 
 typedef struct {
     Flow flow;
     const uint8_t *modrm, *end, *target; /* `end` is NULL if the instruction is unknown */
     int rex, condition, segment, second; /* `second` is the register in a VEX prefix */
+    /* `may_stall`: subnormals can slow it. `silent`: they can, and it raises no exception. `loads_mode`: ldmxcsr. */
     bool rip_relative, may_stall, silent, loads_mode;
 } InstructionInfo;
 
-/* What follows each opcode, as one letter: `.` nothing; `m` a ModRM byte; `b`, `z` and `v` an immediate of 8, up to 32
- * and up to 64 bits; `M` and `Z` a ModRM byte and then `b` or `z`; `j` and `J` a short and a near conditional branch;
- * `e` and `E` a short and a near jump; `c` a call; `r` a return; `g`, `f` and `s` groups of instructions that the ModRM
- * byte tells apart; `k` jrcxz; `x` an unknown instruction. These must run in place: `p` with nothing after it, `P` with
- * a ModRM byte, and `1`, `2`, `3` and `8` with that many bytes. */
+/* These tables have one letter for each opcode, which says what follows the opcode or what the instruction does:
+ *
+ *   .        nothing follows
+ *   m        a ModRM byte follows
+ *   b z v    an immediate follows, of 8 bits (b), up to 32 bits (z) or up to 64 bits (v)
+ *   M Z      a ModRM byte follows, and then an immediate as for b (M) or for z (Z)
+ *   j J      a short (j) or near (J) conditional branch
+ *   e E      a short (e) or near (E) jump
+ *   c r k    a call (c), a return (r) or jrcxz (k)
+ *   g f s    a group of instructions that the ModRM byte tells apart
+ *   p P      IN_PLACE, followed by nothing (p) or by a ModRM byte (P)
+ *   1 2 3 8  IN_PLACE, followed by that many bytes
+ *   x        unknown
+ */
 static const char ONE_BYTE[] = "mmmmbzxxmmmmbzxx" "mmmmbzxxmmmmbzxx" "mmmmbzxxmmmmbzxx" "mmmmbzxxmmmmbzxx"
                                "xxxxxxxxxxxxxxxx" "................" "xxxmxxxxzZbMxxxx" "jjjjjjjjjjjjjjjj"
                                "MZxMmmmmmmmmmmPP" "..........x..p.." "8888....bz......" "bbbbbbbbvvvvvvvv"
@@ -48,7 +59,7 @@ static InstructionInfo inspect_instruction(const uint8_t *code) {
         Instruction i = decode(code);
         form = i.map == MAP_0F ? AFTER_0F[i.opcode] : i.map == MAP_0F38 ? 'm' : i.map == MAP_0F3A ? 'M' : 'x';
         if (i.evex && i.map && form == 'x') form = 'P';
-        /* Of this group, only the fences can be copied. */
+        /* Group `s` (0F AE) has ldmxcsr, xsave and the memory fences. Only the fences can be copied. */
         s.loads_mode = form == 's' && reads_memory(&i) && !i.prefix && (*i.modrm >> 3 & 7) == 2;
         if (form == 's') form = reads_memory(&i) || i.prefix ? 'P' : 'm';
         s.may_stall = may_stall(&i), s.silent = is_silent(&i), s.second = i.second;

@@ -1,4 +1,9 @@
-/* Keeps the patches of each loaded library, and puts them in or takes them out (see patches.h). */
+/* Patches the loaded libraries in memory, and removes the patches again.
+ *
+ * Some instructions hide slow subnormal arithmetic from layerlag's SIGFPE handler. A patch replaces one of them with a
+ * jump to a "stub", which is generated code that does the same work without hiding it. patches.h has the details. A
+ * "check" is the instruction in a stub that raises SIGFPE in place of one that can't.
+ */
 #if defined(__x86_64__) && defined(__linux__)
 #define _GNU_SOURCE 1
 #pragma GCC diagnostic ignored "-Wunused-function"
@@ -30,7 +35,8 @@ static Segment *loaded;
 static Segment *_Atomic with_patches;
 atomic_bool patches_are_on;
 
-/* Whether a 32-bit displacement reaches all of the file from anywhere in this memory, and the other way round. */
+/* Whether `size` bytes at `start` are within 2 GB of all of the file, so that a 32-bit displacement reaches from either
+ * to the other. */
 static bool reaches(uintptr_t start, size_t size, const struct dl_phdr_info *file) {
     for (const ElfW(Phdr) *part = file->dlpi_phdr; part < file->dlpi_phdr + file->dlpi_phnum; part++) {
         int64_t distance = file->dlpi_addr + part->p_vaddr - start;
@@ -45,7 +51,8 @@ static uint8_t *map_in_reach(uintptr_t hint, size_t size, const struct dl_phdr_i
     return reaches((uintptr_t)memory, size, file) ? memory : (munmap(memory, size), NULL);
 }
 
-/* Allocates memory near the file. If the kernel's own choice is too far, it tries just under each existing mapping. */
+/* Allocates memory near the file. If the address that the kernel picks is too far away, this tries the free space just
+ * below each existing mapping. */
 static uint8_t *map_near(const struct dl_phdr_info *file, size_t size) {
     uint8_t *memory = map_in_reach(0, size, file);
     FILE *maps = memory ? NULL : fopen("/proc/self/maps", "re");
@@ -112,7 +119,8 @@ static void write_patches(const Segment *segment, bool patched, int access) {
     mprotect(pages, size, access);
 }
 
-/* Whether each patched place holds the expected bytes. It doesn't if another library now has the same addresses. */
+/* Whether the segment's code is as this file left it, with all of its patches in or all out. It isn't if the library
+ * was unloaded and another one now has the same addresses. */
 static bool is_intact(const Segment *segment) {
     bool patched = segment->count && is_in_state(segment->patches, true);
     for (size_t k = 0; k < segment->count; k++)
@@ -120,8 +128,9 @@ static bool is_intact(const Segment *segment) {
     return true;
 }
 
+/* The state of one call of set_patched, as it visits each loaded file. */
 typedef struct {
-    bool wanted;
+    bool wanted;    /* whether to put the patches in, or take them out */
     Segment **link; /* where in `loaded` the next segment is expected, since that list is in the loader's order */
 } Pass;
 
@@ -145,10 +154,13 @@ static int visit_file(struct dl_phdr_info *file, size_t size, void *argument) {
     for (const ElfW(Phdr) *part = file->dlpi_phdr; part < file->dlpi_phdr + file->dlpi_phnum; part++) {
         if (part->p_type != PT_LOAD || (part->p_flags & (PF_R | PF_X)) != (PF_R | PF_X)) continue;
         Range code = code_range(file, part);
-        if (contains(code, (uintptr_t)visit_file)) continue; /* this library must be able to disarm a thread */
+        /* Don't patch layerlag's own library, whose ldmxcsr instructions must be able to turn the exceptions off. */
+        if (contains(code, (uintptr_t)visit_file)) continue;
         Segment *segment = find_or_search(pass, file, part, code);
         if (!segment) continue;
-        *pass->link = segment, pass->link = &segment->next; /* this unlinks any skipped segments: they were unloaded */
+        /* Any segments that came before this one in `loaded` and were not visited have been unloaded. This unlinks
+         * them. */
+        *pass->link = segment, pass->link = &segment->next;
         if (segment->count && !is_in_state(segment->patches, pass->wanted))
             write_patches(segment, pass->wanted, PROT_READ | PROT_EXEC | (part->p_flags & PF_W ? PROT_WRITE : 0));
     }
@@ -156,7 +168,7 @@ static int visit_file(struct dl_phdr_info *file, size_t size, void *argument) {
 }
 
 void set_patched(bool wanted) {
-    __builtin_cpu_init(); /* under `run`, the first call comes before the constructor that would do this */
+    __builtin_cpu_init(); /* under `layerlag run`, this may run before the constructor that would call it */
     if (!loaded) syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE, 0, 0);
     Pass pass = {wanted, &loaded};
     dl_iterate_phdr(visit_file, &pass);
@@ -164,7 +176,8 @@ void set_patched(bool wanted) {
     patches_are_on = wanted;
 }
 
-/* The last patch whose stub, or whose original code, starts at or before `address`. If there is none, the first. */
+/* Returns the last patch that starts at or before `address`, or the first patch if none does. With `by_stub`, it
+ * compares the addresses of the stubs, and otherwise those of the patched code. */
 static const Patch *patch_before(const Segment *segment, uintptr_t address, bool by_stub) {
     size_t low = 0, high = segment->count;
     while (high - low > 1) {

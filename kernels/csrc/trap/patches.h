@@ -1,7 +1,8 @@
 /* Patches the loaded libraries in memory, so that hidden stalls raise SIGFPE too. A stall is an instruction that takes
- * an Intel CPU's slow path on a subnormal. The probes and `layerlag run` both use this.
+ * an Intel CPU's slow path on a subnormal. The Python probes and `layerlag run` both use this.
  *
- * A stall is hidden if it raises no exception although the thread is armed (see handler.h). That happens in two ways:
+ * A stall is hidden if it raises no exception although the thread is "armed", which means that its denormal and
+ * underflow exceptions are unmasked. That happens in two ways:
  *
  * - The code loads an FP mode of its own with ldmxcsr, as MKL does. That masks the exceptions.
  * - The instruction is "silent": it never raises an exception, like AVX-512 arithmetic with embedded rounding.
@@ -16,11 +17,13 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* The offsets from %fs of thread-local variables that generated code uses. Each is 0 if it is not wanted. */
+/* Settings for the generated code. `mxcsr` and `countdown` are the offsets from %fs of thread-local variables, or 0 to
+ * turn the feature off. */
 typedef struct {
     int32_t mxcsr; /* generated code stores MXCSR here each time it arms the thread */
-    /* Lets a stub check only a sample of its runs. Each run decrements this variable, and at 0 the stub calls
-     * `on_sample`. That function must reset the variable, and must preserve the flags and every register but rcx. */
+    /* Lets stubs run their checks only some of the time. Each run of a stub decrements this variable. When it reaches
+     * 0, the stub calls `on_sample` and runs its checks. That function must reset the variable, and must preserve the
+     * flags and every register but rcx. */
     int32_t countdown;
     const void *on_sample;
 } StubSettings;

@@ -1,6 +1,9 @@
-/* Finds the places to patch in a loaded library: each ldmxcsr, and each "silent" instruction, which never raises an
- * exception (see patches.h). It searches for byte patterns, which is fast, and decodes only the functions that
- * match. */
+/* Finds the instructions in a loaded library that would hide slow subnormal arithmetic from a SIGFPE handler. They are
+ * each ldmxcsr, which may mask the exceptions, and each "silent" instruction, which never raises one.
+ *
+ * patches.c then replaces them with jumps to "stubs" of generated code (see patches.h). To be fast, this file searches
+ * for byte patterns, and decodes only the functions that match.
+ */
 #pragma once
 
 #include <emmintrin.h>
@@ -14,8 +17,8 @@
 
 enum { JUMP_BYTES = 5, CACHE_LINE = 64, PAGE = 4096, LARGE_CODE_BYTES = 1 << 22 };
 
-/* Consecutive instructions with no branch into or out of them, of which the first is replaced by a jump to `stub`. The
- * last is an ldmxcsr, or else is silent. */
+/* One place to patch: the instructions from `start` to `end`, with no branch into or out of them. The first is
+ * overwritten with a jump to `stub`, which runs them all. The last is an ldmxcsr or a silent instruction. */
 typedef struct {
     uint8_t *start;
     const uint8_t *end, *stub;
@@ -33,7 +36,7 @@ enum { LDMXCSR_OPCODE = 0xae, MODRM_REG = 0x38, LDMXCSR_REG = 2 << 3, PATTERN_BY
 
 /* Whether this could be the first byte of a silent instruction, or the opcode of an ldmxcsr. */
 static bool is_candidate(const uint8_t *at, bool with_silent) {
-    if (*at == LDMXCSR_OPCODE) /* the byte before it is the escape byte, or the last of a VEX prefix */
+    if (*at == LDMXCSR_OPCODE) /* the byte before it must be 0F, or the last byte of a VEX prefix */
         return (at[1] & MODRM_REG) == LDMXCSR_REG && at[1] < 0xc0 && (at[-1] == 0x0f || (at[-1] & 0x7f) == 0x78);
     if (*at != EVEX_PREFIX || !with_silent) return false;
     Instruction instruction = decode(at);
@@ -66,8 +69,9 @@ static const uint8_t *next_candidate(const uint8_t *at, const uint8_t *end, bool
 
 enum { LENGTH = 15, BRANCH_TARGET = 16, ENDS_BLOCK = 32, LOADS_MODE = 64, SILENT = 128 };
 
-/* Returns a byte for each of the function's bytes. At the start of an instruction, it holds the length and the bits
- * above. Returns NULL if the function does not decode exactly to its end, since it may then hold data. */
+/* Returns an array with one entry for each byte of the function. Where an instruction starts, the entry holds its
+ * length (in the LENGTH bits) and the other flags of the enum above. Returns NULL if decoding does not end exactly at
+ * the function's end, since the function may then hold data. */
 static uint8_t *describe_instructions(Range function) {
     uint8_t *facts = calloc(function.end - function.start, 1);
     const uint8_t *at = function.start;
@@ -94,7 +98,8 @@ static Patch *add_patch(Plan *plan, const uint8_t *start) {
 }
 
 /* Adds a patch for each ldmxcsr, and one for all the silent instructions of each basic block. If an instruction is too
- * short for a jump to replace, its patch starts at an earlier one in the block. With no such one, it isn't patched. */
+ * short for a jump to replace, its patch starts at an earlier one in the block. If the block has no earlier instruction
+ * that is long enough, it is not patched. */
 static void plan_function(Plan *plan, Range function) {
     uint8_t *facts = describe_instructions(function);
     const uint8_t *replaceable = NULL; /* the last instruction of this block that a jump can replace */
@@ -102,7 +107,7 @@ static void plan_function(Plan *plan, Range function) {
     for (const uint8_t *at = function.start; facts && at < function.end;) {
         int fact = facts[at - function.start], length = fact & LENGTH;
         if (fact & BRANCH_TARGET) replaceable = NULL, open = NULL;
-        /* write_patches needs the first two bytes to be in one cache line. */
+        /* write_patches (patches.c) writes the first two bytes atomically, so they must be in one cache line. */
         if (length >= JUMP_BYTES && (uintptr_t)(at + 1) % CACHE_LINE) replaceable = at;
         if (fact & LOADS_MODE || (fact & SILENT && !open)) open = replaceable ? add_patch(plan, replaceable) : NULL;
         at += length;
@@ -112,8 +117,9 @@ static void plan_function(Plan *plan, Range function) {
     free(facts);
 }
 
-/* Maps the file a second time, from its start to the end of the segment. Reading hundreds of megabytes of code in place
- * would add them to the process's resident memory. Returns NULL if the path no longer leads to that file. */
+/* Maps the file a second time, from its start to the end of the segment. Searching hundreds of megabytes of code in
+ * place would add them to the process's resident memory, while the pages of a second mapping can be dropped once they
+ * are searched. Returns NULL if the path no longer leads to that file. */
 static const uint8_t *map_again(const struct dl_phdr_info *file, size_t size) {
     int descriptor = open(file->dlpi_name, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) return NULL;
@@ -127,7 +133,8 @@ static const uint8_t *map_again(const struct dl_phdr_info *file, size_t size) {
     return is_same ? copy : (munmap((void *)copy, size), NULL);
 }
 
-/* `code` is the code_range of `segment`. Silent instructions are AVX-512, and so matter only on a CPU that has it. */
+/* Lists the places to patch in `code`, which is the code_range of `segment`. Silent instructions are all AVX-512, so
+ * `with_silent` is needed only on a CPU that has AVX-512. */
 static Plan plan_patches(const struct dl_phdr_info *file, const ElfW(Phdr) *segment, Range code, bool with_silent) {
     Plan plan = {0};
     Labels labels = {0};

@@ -1,11 +1,18 @@
-/* Writes the stubs that patched code jumps to (see patches.h). A stub preserves the registers, the flags and the red
- * zone, which is the 128 bytes under the stack pointer. */
+/* Generates the x86-64 code of "stubs", which patched libraries jump to so that their slow subnormal arithmetic raises
+ * SIGFPE (see patches.h).
+ *
+ * A thread is "armed" when its denormal and underflow exceptions are unmasked. A stub arms the thread again after an
+ * ldmxcsr. Before a "silent" instruction, which never raises an exception, it runs a "check": the same operation in a
+ * form that does, whose result is discarded.
+ *
+ * A stub preserves the registers, the flags and the red zone, which is the 128 bytes under the stack pointer.
+ */
 #pragma once
 
 #include "trap/search.h"
 #include "trap/trampoline.h"
 
-/* Where the code is being written. With no `memory`, it is only measured. */
+/* The buffer that code is written to, and the bytes written so far. If `memory` is NULL, the code is only measured. */
 typedef struct {
     uint8_t *memory;
     size_t size;
@@ -24,8 +31,7 @@ static uintptr_t position(const Writer *w) { return (uintptr_t)w->memory + w->si
 static void emit_jump(Writer *w, const uint8_t *to) { EMIT(w, 0xe9), emit_int(w, (uintptr_t)to - (position(w) + 4)); }
 static void emit_stack_move(Writer *w, int bytes) { EMIT(w, 0x48, 0x8d, 0xa4, 0x24), emit_int(w, bytes); } /* lea */
 
-/* Writes a short conditional jump. Pass the result to end_skip to make the jump land at the position reached by
- * then. */
+/* Writes a short conditional jump forwards. Call end_skip with the result at the place where the jump should land. */
 static size_t begin_skip(Writer *w, uint8_t opcode) { return EMIT(w, opcode, 0), w->size; }
 static void end_skip(Writer *w, size_t skip) {
     if (w->memory) w->memory[skip - 1] = w->size - skip;
@@ -45,8 +51,9 @@ static void emit_copy(Writer *w, const uint8_t *start, const InstructionInfo *s)
     if (s->modrm) emit_operands(w, s);
 }
 
-/* Writes an ldmxcsr, followed by code that arms the thread again if it was armed before. That is skipped in a program
- * that traps underflow itself, which would otherwise get the signals that a library meant to turn off. */
+/* Writes an ldmxcsr, followed by code that arms the thread again if it was armed before. The thread is not armed again
+ * if the program has unmasked underflow itself, which shows in the x87 control word. Such a program would get the very
+ * signals that the library meant to turn off. */
 static void emit_mode_load(Writer *w, const uint8_t *start, const InstructionInfo *s) {
     uint8_t rearm[LONGEST_REARM];
     emit_stack_move(w, -136);
@@ -94,8 +101,9 @@ static void emit_check(Writer *w, const uint8_t *start, const InstructionInfo *s
     emit_stack_move(w, CHECK_STACK);
 }
 
-/* Writes code that decrements the thread's countdown. Unless that reaches zero, it runs the replaced instruction and
- * goes back to the original code, so that nothing is checked. */
+/* Writes code that lets only a sample of a stub's runs be checked. It decrements the thread's countdown. At zero, it
+ * calls `on_sample` and goes on to the checks. Otherwise it runs the replaced instruction and goes back to the original
+ * code. */
 static void emit_countdown(Writer *w, const uint8_t *start) {
     InstructionInfo s = inspect_instruction(start);
     emit_stack_move(w, -128), EMIT(w, 0x51);                                                /* push %rcx */

@@ -1,8 +1,12 @@
 /* Runs a trapped instruction from a trampoline: a copy of the instruction, followed by code that unmasks the denormal
  * and underflow exceptions again and jumps back.
  *
- * Single-stepping has the same effect, but costs a second signal and a debug exception, which a hypervisor intercepts.
- * A trampoline never changes once it is written, so any thread may run it.
+ * An instruction is "trapped" when it has raised SIGFPE for one of those exceptions, and a thread is "armed" when they
+ * are unmasked. The signal handler masks them so that the instruction can finish, and the trampoline arms the thread
+ * again.
+ *
+ * Single-stepping would have the same effect, but costs a second signal and a debug exception, which a hypervisor
+ * intercepts. A trampoline never changes once it is written, so any thread may run it.
  */
 #pragma once
 
