@@ -1,1 +1,1 @@
-"""Internal array routines: flush-to-zero, counts of subnormal values and slow instructions, convolutions."""
+"""Low-level code for the other packages: flush-to-zero, counts of subnormals, convolutions, file writes."""

@@ -16,7 +16,7 @@ _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Afterwards `path` holds either what it held before or all of `text`, even after a crash."""
+    """Write `text` so that `path` holds either its old contents or all of `text`, even after a crash."""
     partial = path.with_name(f".layerlag-{os.urandom(6).hex()}.partial")
     with signals_postponed():
         try:
@@ -32,12 +32,14 @@ def move_into_place(
     """Rename each new file or folder to its target. A replaced file's permissions are kept.
 
     `result` is the path that the user named, and all targets lie under its parent. The first entry of `moves`
-    must be the file that a loader opens first. Its old version goes first, and its new one arrives last.
+    must be the file that a loader opens first. That file's old version is removed first and its new version
+    arrives last, so a loader never finds it beside an incomplete set of files.
 
     An error puts the old files back, and a signal is delayed until all the new files are in place. SIGKILL
     may leave files missing, but never old ones beside new ones: all old files go to `RESULT.backup-XXXX`
     before the first new one arrives. Copying that folder's contents back restores them.
-    `on_placed` is called with `result` before a delayed signal is delivered.
+
+    `on_placed(result)` is called once the files are in place, before any delayed signal is delivered.
     """
     for source, target in moves.items():
         for file in filter(Path.is_file, [source, *source.rglob("*")]):
@@ -49,12 +51,12 @@ def move_into_place(
         if len(moves) == 1:
             os.replace(*next(iter(moves.items())))  # noqa: PTH105
         else:
-            _exchange(moves, result)
+            _replace_with_backup(moves, result)
         if on_placed:
             on_placed(result)
 
 
-def _exchange(moves: Mapping[Path, Path], result: Path) -> None:
+def _replace_with_backup(moves: Mapping[Path, Path], result: Path) -> None:
     backup = Path(tempfile.mkdtemp(prefix=f"{result.name[:50]}.backup-", dir=result.parent))
     old = [target for target in moves.values() if os.path.lexists(target)]
     renames = [(target, backup / target.relative_to(result.parent)) for target in old]
@@ -74,7 +76,7 @@ def _exchange(moves: Mapping[Path, Path], result: Path) -> None:
     try:
         backup.replace(discarded)
     except OSError:
-        pass  # the result is complete, and the backup just stays behind intact
+        pass  # the new files are in place, so the only harm is that the backup folder is left behind
     finally:
         shutil.rmtree(discarded, ignore_errors=True)
 
@@ -93,12 +95,16 @@ def _undo(renames: list[tuple[Path, Path]], result: Path, backup: Path) -> None:
 
 @contextmanager
 def signals_postponed() -> Iterator[None]:
-    """Delay the signals that end a program until after the block. This works only on the main thread."""
+    """Delay the signals that end a program until after the block.
+
+    On any thread but the main one, this does nothing.
+    """
     received: list[int] = []
     try:
         with ExitStack() as restore:
             for number in _ENDING_SIGNALS if threading.current_thread() is threading.main_thread() else ():
-                if (handler := signal.getsignal(number)) is not None:  # Python can't restore a C handler
+                # Skip a handler that was set from C, which Python reports as None and could not restore.
+                if (handler := signal.getsignal(number)) is not None:
                     restore.callback(signal.signal, number, handler)
                     signal.signal(number, lambda caught, _: received.append(caught))
             yield

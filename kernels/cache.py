@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    """$LAYERLAG_CACHE, or `layerlag` in the user's cache folder. It may be missing or read-only."""
+    """Return $LAYERLAG_CACHE, or else ~/.cache/layerlag or its XDG equivalent. It may not exist yet."""
     if chosen := os.environ.get("LAYERLAG_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "layerlag"

@@ -1,4 +1,8 @@
-"""Counts an array's subnormal, tiny, zero and non-finite values, whether or not flush-to-zero is on."""
+"""Counts an array's subnormal, tiny, zero and non-finite values, whether or not flush-to-zero is on.
+
+A "tiny" value is normal, but below a bound. The default bound is 1.08e-19, under which a product of two
+float32 values can underflow. The counting loops are in csrc/census.c.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +18,7 @@ _CHUNK = 1 << 20
 
 @dataclass(frozen=True)
 class Census:
-    """Counts of values. `tiny` ones are normal but below 1.08e-19, so a product of two can underflow."""
+    """How many values an array has (`size`), and how many of them are of each kind."""
 
     size: int = 0
     subnormal: int = 0
@@ -33,7 +37,10 @@ class Census:
 
 
 def census(array: np.ndarray, tiny_below: float = floatbits.TINY) -> Census:
-    """Count an array's values in one pass. The array is copied only if it is strided or byte-swapped."""
+    """Count an array's values in one pass.
+
+    Only a strided or byte-swapped array is copied, a chunk at a time.
+    """
     if not floatbits.is_float(array.dtype):
         return _census_of_other_types(array)
     bounds = _bounds(array.dtype, tiny_below)
@@ -88,7 +95,8 @@ def _census_of_other_types(array: np.ndarray) -> Census:
         magnitudes = np.maximum(floatbits.magnitude_bits(array.real), floatbits.magnitude_bits(array.imag))
         return census(np.asarray(magnitudes).view(array.real.dtype.newbyteorder("=")))
     if array.dtype.itemsize == 1 and array.dtype.kind not in "biuSU":
-        # ml_dtypes classifies one value at a time, so classify the 256 codes and count those.
+        # This is an 8-bit float. ml_dtypes is slow, since it tests one value at a time. So test each of the
+        # 256 bit patterns once, and count how often each occurs.
         with np.errstate(invalid="ignore"):
             codes = np.arange(256, dtype=np.uint8).view(array.dtype).astype(np.float32)
         uses = np.bincount(array.view(np.uint8).ravel(), minlength=256)
@@ -99,7 +107,7 @@ def _census_of_other_types(array: np.ndarray) -> Census:
 
 @cache
 def _bounds(dtype: np.dtype, tiny_below: float) -> tuple[int, int, int]:
-    """Return the bits of the smallest normal value, the smallest that is not tiny, and infinity."""
+    """Return the bit patterns of the smallest normal value, the smallest that is not tiny, and infinity."""
     normal = 1 << floatbits.mantissa_bits(dtype)
     return normal, max(normal, floatbits.bound_bits(tiny_below, dtype)), floatbits.infinity_bits(dtype)
 

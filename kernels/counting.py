@@ -1,6 +1,8 @@
 """Counts, by simulation and for any vector width, the vector instructions that would stall.
 
-To stall is to take an Intel CPU's slow path on a subnormal. csrc/stall_rule.h says which operands do that.
+To stall is to take an Intel CPU's slow path on a subnormal. csrc/stall_rule.h says which operands cause that.
+A lane is one element of a vector, and an instruction stalls once if any of its lanes does. An FMA is a fused
+multiply-add.
 """
 
 import math
@@ -15,18 +17,20 @@ from layerlag.kernels import floatbits
 from layerlag.kernels.census import count_small
 from layerlag.kernels.fpmode import Flush, flush_mode
 
+# In float32, a magnitude of at most this rounds to zero.
 _ROUNDS_TO_ZERO = 2.0**-150
-# Products above this are taken not to stall: their sums become subnormal only by a rare cancellation.
+# A product above this is assumed not to stall, since only a rare cancellation could make a sum of such
+# products subnormal.
 _SAFE_PRODUCT = 2.0**-116
-_PIECE = 1 << 14
+_PIECE_VALUES = 1 << 14
 
 
 class Operation(IntEnum):
-    FMA = 0  # a × b + c, and a × b
+    FMA = 0  # a × b + c; also a plain multiply, with c = 0
     DIVIDE = 1
     ADD = 2
     SQRT = 3
-    SCALEF = 4
+    SCALEF = 4  # AVX-512's a × 2**floor(b)
 
 
 def stalls(
@@ -47,9 +51,9 @@ def stalls(
 
 def _pieces(shape: tuple[int, ...]) -> Iterator[tuple]:
     """Yield indices that cut an array into pieces small enough to stay in the cache as float64."""
-    if math.prod(shape) <= _PIECE:
+    if math.prod(shape) <= _PIECE_VALUES:
         yield (...,)
-    elif rows := _PIECE // math.prod(shape[1:]):
+    elif rows := _PIECE_VALUES // math.prod(shape[1:]):
         yield from ((slice(start, start + rows),) for start in range(0, shape[0], rows))
     else:
         yield from ((row, *piece) for row in range(shape[0]) for piece in _pieces(shape[1:]))
@@ -65,9 +69,10 @@ def count_fmas(
 ) -> int:
     """Count the vector FMAs that stall in `rows @ columns.T`.
 
-    Each FMA multiplies one value of `rows` by the values of `lanes` different columns. The sums start from
-    zero every `restart` terms. With a `scale`, one more FMA multiplies each such sum by `scale` and adds it
-    to the result, whose initial value is `addends`.
+    Each FMA multiplies one value of `rows` by one value from each of `lanes` rows of `columns`. As in a
+    blocked matrix product, the terms are summed in groups of `restart`, each starting from zero. If `scale`
+    is not 0, one more FMA multiplies each group's sum by `scale` and adds it to the result, which starts as
+    `addends`.
     """
     if not rows.size or not columns.size:
         return 0
@@ -77,7 +82,10 @@ def count_fmas(
 
 
 def count_lanewise(x: np.ndarray, w: np.ndarray, lanes: int) -> int:
-    """Count the FMAs that stall in `(x * w).sum(axis=0)`, summed in order, with lanes on the last axis."""
+    """Count the vector FMAs that stall in `(x * w).sum(axis=0)`.
+
+    The terms are added in order, and each vector holds `lanes` neighbouring values of the last axis.
+    """
     total, sums = 0, np.zeros(())
     for x_step, w_step in zip(x, w.astype(np.float64), strict=True):
         total += count_vectors(stalls(Operation.FMA, x_step, w_step, sums), lanes)
@@ -129,7 +137,7 @@ def least_magnitudes(array: np.ndarray, axis: int | None = None) -> np.ndarray:
 
 
 def products_are_safe(a: np.ndarray, b: np.ndarray, scale: float = 1.0) -> bool:
-    """Whether no sum of products of `a` and `b`, times `scale`, can stall, as no value is small enough."""
+    """Whether the values of `a` and `b` are so large that no sum of their products, times `scale`, stalls."""
     if abs(scale) < floatbits.SMALLEST_NORMAL:
         return not scale
     safe = _SAFE_PRODUCT / min(abs(scale), 1.0)

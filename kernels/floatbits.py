@@ -16,7 +16,7 @@ TINY = 2.0**-63
 LARGEST_SETTING = 8
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-# Keyed by scalar type, since `dtype.name` takes microseconds each time it is read.
+# The keys are scalar types and not names, since reading `dtype.name` takes microseconds.
 _MANTISSA_BITS: dict[type, int] = {np.float16: 10, ml_dtypes.bfloat16: 7, np.float32: 23, np.float64: 52}
 
 
@@ -86,9 +86,10 @@ def clamp(array: np.ndarray, threshold: float) -> np.ndarray:
 
 
 def with_other_rounding(array: np.ndarray, seed: int) -> np.ndarray:
-    """Return `array`'s values with each normal one moved, at random, to the next float up or down.
+    """Return a copy with each normal value moved, at random, to the next float up or down.
 
-    Whole numbers, and arrays of at most 8 values, are kept, since they may be indices, sizes or thresholds.
+    This imitates a different rounding. Whole numbers are left unchanged, and an array of at most
+    LARGEST_SETTING values is returned as it is, since those may be indices, sizes or thresholds.
     """
     if not is_float(array.dtype) or array.size <= LARGEST_SETTING:
         return array

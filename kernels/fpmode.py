@@ -1,4 +1,8 @@
-"""The calling thread's flush-to-zero mode and sticky subnormal flags. Imports no NumPy."""
+"""Reads and sets the calling thread's flush-to-zero mode, and the CPU's status flags for subnormals.
+
+The flags are sticky: once an instruction raises one, it stays raised until it is cleared. This module must
+not import NumPy, since the pytest plugin loads it in every test run.
+"""
 
 import platform
 import threading
@@ -14,15 +18,15 @@ OPERAND_FLAG_NEEDS_FLUSH = platform.machine().lower() in ("aarch64", "arm64")
 
 class Flush(IntFlag):
     OFF = 0
-    RESULTS = 1  # FTZ
-    OPERANDS = 2  # DAZ
+    RESULTS = 1  # FTZ: subnormal results become zero
+    OPERANDS = 2  # DAZ: subnormal operands are read as zero
     ON = 3
 
 
 class Flags(IntFlag):
     NONE = 0
-    OPERAND = 1  # MXCSR.DE, FPSR.IDC
-    UNDERFLOW = 2  # MXCSR.UE, FPSR.UFC; raised by an underflow all the way to zero, too
+    OPERAND = 1  # an operand was subnormal (MXCSR.DE on x86, FPSR.IDC on Arm)
+    UNDERFLOW = 2  # a result underflowed to a subnormal or to zero (MXCSR.UE, FPSR.UFC)
 
 
 def get_flush() -> Flush:
@@ -43,7 +47,8 @@ def set_flags(flags: Flags) -> None:
 
 class _Scopes(threading.local):
     def __init__(self) -> None:
-        self.previous: dict[object, Flush] = {}  # for each open scope, oldest first, the mode to go back to
+        # For each open `flush_mode` block, oldest first, the mode to restore when the block ends.
+        self.previous: dict[object, Flush] = {}
 
 
 _scopes = _Scopes()
@@ -62,6 +67,8 @@ def flush_mode(mode: Flush) -> Iterator[None]:
         if scope is order[-1]:
             set_flush(previous.pop(scope))
         else:
+            # A newer block is still open, so keep its mode. When it ends, it restores the mode that this
+            # block would have restored.
             previous[order[order.index(scope) + 1]] = previous.pop(scope)
 
 

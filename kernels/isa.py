@@ -15,5 +15,5 @@ def active_isa() -> str:
 
 
 def host_lanes() -> int:
-    """The float32 lanes in this CPU's widest vector."""
+    """Return how many float32 values fit in this CPU's widest vector."""
     return _LANES[available_isas()[-1]]

@@ -1,6 +1,7 @@
-"""Measurements of an array, a block of code, a program or the machine.
+"""Tools that find, count and flush subnormal floats in an array, a block of code or a whole program.
 
-The public names are imported on first use, so that loading the pytest plugin imports nothing heavy.
+The package also times code and measures this machine. The public names are imported on first use, so that
+loading the pytest plugin imports nothing heavy.
 """
 
 from importlib import import_module

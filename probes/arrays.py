@@ -13,7 +13,8 @@ from layerlag.kernels.census import Census
 def census(array: Any) -> Census:
     """Count the subnormal, tiny, zero and non-finite values, correctly in any floating-point mode.
 
-    The real and imaginary parts of a complex number count as two values.
+    A tiny value is normal but below 1.08e-19. The real and imaginary parts of a complex number count as two
+    values.
     """
     values = as_array(array)
     if values.dtype.kind == "c":
@@ -24,7 +25,7 @@ def census(array: Any) -> Census:
 
 
 def as_array(array: Any) -> np.ndarray:
-    """Return the same bits as a NumPy array, with no copy if possible.
+    """Convert a tensor or an array-like to a NumPy array with the same bits, without a copy if possible.
 
     For a sparse tensor, the result holds only the stored values.
     """

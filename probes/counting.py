@@ -1,4 +1,9 @@
-"""`count_subnormal_ops`: counts a block's stalls (instructions slowed by subnormals) by trapping them."""
+"""`count_subnormal_ops`, which counts the stalls in a `with` block.
+
+A stall is an instruction that takes an Intel CPU's slow path on a subnormal. Stalls are counted by trapping:
+the CPU is set to raise SIGFPE at each instruction that meets a subnormal, and a handler examines its
+operands.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -37,12 +42,13 @@ def count_subnormal_ops(cap: int | None = DEFAULT_CAP) -> Iterator[SubnormalCoun
     """Count the instructions that stall an Intel core on a subnormal or an underflow (x86-64 Linux).
 
     Every thread of the process is counted, except a thread that has opened a block of its own. Imports and
-    child processes are not counted. The results of the code do not change. In MKL's vector math, which
+    child processes are not counted. Counting does not change the code's results. In MKL's vector math, which
     torch uses for exp, tanh and sqrt, the count is an estimate.
 
     Each counted instruction takes microseconds, so counting stops at `cap` stalls, and the rest of the block
     runs at full speed. Some instructions trap on a subnormal without stalling. They are not counted, but
-    their traps take as long, so counting also stops after `cap` of them, or a million if that is more.
+    their traps take as long, so counting also stops after `cap` such traps, or after a million if `cap` is
+    less than that.
     """
     if cap is not None and cap < 1:
         raise ValueError(f"cap must be at least 1, or None for no cap, not {cap}")

@@ -1,4 +1,7 @@
-"""`flush_to_zero`, and ContextDecorator, the class that `flush_to_zero` and `no_subnormals` return."""
+"""`flush_to_zero`, which makes the CPU treat subnormal floats as zero inside a block or a function.
+
+It returns a ContextDecorator, which is defined here and which `no_subnormals` (guard.py) returns too.
+"""
 
 import inspect
 import sys
@@ -13,7 +16,7 @@ from layerlag.kernels.fpmode import Flush, flush_mode
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_RUNS_LATER = (
+_TESTS_FOR_DEFERRED_WORK = (
     inspect.isclass,
     inspect.isgeneratorfunction,
     inspect.iscoroutinefunction,
@@ -32,10 +35,11 @@ def current_thread_and_task() -> tuple[int, object]:
 
 
 class ContextDecorator(AbstractContextManager[None]):
-    """Enters a fresh context from `begin` on each use, so it can be nested, and shared between threads.
+    """A context manager and decorator that calls `begin` for a new context each time it is entered.
 
-    Unlike contextlib's, it refuses to decorate a class, a generator or a coroutine, since their work runs
-    after the call has returned and so outside the context.
+    One instance can therefore be nested in itself, and shared between threads. Unlike contextlib's class, it
+    refuses to decorate a class, a generator or a coroutine, since their work runs after the call has returned
+    and so outside the context.
     """
 
     def __init__(self, name: str, begin: Callable[[], AbstractContextManager[None]]) -> None:
@@ -59,7 +63,7 @@ class ContextDecorator(AbstractContextManager[None]):
         entry[1].__exit__(kind, error, trace)
 
     def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        if any(test(function) for test in _RUNS_LATER):
+        if any(test(function) for test in _TESTS_FOR_DEFERRED_WORK):
             raise TypeError(
                 f"@{self._name}() can't decorate a class, a generator or a coroutine, since their work "
                 f"runs after the call returns. Put `with {self._name}():` around that work."
@@ -77,8 +81,9 @@ class ContextDecorator(AbstractContextManager[None]):
 def flush_to_zero(enabled: bool = True) -> ContextDecorator:
     """Treat subnormal operands and results as zero (FTZ and DAZ), as a context manager or a decorator.
 
-    Only the calling thread's mode changes, but that affects all of its asyncio tasks. Other existing threads
-    keep their modes. On Linux, a thread started inside the block keeps the block's mode afterwards.
+    Only the calling thread's mode changes, but that affects every asyncio task on the thread. Other existing
+    threads keep their modes. On Linux, a thread started inside the block inherits the block's mode, and keeps
+    it after the block.
     """
     if callable(enabled):
         raise TypeError("flush_to_zero takes True or False. As a decorator, write @flush_to_zero().")

@@ -1,7 +1,8 @@
-"""`no_subnormals`, and the detection behind it: did a block's arithmetic meet a subnormal, and where?
+"""`no_subnormals`, and the code that detects whether a block's arithmetic reads or writes a subnormal.
 
-On x86-64 Linux each such instruction is trapped, which shows whether it stalls (takes an Intel CPU's slow
-path). Elsewhere only the CPU's sticky FP status flags are available.
+On x86-64 Linux each such instruction is trapped: it raises SIGFPE, and a handler works out from its operands
+whether it stalls (takes an Intel CPU's slow path). Elsewhere the only evidence is the CPU's floating-point
+status flags, which say that some instruction met a subnormal, but not which.
 """
 
 import ctypes
@@ -30,7 +31,7 @@ from layerlag.probes.pools import one_thread
 from layerlag.probes.trap.counter import TrapCounter, why_cannot_trap
 from layerlag.probes.trap.handlers import mode_saving_warning
 
-# The flush mode in which this CPU reports every subnormal.
+# The flush-to-zero mode in which this CPU raises a flag for every subnormal: x86 needs it off, Arm on.
 _REPORTING_MODE = Flush.ON if OPERAND_FLAG_NEEDS_FLUSH else Flush.OFF
 
 
@@ -38,13 +39,13 @@ def no_subnormals() -> ContextDecorator:
     """Raise AssertionError if arithmetic in the block meets a subnormal or stalls. Also a decorator.
 
     The message says whether an instruction stalled, met a subnormal without stalling, or only raised a flag,
-    which can't tell those two apart. For the duration of the block, the flush-to-zero mode is overridden and
-    the known thread pools are limited to one thread. Other processes, a GPU, and a thread that turns on
-    flush-to-zero itself are not seen.
+    in which case it is unknown whether it stalled. For the duration of the block, the flush-to-zero mode is
+    overridden and the known thread pools are limited to one thread. The check does not cover other processes,
+    a GPU, or a thread that turns on flush-to-zero itself.
 
-    On x86-64 Linux, compares, conversions, underflows far below the subnormal range and adds with a normal
-    result all pass, except conversions in MKL's vector math. Elsewhere those fail too, and only the calling
-    thread is seen.
+    On x86-64 Linux, these harmless instructions don't fail the check: comparisons, conversions (except in
+    MKL's vector math), underflows far below the subnormal range, and additions with a normal result. On other
+    systems they do fail it, and only the calling thread is checked.
     """
     return ContextDecorator("no_subnormals", _check_block)
 
@@ -74,8 +75,8 @@ def _check_block() -> Iterator[None]:
         )
 
 
-# Compares, conversions and underflows far below the subnormal range trap without stalling. This many traps
-# take a second or two.
+# Comparisons, conversions and underflows far below the subnormal range trap without stalling. Trapping stops
+# after this many of them, which take a second or two.
 _MAX_HARMLESS_TRAPS = 250_000
 # Entering or leaving a kernel for Arm's matrix unit (SME) raises every flag, whatever the values are.
 _MAY_HAVE_SME = platform.machine().lower() in ("aarch64", "arm64")
@@ -91,15 +92,16 @@ _LIBRARY_PATHS = (
 
 @dataclass
 class Detection:
-    """What a block's arithmetic met, filled in as the block runs. It is true if anything was found."""
+    """What was detected in a block, filled in as the block runs. It is true if anything was detected."""
 
     stalled: bool = False
     met: bool = False  # arithmetic read or wrote a subnormal without stalling
-    # Set only where traps gave no answer. Harmless instructions raise the flags too, so they prove no stall.
+    # The CPU's status flags. They are recorded only if trapping was unavailable or incomplete. Harmless
+    # instructions raise them too, so they don't prove that anything stalled.
     flags: Flags = Flags.NONE
     missed: str | None = None  # why a subnormal may have been missed
-    line: str | None = None
-    library: str | None = None
+    line: str | None = None  # the user's line of Python that was running, such as "train.py:12"
+    library: str | None = None  # the shared library that holds the instruction
 
     def __bool__(self) -> bool:
         return self.stalled or self.met or bool(self.flags)
@@ -114,7 +116,7 @@ class Detection:
         else:
             event = "CPU flags show that a result underflowed to a subnormal or to zero"
         library = f" in {self.library}" if self.library else ""
-        # The line is read when Python next runs a callback, which may be a line or two later.
+        # The line is recorded by a callback that Python may run only a line or two after the instruction.
         return event + library + (f", at or just before {self.line}" if self.line else "")
 
     def explain(self) -> str:
@@ -167,7 +169,8 @@ def _detect_by_traps(detection: Detection) -> Iterator[None]:
                 f"after {_MAX_HARMLESS_TRAPS:,} harmless instructions, such as compares and deep underflows, "
                 "only the calling thread's operands were checked. Use a smaller input or a smaller block"
             )
-        elif reading.missed and not reading.free:  # any flag is then from an instruction that was not trapped
+        # Nothing trapped, so any raised flag comes from an instruction that ran while trapping was off.
+        elif reading.missed and not reading.free:
             detection.flags = get_flags()
 
 

@@ -28,7 +28,7 @@ from layerlag.probes.microbenchmarks import (
 )
 from layerlag.probes.trap.handlers import suspend_probes
 
-# Increase this when the way of measuring changes.
+# Increase this when the way of measuring changes, so that older cache files are ignored.
 _CACHE_VERSION = 2
 # The least extra time that counts as a penalty. A CPU that falls back to microcode on a subnormal adds tens
 # of nanoseconds, while one that handles subnormals in hardware adds less than one.
@@ -47,12 +47,13 @@ class Machine:
     """A machine's profile. `gflops` and `gb_per_second` are the measured peaks of one core."""
 
     cpu: str
-    lanes: int
+    lanes: int  # how many float32 values fit in the widest vector
     ns_per_op: float  # the extra time of a multiply or FMA that stalls
     gflops: float
     gb_per_second: float
-    devices: list[DeviceLabel] = field(default_factory=list)  # only `layerlag machine` looks for them
-    isa: str = ""
+    # The devices, such as GPUs, that the engines can use. Only `layerlag machine` looks for them.
+    devices: list[DeviceLabel] = field(default_factory=list)
+    isa: str = ""  # the vector instruction set that the measurements used, such as "avx2"
     fp_mode: str = "ieee"  # the calling thread's flush-to-zero mode
     cores: int | None = None
     allowed_cpus: int | None = None  # the CPUs in the affinity mask
@@ -67,8 +68,8 @@ class Machine:
     def stalls_on(self, case: Penalty) -> bool:
         """Whether the extra time of `case` is long enough to be a stall.
 
-        It must be comparable to this CPU's typical stall, and several times the instruction's normal time,
-        since a divide can be a few times slower on a subnormal without stalling.
+        The extra time must be at least a quarter of this CPU's typical stall. It must also be three times the
+        instruction's normal time, since a divide can be a few times slower on a subnormal without stalling.
         """
         return case.extra_ns >= max(PENALTY_NS, self.ns_per_op / 4, 3 * case.normal_ns)
 
@@ -85,7 +86,10 @@ _known: dict[Path, _Measurements] = {}
 
 
 def host_machine(*, refresh: bool = False) -> Machine:
-    """Return this machine's profile. It is measured, in half a second, if not cached or with `refresh`."""
+    """Return this machine's profile from the cache, or measure it (in half a second) if it is not there.
+
+    `refresh` forces a new measurement.
+    """
     path = cache_path("machine")
     if refresh or path not in _known:
         _known[path] = (None if refresh else _load(path)) or _measure_and_store(path)
@@ -129,7 +133,7 @@ def _measure_and_store(path: Path) -> _Measurements:
 
 
 def _load(path: Path) -> _Measurements | None:
-    """Read cached measurements. None if they are missing, damaged, or for a different list of test cases."""
+    """Return the cached measurements, or None if they are missing, damaged or of other test cases."""
     try:
         measured = msgspec.json.decode(path.read_bytes(), type=_Measurements)
     except (OSError, ValueError, msgspec.DecodeError):

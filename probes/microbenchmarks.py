@@ -25,12 +25,15 @@ Operation = Literal[
 def repeat_instruction(operation: Operation, operands: tuple[float, float, float], rounds: int) -> int:
     """Run independent copies of one instruction. Returns how many ran, or 0 if it is unavailable."""
     dtype = np.dtype(np.float64 if operation.endswith("float64") else np.float32)
-    bits = [_pattern(operand, dtype) for operand in operands]
+    bits = [_bit_pattern(operand, dtype) for operand in operands]
     return native.repeat_instruction(get_args(Operation).index(operation), *bits, rounds)
 
 
-def _pattern(value: float, dtype: np.dtype) -> int:
-    """`value` as 64 bits (twice, for float32). Built from integers, so flush-to-zero can't zero it."""
+def _bit_pattern(value: float, dtype: np.dtype) -> int:
+    """Return a 64-bit pattern that holds `value`: once for float64, and twice for float32.
+
+    It is built with integer arithmetic, since a conversion would turn a subnormal into 0 under flush-to-zero.
+    """
     bits = bound_bits(value, dtype) | (value < 0) << (8 * dtype.itemsize - 1)
     return bits if dtype.itemsize == 8 else bits << 32 | bits
 
@@ -43,7 +46,11 @@ _SAMPLE_SECONDS = 2e-4
 
 @dataclass(frozen=True)
 class RuleCase:
-    """An instruction and its operands. `counted` is whether the rule (stall_rule.h) says that it stalls."""
+    """An instruction and its operand `values`, for testing layerlag's rule for stalls on this CPU.
+
+    `operand` describes the values in words. `counted` is whether kernels/csrc/stall_rule.h says that they
+    stall.
+    """
 
     operation: Operation
     operand: str
@@ -51,8 +58,9 @@ class RuleCase:
     counted: bool
 
 
-# "underflow to zero" and "deep underflow" both round to zero. For multiply, fma and divide, the first is the
-# smallest result that stalls and the second is half of that. scalef stalls at any depth.
+# In both "underflow to zero" and "deep underflow", the result rounds to zero. For multiply, fma and divide,
+# these two cases lie on either side of a limit: "underflow to zero" has the smallest exact result that still
+# stalls, and "deep underflow" has half of that. scalef stalls however small its result is.
 CASES = (
     RuleCase("multiply", "subnormal operand", (_SUBNORMAL, 1e10, 0), True),
     RuleCase("multiply", "subnormal result", (1e-20, 1e-20, 0), True),
@@ -101,11 +109,11 @@ def host_cases() -> list[RuleCase]:
 
 @dataclass(frozen=True, kw_only=True)
 class Penalty:
-    """The measured nanoseconds for each vector instruction, in a stream of independent copies of it."""
+    """The measured time of one RuleCase, in nanoseconds per vector instruction in a loop that repeats it."""
 
     operation: str
     operand: str
-    counted: bool  # whether layerlag counts this case as a subnormal operation
+    counted: bool  # whether layerlag's rule says that this case stalls
     ns: float
     normal_ns: float  # the same instruction on ordinary numbers
     flushed_ns: float  # the same operands with flush-to-zero
@@ -116,7 +124,7 @@ class Penalty:
 
 
 @dataclass
-class _Stream:
+class _TimedLoop:
     """Times one instruction and keeps the best sample, since other work on the machine only adds time."""
 
     operation: Operation
@@ -138,19 +146,19 @@ class _Stream:
 
 
 def measure_penalties() -> list[Penalty]:
-    """Time each case as given, on ordinary numbers, and with flush-to-zero. FP state is restored after."""
-    streams = {
+    """Time each case three ways: with its own operands, with ordinary numbers, and with flush-to-zero on."""
+    loops = {
         case: [
-            _Stream(case.operation, values, mode)
+            _TimedLoop(case.operation, values, mode)
             for values, mode in ((case.values, Flush.OFF), (_ORDINARY, Flush.OFF), (case.values, Flush.ON))
         ]
         for case in host_cases()
     }
     flags = get_flags()
     try:
-        # Interleaving the streams spreads each one's samples over the whole measurement.
-        for stream in [stream for three in streams.values() for stream in three] * _SAMPLES:
-            stream.sample()
+        # The loops take turns, so that a short disturbance can't spoil all the samples of one.
+        for loop in [loop for three in loops.values() for loop in three] * _SAMPLES:
+            loop.sample()
     finally:
         set_flags(flags)
     return [
@@ -162,12 +170,12 @@ def measure_penalties() -> list[Penalty]:
             normal_ns=ordinary.ns,
             flushed_ns=flushed.ns,
         )
-        for case, (as_is, ordinary, flushed) in streams.items()
+        for case, (as_is, ordinary, flushed) in loops.items()
     ]
 
 
 def typical_penalty(penalties: list[Penalty]) -> float:
-    """The median extra nanoseconds of a multiply or FMA that stalls. Those are most of a model's work."""
+    """The median extra nanoseconds of the multiplies and FMAs that stall. Models mostly run those two."""
     return statistics.median_high(
         penalty.extra_ns
         for penalty in penalties
@@ -177,7 +185,7 @@ def typical_penalty(penalties: list[Penalty]) -> float:
 
 _FMA_ROUNDS = 150_000
 _FMA_SAMPLES = 40
-# Larger than one core's share of any cache.
+# The buffer for timing memory reads is larger than one core's share of any cache.
 _BUFFER_BYTES = 128 << 20
 _SLICES = 32
 

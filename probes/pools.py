@@ -1,4 +1,8 @@
-"""Limits BLAS, OpenMP and torch to one thread, so that the caller's flush-to-zero mode and flags apply."""
+"""Limits BLAS, OpenMP and torch to one thread, so that their work runs on the calling thread.
+
+The flush-to-zero mode and the floating-point status flags belong to each thread. So work on a pool's threads
+would ignore the caller's mode, and would not raise the caller's flags.
+"""
 
 import os
 import sys
@@ -46,7 +50,8 @@ class _Limits:
             self._open.append(thread)
             pools = _loaded_pools()
             for pool in pools:
-                # If another block is open, torch may report that block's limit of 1. Save the earlier one.
+                # If another block is open, torch may report that block's limit of 1. So save the limit that
+                # the earlier block saved.
                 earlier = [old for old in self._original.values() if old.name == pool.name == "torch"]
                 key = thread if pool.per_thread else None, pool.name
                 self._original.setdefault(key, earlier[0] if earlier else pool)
@@ -57,6 +62,7 @@ class _Limits:
         with self._lock:
             self._open.remove(thread)
             for owner, name in reversed(list(self._original)):
+                # A shared limit is restored after the last block of all, and a thread's own after its last.
                 if not self._open if owner is None else owner == thread and thread not in self._open:
                     pool = self._original.pop((owner, name))
                     pool.resize(pool.size)
@@ -70,7 +76,7 @@ _limits = _Limits()
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Limit OpenMP, OpenBLAS, MKL, BLIS and torch to one thread, but not an onnxruntime session's pool."""
+    """Limit OpenMP, OpenBLAS, MKL, BLIS and torch to one thread. onnxruntime's threads are not affected."""
     thread = threading.get_ident()
     try:
         _limits.begin(thread)

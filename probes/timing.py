@@ -16,16 +16,19 @@ from functools import cache
 Arm = Callable[[], float]
 
 CONFIDENCE = 0.95
-# The least relative difference that timing can show. Buffer addresses alone make two loads of a model differ.
+# The least relative difference in time that is trusted. Two loads of the same model can differ by this much,
+# just because their buffers are at different addresses.
 RESOLUTION = 0.03
 # Work that is quicker than this many seconds is repeated within a round until it takes this long.
 _SHORTEST_SAMPLE = 2e-4
 _MOST_REPEATS = 200
 # With fewer than six samples, even their full range is not a 95% confidence interval for the median.
 _FEWEST_ROUNDS = 6
-# A smaller speed-up could come from RESOLUTION alone, applied to each of the two arms.
+# The least speed-up that is worth detecting. A smaller one could come from an error of RESOLUTION in each
+# arm.
 LEAST_GAIN = 1.07
-# An interval whose ends differ by less than this factor is mostly RESOLUTION, so more rounds won't narrow it.
+# Every interval is widened by RESOLUTION at both ends. If high / low is below this factor, that widening is
+# nearly all of the interval, so more rounds would not narrow it.
 _NARROW = 1.015 * (1 + RESOLUTION) ** 2
 
 
@@ -42,7 +45,7 @@ class Ratio:
         return not self.low <= 1 <= self.high
 
     def decides(self, least: float = LEAST_GAIN) -> bool:
-        """Whether the interval shows a speed-up, or rules out a speed-up of `least`."""
+        """Whether the interval is wholly above 1 (a speed-up), or wholly below `least` (no useful one)."""
         return self.low > 1 or self.high < least
 
 
@@ -63,7 +66,11 @@ class Timings:
         return median_interval(self.samples[arm])
 
     def ratio(self, numerator: str, denominator: str) -> Ratio:
-        """One arm's time over the other's. The interval is widened by RESOLUTION or the control's ratio."""
+        """Divide one arm's time by the other's.
+
+        The interval is widened at both ends by RESOLUTION, or by more if `control` differs from the first arm
+        by more than that.
+        """
         ratios = _ratios(self.samples[numerator], self.samples[denominator])
         low, high = median_interval(ratios)
         first = next(iter(self.samples.values()))
@@ -112,7 +119,8 @@ def time_until_decided(
     """Times rounds of "before" and "after" until their ratio shows a speed-up or rules out `least`.
 
     The rounds last at least `budget` seconds. They stop at `most_seconds` or `max_rounds` even if the ratio
-    is undecided. `warm_up` runs each arm once first, which also shows if it is so quick that it must repeat.
+    is undecided. With `warm_up`, each arm first runs once outside the rounds. If that run is very quick, the
+    arms are repeated within each round.
     """
     next_test = _FEWEST_ROUNDS // 2
     for samples, spent in _rounds([before, after], warm=2 * warm_up):
@@ -121,10 +129,11 @@ def time_until_decided(
         if rounds >= max_rounds:
             break
         if rounds >= next_test or late:
-            next_test += max(_FEWEST_ROUNDS // 2, rounds // 2)  # test rarely: each test risks a wrong answer
+            # Look at the ratio ever more rarely, since each look is a chance to stop on a false result.
+            next_test += max(_FEWEST_ROUNDS // 2, rounds // 2)
             ratio = timings.ratio("before", "after")
             if rounds < _FEWEST_ROUNDS and ratio.measurable:
-                continue  # too few rounds to claim a difference, though enough to rule one out
+                continue  # so few rounds can rule out a speed-up, but are not trusted to show a difference
             settled = ratio.high < least or _is_clear_gain(ratio)
             settled |= rounds >= _FEWEST_ROUNDS and ratio.high < _NARROW * ratio.low
             if late or (settled and spent >= budget):
@@ -133,7 +142,10 @@ def time_until_decided(
 
 
 def _is_clear_gain(ratio: Ratio) -> bool:
-    """Whether the interval's low end has half the gain. Stopping as soon as it passes 1 overstates gains."""
+    """Whether even the low end of the interval shows about half of the measured gain.
+
+    Stopping as soon as the low end passes 1 would favour lucky runs, and so overstate gains.
+    """
     return ratio.low > 1 and (ratio.low * (1 + RESOLUTION)) ** 2 >= ratio.value
 
 
@@ -147,7 +159,10 @@ def _arm(work: Callable[[], object], clock: Callable[[], float]) -> Arm:
 
 
 def _rounds(arms: Sequence[Arm], warm: int) -> Iterator[tuple[list[list[float]], float]]:
-    """After each round, yield the samples and seconds so far. The first `warm` arms run once beforehand."""
+    """After each round, yield each arm's samples and the total seconds so far.
+
+    The first `warm` arms run once beforehand, as a warm-up.
+    """
     quickest = min((arm() for arm in arms[:warm]), default=_SHORTEST_SAMPLE)
     repeats = min(math.ceil(_SHORTEST_SAMPLE / max(quickest, 1e-9)), _MOST_REPEATS)
     samples: list[list[float]] = [[] for _ in arms]

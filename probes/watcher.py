@@ -1,4 +1,8 @@
-"""`Watcher` warns in a training loop when tensors get values so tiny that they may soon be subnormal."""
+"""`Watcher` warns in a training loop when tensors get values so tiny that they may soon be subnormal.
+
+Subnormal values make many CPUs slow. A value is "tiny" if it is normal but its square would underflow, which
+in float32 means below 1.08e-19.
+"""
 
 import math
 import warnings
@@ -15,10 +19,10 @@ from layerlag.probes.arrays import as_array
 
 Role = Literal["parameter", "buffer", "optimizer"]
 
-# Optimiser state is multiplied only by factors near 1, and a healthy squared gradient can be 1e-20. So state
-# counts as tiny only below this multiple of the smallest normal number: 8e-31 in float32.
+# Optimiser state is multiplied only by factors near 1, and a healthy squared gradient can be 1e-20. So
+# optimiser state counts as tiny only below this multiple of the smallest normal number: 8e-31 in float32.
 _OPTIMIZER_HEADROOM = 2.0**26
-_MOST_NAMED = 4
+_MOST_TENSORS_IN_WARNING = 4
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Watcher:
         self._reported: set[tuple[str, bool]] = set()
 
     def step(self) -> list[SmallValuesEvent]:
-        """Count one step, and check the tensors if that is due.
+        """Count one step, and check the tensors if the step's number is a multiple of `every`.
 
         Returns the new events, which are also added to `events` and issued as one warning.
         """
@@ -116,6 +120,7 @@ def _values(tensor: Any) -> np.ndarray | None:
     float16 is left out because its subnormals are normal numbers once they are widened to float32.
     """
     dtype = str(getattr(tensor, "dtype", "")).removeprefix("torch.")
+    # A meta tensor has no values, and nor has a lazy module's parameter, which has `materialize`.
     is_unset = getattr(tensor, "is_meta", False) or hasattr(tensor, "materialize")
     if dtype not in ("float32", "bfloat16", "float64") or is_unset:
         return None
@@ -125,8 +130,12 @@ def _values(tensor: Any) -> np.ndarray | None:
 def _describe(events: list[SmallValuesEvent]) -> str:
     # Parameters and buffers come first, since they ship with the model. Optimiser state slows only training.
     ranked = sorted(events, key=lambda event: (event.role == "optimizer", -event.subnormal, -event.tiny))
-    listed = ", ".join(map(str, ranked[:_MOST_NAMED]))
-    more = f" and {len(ranked) - _MOST_NAMED} more" if len(ranked) > _MOST_NAMED else ""
+    listed = ", ".join(map(str, ranked[:_MOST_TENSORS_IN_WARNING]))
+    more = (
+        f" and {len(ranked) - _MOST_TENSORS_IN_WARNING} more"
+        if len(ranked) > _MOST_TENSORS_IN_WARNING
+        else ""
+    )
     advice = (
         "flush_to_zero() around the optimiser step keeps them from slowing the training."
         if ranked[0].role == "optimizer"

@@ -1,6 +1,8 @@
 """Counts this process's stalls by trapping them, and says why when that is not possible.
 
-A stall is an instruction that takes an Intel CPU's slow path on a subnormal.
+A stall is an instruction that takes an Intel CPU's slow path on a subnormal. To trap is to make the CPU raise
+SIGFPE at each instruction that meets a subnormal. A handler in kernels/csrc/trap/counters.c then decides from
+the operands whether it stalls. A thread is "armed" while its traps are on.
 """
 
 import os
@@ -31,30 +33,34 @@ class TrapCount(NamedTuple):
     """What a TrapCounter has counted."""
 
     total: int = 0  # the instructions that stall (kernels/csrc/stall_rule.h)
-    capped: bool = False
-    # The shared library with the first stall or, if there is none, with the first instruction that `met`
-    # counts.
+    capped: bool = False  # whether counting stopped early, at `cap` or `free_cap`
+    # The shared library in which the first stall happened. If nothing stalled, it is the library of the first
+    # instruction that computed with a subnormal (see `met`).
     first_library: str | None = None
     free: int = 0  # the instructions that trapped and would not stall
-    # How many of `free` computed with a subnormal without stalling, as a multiply by zero does.
+    # How many of the `free` instructions were arithmetic that read or wrote a subnormal, such as a subnormal
+    # times zero. The others are comparisons, conversions and the like.
     met: int = 0
     wide: int = 0  # how many of `total` worked on this CPU's widest vectors
-    wide_halves: int = 0  # what `wide` would be with vectors half as wide: the halves with a stalling lane
+    # How many halves of those vectors hold a lane that stalls, which is what `wide` would be on a CPU with
+    # vectors half as wide. It is used to project the count to another vector width.
+    wide_halves: int = 0
     missed: str | None = None  # why stalls may have been missed, other than a cap; set when the count ends
 
 
 class TrapCounter:
     """Counts stalls inside `running()`, up to `cap` stalls or `free_cap` traps that don't stall.
 
-    `on_first` is called on the main thread as soon as the native call with the first stall returns. It is
-    also called for the first instruction that `TrapCount.met` counts, if that comes before any stall.
+    `on_first` is called after the first stall, on the main thread, as soon as that thread next runs Python
+    code. It is also called for the first instruction that `TrapCount.met` counts, if that comes before any
+    stall.
 
     With `alone`, only the calling thread is counted. Starting and stopping then take microseconds, since no
     other thread has to be signalled.
 
-    With `hidden`, the stalls that raise no trap by themselves are counted too: those of a library that loads
-    an FP mode of its own, and of AVX-512 instructions that raise no exception. For that, the loaded libraries
-    are patched in memory while the count runs (kernels/csrc/trap/patches.h).
+    With `hidden`, two kinds of stall that would not trap are counted too: those in a library that turns the
+    traps off by loading its own FP mode, and those of AVX-512 instructions that never raise an exception. For
+    that, the loaded libraries are patched in memory while the count runs (kernels/csrc/trap/patches.h).
     """
 
     def __init__(
@@ -87,8 +93,8 @@ class TrapCounter:
                     yield
                 finally:
                     missed = _why_missed(scope, self._handle, unreached_worked)
-                    # Close before the scope ends, since ending it disarms only the threads that no open
-                    # counter needs.
+                    # Close the counter before the scope ends. Otherwise the scope would leave the threads
+                    # armed, since an open counter would still need them.
                     self._close(missed)
         finally:
             self._close()
@@ -121,7 +127,7 @@ def _why_missed(scope: Scope, handle: object, unreached_worked: Callable[[], boo
 
 
 def why_cannot_trap() -> str | None:
-    """Return a clause that says why the calling thread can't be trapped, or None if it can."""
+    """Return why subnormals can't be trapped on the calling thread, as part of a sentence, or else None."""
     if not hasattr(native, "trap_open"):
         return "this is not x86-64 Linux"
     if not TASKS.is_dir():

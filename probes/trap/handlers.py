@@ -1,7 +1,10 @@
 """Installs the SIGFPE and SIGTRAP handlers while a counter runs, and restores the previous ones afterwards.
 
-Counting is paused during calls that may install a SIGFPE handler of their own, such as importing a native
-library, since the next trap would then end the process. To arm a thread is to turn on its subnormal traps.
+A counter (counter.py) counts the instructions that subnormals slow down, called stalls. It does so by
+"arming" threads, which makes each instruction that meets a subnormal raise SIGFPE (a trap).
+
+Counting is paused during calls that may install another SIGFPE handler, such as the import of a native
+library. The next trap would go to that handler, which would end the process.
 """
 
 import ctypes
@@ -19,9 +22,10 @@ import layerlag.kernels._native as native
 from layerlag.kernels.fpmode import get_flags, set_flags
 from layerlag.probes.trap.threads import sync_threads, thread_ids
 
-# Libraries that save the FP mode when they start, and load it again for each piece of work. If one started
-# before the count, its work is not trapped, and the C handler's timer notices only work that lasts a few
-# milliseconds. If one started during a count, it still traps after the count has ended.
+# These libraries save the FP mode, which includes whether traps are on, when they start. They load it again
+# for each piece of work. So if one started before the count, its work is not trapped. A periodic timer looks
+# for such untrapped work, but misses any that lasts under a few milliseconds. If the library started during a
+# count, its work still traps after the count has ended.
 _MODE_SAVING_LIBRARIES = {"openvino": "OpenVINO"}
 
 
@@ -30,7 +34,7 @@ def loaded_mode_saving_library() -> str | None:
 
 
 def mode_saving_warning() -> str | None:
-    """Return why a count that starts now may miss a loaded library's stalls, or None if none is loaded."""
+    """If one of _MODE_SAVING_LIBRARIES is loaded, return a warning that a count may miss its stalls."""
     name = loaded_mode_saving_library()
     return name and (
         f"{name} is loaded, and runs in the FP mode that it started in, which hides its work. "
@@ -44,9 +48,9 @@ _Manager = Callable[[], AbstractContextManager[object]]
 class _CallWrappers:
     """Wraps the Python functions that may install a SIGFPE handler, so that counting pauses while they run.
 
-    An import at first stops only its own thread from being counted. Once it loads native code or sets a
-    signal handler, counting pauses on every thread until the import ends. MXNet installs its handler as its
-    library loads, and other packages do so just afterwards.
+    When an import starts, only the importing thread stops being counted. Once the import loads native code or
+    sets a signal handler, counting pauses on every thread until the import ends. Pausing just for the load
+    would not be enough, since some packages install their handler after their library has loaded.
     """
 
     def __init__(self, pause: _Manager, refresh: Callable[[], None]) -> None:
@@ -105,7 +109,7 @@ class _CallWrappers:
         yield
 
 
-@functools.lru_cache(maxsize=32)  # making a wrapper costs as much as all the rest of starting a count
+@functools.lru_cache(maxsize=32)  # cached, since making the wrappers would double the time to start a count
 def _wrap_in(manager: _Manager, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -117,17 +121,20 @@ def _wrap_in(manager: _Manager, function: Callable[..., Any]) -> Callable[..., A
 
 @dataclass(eq=False)
 class Scope:
-    """An open block that turns trapping on or off. With `alone`, it traps only on its own thread."""
+    """An open `with` block that turns trapping on or off. With `alone`, only its own thread is trapped."""
 
     trapping: bool
     alone: bool
-    # Whether the loaded libraries are patched (kernels/csrc/trap/patches.h). None leaves them as they are.
+    # Whether to patch the loaded libraries, so that stalls that would not trap do
+    # (kernels/csrc/trap/patches.h). None means that the enclosing scope decides.
     patched: bool | None
     thread: int = field(default_factory=threading.get_ident)
     interrupted: bool = False  # whether another thread paused the trapping for a while
 
 
 class _Handlers:
+    """Keeps the open scopes of the whole process, and arms or disarms the threads as they require."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._scopes: list[Scope] = []  # the newest scope decides whether to trap
@@ -201,14 +208,15 @@ class _Handlers:
         self.unreached = sync_threads(skipped_threads) | self.unreached.intersection(skipped_threads)
         if self._trapping and not all(scope.alone for scope in counters):
             self._timers = [native.trap_start_ticks(thread) for thread in thread_ids() - self.unreached]
-        # Keep the handlers if a thread could not be disarmed, or if a library may have saved an armed mode.
+        # Keep the handlers while a trap can still come: from a thread that could not be disarmed, or from a
+        # library that saved the FP mode while the traps were on.
         if not self.unreached and not self._trapping and not loaded_mode_saving_library():
             native.trap_give_back_signals()
 
     def _begin_child(self) -> None:
         self._lock = threading.RLock()
-        self._timers = []  # a child inherits no timers, and their ids will be reused
-        if self._patched:  # the child no longer handles the signals that a patch can raise
+        self._timers = []  # a forked child has none of the parent's timers, so these ids are invalid
+        if self._patched:  # a patch can raise SIGFPE, and a forked child has no handler for it
             native.trap_set_patched(False)
             self._patched = False
 
@@ -218,7 +226,11 @@ handlers = _Handlers()
 
 @contextmanager
 def suspend_probes() -> Iterator[None]:
-    """Hide layerlag's own work on subnormals from any probe that the caller has open."""
+    """Stop trapping in the block, and restore the FP status flags afterwards.
+
+    layerlag's own work on subnormals then goes unnoticed by an enclosing no_subnormals or
+    count_subnormal_ops.
+    """
     earlier = get_flags()
     try:
         with handlers.scope(trapping=False, patched=False):

@@ -1,6 +1,8 @@
 """Runs a program and counts its stalls, with a library that is preloaded into it (kernels/csrc/preload/).
 
-A stall is an instruction that takes an Intel CPU's slow path on a subnormal.
+A stall is an instruction that takes an Intel CPU's slow path on a subnormal. The library makes each
+instruction that meets a subnormal raise SIGFPE (a trap). Traps are slow, so after a number of them (the
+budget) it estimates the remaining stalls from a random sample.
 """
 
 import contextlib
@@ -26,12 +28,12 @@ from layerlag.probes.trap.shared_counts import Gap, SharedCounts, StallSite
 from layerlag.probes.trap.symbols import functions_at
 
 DEFAULT_BUDGET = 50_000
-# ldconfig is static, so it can't be counted, but it only lists files. Python runs it to find a library, as
-# `import torch` does.
+# ldconfig is statically linked, so it can't load the counting library. That is not reported, since it only
+# lists files, and Python runs it whenever it looks for a library, as in `import torch`.
 _ALWAYS_IGNORED = "ldconfig"
 _LARGEST_BUDGET = 2**56
-# Seconds to wait for child processes, since some end just after their parent, as multiprocessing's resource
-# tracker does.
+# How long to wait for child processes after the program ends. Some, such as multiprocessing's resource
+# tracker, end just after their parent.
 _GRACE_SECONDS, _POLL_SECONDS = 1.0, 0.01
 _GAPS = {
     Gap.MASKED: "a thread worked with the FPU's exceptions masked, so part of its work was not counted",
@@ -41,26 +43,28 @@ _GAPS = {
     Gap.SIGNAL_TAKEN: "the program installed a SIGFPE handler without going through the C library",
     Gap.NO_TRAP: UNWATCHED_STALLS,
 }
-# The names of the functions of MKL's vector math, in which the count is an estimate (see classify_trap in
-# kernels/csrc/trap/handler.h).
+# This matches the names of MKL's vector math functions, such as exp. Their stalls are only estimated (see
+# classify_trap in kernels/csrc/trap/handler.h).
 _VECTOR_MATH = re.compile(r"mkl_vml_kernel_|v[sd]\w+_cout_rare")
 _SANITISER = re.compile(rb"\0(libasan|libclang_rt\.asan[\w-]*)\.so")
 _LIBRARY_NAMES_BYTES = 1 << 24  # an executable lists the libraries that it needs near its start
 
-Where = tuple[str | None, str | None, str | None]  # the library, symbol and line
+Where = tuple[str | None, str | None, str | None]  # the library, the function in it, and the line of Python
 
 
 @dataclass(frozen=True)
 class ProgramCount:
     exit_code: int
-    cpu_seconds: float  # of the program and the children that it waited for, with the cost of counting
-    total: int = 0
-    margin: int | None = None  # two standard errors; None where nothing was sampled
+    # The CPU time of the program and of the children that it waited for, including the cost of counting.
+    cpu_seconds: float
+    total: int = 0  # the number of stalls
+    margin: int | None = None  # two standard errors of `total`; None if nothing was sampled
     places: Counter[Where] = field(default_factory=Counter)
     watched: bool = False  # whether any process loaded the counting library
     gaps: list[str] = field(default_factory=list)  # each reason why stalls may have gone uncounted
-    ignored: list[str] = field(default_factory=list)  # children in `ignore` that were not counted
-    traps: int = 0  # how many signals the count took
+    # The child programs that could not be counted and are not in `gaps`, because they were to be ignored.
+    ignored: list[str] = field(default_factory=list)
+    traps: int = 0  # how many SIGFPE signals were handled in all
 
     @property
     def in_vector_math(self) -> int:
@@ -102,7 +106,10 @@ def count_program(
 
 @contextmanager
 def _preload_path(path: str) -> Iterator[str]:
-    """Yield a path that LD_PRELOAD accepts: the loader splits it at spaces and colons, and expands `$`."""
+    """Yield a path to the same file that is safe to put in LD_PRELOAD.
+
+    The loader splits that variable at spaces and colons, and expands `$`.
+    """
     with Path(path).open("rb") as file:
         yield f"/proc/{os.getpid()}/fd/{file.fileno()}" if re.search(r"[\s:$]", path) else path
 
@@ -151,7 +158,7 @@ _FORWARDED = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
 def _launch(
     command: Sequence[str], variables: Mapping[str, str], stdout: int | None
 ) -> tuple[int, int, float]:
-    """Run a program as a shell would, with our files and terminal, and forward our signals to it.
+    """Run a program with this process's open files and terminal, and forward this process's signals to it.
 
     Returns its process id, its exit code and its CPU time. If a signal ended it, the exit code is minus that
     signal's number.
@@ -199,7 +206,7 @@ def _users_environment() -> dict[str, str]:
 def _handle_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for number in _FORWARDED if threading.current_thread() is threading.main_thread() else ():
-            # An ignored signal, as under nohup, must stay ignored for the program to inherit that.
+            # Leave an ignored signal ignored, as SIGHUP is under nohup, so that the program inherits that.
             if signal.getsignal(number) != signal.SIG_IGN:
                 stack.callback(signal.signal, number, signal.signal(number, handler))
         yield

@@ -1,6 +1,8 @@
 """The shared memory in which the processes under `layerlag run` record their stalls and launches.
 
-Its layout must match kernels/csrc/preload/shared_counts.h, which describes the fields.
+A stall is an instruction that a subnormal slows down. A launch is the start of a program, which is recorded
+to find the programs that did not load the counting library. The memory's layout must match
+kernels/csrc/preload/shared_counts.h, which describes the fields.
 """
 
 import ctypes
@@ -14,7 +16,9 @@ from typing import NamedTuple
 
 _MAGIC = 0x3167616C7279616C
 _PLACES, _LAUNCHES, _TEXT = 1 << 15, 1 << 18, 496
-_LAUNCHED = 1  # a later record of another kind says that the launch failed, or that it loaded the library
+# The kind of record that says that a program was launched. A record of any other kind says that a launch
+# failed, or that the program loaded the counting library.
+_LAUNCHED = 1
 _CLOSE_ON_EXEC = 1
 _WORD = ctypes.c_uint64
 
@@ -33,9 +37,9 @@ class Gap(enum.Flag):
 class StallSite(NamedTuple):
     """How often one instruction was slowed by a subnormal, when reached from one line of Python."""
 
-    library: str  # empty for generated code
-    offset: int  # in the library's file
-    line: str | None
+    library: str  # empty for code that comes from no file, such as a JIT compiler's
+    offset: int  # the instruction's offset in the library's file
+    line: str | None  # such as "train.py:12"
     stalls: int
 
 
@@ -66,7 +70,7 @@ class _SharedMemory(ctypes.Structure):
 
 
 class SharedCounts:
-    """Creates and reads the memory, an anonymous file that needs no disk and never needs cleaning up."""
+    """Creates and reads the shared memory. It is an anonymous file (memfd), so nothing is left on disk."""
 
     def __init__(self, budget: int) -> None:
         # conda's Pythons are built without os.memfd_create.

@@ -14,6 +14,7 @@ _ELF64 = b"\x7fELF\x02\x01"
 _HEADER = struct.Struct("<40xQ12xH")  # the offset of the section table, and its number of entries
 _SECTION = struct.Struct("<4xI8xQQQI20x")  # type, address, offset, size, link
 _SYMBOL = struct.Struct("<IBxHQQ")  # name, kind, section, address, size
+# The ELF section types SHT_SYMTAB and SHT_DYNSYM, and the symbol type STT_FUNC.
 _SYMBOL_TABLES, _FUNCTION = (2, 11), 2
 _OPERATOR = re.compile(r"\boperator(?:\(\)|\[\]|[-+*/%^&|~!=<>,]+| [\w:]+)")
 _BRACKETS = re.compile(r"<[^<>()]*>|\([^<>()]*\)|\[[^\[\]]*\]")
@@ -70,7 +71,8 @@ def _demangle(name: bytes) -> str:
 
 def shorten_signature(signature: str) -> str:
     """Return a C++ function's qualified name, without its return type, template arguments and parameters."""
-    # Operators are set aside first, since their names may hold brackets and spaces.
+    # Replace each operator's name with a placeholder (@0@, @1@, ...) until the end, since a name such as
+    # `operator()` or `operator<` would be taken for brackets.
     signature = signature.replace("(anonymous namespace)::", "")
     operators = _OPERATOR.findall(signature)
     numbers = itertools.count()

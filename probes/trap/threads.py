@@ -1,4 +1,9 @@
-"""Turns the subnormal traps on (arms) or off in every thread, by signalling each and awaiting its reply."""
+"""Arms or disarms every thread of this process.
+
+A thread is "armed" when each of its instructions that meets a subnormal raises SIGFPE (a trap). Only a thread
+itself can change that, so each one is sent a "request": a specially marked SIGFPE, whose handler arms or
+disarms the thread and then acknowledges it. A counter is a running count of traps (counter.py).
+"""
 
 import math
 import os
@@ -14,13 +19,13 @@ import layerlag.kernels._native as native
 TASKS = Path("/proc/self/task")
 _TIMEOUT_SECONDS = 2.0
 _POLL_SECONDS = 2e-5
-# A native thread that uses less CPU time than this is taken to be idle. Watchdogs and allocators keep threads
-# that block every signal and wake only briefly.
+# A thread that Python did not start is taken to be idle if it uses less CPU time than this. Watchdogs and
+# allocators keep such threads, which block every signal and wake only briefly.
 _IDLE_SECONDS = 1e-3
 
 
 class _Status(NamedTuple):
-    """A thread's state in /proc. A request is the SIGFPE that asks a thread to arm or disarm itself."""
+    """What /proc says about a thread: whether it sleeps, blocks SIGFPE, or has a SIGFPE pending."""
 
     asleep: bool
     blocks_requests: bool
@@ -32,9 +37,11 @@ def thread_ids() -> set[int]:
 
 
 def block_ticks() -> None:
-    """Hide the calling thread, and the threads that it starts, from the timer that finds masked exceptions.
+    """Block the timer signal ("tick") on the calling thread, and on the threads that it starts.
 
-    A library that loads an FP mode of its own is then not armed again, and doesn't set `TrapCount.missed`.
+    During a count, each tick checks that its thread is still armed. With ticks blocked, a library that
+    disarms the thread by loading its own FP mode is not armed again, and is not reported in
+    `TrapCount.missed`.
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGURG})  # TICK_SIGNAL in kernels/csrc/trap/handler.h
 
@@ -77,10 +84,12 @@ def _sync(thread: int) -> bool:
     while status := _status(thread):
         if asked and native.trap_sync_acknowledged():
             break
-        # Wait for a running thread that blocks the signal: it is usually just starting, or inside a handler.
+        # Give up on a sleeping thread that blocks SIGFPE. Keep waiting for a running one, which usually
+        # blocks it only because it is just starting, or is inside a signal handler.
         if (status.asleep and status.blocks_requests) or time.monotonic() > deadline:
             return False
-        # Send again if need be: a request is lost when it coincides with a trap, which is the same signal.
+        # Send the request again if it is no longer pending. It is lost if it coincides with a trap, since
+        # both are SIGFPE.
         if not status.has_a_request and not status.blocks_requests:
             native.trap_request_sync(thread)
             asked = True
