@@ -1,6 +1,6 @@
-"""The layerlag commands as functions that return reports.
+"""The layerlag commands, as Python functions that return reports.
 
-Names load on first use, so that the pytest plugin and `layerlag --help` import nothing heavy.
+Each name is imported on first use, so that the pytest plugin and `layerlag --help` import nothing heavy.
 """
 
 from importlib import import_module

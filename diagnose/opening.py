@@ -1,9 +1,10 @@
 """Turns what a user gives to a command (a file, a folder, a hub name or a torch module) into a `Source`.
 
-A source describes a model so that a worker process can open it.
+A source describes a model in a form that can be sent to a worker process, which opens it. A hub name is a
+model's name on Hugging Face, and a model folder is a folder in that format, with a config.json.
 
-A model file in a model folder, such as an ONNX export, gets its inputs from that folder's tokenizer and
-preprocessor.
+If a model file, such as an ONNX export, lies in a model folder, that folder's tokenizer or preprocessor turns
+the user's texts, pictures and recordings into its inputs.
 """
 
 import os
@@ -57,11 +58,12 @@ class OpenedSource:
     source: Source
     options: Options  # in a form that can be sent to a worker process
     files: Sequence[Path]  # the other files that the command reads, besides the source's
-    # For a torch module, whose source is only a temporary copy of its weights: how to save the user's own
-    # file, and each tensor's name in that file.
+    # These two are set for a torch module, whose source is only a temporary copy of its weights. `save`
+    # writes a copy of the user's own weights file with tiny values zeroed, and `saved_names` gives each
+    # tensor's name in that file.
     save: SaveFile | None = None
     saved_names: Mapping[str, str] = field(default_factory=dict)
-    # Both are set where the user gave a model folder.
+    # These two are set if the user gave a folder. `save_folder` writes a copy of it with tiny values zeroed.
     folder: ModelFolder | None = None
     save_folder: SaveFolder | None = None
 
@@ -81,7 +83,7 @@ class Request:
 def open_source(
     model: Any, graph: str | PathLike[str] | None, factory: str | None, options: Options
 ) -> AbstractContextManager[OpenedSource]:
-    """Open `model`. With a `factory`, the value of --module, `model` is the weights file or folder."""
+    """Open `model`. `factory` is the value of --module. If it is set, `model` holds the weights."""
     if is_module(model):
         _check_needs_no_folder(type(model).__name__, options)
         return _open_in_torch(model, None, options)
@@ -93,13 +95,13 @@ def open_source(
     folder = None if graph else model_folder(path, name)
     if folder and folder.weights and not (prefers_onnx and folder.graphs()):
         return _open_in_torch(folder, factory, options)
-    if factory is not None or (options.trust and not (folder or graph) and _is_program(path)):
+    if factory is not None or (options.trust and not (folder or graph) and _is_torch_program(path)):
         _check_needs_no_folder(name, options)
         return _open_in_torch(path, factory, options)
     return nullcontext(_open_file(path, graph, name, folder, options))
 
 
-def _is_program(path: Path) -> bool:
+def _is_torch_program(path: Path) -> bool:
     weights = locate(path).weights
     return weights is not None and weights.format.is_program
 
@@ -132,7 +134,7 @@ def _open_in_torch(model: Any, factory: str | None, options: Options) -> Iterato
         optimizer=options.optimizer,
     )
     with open_module(model, request) as module:
-        # The optimiser stays in this process, with the module.
+        # The options go to a worker process, but the optimiser stays in this one, with the module.
         sent = replace(_with_samples(options, module.samples), backward=request.backward, optimizer=None)
         files = [*module.files, *options.files_read()]
         yield OpenedSource(
@@ -141,9 +143,10 @@ def _open_in_torch(model: Any, factory: str | None, options: Options) -> Iterato
 
 
 def _check_torch_only_options(options: Options) -> None:
-    """Refuse --backward and --generate outside torch, or where hardware traps can't count subnormals.
+    """Refuse --backward and --generate with an engine other than torch, or on a host that can't count them.
 
-    An ONNX export has no backward pass and no generation loop to simulate.
+    For a torch module, both are counted only by trapping the CPU's floating-point exceptions, which needs
+    x86-64 Linux. They can't be simulated, since its ONNX export has no backward pass and no generation loop.
     """
     if _trains(options):
         if options.export or set(options.all_engines) - {"torch"}:
@@ -172,7 +175,7 @@ def _open_file(
         )
     if folder and folder.graphs():
         return _open_graph_in(folder, folder.graph(), options)
-    # Path.is_file raises on a name that is too long.
+    # This uses os.path.isfile because Path.is_file raises an error if the name is too long.
     if not graph and os.path.isfile(path) and (around := folder_around(path, name)):  # noqa: PTH113
         return replace(_open_graph_in(around, path, options), folder=None, save_folder=None)
     if folder and (folder.path / "adapter_config.json").exists():
@@ -212,10 +215,10 @@ def _open_graph_in(folder: ModelFolder, file: Path, options: Options) -> OpenedS
 
 @dataclass(frozen=True)
 class _GraphInFolder(FileSource):
-    """A model file in a folder. Reports show the folder or hub name that the user typed, not its path."""
+    """A model file in a folder. Reports show the folder or hub name that the user typed, not the file."""
 
     typed: str = ""
-    cleaning: NextStep | None = None
+    cleaning: NextStep | None = None  # the `layerlag clean` command to suggest, if it is for the whole folder
     notes: Sequence[str] = ()
 
     @property
@@ -246,7 +249,7 @@ def _with_preprocessed_inputs(
         raise LayerlagError(f"{folder.name} holds weights and no graph. Give its folder, {folder.path}.")
     samples = _preprocessed_samples(folder, model.network.inputs, options) if model.network else None
     if samples and options.generate:
-        samples = call_in_engine(DEFAULT_ENGINE, _with_steps, source, _with_samples(options, samples))
+        samples = call_in_engine(DEFAULT_ENGINE, _generation_samples, source, _with_samples(options, samples))
     return _with_samples(options, samples) if samples else options
 
 
@@ -258,7 +261,10 @@ def _with_samples(options: Options, samples: Samples) -> Options:
 def _preprocessed_samples(
     folder: ModelFolder, specs: Sequence[InputSpec], options: Options
 ) -> Samples | None:
-    """Run the folder's preprocessor on the inputs. Return None if they should load as for any other file."""
+    """Run the folder's preprocessor on the inputs.
+
+    Returns None if the inputs are to be loaded without it, as they are for a model that is not in a folder.
+    """
     preprocessor, names = Preprocessor(folder, pads_left=bool(options.generate)), [s.name for s in specs]
     kinds = list(dict.fromkeys(KINDS[name] for name in names if name in KINDS))
     media, others = media_among(options.inputs, options.text, preprocessor.notes)
@@ -284,7 +290,7 @@ def _preprocessed_samples(
 
 
 def _implied_inputs(specs: Sequence[InputSpec], feeds: Feeds) -> Feeds:
-    """The inputs that an exported language model needs beside its tokens. Its cache starts empty."""
+    """The inputs that an exported language model needs beside its tokens, with an empty key-value cache."""
     if (tokens := feeds.get("input_ids")) is None:
         return {}
     mask = feeds.get("attention_mask", np.ones_like(tokens))
@@ -302,7 +308,7 @@ def _implied_inputs(specs: Sequence[InputSpec], feeds: Feeds) -> Feeds:
     }
 
 
-def _with_steps(source: FileSource, options: Options) -> Samples:
+def _generation_samples(source: FileSource, options: Options) -> Samples:
     from layerlag.diagnose.execution.opened_model import with_cached_steps  # imports onnxruntime
 
     return with_cached_steps(source, options)

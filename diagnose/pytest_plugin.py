@@ -1,6 +1,9 @@
 """The pytest plugin: its settings, the `no_subnormals` marker, the `layerlag` fixture and two summaries.
 
-Every pytest run loads it, so it imports nothing heavy until a test needs it.
+One summary lists the tests whose arithmetic read or wrote ("met") a subnormal float. The other lists the
+tests and imports that left the CPU's flush-to-zero mode changed.
+
+Every pytest run loads this module, so it imports nothing heavy until a test needs it.
 """
 
 from __future__ import annotations
@@ -50,7 +53,11 @@ def _hook_wrapper(**options: Any) -> Callable[[_Wrapper], _Wrapper]:
 
 
 def _to_old_style(function: _Wrapper) -> _Wrapper:
-    """An old-style wrapper gets the result or the error in an `outcome` object, and not from `yield`."""
+    """Convert a new-style hook wrapper to the old style.
+
+    A new-style wrapper gets the hook's result or error from `yield`. An old-style one gets an `outcome`
+    object that holds either.
+    """
 
     @wraps(function)
     def adapted(*arguments: Any) -> Generator[None, Any, None]:
@@ -99,7 +106,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    _mode_check(early_config)  # register the check now, so that it sees what conftest.py files import
+    _mode_check(early_config)  # register _ModeCheck early, so that it sees what conftest.py files import
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -133,7 +140,6 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 @pytest.fixture(scope="session")
 def layerlag(pytestconfig: pytest.Config) -> Layerlag:
     """layerlag's checks and commands, with this project's settings as their defaults."""
-
     return Layerlag(pytestconfig)
 
 
@@ -185,7 +191,7 @@ def _ini_target(config: pytest.Config) -> str | None:
 
 
 class Layerlag:
-    """Each method calls the function of the same name in `layerlag.diagnose` or `layerlag.probes`."""
+    """The `layerlag` fixture. Each method calls its namesake in `layerlag.diagnose` or `layerlag.probes`."""
 
     def __init__(self, config: pytest.Config) -> None:
         target, limit = _ini_target(config), _ini_ratio(config, "max_slowdown")
@@ -217,7 +223,7 @@ class Layerlag:
         return probes.no_subnormals()
 
     def count_subnormal_ops(self, *cap: Any, **options: Any) -> AbstractContextManager[SubnormalCount]:
-        """Skips the test if the hardware can't count."""
+        """Skips the test on a machine where subnormal operations can't be counted."""
         from layerlag.probes.trap.counter import why_cannot_trap
 
         if reason := why_cannot_trap():
@@ -225,7 +231,11 @@ class Layerlag:
         return probes.count_subnormal_ops(*cap, **options)
 
     def _call_with_settings(self, command: Callable[..., Diagnosis], options: dict[str, Any]) -> Diagnosis:
-        """Apply the ini settings. With --layerlag-save-baselines, write the baseline and don't compare."""
+        """Call `command` with the ini settings as its defaults.
+
+        A baseline is a saved report to compare the new one with. With --layerlag-save-baselines, the baseline
+        file is written instead.
+        """
         __tracebackhide__ = True
         options, baseline = self._target | options, options.get("baseline")
         if baseline is None:
@@ -245,7 +255,7 @@ class Layerlag:
 
 
 class _Section:
-    """Lines for the summary. Under pytest-xdist, each worker sends its lines to the controller."""
+    """A section of pytest's final summary. Under xdist, each worker sends its lines to the controller."""
 
     title: str
 
@@ -304,7 +314,8 @@ class _ModeCheck(_Section):
         self._config = config
         self._fails = False
         self._expected = Flush.OFF
-        # A fixture with a wider scope than one test may change the mode. Its teardown must restore this one.
+        # A fixture with a wider scope than one test may change the mode while it lasts. For each one that
+        # did, this holds the earlier mode, which its teardown must restore.
         self._mode_before_fixture: dict[object, Flush] = {}
         self._imports = _ImportWatcher()
         config.add_cleanup(self._imports.remove)
@@ -399,7 +410,7 @@ class _ImportWatcher:
         self._latest = [*_modules_loading(sys._getframe()), name]
 
     def take(self) -> list[str]:
-        """Return the import stack last seen before the mode changed, outermost first, and clear it."""
+        """Return the modules that were being imported when the mode changed, outermost first, and reset."""
         self._read_mode()
         suspects, self._suspects, self._latest = self._suspects, [], []
         return suspects

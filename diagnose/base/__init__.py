@@ -1,1 +1,1 @@
-"""Code that every other folder uses: progress, output files, optional imports and number formatting."""
+"""Code that the other folders share: progress, output files, memory limits, imports and number formatting."""

@@ -1,4 +1,4 @@
-"""Importing libraries: optional ones with a clear error, and large ones more quickly."""
+"""Imports optional libraries with a clear error, and speeds up the import of large ones."""
 
 import gc
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def import_optional(module: str, title: str, extra: str) -> Any:
 
 @contextmanager
 def garbage_collection_paused() -> Iterator[None]:
-    """Pause the collector to speed up imports, which spend a quarter of their time in it for little garbage.
+    """Pause the garbage collector in the block. Imports spend a quarter of their time in it, to free little.
 
     Objects that exist when the block ends are never collected, so use this only in layerlag's own processes.
     """

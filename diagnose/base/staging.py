@@ -1,7 +1,9 @@
 """Temporary folders: scratch folders for intermediate files, and staging folders for output files.
 
 Output files are written to a hidden staging folder, checked there, and only then moved into place.
-Libraries report a full disk in many different ways, so after a failure a test write checks for one.
+
+Libraries report a full disk in many different ways. So after any failure, this module tries a small write of
+its own to learn whether the disk is full.
 """
 
 import errno
@@ -18,8 +20,9 @@ from layerlag.kernels.atomic import move_into_place, signals_postponed
 from layerlag.kernels.errors import LayerlagError
 
 _PREFIX = "layerlag-"
-_PROBE_BYTES = 1 << 16
-# The last result that was put in place. The program names it if a signal then ends the command.
+_TEST_WRITE_BYTES = 1 << 16
+# The last output that was moved into place. If a signal then ends the command, its message names this path,
+# so that the user knows that the output is complete.
 last_published: Path | None = None
 
 
@@ -40,7 +43,7 @@ class NoRoom(LayerlagError):
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """An empty folder that is removed afterwards. Any error becomes NoRoom if the folder's disk is full."""
+    """Yield an empty folder, and remove it afterwards. If its disk is full, any error becomes NoRoom."""
     folder = Path(tempfile.gettempdir())
     try:
         with _temporary_folder(_PREFIX, folder) as name:
@@ -58,7 +61,11 @@ def scratch_folder() -> Iterator[Path]:
 
 @contextmanager
 def _temporary_folder(prefix: str, parent: Path) -> Iterator[str]:
-    """Signals wait while the folder is made and removed, since either step, if cut short, would leave it."""
+    """Yield a new folder in `parent`, and remove it afterwards.
+
+    Signals such as Ctrl-C are delayed while it is made and removed, since either would leave it behind if it
+    were interrupted.
+    """
     removal = ExitStack()
     try:
         with signals_postponed():
@@ -71,10 +78,10 @@ def _temporary_folder(prefix: str, parent: Path) -> Iterator[str]:
 
 
 def _is_full(folder: Path) -> bool:
-    """Whether a small write fails for lack of room. Free space would not show an exhausted quota."""
+    """Whether a small write fails for lack of room. Asking for the free space would miss a used-up quota."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
-            file.write(bytes(_PROBE_BYTES))
+            file.write(bytes(_TEST_WRITE_BYTES))
     except OSError as error:
         return _is_out_of_space(error)
     return False
@@ -118,6 +125,7 @@ def staging(destination: Path) -> Iterator[Path]:
                 try:
                     yield Path(folder, destination.name)
                 except OSError as error:
+                    # If the destination's disk has room, it must be the temporary folder's that is full.
                     if _is_out_of_space(error) and not _is_full(Path(folder)):
                         raise NoRoom(tempfile.gettempdir()) from None
                     raise
@@ -128,14 +136,15 @@ def staging(destination: Path) -> Iterator[Path]:
 
 
 def publish(staged: Sequence[Path], destination: Path, originals: Sequence[Path], force: bool) -> None:
-    """Move the staged files beside `destination`. The first is the main file, which the user named."""
+    """Move the staged files into the folder of `destination`. The first one becomes `destination` itself."""
     moves = {path: destination.with_name(path.name) for path in staged}
     for companion in staged[1:]:
         if moves[companion].is_file() and filecmp.cmp(companion, moves[companion], shallow=False):
-            del moves[companion]  # identical, like a symbol file that MXNet epochs share
+            # Leave an identical file in place, such as the symbol file that MXNet checkpoints share.
+            del moves[companion]
     for target in moves.values():
         check_destination(target, originals, force)
-    move_into_place(moves, destination, _note_published)
+    move_into_place(moves, destination, _record_published)
 
 
 def publish_folder(staged: Path, destination: Path, entry_files: Sequence[str]) -> None:
@@ -152,10 +161,10 @@ def publish_folder(staged: Path, destination: Path, entry_files: Sequence[str]) 
         for path in dict.fromkeys([*entries, *sorted(source.iterdir())]):
             yield from moves(path, target / path.name)
 
-    move_into_place(dict(moves(staged, destination)), destination, _note_published)
+    move_into_place(dict(moves(staged, destination)), destination, _record_published)
 
 
-def _note_published(destination: Path) -> None:
+def _record_published(destination: Path) -> None:
     global last_published
     last_published = destination
 
@@ -176,7 +185,7 @@ def why_not_writable(path: Path, in_use: Iterable[Path]) -> str | None:
 
 
 def _imported_files() -> list[Path]:
-    # Ordinary attribute access would make a lazily loaded module import itself.
+    # Read each `__dict__` directly, since ordinary attribute access would import a lazily loaded module.
     modules = [value for value in sys.modules.copy().values() if issubclass(type(value), type(sys))]
     spaces = [object.__getattribute__(module, "__dict__") for module in modules]
     return [Path(name) for space in spaces if isinstance(name := space.get("__file__"), str)]

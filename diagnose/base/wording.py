@@ -59,11 +59,14 @@ def named(layers: Sequence[str]) -> str:
 
 
 def _figures(value: float) -> str:
-    """Three significant digits, or a whole number from 100 on."""
+    """Format with two decimals below 10, one decimal below 100, and none from there on."""
     return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
 
 
 def size_of(shapes: Mapping[str, Sequence[int]]) -> str:
-    """The distinct shapes of a model's inputs, as in "16×128". Vectors are left out beside larger arrays."""
+    """List the distinct shapes of a model's inputs, as in "16×128".
+
+    Scalars and vectors are left out if any input has more dimensions.
+    """
     shown = [each for each in shapes.values() if len(each) > 1] or shapes.values()
     return listed(dict.fromkeys(map(shape, shown)), 3)

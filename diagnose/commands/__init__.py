@@ -1,1 +1,1 @@
-"""The commands that take a model. Each checks its arguments and returns a report."""
+"""The commands that take a model, as Python functions. Each checks its arguments and returns a report."""

@@ -1,4 +1,9 @@
-"""The commands that run a model, as Python functions. Other packages do the work."""
+"""The commands that run a model, as Python functions. They check their arguments and pass the work on.
+
+A subnormal operation is an instruction that takes an Intel CPU's slow path on a subnormal float. To clean a
+model is to set the tiny weights that cause such operations to zero. The target is the CPU that slowdowns are
+projected for. An engine is a runtime that runs the model, such as onnxruntime or torch.
+"""
 
 from dataclasses import replace
 from os import PathLike
@@ -46,11 +51,13 @@ def diagnose(model: Any, inputs: Inputs = None, **keywords: Unpack[DiagnosisKeyw
 
 
 def compare(slow: Any, fast: Any, inputs: Inputs = None, **keywords: Unpack[DiagnosisKeywords]) -> Comparison:
-    """Diagnose `slow`, run `fast` on the same input, and swap weights and activations in the worst layers.
+    """Diagnose `slow`, and find how it differs from `fast`, a similar model that is not slow.
 
-    Each model is a path or a torch module, and runs in its own engine, so a module can be compared with
-    its ONNX export.
-    The other arguments are those of `diagnose`; `graph` applies to both models.
+    Both run on the same input. The worst layers then run with one model's weights on the other's activations,
+    which shows whether the weights or the activations cause the subnormal operations.
+
+    Each model is a path or a torch module, and runs in its own engine, so a module can be compared with its
+    ONNX export. The other arguments are those of `diagnose`; `graph` applies to both models.
     """
     request = request_for(inputs, keywords, DiagnosisKeywords)
     return compare_models(slow, fast, request)
@@ -64,12 +71,13 @@ def assert_fast(
     allow_partial: bool = False,
     **keywords: Unpack[VerdictKeywords],
 ) -> Diagnosis:
-    """Raise AssertionError, naming the layer, the tensor and the fix, if the projected slowdown is too high.
+    """Raise AssertionError if subnormals would slow the model by more than `max_slowdown` on the target.
 
-    `baseline` is an earlier report or its JSON file. With one, it also fails if the counted work has grown
-    by more than the ratio `max_growth`.
-    Nothing is timed, so the returned report has no times. If a layer with weights can't run, it raises
-    LayerlagError, unless `allow_partial` is set.
+    The message names the layer, the tensor and the fix. `baseline` is an earlier report or its JSON file. If
+    it is given, this also fails if the model's work has grown since then by more than the ratio `max_growth`.
+
+    Nothing is timed, so the returned report has no times. If a layer with weights can't run, LayerlagError is
+    raised, unless `allow_partial` is set.
     """
     __tracebackhide__ = True
     if not max_slowdown >= 1:
@@ -96,9 +104,11 @@ def clean(
 ) -> Cleaning:
     """Write `model` to `output` with just enough tiny weights zeroed to remove its subnormal arithmetic.
 
-    Raises LayerlagError, and writes nothing, if an output changes by more than the relative `tolerance`. A
-    tensor is left as it is if zeroing could change an output on other inputs, and listed in `withheld`. A
-    torch module with no `output` is cleaned in place: `clean(module, inputs)`.
+    Raises LayerlagError, and writes nothing, if an output changes by more than the relative `tolerance`. If
+    zeroing a tensor's tiny values could change an output on other inputs, the tensor is left as it is and
+    listed in the report's `withheld`.
+
+    A torch module with no `output` is cleaned in place: `clean(module, inputs)`.
     """
     if is_module(model) and inputs is None and not isinstance(output, str | PathLike):
         output, inputs = None, output
@@ -121,11 +131,12 @@ def optimize(
     allow_partial: bool = False,
     **keywords: Unpack[ModelKeywords],
 ) -> Optimization:
-    """Write `model` to `output` as ONNX, with tiny weights zeroed and the rewrites that measure faster.
+    """Write `model` to `output` as ONNX, with tiny weights zeroed and the rewrites that speed it up.
 
     If there is nothing to gain, nothing is written and the report's `output` is None. A rewrite that changes
-    an output by more than the relative `tolerance` (1e-4 by default) is left out, and listed in `dropped`.
-    With `change_precision`, int8 and float16 may change type, and the default tolerance is then 0.05.
+    an output by more than the relative `tolerance` (1e-4 by default) is left out, and listed in the report's
+    `dropped`. `change_precision` also allows rewrites that change the type that int8 and float16 layers
+    compute in. The default tolerance is then 0.05.
     """
     if not isinstance(output, str | PathLike):
         raise LayerlagError('Name the new ONNX file: optimize(model, "fast.onnx", inputs).')
@@ -136,7 +147,10 @@ def optimize(
 
 
 def demo(keep: Path | None, target: str) -> Demo:
-    """Compare, clean and diagnose a generated pair of models, which is saved only if `keep` is a folder."""
+    """Generate a slow and a healthy model, compare them, then clean the slow one and diagnose it again.
+
+    If `keep` is given, the two models are saved in that folder.
+    """
     with scratch_folder() as folder:
         decayed, healthy = write_demo_pair(folder)
         if keep:

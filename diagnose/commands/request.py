@@ -1,4 +1,7 @@
-"""Turns the keywords that the commands share into `Options`. Each keyword is the flag of the same name."""
+"""Turns the keyword arguments of the Python commands, such as `diagnose`, into `Options`.
+
+Each keyword means the same as the command-line flag of that name.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
@@ -29,7 +32,8 @@ class ModelKeywords(TypedDict, total=False):
     generate: int | None
     state: States
     steps: int | None
-    image: ImageOptions | None  # the next five keywords as one object
+    # Holds the values of the next five keywords; any that are also given override it.
+    image: ImageOptions | None
     resize: str | int | tuple[int, int] | None
     layout: str | None
     mean: _Factors
@@ -62,10 +66,10 @@ class DiagnosisKeywords(VerdictKeywords, total=False):
 
 
 def request_for(inputs: Inputs, keywords: Mapping[str, Any], allowed: type, **defaults: Any) -> Request:
-    """Check and resolve the keywords, so that a bad one is refused before any slow work starts.
+    """Check and parse the keywords, so that a bad one is refused before any slow work starts.
 
-    `allowed` is one of the classes above. A keyword that is None takes its default, and `defaults` overrides
-    the defaults of `Options` for this command.
+    `allowed` is the class above that lists the command's keywords. A keyword that is None takes its default,
+    and `defaults` overrides the defaults of `Options` for this command.
     """
     if unknown := keywords.keys() - allowed.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")

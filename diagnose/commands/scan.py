@@ -1,4 +1,7 @@
-"""`scan` counts the subnormal and tiny values that files store, without running any model."""
+"""`scan` counts the subnormal and tiny values that files store, without running any model.
+
+A tiny value is normal but below 1.08e-19, so that a product of two can underflow.
+"""
 
 import os
 from collections.abc import Iterable
@@ -17,11 +20,14 @@ def scan(
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> Scan:
-    """Count the subnormal, tiny, zero and non-finite values in files, prefixes, folders and globs.
+    """Count the subnormal, tiny, zero and non-finite values in the given files.
+
+    Each path is a file, a folder, a glob, or the prefix that a checkpoint's files share, as in MXNet.
 
     A file that can't be read goes into the report's `errors`, and a model in a format that layerlag doesn't
     read goes into `skipped`. Check both before trusting a report with no findings. If no file can be read,
     LayerlagError is raised.
+
     `jobs` is the number of threads, and `scheduler` is the address of a Dask cluster to use instead.
     """
     try:

@@ -1,4 +1,7 @@
-"""A checkpoint and its tensors, which are read lazily and look the same for every file format."""
+"""A checkpoint and its tensors, which are read lazily and look the same for every file format.
+
+A checkpoint is the weights of a model, as one file or as several that belong together.
+"""
 
 import itertools
 import math
@@ -17,10 +20,10 @@ from layerlag.kernels.census import census
 # A chunk of this size stays in a core's cache between being read and having its values counted.
 CHUNK_BYTES = 1 << 20
 
-# What a tensor is used for. `layerlag clean` never changes a "scale" or an "aliased" tensor.
+# What a tensor is used for. `layerlag clean`, which zeroes tiny values, never changes a "scale" or "aliased".
 # filters: a convolution's weights, with the output channels first.
 # statistic: a BatchNorm's running mean or variance.
-# optimiser: training state that inference never reads, or the cache of a torch module.
+# optimiser: training state that inference never reads, or a torch module's state that isn't a weight.
 # scale: the factor that quantised values are multiplied or divided by.
 # aliased: shares its bytes with a tensor of another dtype.
 # weight: anything else.
@@ -29,7 +32,7 @@ Role = Literal["weight", "filters", "statistic", "optimiser", "scale", "aliased"
 
 @dataclass(frozen=True)
 class Extent:
-    """`count` values in a file from byte `offset` on, with `gap` bytes between each and the next."""
+    """A run of `count` values in a file, starting at byte `offset`, with `gap` bytes between neighbours."""
 
     path: Path
     offset: int
@@ -42,21 +45,23 @@ class Tensor:
     name: str
     dtype: np.dtype
     shape: tuple[int, ...]
-    # Returns the stored bits, in this dtype and shape. Reads on every call; the array may be read-only.
+    # Reads the values, with their bits exactly as stored. Nothing is cached, and the array may be read-only.
     load: Callable[[], np.ndarray]
-    # Where the values are in the file, if it stores them uncompressed and in the machine's own format.
+    # Where the values are in the file, if it stores them uncompressed and in this machine's byte order.
     extents: tuple[Extent, ...] = ()
     # Implements `chunks`, for a tensor that can be read in pieces.
     stream: Callable[[], Iterator[np.ndarray]] | None = None
-    # Reads one slice of the tensor, given a shape to view it in, an axis and a range along that axis.
+    # `part(shape, axis, indices)` views the tensor in `shape`, and reads only `indices` along `axis`.
     part: Callable[[tuple[int, ...], int, range], np.ndarray] | None = None
-    # Zeroes the values below a threshold in an open copy of the file. Needed if there are no `extents`.
+    # `patch(file, threshold)` zeroes the tensor's values below `threshold` in an open copy of its file. It is
+    # needed only where `extents` can't say where the values are.
     patch: Callable[[BufferedRandom, float], None] | None = None
-    # None where the file doesn't say.
+    # None if the file doesn't say what the tensor is used for.
     role: Role | None = None
-    # True where the values are not stored in C order. `chunks` then has the stored order.
+    # True where the values are not stored in C order. `chunks` then yields them in the stored order.
     strided: bool = False
-    # For raw blocks of quantised values: the name of the quantised type, and the tensor's real shape.
+    # Set if this tensor is the raw bytes of a block-quantised one, as in GGUF: the name of the quantised
+    # type, and the shape that it has when unpacked.
     quantised: tuple[str, tuple[int, ...]] | None = None
 
     @property
@@ -83,23 +88,24 @@ class Checkpoint:
 
 
 # bitsandbytes stores tensors with these suffixes beside a packed weight.
-_COMPANIONS = (".absmax", ".quant_map", ".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
+_SUFFIXES = (".absmax", ".quant_map", ".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
 # The names of packed weights in GPTQ, AWQ, HQQ and compressed-tensors.
-_NAME = re.compile(r"(^|[./])(qweight|qzeros|W_q|weight_packed|packed_weight)$")
+_PACKED_NAME = re.compile(r"(^|[./])(qweight|qzeros|W_q|weight_packed|packed_weight)$")
+# Only this many chunks that are not all zero are examined for packed integers.
 _MOST_CHUNKS = 4
 # A chunk with this many nonzero values, none of them huge, shows that the tensor holds real floats.
 _ENOUGH_ORDINARY = 1024
-# A tensor is packed if 2% of its nonzero values exceed 2**32, with at least 4 different exponents.
-# Among real weights only masks and limits are that large, and they repeat one value.
+# A tensor is taken to hold packed integers if 2% of its nonzero values exceed 2**32, with at least 4
+# different exponents. In a real float tensor only a mask or a limit is that large, and it repeats one value.
 _HUGE_EXPONENT, _HUGE_SHARE, _FEWEST_HUGE_EXPONENTS = 32, 0.02, 4
 
 
 def is_packed(tensor: Tensor, names: Container[str]) -> bool:
     """Whether a tensor with a float dtype really holds packed integers, such as 4-bit weights.
 
-    This shows in its name, in the `names` of the other tensors in its checkpoint, or in its bits.
+    The evidence is the tensor's name, the `names` of the other tensors in its checkpoint, or its values.
     """
-    if _NAME.search(tensor.name) or any(tensor.name + suffix in names for suffix in _COMPANIONS):
+    if _PACKED_NAME.search(tensor.name) or any(tensor.name + suffix in names for suffix in _SUFFIXES):
         return True
     return floatbits.is_float(tensor.dtype) and _has_huge_values(tensor)
 
@@ -111,7 +117,9 @@ def _has_huge_values(tensor: Tensor) -> bool:
     limit = 2.0**_HUGE_EXPONENT
     pieces = ((chunk, seen) for chunk in tensor.chunks() if (seen := census(chunk, limit)).zero < seen.size)
     for chunk, seen in itertools.islice(pieces, _MOST_CHUNKS):
-        # Nearly every tensor returns here, which is much faster than making a histogram.
+        # With `limit` as the bound, census counts every normal value that is not huge as `tiny`. So this
+        # returns if the first chunk has enough nonzero values and none is huge. Nearly every tensor does,
+        # which saves making a histogram.
         if not counts.any() and seen.size - seen.zero == seen.subnormal + seen.tiny >= _ENOUGH_ORDINARY:
             return False
         bits = floatbits.magnitude_bits(chunk)

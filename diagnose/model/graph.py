@@ -1,6 +1,7 @@
-"""The graph that ONNX, MXNet and Caffe models are read into: ONNX nodes under the user's layer names.
+"""The graph that ONNX, MXNet and Caffe models are read into: ONNX nodes, each labelled with its layer.
 
-A stored tensor is one in the model's file, and to clean it is to set its tiny values to zero.
+A stored tensor is one in the model's file, and to clean it is to set its tiny values to zero. An engine is a
+runtime that runs the model, such as onnxruntime.
 """
 
 import math
@@ -36,20 +37,25 @@ class Node:
 
 @dataclass(frozen=True)
 class Constant:
-    """A constant value. If `tensor` is set, it is the stored tensor of that name, or a reshape or slice.
+    """A constant value of the graph, which `load` returns.
 
-    Any arithmetic on a stored tensor must be a node, so that cleaning the tensor also cleans this constant.
+    If `tensor` is set, the constant is the stored tensor of that name, or a reshape or a slice of it. Any
+    other computation on a stored tensor must be a node of the graph, so that zeroing a value of the tensor is
+    the same as zeroing it in the constant.
     """
 
     load: Callable[[], np.ndarray]
     tensor: str | None = None
-    # The tensor in the file, if any. The dtype and `shape` are then known without reading the values.
+    # The stored tensor that this comes from, if any. It gives the dtype without reading the values.
     stored: Tensor | None = None
     shape: Shape = ()
 
     @classmethod
     def of(cls, stored: Tensor, shape: Shape | None = None, listed: bool = True) -> "Constant":
-        """Wraps a whole stored tensor. With `listed` false, it is never named as a cause nor cleaned."""
+        """Makes a constant of a whole stored tensor, reshaped to `shape` if that is given.
+
+        If `listed` is false, `tensor` is left unset, so that it is never cleaned or blamed for a slowdown.
+        """
         view = stored.shape if shape is None else shape
         return cls(partial(reshaped, stored.load, view), stored.name if listed else None, stored, view)
 
@@ -65,7 +71,10 @@ class Constant:
 
 @dataclass(frozen=True)
 class Graph:
-    """A model's nodes in topological order. Constant nodes and subgraph weights are in `constants`."""
+    """A model's nodes, in topological order.
+
+    The values of ONNX Constant nodes and the weights of subgraphs have been moved to `constants`.
+    """
 
     nodes: Sequence[Node]
     constants: Mapping[str, Constant]
@@ -74,7 +83,8 @@ class Graph:
     opsets: Mapping[str, int]
     functions: Sequence[onnx.FunctionProto] = ()
     skipped: Sequence[Skipped] = ()
-    # The constants that the file also lists as inputs, which keeps an engine from folding or packing them.
+    # The constants that the file also lists as inputs, so that a caller could override them. That keeps an
+    # engine from folding or prepacking them.
     overridable: frozenset[str] = frozenset()
     # The inputs that a caller may leave out, each with the constant of the same name as its default. This is
     # all of `overridable`, or is empty if those constants are inputs only because the exporter listed every
@@ -90,11 +100,8 @@ class Graph:
         """Whether the node is a random operator. A Dropout is one unless its training_mode is always off."""
         if (op := standard_op(node)) != "Dropout" or not (mode := "".join(node.input[2:])):
             return op in operators.RANDOM
-        return (
-            mode not in self.constants
-            or mode in self.optional_inputs
-            or bool(self.constants[mode].load().any())
-        )
+        can_vary = mode not in self.constants or mode in self.optional_inputs
+        return can_vary or bool(self.constants[mode].load().any())
 
     def _holds_draws(self, node: onnx.NodeProto) -> bool:
         called = (each for each in self.functions if (each.domain, each.name) == (node.domain, node.op_type))
@@ -102,10 +109,10 @@ class Graph:
         return self.draws(node) or any(map(self._holds_draws, inner))
 
     def cleaned(self, thresholds: Mapping[str, float]) -> "Graph":
-        """A copy in which each named stored tensor has its values below the threshold set to zero."""
+        """A copy in which each tensor in `thresholds` has its values below that threshold set to zero."""
         changed = {
             name: Constant(
-                partial(_clamped, item.load, thresholds[item.tensor]), item.tensor, shape=item.shape
+                partial(_load_clamped, item.load, thresholds[item.tensor]), item.tensor, shape=item.shape
             )
             for name, item in self.constants.items()
             if item.tensor and item.tensor in thresholds
@@ -122,12 +129,15 @@ class Graph:
 
 
 def rounded_weight(load: Callable[[], np.ndarray], seed: int) -> np.ndarray:
-    """Changes last bits in matrices and filters only. A vector may be a mean that must cancel exactly."""
+    """Loads a weight and, if it is a matrix or a filter, changes the last bit of each value at random.
+
+    A vector is left unchanged, since it may be a mean that must cancel another value exactly.
+    """
     values = load()
     return with_other_rounding(values, seed) if values.squeeze().ndim > 1 else values
 
 
-def _clamped(load: Callable[[], np.ndarray], threshold: float) -> np.ndarray:
+def _load_clamped(load: Callable[[], np.ndarray], threshold: float) -> np.ndarray:
     return clamp(load(), threshold)
 
 
@@ -154,7 +164,7 @@ class Producers:
 
 
 def reshaped(load: Callable[[], np.ndarray], shape: Shape) -> np.ndarray:
-    """Loads and reshapes. A `Constant.load` must be picklable, so it can't be a lambda."""
+    """Loads an array and reshapes it. This is not a lambda because `Constant.load` must be picklable."""
     return load().reshape(shape)
 
 

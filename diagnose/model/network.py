@@ -1,4 +1,8 @@
-"""A model as its file describes it: a checkpoint, and the network that uses its tensors."""
+"""A model as its file describes it: a checkpoint (the stored tensors), and the network that uses them.
+
+An engine is a runtime that runs models, such as onnxruntime or ncnn. Most networks can be "lowered", which
+means converted to a graph of ONNX nodes. The others are described by a `NativeGraph`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,12 +25,12 @@ class NativeLayer:
     op: str  # the layer's type, as its format names it
     # The closest ONNX operator, or an empty string. `reads` follows that operator's order of inputs.
     onnx_op: str
-    # The names of activations and stored tensors. An omitted operand is an empty string.
+    # The names of the layer's operands, which are activations or stored tensors. An omitted one is "".
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     index: int = 0  # the layer's position in the engine's own list
     body: tuple["NativeLayer", ...] = ()  # the layers of a loop or of branches
-    epsilon: float = 0.0  # of a BatchNorm
+    epsilon: float = 0.0  # set only for a BatchNorm
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,8 @@ class NativeGraph:
     """
 
     operations: Sequence[NativeLayer]  # in an order in which they can run
-    outputs: Mapping[str, str]  # by output name, the value that a layer writes
-    channel_axis: int  # of a convolution's activations, whose first axis is the batch
+    outputs: Mapping[str, str]  # maps each of the model's outputs to the name in some layer's `writes`
+    channel_axis: int  # the axis of the channels in a convolution's activations, where axis 0 is the batch
     skipped: Sequence[Skipped] = ()
 
 
@@ -50,7 +54,10 @@ def with_bodies(operations: Iterable[NativeLayer]) -> Iterator[NativeLayer]:
 
 
 def onnx_equivalents(table: Mapping[str, str]) -> dict[str, str]:
-    """Inverts a table from an ONNX operator to a format's layer types, which are separated by spaces."""
+    """Maps each of a format's layer types to the closest ONNX operator.
+
+    `table` lists them the other way round, as in {"Conv": "CONV_2D DEPTHWISE_CONV_2D"}.
+    """
     return {op: like for like, ops in table.items() for op in ops.split()}
 
 
@@ -62,7 +69,7 @@ class Network:
     inputs: Sequence[InputSpec]
     # Builds the graph for the given input shapes. Raises LayerlagError if they or the weights don't fit.
     lower: Callable[[Mapping[str, Shape]], "Graph"]
-    # True where the file has no weights, and the graph's constants are seeded random ones.
+    # True where the file has no weights, so that the graph gets random ones, from a fixed seed.
     seeded_weights: bool = False
     # The engine of the framework that wrote the file, if that is not the default engine.
     engine: str | None = None
@@ -123,7 +130,8 @@ def working_layers(model: Model) -> list[WorkingLayer]:
         constants = {name: [*sources[name].values()] for name in reads if name in sources}
         feeders = {index for name in constants for index in producers.get(name, ())}
         layer = WorkingLayer(operation, constants, [operations[index] for index in sorted(feeders)])
-        # A layer with only constant inputs gives a constant, unless its type is unknown and so may be random.
+        # A layer whose operands are all constant only prepares weights. A layer of an unknown type is not
+        # assumed to, since it may draw random numbers.
         if reads and not layer.activations and operation.onnx_op and not operation.body:
             sources.update(dict.fromkeys(operation.writes, layer.stored))
             producers.update(dict.fromkeys(operation.writes, feeders | {at}))

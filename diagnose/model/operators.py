@@ -1,4 +1,7 @@
-"""Sets of ONNX operator names, grouped by what the operators do to floats."""
+"""Sets of ONNX operator names, grouped by what the operators do to floats.
+
+An engine is a runtime that runs the model, such as onnxruntime.
+"""
 
 import re
 
@@ -17,7 +20,7 @@ MOVES = VIEWS | names(
     " Slice SpaceToDepth Split SplitToSequence Tile Transpose Trilu Where"
 )
 COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")
-# These have no multiply, divide or square root, so a subnormal operand costs them nothing.
+# These never multiply, divide or take a square root, so a subnormal operand doesn't slow them.
 FREE = MOVES | COMPARISONS
 FREE |= names(
     "Abs Add And ArgMax ArgMin Ceil Clip CumSum Floor GlobalMaxPool IsInf IsNaN Max MaxPool Min"
@@ -30,5 +33,5 @@ RECURRENT = names("GRU LSTM RNN")
 ACTIVATIONS = names("Clip HardSigmoid LeakyRelu Relu Sigmoid Tanh")
 RANDOM = names("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 
-# The names that ONNX, onnxruntime and torch give to operators that compute on 8-bit integers.
+# Matches the names that ONNX, onnxruntime and torch give to operators that compute on 8-bit integers.
 INTEGER_ARITHMETIC = re.compile(r"(Integer|Quant|QLinear|QGemm|QAttention)(?!.*fp16)", re.IGNORECASE)

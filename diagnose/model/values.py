@@ -1,4 +1,7 @@
-"""Input specifications and skipped layers. They are kept out of graph.py, since importing onnx is slow."""
+"""Types that describe a model's inputs, and the layers that could not run.
+
+They are not in graph.py so that they can be used without importing onnx, which is slow.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,12 +11,15 @@ import numpy as np
 from layerlag.kernels.errors import LayerlagError
 
 Shape = tuple[int, ...]
-Feeds = Mapping[str, np.ndarray]
+Feeds = Mapping[str, np.ndarray]  # the arrays for one run of a model, by input name
 
 
 @dataclass(frozen=True)
 class InputSpec:
-    """A model input as its file declares it. None is an unknown rank, or an unknown length."""
+    """A model input as its file declares it.
+
+    `shape` is None if the rank is unknown, and holds None for each unknown length.
+    """
 
     name: str
     dtype: np.dtype
@@ -31,7 +37,8 @@ class SizeMismatch(LayerlagError):
     """A layer can't run on an input of this shape.
 
     `excess` is the number of values that the layer got, divided by the number that it needs, or 1 if that is
-    unknown. `depends_on_size` is false if the layer got the wrong number of channels.
+    unknown. `depends_on_size` is false if a larger or smaller image would not help, because the layer got the
+    wrong number of channels.
     """
 
     def __init__(self, message: str, excess: float = 1.0, depends_on_size: bool = True) -> None:

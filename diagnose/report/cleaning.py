@@ -1,4 +1,7 @@
-"""The report of `clean`, which zeroes the tiny weights that make a CPU take its slow subnormal path."""
+"""The report of `clean`, which zeroes the tiny weights that make a CPU take its slow subnormal path.
+
+A subnormal operation is an instruction that takes that path. An engine is a runtime, such as onnxruntime.
+"""
 
 from dataclasses import dataclass, field
 
@@ -16,7 +19,7 @@ class Change:
 
 @dataclass(frozen=True, kw_only=True)
 class Withheld:
-    """A tensor that needed cleaning at `threshold`, but was left unchanged or cleaned at a lower one."""
+    """A tensor whose values below `threshold` needed zeroing, but were kept, or zeroed only in part."""
 
     tensor: str
     threshold: float
@@ -25,12 +28,14 @@ class Withheld:
 
 @dataclass(frozen=True, kw_only=True)
 class CleanSummary:
-    """The result of cleaning. If the model could not be run, the counts are None and `inputs_checked` 0."""
+    """The result of `clean`. If the model could not be run, the counts are None and `inputs_checked` is 0."""
 
-    verdict: str
+    verdict: str  # the result in words
     subnormal_ops_before: int | None
     subnormal_ops_after: int | None
-    max_output_change: float | None  # relative to the element's magnitude, or a typical element's
+    # The largest change in any element of an output, relative to that element's magnitude or, if that is
+    # small, to the magnitude of a typical element.
+    max_output_change: float | None
     bit_identical: bool | None
     inputs_checked: int
     engine: str | None = None  # the engine that the counts and the outputs come from
@@ -47,5 +52,6 @@ class Cleaning(Report):
     companions: list[str] = field(default_factory=list)  # the files written beside `output`
     withheld: list[Withheld] = field(default_factory=list)
     proven: list[str] = field(default_factory=list)  # sentences on what was checked, and what was not
-    # The tensors of `output` that still have small values, which did not slow the model. `scan` accepts them.
+    # The tensors of `output` that still have tiny values, which were found not to slow the model. A later
+    # `scan` of that file does not report them as suspects.
     harmless: list[str] = field(default_factory=list)

@@ -1,7 +1,10 @@
 """The reports of `diagnose`, `demo`, `compare` and `replay`.
 
 A subnormal operation is an instruction that takes an Intel CPU's slow path on a subnormal. The target is the
-CPU that times are projected for. To clean a tensor is to zero its tiny values. A step is one call of a model.
+CPU that times are projected for, and an engine is a runtime, such as onnxruntime. A value is tiny if it is
+below about 1e-19, and to clean a tensor is to zero such values. To replay a layer is to run it alone. A step
+is one of several calls of a model that carries state from call to call. A verdict is a report's conclusion,
+in words.
 """
 
 from dataclasses import dataclass, field
@@ -14,14 +17,15 @@ from layerlag.diagnose.report.explanation import Breakdown, Explanation
 from layerlag.diagnose.report.targets import Target
 from layerlag.probes.machine import Machine
 
-# Whether a count comes from hardware traps, from simulating the arithmetic, or from an estimate.
+# How subnormal operations were counted: by the CPU's exceptions, by simulating the arithmetic, or by a rough
+# formula.
 Basis = Literal["hardware", "simulated", "estimated"]
 # How a layer is replayed: unchanged, with flush-to-zero on, or with its tiny values set to zero.
 Mode = Literal["as-is", "ftz", "clamp"]
 Side = Literal["slow", "fast"]
-# The code of the finding that layerlag could not tell whether subnormals slow the model.
+# The `Finding.code` that says that layerlag could not tell whether subnormals slow the model.
 UNSETTLED = "unsettled-subnormals"
-# The code of the finding that subnormal operations remained with flush-to-zero on.
+# The `Finding.code` that says that subnormal operations remained with flush-to-zero on.
 UNFLUSHED = "unflushed-subnormals"
 
 
@@ -36,9 +40,10 @@ class Replay:
     seconds: float
     samples: list[float]
     interval: tuple[float, float]  # the 95% interval of `seconds`
-    speedup: float | None  # against the mode "as-is"; None if there is no measurable difference
+    speedup: float | None  # compared with the mode "as-is"; None if there is no measurable difference
     max_error: float | None  # the change from the "as-is" output, relative to its largest magnitude
-    subnormal_seen: bool | None  # from the FPU's flags; None if the device has none
+    # Whether the FPU's flags showed a subnormal; None if the device has no such flags.
+    subnormal_seen: bool | None
 
     @property
     def is_timed(self) -> bool:
@@ -54,10 +59,10 @@ class Layer:
     fused_into: str | None
     subnormal_ops: int
     basis: Basis
-    projected_seconds: float  # what `subnormal_ops` would add on the target
+    projected_seconds: float  # the time that `subnormal_ops` would add on the target
     flags: list[str]  # the FPU flags that it raised: "operand" and "underflow"
     output_shape: list[int]
-    output_subnormal: int  # this and the next two are counts of the output's values
+    output_subnormal: int  # how many of the output's values are subnormal; likewise the next two
     output_tiny: int
     output_zero: int
     flops: int
@@ -65,8 +70,8 @@ class Layer:
     replays: list[Replay] = field(default_factory=list)
     # `subnormal_ops` split by the engine's own operators, largest first, if the engine names them.
     operators: dict[str, int] = field(default_factory=dict)
-    # The type of its arithmetic: "int8", "float32", "float64", or torch's "qint8", whose `flops` count each
-    # operation as a quarter. None in older reports.
+    # The type of the layer's arithmetic: "int8", "float32", "float64", or "qint8" for torch's quantised
+    # operators. For "qint8", `flops` is a quarter of the number of operations. None in older reports.
     dtype: str | None = None
 
 
@@ -75,13 +80,16 @@ class Cause:
     """A tensor whose tiny values lead to subnormal operations."""
 
     tensor: str
+    # "operator" means that the cause is a layer's own arithmetic, and not a weight or an input.
     kind: Literal["weight", "input", "operator"]
-    channels: list[int]
+    channels: list[int]  # the channels that hold the tiny values
     axis: int | None  # the axis that `channels` refers to
-    # The fraction of `subnormal_ops` that cleaning this tensor removes. An operation that cleaning either
-    # factor of a product removes counts for both factors, so the fractions can add up to more than 1.
+    # The fraction of the model's subnormal operations that are due to this tensor. If cleaning either of two
+    # tensors would remove an operation, it counts for both, so the shares can add up to more than 1.
     share: float
-    removed_alone: float | None  # the fraction removed by cleaning only this; None for an operator
+    # The fraction of the operations that cleaning only this tensor removes. None for an operator, or if
+    # unknown.
+    removed_alone: float | None
     together_with: list[str]  # tensors that feed the same channels, and must be cleaned too
     layers: list[str]  # the layers that it slows, with the worst first
     path: list[str]  # the layers from the tensor to the worst layer
@@ -114,17 +122,24 @@ class Summary:
     subnormal_ops: int
     projected_slowdown: float
     projected_clean_seconds: float  # the model's time on the target, without subnormals
-    measured_slowdown: float | None  # on this CPU, against flush-to-zero; None if there is no difference
-    measured_interval: tuple[float, float] | None  # None if that comparison was not made
+    # The model's time on this CPU, divided by its time with flush-to-zero on. None if they don't differ
+    # measurably.
+    measured_slowdown: float | None
+    # The 95% interval of `measured_slowdown`. None if that was not timed.
+    measured_interval: tuple[float, float] | None
     seconds: float | None  # the whole model's time on one thread of this CPU
-    engine_seconds: dict[str, float] = field(default_factory=dict)  # `seconds` in other engines
-    engine_slowdowns: dict[str, float | None] = field(default_factory=dict)  # `measured_slowdown` in them
+    engine_seconds: dict[str, float] = field(default_factory=dict)  # like `seconds`, for each other engine
+    # Like `measured_slowdown`, for each other engine.
+    engine_slowdowns: dict[str, float | None] = field(default_factory=dict)
     worst_step: int | None = None  # with --state, the step that the report describes
     # The first step that is slow enough to be a problem, or else the first with any subnormal operation.
     first_costly_step: int | None = None
-    hardware_ops: int | None = None  # the hardware's own count, if made; it depends on this CPU's lanes
+    # The count from the CPU's exceptions, if one was made. It is for this CPU's vector width, not the
+    # target's.
+    hardware_ops: int | None = None
     flushed: bool = False  # whether the engine ran with flush-to-zero on
-    untrapped_ops: int = 0  # the part of `subnormal_ops` that raises no trap, and is estimated from operands
+    # How many of `subnormal_ops` raise no exception, as in MKL, and so were estimated from their operands.
+    untrapped_ops: int = 0
     tokens_per_second: float | None = None  # with --generate: measured after the prompt, for each sequence
 
     @property
@@ -141,10 +156,11 @@ class DeploymentSummary:
     subnormal_ops: int
     projected_slowdown: float
     seconds: float | None
-    lanes: int
+    lanes: int  # the vector width, in float32 values, that `subnormal_ops` was counted for
     basis: Basis
-    max_output_change: float | None  # caused by flush-to-zero, relative to the output's largest magnitude
-    target_ops: int | None = None  # the estimate at the target's vector lanes, if the projection uses one
+    # How much flush-to-zero changes the output, relative to the output's largest magnitude.
+    max_output_change: float | None
+    target_ops: int | None = None  # `subnormal_ops` scaled to the target's vector width, if that differs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +180,8 @@ class Diagnosis(Report):
     explanation: Explanation | None = None
     breakdown: Breakdown | None = None  # where the time goes, in any engine that times its layers
     steps: list[StepCount] = field(default_factory=list)  # with --state or --generate
-    deployments: list[DeploymentSummary] = field(default_factory=list)  # the first gives the verdict
+    # One for each engine that was counted. `summary` is about the first.
+    deployments: list[DeploymentSummary] = field(default_factory=list)
 
     @property
     def layer_time_basis(self) -> str:
@@ -201,13 +218,16 @@ class Comparison(Diagnosis):
     command: str = "compare"
     fast_model: str
     fast_summary: Summary
-    paired_seconds: list[float] = field(default_factory=list)  # the slow and fast model's, timed alternately
+    # The times of the slow and the fast model, which were run alternately.
+    paired_seconds: list[float] = field(default_factory=list)
     measured_ratio: float | None = None  # slow divided by fast; None if there is no measurable difference
     pairs: list[LayerPair]
-    first_difference: str | None  # the first layer in which the two models differ
+    # The first layer that has far more subnormal operations, or tiny outputs, in one model than in the other.
+    first_difference: str | None
     swaps: list[Swap]
-    clamped_swaps: list[Swap]  # the same, with tiny values set to zero
-    follows: Literal["weights", "activations", "both"] | None  # which of them cause the subnormal operations
+    clamped_swaps: list[Swap]  # like `swaps`, with the tiny values set to zero
+    # Whether the swaps show that the slow model's weights or its activations cause the subnormal operations.
+    follows: Literal["weights", "activations", "both"] | None
     conclusion: str
 
 

@@ -1,4 +1,8 @@
-"""The parts of a diagnosis that explain a model's time, apart from subnormals. All times are measured."""
+"""The parts of a diagnosis that explain a model's time, apart from the effect of subnormals.
+
+An engine is a runtime, such as onnxruntime, and its profile is the time that it reports for each layer.
+`optimize` is the command that rewrites a model to be faster.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,6 +12,7 @@ LEAST_SPEEDUP = 1.10
 
 # What limits a layer's speed: its arithmetic, its memory traffic, or the fixed cost of starting it.
 Bound = Literal["compute", "memory", "overhead"]
+# "reorders" are conversions of memory layout, and "dispatch" is the time to start the run and each node.
 OverheadKind = Literal["casts", "reorders", "other", "dispatch"]
 
 
@@ -30,22 +35,26 @@ class TimeAccount:
 
     model_seconds: float
     layer_seconds: float  # the sum over all layers
-    conversion_seconds: float  # in transposes, and in the layout conversions that the engine adds
+    conversion_seconds: float  # the time in transposes, and in the layout conversions that the engine adds
     seconds_by_bound: dict[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSparsity:
-    """A layer's zeros. Weights below 1.08e-19 count as zero. With no weights, the weight fields are None."""
+    """How much of a layer's weights and output is zero. Weights below 1.08e-19 count as zero.
+
+    `weight_zeros` and `output_zeros` are fractions. If the layer has no weights, the fields about them are
+    None.
+    """
 
     layer: str
     weight_zeros: float | None
     filters: int | None
-    dead_filters: int | None
+    dead_filters: int | None  # filters whose weights are all zero
     dead_inputs: int | None  # input channels that every filter ignores
     pattern: Literal["dense", "channels", "blocks", "2:4", "scattered"] | None
     output_zeros: float
-    dead_outputs: int | None  # channels that were zero throughout, on this input
+    dead_outputs: int | None  # output channels that were entirely zero for this input
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,19 +64,22 @@ class Experiment:
     code: str
     change: str
     layers: list[str]
-    scope: Literal["layers", "model"]  # timed: the layers with their neighbours, or the whole model
+    scope: Literal["layers", "model"]  # what was timed: `layers` with their neighbours, or the whole model
     before_seconds: float
     after_seconds: float
     speedup: float | None  # None where there is no measurable difference
     interval: tuple[float, float]  # the 95% interval of `speedup`
-    max_error: float | None  # relative to each output's largest magnitude; None for a control
+    # The change in the outputs, relative to each one's largest magnitude. None if they were not compared, as
+    # for a timing that is made only for reference.
+    max_error: float | None
     before_samples: list[float]
     after_samples: list[float]
     decided: bool = True  # False if the timings stayed too noisy to tell whether there is a gain
     by_optimize: bool = False  # whether it is a rewrite that `optimize` can make to this model
-    engine: str | None = None  # in which it was timed; None in older reports
+    engine: str | None = None  # the engine that it was timed in; None in older reports
     flushed: bool = True  # whether it was timed with flush-to-zero on, as all were in older reports
-    flushed_speedup: float | None = None  # with flush-to-zero on, if subnormals slow the model on this CPU
+    # The speed-up with flush-to-zero on. It is measured only if subnormals slow the model on this CPU.
+    flushed_speedup: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +101,7 @@ class BufferCost:
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    engine: str  # of `account` and `roofline`. `threads` are always timed in onnxruntime
+    engine: str  # the engine of `account` and `roofline`; `threads` are always timed in onnxruntime
     account: TimeAccount
     roofline: list[RooflinePoint] = field(default_factory=list)
     sparsity: list[LayerSparsity] = field(default_factory=list)
@@ -97,8 +109,9 @@ class Explanation:
     threads: list[ThreadTiming] = field(default_factory=list)
     buffers: BufferCost | None = None
     busy: bool = False  # whether other programs took CPU time during the measurements
-    unsettled: list[str] = field(default_factory=list)  # codes of the changes with no conclusive timing
-    untried: list[str] = field(default_factory=list)  # the rewrites that apply, and were not timed
+    # The `Experiment.code` of each change whose timing was not conclusive.
+    unsettled: list[str] = field(default_factory=list)
+    untried: list[str] = field(default_factory=list)  # the rewrites that apply but were not timed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +139,7 @@ class Laggard:
 
 @dataclass(frozen=True, kw_only=True)
 class Overhead:
-    """Time spent outside the layers. "dispatch" is the time to start the run and each node."""
+    """Time that the engine spends outside the model's own layers."""
 
     kind: OverheadKind
     seconds: float
@@ -146,19 +159,21 @@ class PaddingWaste:
 
 @dataclass(frozen=True, kw_only=True)
 class Breakdown:
-    """Where the time goes, in the engine that the verdict is about. Each list has its largest first."""
+    """Where the time goes, in the report's main engine. Each list is sorted with the largest time first."""
 
     engine: str
-    seconds: float  # the whole model, without the profiler
-    profiled_seconds: float  # the sum of what the profiler gave, before any correction
+    seconds: float  # the whole model's time, without the profiler
+    profiled_seconds: float  # the sum of the profiler's times, before any rescaling
     # "rescaled" if the profile's sum was far from `seconds`, so that layer times were scaled to match.
     basis: Literal["measured", "rescaled"] = "measured"
-    blocks: list[TimeShare] = field(default_factory=list)  # empty if the model has no distinct blocks
-    blocks_from: Literal["names", "structure"] = "names"
+    # The model's main parts, such as its encoder layers. Empty if it has no distinct parts.
+    blocks: list[TimeShare] = field(default_factory=list)
+    blocks_from: Literal["names", "structure"] = "names"  # found from the layers' names, or from the graph
     operators: list[TimeShare] = field(default_factory=list)
     overhead: list[Overhead] = field(default_factory=list)
     laggards: list[Laggard] = field(default_factory=list)  # at most three
     padding: PaddingWaste | None = None
     efficiency: float | None = None  # the model's time at the machine's peak rates, divided by `seconds`
-    at_limit: bool = False  # whether the model is as fast as it will get, in this precision on one thread
+    # Whether the model runs so near the machine's peak rates that little is left to gain on one thread.
+    at_limit: bool = False
     conclusion: str = ""  # one sentence

@@ -1,7 +1,7 @@
-"""Reads a saved report back into its types.
+"""Reads a report that was saved as JSON back into its dataclasses.
 
-Within a schema, keys are only ever added. A field added later needs a default, so that older files
-still open, and keys that this release doesn't know are ignored.
+As long as the schema number stays the same, keys are only ever added. A field added later needs a default, so
+that older files still open. Keys that this release doesn't know are ignored.
 """
 
 import json
@@ -17,7 +17,7 @@ from layerlag.diagnose.report.base import SCHEMA, Report
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.text import decode, encode
 
-# Each command's report type, as a module here and a class in it.
+# Each command's report type, as MODULE.CLASS within this package.
 _REPORT_TYPES = {
     "bench": "machine.Bench",
     "clean": "cleaning.Cleaning",
@@ -71,14 +71,14 @@ def read_json(path: Path) -> object:
 
 
 def _repair(value: Any, kind: inspect.Type) -> Any:
-    """Convert the values that a valid report may hold but msgspec would refuse. msgspec checks the rest."""
+    """Prepare parsed JSON for msgspec, which converts it to the type `kind` and checks it."""
     match value, kind:
         case None, inspect.FloatType():
             return math.nan  # strict JSON stores a NaN or an infinity as null
         case str(), _:
-            return decode(encode(value))  # a path that is not UTF-8 holds lone surrogates
+            return decode(encode(value))  # escape lone surrogates, as in a path that is not UTF-8
         case int(), _ if abs(value) >= 2**127:
-            return str(value)  # so that msgspec refuses it; it would overflow when rendered
+            return str(value)  # make msgspec refuse a number that would overflow when the report is shown
         case _, inspect.UnionType(types=(present, _)) if value is not None:
             return _repair(value, present)
         case dict(), inspect.DataclassType(fields=fields):

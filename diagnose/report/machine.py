@@ -8,17 +8,17 @@ from layerlag.probes.machine import Machine
 
 @dataclass(frozen=True, kw_only=True)
 class MachineReport(Report):
-    """Saved as JSON, this is the profile that `--target` reads."""
+    """This machine's profile. `--target` can read its JSON, to project a model's times for this machine."""
 
     command: str = "machine"
     machine: Machine
-    verdict: str = ""
+    verdict: str = ""  # says in words whether subnormals are slow on this CPU
     details: dict[str, str] = field(default_factory=dict)  # such as the vendor and the clock, if known
 
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """One variant of a kernel, timed alternately with a baseline. The rates are the variant's."""
+    """One variant of a kernel, timed alternately with a baseline. The rates describe the variant."""
 
     suite: str
     name: str
@@ -26,7 +26,9 @@ class Case:
     baseline: str
     speedup: float  # the baseline's time divided by the variant's
     interval: tuple[float, float]  # the 95% interval of `speedup`
-    max_error: float | None  # relative to the largest magnitude of a float64 reference; None if not finite
+    # The largest difference from a float64 reference, relative to the reference's largest magnitude. None if
+    # it is not finite.
+    max_error: float | None
     device: str
     seconds: float
     baseline_seconds: float

@@ -12,10 +12,10 @@ _IRREGULAR_FLAGS = {"output": "-o", "inputs": "--input"}
 class NextStep:
     """`str(step)` is a shell command, or a line of Python if the model is a torch module in memory."""
 
-    verb: str
+    verb: str  # the command's name, such as "clean"
     model: str | None  # a path or a hub name; None for a torch module in memory
-    # The keys are the keywords of the verb's Python function. A list repeats the flag, a tuple is one
-    # comma-separated value, and True is a flag without a value. None, False and [] are left out.
+    # The keys are the keyword arguments of the command's Python function. A list repeats the flag, a tuple is
+    # one comma-separated value, and True is a flag without a value. None, False and [] are left out.
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def with_options(self, **options: Any) -> "NextStep":
@@ -34,7 +34,7 @@ class NextStep:
 
 
 def _command_line(verb: str, model: str, options: Mapping[str, Any]) -> str:
-    # Without the "./", the parser would take such a path for an option.
+    # Without the "./", a path that starts with "-" would be taken for an option.
     words = ["layerlag", verb, f"./{model}" if model.startswith("-") else model]
     for name, value in options.items():
         flag = _IRREGULAR_FLAGS.get(name, f"--{name.replace('_', '-')}")
@@ -45,7 +45,7 @@ def _command_line(verb: str, model: str, options: Mapping[str, Any]) -> str:
 
 
 def _python_call(verb: str, options: Mapping[str, Any]) -> str:
-    """The words `module` and `inputs` stand for the user's own variables."""
+    """Format a call in which the words `module` and `inputs` stand for the user's own variables."""
     arguments = ["module", *([repr(options["output"])] if "output" in options else []), "inputs"]
     for name, value in options.items():
         if name not in ("output", "inputs"):

@@ -1,4 +1,8 @@
-"""The report of `run`, which counts a program's subnormal operations: instructions that Intel runs slowly."""
+"""The report of `run`, which counts the subnormal operations of any program.
+
+A subnormal operation is an instruction that takes an Intel CPU's slow path on a subnormal float. The target
+is the CPU that times are projected for.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -6,8 +10,8 @@ from typing import Literal
 from layerlag.diagnose.report.base import Report
 from layerlag.diagnose.report.targets import Target
 
-# hardware: every trap was counted. sampled: some were estimated from a sample.
-# partial: part of the program could not be watched. unwatched: none of it could be watched.
+# How complete the count is. hardware: every operation was counted. sampled: some were estimated from a
+# sample. partial: part of the program could not be watched. unwatched: none of it could be watched.
 RunBasis = Literal["hardware", "sampled", "partial", "unwatched"]
 
 
@@ -15,21 +19,21 @@ RunBasis = Literal["hardware", "sampled", "partial", "unwatched"]
 class RunSummary:
     subnormal_ops: int | None  # None if none were seen but part of the program could not be watched
     basis: RunBasis
-    exit_code: int  # of the program; if a signal ended it, the negative of that signal's number
-    margin: int | None = None  # two standard errors, if any of the count was estimated
+    exit_code: int  # the program's exit code, or minus the number of the signal that ended it
+    margin: int | None = None  # two standard errors of `subnormal_ops`, if any of it was sampled
     max_ops: int | None = None  # the limit that the user set with --max-ops
-    vector_math_ops: int = 0  # how many of the operations are in MKL's vector math, which are an estimate
-    cpu_seconds: float | None = None  # measured on this host, with the cost of counting
+    vector_math_ops: int = 0  # the operations in MKL's exp, tanh and the like, which are only estimated
+    cpu_seconds: float | None = None  # the program's CPU time on this host, including the cost of counting
     projected_seconds: float | None = None  # the time that the operations would add on the target CPU
 
 
 @dataclass(frozen=True, kw_only=True)
 class Place:
-    """A place in the program's code that made subnormal operations."""
+    """A place in the program's code where subnormal operations happened."""
 
-    library: str | None  # None for generated code
-    symbol: str | None
-    line: str | None  # such as script.py:12
+    library: str | None  # None for code that comes from no file, such as a JIT compiler's
+    symbol: str | None  # the function's name
+    line: str | None  # the line of Python that was running, such as script.py:12
     subnormal_ops: int
 
 

@@ -1,4 +1,7 @@
-"""The report of `scan`, which reads weights without running them. A suspect tensor may slow the model."""
+"""The report of `scan`, which counts the subnormal and tiny values in weights files without running them.
+
+A "suspect" tensor has such values, and so may slow the model. `clean` is the command that zeroes them.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -18,10 +21,12 @@ class TensorScan:
     zero: int
     nonfinite: int
     role: str = "weight"  # one of model.checkpoint.Role
-    dead_channels: int = 0  # slices along the first axis with no value of 1.08e-19 or more
+    dead_channels: int = 0  # how many slices along the first axis hold only zeros or values below 1.08e-19
     strided: bool = False  # whether its values are not stored contiguously in row-major order
-    suspect: bool = False  # whether its values may slow the model
-    checked: bool = False  # it would be a suspect, but `clean` ran this very file and found it harmless
+    suspect: bool = False
+    # True if the tensor would be a suspect, but `clean` has run this very file and found that it does no
+    # harm.
+    checked: bool = False
 
     @property
     def size(self) -> int:
@@ -36,7 +41,7 @@ class FileScan:
     graph: str | None = None  # the file that holds the model's graph; for ONNX, the same file
     companions: list[str] = field(default_factory=list)  # shards and external data, relative to its folder
     notes: list[str] = field(default_factory=list)
-    checked_in: str | None = None  # the engine in which `clean` ran it, if it has `checked` tensors
+    checked_in: str | None = None  # the runtime in which `clean` ran the file, if it has `checked` tensors
 
     @property
     def suspects(self) -> list[TensorScan]:

@@ -1,4 +1,9 @@
-"""The target: the CPU that a slowdown is projected for. It is built in, this host, or a saved profile."""
+"""The target, which is the CPU that a slowdown is projected for.
+
+A target is built in, is this host, or comes from a profile: the JSON that `layerlag machine --save` writes. A
+subnormal operation is an instruction that takes the CPU's slow path on a subnormal float. An FMA is a fused
+multiply-add, and an engine is a runtime, such as onnxruntime.
+"""
 
 import json
 import statistics
@@ -19,14 +24,17 @@ if TYPE_CHECKING:
 DEFAULT_TARGET = "intel-avx512"
 PROBLEM_SLOWDOWN = 1.10  # a projected slowdown from this ratio upwards is reported as a problem
 # The fraction of the peak FMA rate that a good engine sustains over a whole dense network.
-_SUSTAINED = 0.6
+_SUSTAINED_SHARE = 0.6
 _FMA_UNITS = 2
-# The cycles that an instruction loses on a subnormal. From Haswell to Emerald Rapids, it is 120 to 129.
+# The extra cycles of one subnormal operation. On Intel cores from Haswell to Emerald Rapids, it is 120 to
+# 129.
 _STALL_CYCLES = 128
-# A core that has no other work runs the profile's FMA loop within this factor of its peak rate.
-_UNSHARED = 1.25
-# A model slows down by this power of the loop's slowdown, because the other thread also takes cache space.
-_SENSITIVITY = 1.25
+# The next three are for `_contention`. A profile's timing loop for FMAs runs within this factor of the core's
+# peak rate, unless another hardware thread shares the core.
+_UNSHARED_LIMIT = 1.25
+# If that loop is r times slower than the peak, a model is r ** _CONTENTION_EXPONENT times slower. The model
+# loses more than the loop, because the other thread also takes cache space.
+_CONTENTION_EXPONENT = 1.25
 # A second hardware thread takes at most half of a core.
 _MOST_CONTENTION = 2.0
 _MAX_PROFILE_BYTES = 1 << 20
@@ -35,7 +43,7 @@ _Rate = Annotated[float, msgspec.Meta(ge=0.01, le=sys.float_info.max)]
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """`gflops` and `gb_per_second` are what one core sustains in a good engine, which is below its peak."""
+    """A CPU's figures. `gflops` and `gb_per_second` are what one core sustains in a good engine."""
 
     name: str
     lanes: int  # the float32 values in one vector register
@@ -43,13 +51,13 @@ class Target:
     gflops: float
     gb_per_second: float
     assumed: bool  # False if the figures come from a measured machine
-    contention: float = 1.0  # how many times slower the core ran because another thread shared it
+    contention: float = 1.0  # how many times slower a model runs because another thread shares the core
     file: str | None = field(default=None, compare=False)  # the saved profile that it was read from
 
     @property
     def gigahertz(self) -> float:
-        """The clock rate at which two FMA units would reach the peak. A profile records no clock rate."""
-        return self.gflops / _SUSTAINED / _peak_flops_per_cycle(self.lanes)
+        """The clock rate, inferred from the peak rate and two FMA units, since a profile records none."""
+        return self.gflops / _SUSTAINED_SHARE / _peak_flops_per_cycle(self.lanes)
 
     @property
     def argument(self) -> str | None:
@@ -77,7 +85,7 @@ class _Profile(msgspec.Struct):
     penalties: list[_Instruction] = []
 
 
-class _Saved(msgspec.Struct):
+class _MachineReport(msgspec.Struct):
     machine: _Profile
 
 
@@ -90,7 +98,7 @@ def _assumed_target(name: str, lanes: int, gigahertz: float) -> Target:
         name=name,
         lanes=lanes,
         ns_per_op=round(_STALL_CYCLES / gigahertz, 1),
-        gflops=round(gigahertz * _peak_flops_per_cycle(lanes) * _SUSTAINED, 1),
+        gflops=round(gigahertz * _peak_flops_per_cycle(lanes) * _SUSTAINED_SHARE, 1),
         gb_per_second=20.0,
         assumed=True,
     )
@@ -101,7 +109,7 @@ def _measured_target(name: str, machine: "_Profile | Machine") -> Target:
         name=name,
         lanes=machine.lanes,
         ns_per_op=machine.ns_per_op,
-        gflops=round(machine.gflops * _SUSTAINED, 3),
+        gflops=round(machine.gflops * _SUSTAINED_SHARE, 3),
         gb_per_second=machine.gb_per_second,
         assumed=False,
         contention=_contention(machine),
@@ -111,12 +119,13 @@ def _measured_target(name: str, machine: "_Profile | Machine") -> Target:
 def _contention(machine: "_Profile | Machine") -> float:
     """How much another hardware thread, such as a neighbouring virtual machine's, slowed the profiled core.
 
-    The peak rate hardly shows such a thread. The loop that times single FMAs has twice the instructions for
-    each FMA, so it does.
+    A profile times FMAs in two loops. The one that measures the peak rate is hardly slowed by such a thread.
+    The one behind `penalties` runs twice as many instructions for each FMA, and is slowed. So the ratio of
+    their rates shows the sharing.
     """
     loops = [item.normal_ns for item in machine.penalties if item.operation == "fma"]
     ratio = statistics.median(loops) * machine.gflops / (2 * machine.lanes) if loops else 1.0
-    return round(min(ratio**_SENSITIVITY, _MOST_CONTENTION), 2) if ratio > _UNSHARED else 1.0
+    return round(min(ratio**_CONTENTION_EXPONENT, _MOST_CONTENTION), 2) if ratio > _UNSHARED_LIMIT else 1.0
 
 
 # These come from `layerlag machine` on a 2.8 GHz and a 2.0 GHz Xeon, each in a shared virtual machine.
@@ -171,4 +180,4 @@ def _read_profile(path: Path) -> _Profile:
         raise ValueError("it is not the JSON of a profile") from None
     if isinstance(saved, dict) and saved.get("schema", SCHEMA) != SCHEMA:
         raise ValueError(f"its schema is {saved['schema']!r} and this layerlag reads {SCHEMA}")
-    return msgspec.convert(saved, _Saved).machine
+    return msgspec.convert(saved, _MachineReport).machine
