@@ -44,8 +44,9 @@ def with_fixed_draws(graph: Graph) -> Graph:
 def copy_with_fixed_draws(path: Path, graph: Graph, destination: Path) -> None:
     """Copies the file that `graph` was saved to, and changes nothing in it but the draws."""
     model, fixer = onnx.load(path), _Fixer(graph)
-    for body in (model.graph, *model.functions):
-        fixer.edit(body)
+    fixer.edit(model.graph)
+    for function in model.functions:
+        fixer.edit(function)
     onnx.save(model, destination, save_as_external_data=True, location=f"{destination.name}.data")
 
 
@@ -120,7 +121,7 @@ class _Fixer:
         else:
             true = numpy_helper.from_array(np.array([True]))
             values = add("Compress", values, add("ConstantOfShape", end, value=true))
-        keeps_zero_lengths = {"allowzero": 1} if self._opset >= 14 else {}
+        keeps_zero_lengths: dict[str, Any] = {"allowzero": 1} if self._opset >= 14 else {}
         return add("Reshape", values, add("Shape", like), **keeps_zero_lengths)
 
     def _as_float(self, value: str) -> str:

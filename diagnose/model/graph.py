@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -105,7 +106,7 @@ class Graph:
 
     def _holds_draws(self, node: onnx.NodeProto) -> bool:
         called = (each for each in self.functions if (each.domain, each.name) == (node.domain, node.op_type))
-        inner = (each for body in (*subgraphs(node), *called) for each in body.node)
+        inner = chain(*(body.node for body in subgraphs(node)), *(function.node for function in called))
         return self.draws(node) or any(map(self._holds_draws, inner))
 
     def cleaned(self, thresholds: Mapping[str, float]) -> "Graph":

@@ -9,6 +9,7 @@ from layerlag.diagnose.rewrites.editor import Site, rewritten
 from layerlag.diagnose.rewrites.passes import (
     chain_pools,
     compute_in_float32,
+    conv1d_to_conv2d,
     einsum_to_matmul,
     eliminate_transposes,
     expand_pow_and_softmax,
@@ -107,7 +108,7 @@ REWRITES: dict[str, Rewrite] = {
         reshape_convolutions.regroup_sites, "regrouping the filters of grouped convolutions"
     ),
     "lift-convolutions": Rewrite(
-        reshape_convolutions.lift_sites, "writing one-dimensional convolutions in two dimensions"
+        conv1d_to_conv2d.sites, "writing one-dimensional convolutions in two dimensions"
     ),
     "expand-prelu": Rewrite(
         keep_blocked_layout.prelu_sites, "writing PReLU with operators that have blocked kernels"

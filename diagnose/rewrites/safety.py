@@ -225,7 +225,7 @@ def _constant_factors(model: Structure, step: Step) -> list[np.ndarray]:
 def _positive_lengths(model: Structure) -> set[int]:
     """The symbols of the variable lengths that are at least 1 whenever the model runs without an error."""
     positive, lengths = set[int](), model.lengths.of
-    for step in model.steps("AveragePool", "Conv", "MaxPool"):
+    for step in model.steps("AveragePool", "Conv", "ConvTranspose", "MaxPool"):
         positive.update(lengths.get(step.writes[0], ())[2:])
         if step.op_type == "Conv":
             kernel = model.fixed(step.proto.input[WEIGHT]) or ()

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.onnx.contents import read_entries
+from layerlag.diagnose.formats.onnx.equal_lengths import declarations
 from layerlag.diagnose.formats.onnx.network import read_skeleton
 from layerlag.diagnose.model.graph import Constant, Graph, Producers, values_read
 
@@ -93,6 +94,7 @@ def save(graph: Graph, header: onnx.ModelProto, path: Path, side: SideFile | Non
     for node in nodes:
         model.graph.node.append(node.proto)
         model.graph.node[-1].name = names.fresh(node.layer)
+    model.graph.value_info.extend(declarations(graph, nodes))
     read = {name for node in nodes for name in values_read(node.proto)}.union(
         graph.outputs, graph.optional_inputs
     )

@@ -1,13 +1,9 @@
-"""Three rewrites that give convolutions the shapes that onnxruntime has vector kernels for.
+"""Two rewrites that give convolutions the shapes that onnxruntime has vector kernels for.
 
 point-as-matmul applies where the input's map is a single point for every input, as in a generator's first
 layer. The layer must have no groups, padding or dilation:
 
     ConvTranspose(x, W)  =  Reshape(MatMul(Flatten(x), Flatten(W)))
-
-lift-convolutions writes a 1-D convolution without groups as a 2-D one:
-
-    Conv1d(x, W)  =  Squeeze(Conv2d(Unsqueeze(x), Unsqueeze(W))),  with a new axis of height 1
 
 regroup-filters writes grouped convolutions as depthwise 2-D ones, with up to three changes:
 
@@ -28,6 +24,7 @@ from layerlag.diagnose.model.graph import Constant
 from layerlag.diagnose.rewrites import safety
 from layerlag.diagnose.rewrites.editor import Editor, Site, attributes
 from layerlag.diagnose.rewrites.linear_layers import BIAS, WEIGHT
+from layerlag.diagnose.rewrites.passes.conv1d_to_conv2d import add_height_attributes
 from layerlag.diagnose.rewrites.structure import Structure
 
 
@@ -56,22 +53,6 @@ def _as_matmul(editor: Editor, step: Step) -> None:
     if any(step.proto.input[BIAS:]):
         result = editor.add_before(step, "Add", result, editor.model.bias(step).repeat(math.prod(kernel)))
     editor.replace(step, "Reshape", result, [-1, filters, *kernel])
-
-
-def lift_sites(model: Structure) -> list[Site]:
-    flat = (step for step in model.ungrouped_convolutions if len(model.shape(step.proto.input[WEIGHT])) == 3)
-    return [Site([step], partial(_add_height_axis, step=step)) for step in flat]
-
-
-def _add_height_axis(editor: Editor, step: Step) -> None:
-    editor.add_on_input(step, "Unsqueeze", [2])
-    editor.transform(step, WEIGHT, lambda weight: weight[:, :, None])
-    for name in ("dilations", "kernel_shape", "strides"):
-        if values := step.attribute(name):
-            editor.set_attribute(step, name, [1, *values])
-    if pads := step.attribute("pads"):
-        editor.set_attribute(step, "pads", [0, pads[0], 0, pads[1]])
-    editor.add_after(step, "Squeeze", editor.rename_output(step), [2], output=step.writes[0])
 
 
 def regroup_sites(model: Structure) -> list[Site]:
@@ -104,7 +85,9 @@ def _regroup(editor: Editor, step: Step) -> None:
     filters, inputs, *_ = model.shape(step.proto.input[WEIGHT])
     group_of_filter = np.arange(filters, dtype=np.int64) // (filters // model.linear_layers[step].groups)
     if "lift" in needed:
-        _add_height_axis(editor, step)
+        editor.add_on_input(step, "Unsqueeze", [2])
+        add_height_attributes(editor, step)
+        editor.add_after(step, "Squeeze", editor.rename_output(step), [2], output=step.writes[0])
     x, load = editor.node(step).input[0], editor.loader(step, WEIGHT)
     if "repeat" in needed or "split" in needed:
         editor.set_attribute(step, "group", filters)

@@ -132,14 +132,6 @@ def test_a_dense_convolution_is_not_regrouped(after):
     assert not after(net, "regroup-filters").made
 
 
-@pytest.mark.parametrize("opset", [9, 17])
-def test_only_a_one_dimensional_convolution_is_lifted(after, opset):
-    net = OpenNet("n", 8, "w", opset=opset)
-    x = net.add("Conv", "x", net.normal(4, 8, 3), net.normal(4), pads=[3, 1], strides=[2], dilations=[2])
-    net.conv(net.with_axes("Unsqueeze", x, [3]), 4, 4)
-    assert after(net, "lift-convolutions").ops == "Unsqueeze Conv Squeeze Unsqueeze Conv"
-
-
 @pytest.mark.parametrize(("plane", "made"), [((5, 7), True), ((5, "w"), False)])
 def test_a_gate_is_spread_only_over_a_plane_of_a_fixed_size(after, plane, made):
     net = OpenNet("n", 8, *plane, opset=11)

@@ -1,0 +1,217 @@
+"""lift-convolutions: writes 1-D convolutions as 2-D ones, which onnxruntime runs in its blocked layout.
+
+    Conv1d(x, W)  =  Squeeze(Conv2d(Unsqueeze(x), Unsqueeze(W))),  with a new axis of height 1
+
+A ConvTranspose has no blocked kernel. With a stride of s, it becomes a Conv with s times the filters, one set
+for each output position modulo s, whose outputs are then interleaved and cropped. Its kernel size must be a
+multiple of s, because padding the weights with zeros would carry a NaN to outputs that never read it.
+
+A site is a region: convolutions together with the elementwise steps between and after them. The values inside
+a region keep the new axis, because every Squeeze converts a value out of the blocked (NCHWc) layout.
+
+Two steps would also leave that layout: a LeakyRelu that is not fused into a convolution, and an Add with one
+operand that is not blocked. That operand, or the LeakyRelu's input, goes through a depthwise convolution with
+weights of 1. It changes no value, its result is blocked, and onnxruntime fuses a LeakyRelu into it.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.model import operators
+from layerlag.diagnose.rewrites import safety
+from layerlag.diagnose.rewrites.channelwise_operators import ELEMENTWISE
+from layerlag.diagnose.rewrites.editor import Editor, Site
+from layerlag.diagnose.rewrites.linear_layers import BIAS, WEIGHT
+from layerlag.diagnose.rewrites.structure import Structure
+
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
+_HEIGHT = 2  # the index of the new axis
+_FOLLOWERS = ELEMENTWISE.keys() - {"Dropout"} | {"BatchNormalization", "Concat"}
+_END = 2**63 - 1
+# onnxruntime keeps the result of these blocked if all of their activations are.
+_KEEPS_BLOCKED = {"Add", "BatchNormalization", "Concat", "HardSigmoid", "Relu", "Sigmoid", "Sum", "Tanh"}
+
+
+def sites(model: Structure) -> list[Site]:
+    leaders: dict[Step, Step] = {}  # following these links from any step of a region leads to the same step
+
+    def leader(step: Step) -> Step:
+        while leaders[step] is not step:
+            leaders[step] = leaders[leaders[step]]
+            step = leaders[step]
+        return step
+
+    for step in model.plan.steps:
+        earlier = [x for name in step.activations if (x := model.plan.producers.get(name)) in leaders and x]
+        if _starts_region(model, step) or (earlier and _follows(model, step)):
+            leaders[step] = step
+            for other in earlier:
+                leaders[leader(other)] = step
+    regions = defaultdict[Step, list[Step]](list)
+    for step in leaders:
+        regions[leader(step)].append(step)
+    return [Site(steps, partial(_lift, steps=steps)) for steps in regions.values() if _may_gain(model, steps)]
+
+
+def _may_gain(model: Structure, steps: Sequence[Step]) -> bool:
+    """A lone convolution with one tap is a plain matrix product, which the blocked layout only slows."""
+    taps = [model.shape(step.proto.input[WEIGHT])[-1] for step in steps if step.op_type in _CONVOLUTIONS]
+    has_2d_neighbour = any(step.op_type in ("Squeeze", "Unsqueeze") for step in steps)
+    return bool(taps) and (taps != [1] or has_2d_neighbour)
+
+
+def add_height_attributes(editor: Editor, step: Step) -> None:
+    """Gives a 1-D convolution the weight and the attributes of a 2-D one."""
+    editor.transform(step, WEIGHT, partial(np.expand_dims, axis=_HEIGHT))
+    editor.set_attribute(step, "kernel_shape", [1, editor.model.shape(step.proto.input[WEIGHT])[-1]])
+    for name in ("dilations", "strides"):
+        if values := step.attribute(name):
+            editor.set_attribute(step, name, [1, *values])
+    if pads := step.attribute("pads"):
+        editor.set_attribute(step, "pads", [0, pads[0], 0, pads[1]])
+
+
+def _starts_region(model: Structure, step: Step) -> bool:
+    if step.op_type in operators.ACTIVATIONS:
+        return any(_is_conv1d(model, x) for x in model.readers(step.writes[0])) and _follows(model, step)
+    return _is_conv1d(model, step) or _moves_height(model, step, "Squeeze")
+
+
+def _is_conv1d(model: Structure, step: Step) -> bool:
+    if step.op_type not in _CONVOLUTIONS or step not in model.linear_layers:
+        return False
+    filters, inputs, *kernel = model.shape(step.proto.input[WEIGHT])
+    if step.op_type == "ConvTranspose":
+        return len(kernel) == 1 and _has_whole_phases(step, kernel[0])
+    # A blocked kernel computes a whole vector of filters, which is slower for a vocoder's single one.
+    return len(kernel) == 1 and (filters > 1 or inputs < model.lanes)
+
+
+def _moves_height(model: Structure, step: Step, op_type: str) -> bool:
+    """Whether the step is a Squeeze or Unsqueeze of the height alone, as other rewrites and exporters add."""
+    if step.op_type != op_type:
+        return False
+    ranks = {len(model.fixed(name) or ()) for name in (step.proto.input[0], step.writes[0])}
+    name = "".join(step.proto.input[1:])
+    axes = model.constant(name).tolist() if name in step.constants else step.attribute("axes")
+    return ranks == {3, 4} and axes in ([_HEIGHT], [-2])
+
+
+def _follows(model: Structure, step: Step) -> bool:
+    """Whether the step computes the same with a height axis in its operands."""
+    if step.op_type not in _FOLLOWERS or len(step.writes) != 1:
+        return _moves_height(model, step, "Unsqueeze")
+    if step.op_type == "Concat" and step.attribute("axis") not in (1, -2):
+        return False
+    # A mean belongs to a normalisation, whose steps the engine fuses only if they stay next to each other.
+    if any(model.producer(name, "ReduceMean") for name in step.activations):
+        return False
+    ranks = {None if (lengths := model.fixed(name)) is None else len(lengths) for name in step.reads}
+    return ranks <= {0, 1, 2, 3} and 3 in ranks and bool(step.attribute("spatial", 1))
+
+
+def _lift(editor: Editor, steps: Sequence[Step]) -> None:
+    model, lifted = editor.model, dict[str, str]()  # the name of each value's form with a height axis
+    blocked: dict[str, str] = {}  # the same, for those forms that the engine holds in the blocked layout
+    for step in steps:
+        source, result = step.proto.input[0], step.writes[0]
+        if step.op_type == "Squeeze":
+            lifted[result] = source
+            if model.producer(source, "Conv"):
+                blocked[result] = source
+            continue
+        if step.op_type == "Unsqueeze":
+            editor.replace_with_value(step, lifted[source])
+            continue
+        for index, name in enumerate(step.proto.input[: 1 if step.op_type in _CONVOLUTIONS else None]):
+            if not name or len(model.shape(name)) < 2:
+                continue
+            axis = len(model.shape(name)) - 1
+            if name in step.constants:
+                editor.transform(step, index, partial(np.expand_dims, axis=axis))
+                continue
+            if name not in lifted:
+                lifted[name] = editor.add_before(step, "Unsqueeze", name, [axis])
+            editor.set_input(step, index, lifted[name])
+        if step.op_type == "Conv":
+            add_height_attributes(editor, step)
+        elif step.op_type == "ConvTranspose":
+            _as_conv_and_shuffle(editor, step)
+        elif step.op_type == "Concat":
+            editor.set_attribute(step, "axis", 1)
+        lifted[result] = editor.rename_output(step)
+        editor.add_after(step, "Squeeze", lifted[result], [_HEIGHT], output=result)
+        if _keep_blocked(editor, step, blocked):
+            blocked[result] = lifted[result]
+
+
+def _has_whole_phases(step: Step, kernel: int) -> bool:
+    """Whether every output of the ConvTranspose sums equally many taps, apart from the cropped ends."""
+    (stride,), (dilation,) = step.attribute("strides", [1]), step.attribute("dilations", [1])
+    is_explicit = step.attribute("auto_pad", "NOTSET") == "NOTSET" and not step.attribute("output_shape")
+    return is_explicit and dilation == 1 and kernel % stride == 0 and min(_crops(step)) >= 0
+
+
+def _crops(step: Step) -> tuple[int, int]:
+    """How many outputs a ConvTranspose drops at its start and at its end."""
+    start, end = step.attribute("pads", [0, 0])
+    return start, end - step.attribute("output_padding", [0])[0]
+
+
+def _as_conv_and_shuffle(editor: Editor, step: Step) -> None:
+    inputs, filters, kernel = editor.model.shape(step.proto.input[WEIGHT])
+    (stride,), (start, end) = step.attribute("strides", [1]), _crops(step)
+    taps, add = kernel // stride, partial(editor.add_before, step)
+
+    def by_phase(weight: np.ndarray) -> np.ndarray:
+        reversed_taps = weight.reshape(inputs, filters, taps, stride)[:, :, ::-1]
+        return reversed_taps.transpose(1, 3, 0, 2).reshape(filters * stride, inputs, 1, taps)
+
+    editor.transform(step, WEIGHT, by_phase)
+    if any(step.proto.input[BIAS:]):
+        editor.transform(step, BIAS, lambda bias: bias.repeat(stride))
+    phases = add("Conv", *editor.node(step).input, kernel_shape=[1, taps], pads=[0, taps - 1] * 2)
+    shuffled = add("Transpose", add("Reshape", phases, [0, filters, stride, 0]), perm=[0, 1, 3, 2])
+    # One Reshape could not work out the new length for an empty batch.
+    rows = add("Unsqueeze", add("Flatten", shuffled, axis=2), [1, 2])
+    editor.replace(step, "Slice", add("Reshape", rows, [-1, filters, 1, 0]), [start], [-end or _END], [3])
+
+
+def _keep_blocked(editor: Editor, step: Step, blocked: dict[str, str]) -> bool:
+    """Adds the depthwise convolutions that a lifted step needs. Returns whether its result is blocked."""
+    model, result, inputs = editor.model, step.writes[0], step.proto.input
+    channels = (model.fixed(result) or (0, 0))[1]
+    if not channels or channels % model.lanes or model.dtype(result) != np.float32:
+        return False
+    if step.op_type in _CONVOLUTIONS:
+        return step.op_type == "Conv"
+    if blocked.keys().isdisjoint(step.activations):
+        return False
+
+    def through_convolution(index: int) -> str:
+        ones = np.ones((channels, 1, 1, 1), np.float32)
+        return editor.add_before(
+            step, "Conv", editor.node(step).input[index], ones, group=channels, kernel_shape=[1, 1]
+        )
+
+    def can_convolve(name: str) -> bool:
+        lengths = model.fixed(name) or ()
+        return len(lengths) == 3 and lengths[1] == channels and safety.has_nonempty_planes(model, name)
+
+    if step.op_type == "LeakyRelu":
+        if model.producer(inputs[0], "Conv") and model.only_reader(inputs[0]):
+            return True
+        is_convolved = any(reader.op_type in _CONVOLUTIONS for reader in model.readers(result))
+        if is_wanted := is_convolved and can_convolve(inputs[0]):
+            editor.set_input(step, 0, through_convolution(0))
+        return is_wanted
+    if step.op_type == "Add" and not step.constants and all(map(can_convolve, inputs)):
+        for index, name in enumerate(inputs):
+            if name not in blocked:
+                blocked[name] = through_convolution(index)
+            editor.set_input(step, index, blocked[name])
+    return step.op_type in _KEEPS_BLOCKED and blocked.keys() >= set(step.activations)
