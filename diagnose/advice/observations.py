@@ -13,6 +13,8 @@ from layerlag.diagnose.rewrites.editor import Site
 
 # A change is reported as advice only if it saves this fraction of the whole model's time.
 WORTHWHILE = 1 - 1 / LEAST_SPEEDUP
+# A model that takes at most this many seconds is checked in full in about half a second.
+_QUICK_TO_CHECK = 0.01
 # The kind of each finding code. Any other code is of the kind "layout".
 KINDS: dict[str, Kind] = {
     **dict.fromkeys(("dead-channels", "pruning-mask", "sparse-storage", "unstructured-sparsity"), "sparsity"),
@@ -85,7 +87,12 @@ def _finding(best: Observation, others: Sequence[Observation]) -> Finding:
 
 
 def experiment_of(
-    code: str, change: str, speedup: Speedup, error: float | None, engine: str = DEFAULT_ENGINE
+    code: str,
+    change: str,
+    speedup: Speedup,
+    error: float | None,
+    engine: str = DEFAULT_ENGINE,
+    threads: int = 1,
 ) -> Experiment:
     """The report's record of a timing of the whole model."""
     ratio, timings, if_flushed = speedup.ratio, speedup.timings, speedup.ratio_if_flushed
@@ -103,6 +110,7 @@ def experiment_of(
         after_samples=list(timings.samples["after"]),
         decided=ratio.decides(LEAST_SPEEDUP),
         engine=engine,
+        threads=threads,
         flushed=speedup.flushed,
         flushed_speedup=if_flushed.value if if_flushed and if_flushed.measurable else None,
     )
@@ -121,11 +129,27 @@ def flushing_remark(trial: Experiment) -> str:
     return " Both runs had flush-to-zero on." * trial.flushed
 
 
-def describe_result(trial: Experiment, timed: str, where: str = f"in {DEFAULT_ENGINE}") -> str:
+def where_timed(trial: Experiment) -> str:
+    return f"in {trial.engine}" + f" on {trial.threads} threads" * (trial.threads > 1)
+
+
+def affords_full_check(model_seconds: float, thorough: bool) -> bool:
+    """Whether to check a change on all the inputs that `optimize` tries, which takes about 40 runs."""
+    return thorough or model_seconds <= _QUICK_TO_CHECK
+
+
+def checking_remark(trial: Experiment) -> str:
+    """A sentence, with a leading space, if `optimize` checks the change more fully. Otherwise empty."""
+    remark = " The outputs were compared on this input only; `optimize` tries other values and sizes too."
+    return remark * trial.checked_briefly
+
+
+def describe_result(trial: Experiment, timed: str, where: str = "") -> str:
     """A sentence on what the change did to `timed`, which is "the whole model" or a part of it."""
     change = trial.change[0].upper() + trial.change[1:]
     if not trial.decided:
         return f"The timings were too noisy to decide on {trial.change.rstrip(',')}."
+    where = where or where_timed(trial)
     figures = f"{duration(trial.before_seconds)} to {duration(trial.after_seconds)}, measured {where}"
     if trial.speedup is None:
         effect = f"no measurable difference to {timed}"

@@ -57,6 +57,8 @@ class ProfiledModel(Structure):
     # The same model in the report's engine, if that is another. Findings quote only its layer times.
     deployed: "ProfiledModel | None" = None
     flushing: Flushing = Flushing.OFF  # how changes to it are timed
+    threads: int = 1  # on which changes to it are timed. `seconds` and the profile are for one thread
+    threaded_seconds: float | None = None  # of the whole model on `threads` threads, if those are several
 
     def __post_init__(self) -> None:
         super().__init__(self.run.plan, self.run.values, self.machine.lanes)

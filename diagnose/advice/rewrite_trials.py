@@ -15,9 +15,11 @@ from layerlag.diagnose.advice.observations import (
     WORTHWHILE,
     Observation,
     Proposal,
+    affords_full_check,
+    checking_remark,
     describe_result,
     experiment_of,
-    worthwhile_saving,
+    where_timed,
 )
 from layerlag.diagnose.advice.profiled_model import affected_steps
 from layerlag.diagnose.advice.trials import AdviceTrials, excerpt_of, with_neighbours
@@ -119,12 +121,16 @@ class RewriteTrials:
         try:
             sites = [site for each in parts for site in each.sites] if is_whole else self._that_fit(proposal)
             by_optimizer = self._by_optimizer(parts) if is_whole and rewrite else None
-            speedup, agreement = by_optimizer or self._on_profiled_graph(proposal, parts, sites)
+            speedup, agreement, is_brief = by_optimizer or (
+                *self._on_profiled_graph(proposal, parts, sites),
+                False,
+            )
         except CannotRun as refusal:
             result = f"The gain from {change.rstrip(',')} is unknown: {refusal}."
             return replace(proposal, result=result, undecided=not is_whole)
         trial = replace(
-            experiment_of(proposal.code, change, speedup, agreement.change),
+            experiment_of(proposal.code, change, speedup, agreement.change, threads=self._model.threads),
+            checked_briefly=is_brief,
             layers=list(dict.fromkeys(step.layer for step in affected_steps(sites))),
             scope="model" if is_whole else "layers",
             by_optimize=bool(rewrite and self._optimize),
@@ -138,6 +144,7 @@ class RewriteTrials:
         result = _describe_ratio(trial, ratio.value, timed) if is_note else describe_result(trial, timed)
         if changes_precision and agreement.change:
             result += f" Outputs moved by {agreement.change:.1e} of their largest value."
+        result += checking_remark(trial)
         step = None
         if by_optimizer and (optimize := self._optimize):
             step = optimize.options.optimize_step(optimize.opened.source, DEFAULT_ENGINE).with_options(
@@ -149,7 +156,7 @@ class RewriteTrials:
             proposal,
             result=result,
             step=step,
-            saved=worthwhile_saving(trial, self._model.seconds),
+            saved=self._trials.saving(trial),
             ratio=ratio.value if is_note and is_whole else None,
             only_if_gain=proposal.only_if_gain and not is_note,
             undecided=not trial.decided,
@@ -171,8 +178,11 @@ class RewriteTrials:
             return trials, start
         return None
 
-    def _by_optimizer(self, parts: Sequence[Proposal]) -> tuple[Speedup, Agreement] | None:
-        """Times and checks the rewrites as `optimize` would. None if it finds no site, as inside an If."""
+    def _by_optimizer(self, parts: Sequence[Proposal]) -> tuple[Speedup, Agreement, bool] | None:
+        """Times and checks the rewrites as `optimize` would. None if it finds no site, as inside an If.
+
+        The last item says whether the rewrites gain and were checked only on the diagnosed input.
+        """
         if not self._optimizer:
             return None
         trials, start = self._optimizer
@@ -181,11 +191,18 @@ class RewriteTrials:
         tolerance = _LOOSEST if candidate.changes_precision else SAME_ARITHMETIC
         with trials.original.model, trials.load(candidate) as model:
             agreement = trials.check_first_input(model, tolerance).required()
-            speedup = self._trials.time(trials.original.model, model, trials.feeds)
-            if speedup.ratio.value >= LEAST_SPEEDUP:  # only a gain is worth the time of the full check
+            speedup = self._trials.time(
+                trials.original.model, model, trials.feeds, threads=self._model.threads
+            )
+            gains = speedup.ratio.value >= LEAST_SPEEDUP  # only a gain is worth the time of the full check
+            # The error of a change of precision depends on the input, and decides the command's tolerance.
+            is_full = candidate.changes_precision or affords_full_check(
+                self._model.seconds, self._trials.thorough
+            )
+            if gains and is_full:
                 agreement = trials.check(candidate, model, tolerance).required()
         trials.structures = {start: trials.structure(start)}
-        return speedup, agreement
+        return speedup, agreement, gains and not is_full
 
     def _apply(self, trials: Trials, candidate: Candidate, parts: Sequence[Proposal]) -> Candidate:
         """Applies rewrites in registry order. Finding sites is slow, so disjoint sites share one edit."""
@@ -220,11 +237,11 @@ class RewriteTrials:
             old, new, feeds = excerpt.cut_from(old), excerpt.cut_from(new), excerpt.feeds
         is_lossy = proposal.rewrite and REWRITES[proposal.rewrite].changes_precision
         with (
-            trials.load(old) as before,
-            trials.load(new, RunSettings(blocked_layout=proposal.blocked_layout)) as after,
+            trials.load_threaded(old) as before,
+            trials.load_threaded(new, RunSettings(blocked_layout=proposal.blocked_layout)) as after,
         ):
             agreement = require_agreement(before, after, feeds, _LOOSEST if is_lossy else SAME_ARITHMETIC)
-            return trials.time(before, after, feeds), agreement
+            return trials.time(before, after, feeds, trials.whole_model_fits), agreement
 
     def _that_fit(self, proposal: Proposal) -> list[Site]:
         """The costliest sites that, with their neighbours, are small enough to load twice."""
@@ -246,7 +263,7 @@ def _describe_ratio(trial: Experiment, ratio: float, timed: str) -> str:
     low, high = trial.interval
     return (
         f"After {trial.change}, {timed} ran {times(ratio)} as fast "
-        f"({times(low)} to {times(high)}, measured in {DEFAULT_ENGINE})."
+        f"({times(low)} to {times(high)}, measured {where_timed(trial)})."
     )
 
 

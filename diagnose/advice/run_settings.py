@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
-from layerlag.diagnose.advice.observations import Observation, experiment_of, observed_in, worthwhile_saving
+from layerlag.diagnose.advice.observations import Observation, experiment_of, observed_in
 from layerlag.diagnose.advice.trials import AdviceTrials
 from layerlag.diagnose.base.wording import counted, duration, times
 from layerlag.diagnose.engines.protocol import CannotRun, Instance, RunSettings
@@ -42,7 +42,7 @@ class _ConvertingInstance(Instance):
     """Converts the arrays, in the form that the user gave them, before each run."""
 
     def __init__(self, instance: Instance, arrays: Feeds) -> None:
-        self._instance, self._arrays = instance, arrays
+        self._instance, self._arrays, self.threads = instance, arrays, instance.threads
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
         return self._instance.infer(_converted(self._arrays, feeds))
@@ -88,13 +88,13 @@ def copied_inputs(
 
     @contextmanager
     def load_converting(_: Feeds) -> Iterator[Instance]:
-        with trials.load() as model:
+        with trials.load_threaded() as model:
             yield _ConvertingInstance(model.instance(feeds), arrays)
 
     converting = LocalModel(load_converting)
-    trial = trials.compare(code, "feeding arrays that need no copy", converting, trials.load())
+    trial = trials.compare(code, "feeding arrays that need no copy", converting, trials.load_threaded())
     fix = "Produce the inputs C-contiguous and in the model's own type, so that no run converts them."
-    yield observed_in(trial, headline, description, fix, worthwhile_saving(trial, trials.model.seconds))
+    yield observed_in(trial, headline, description, fix, trials.saving(trial))
 
 
 def _converted(arrays: Feeds, feeds: Feeds) -> Feeds:
@@ -159,8 +159,10 @@ def memory_pool(trials: AdviceTrials, buffers: BufferCost | None) -> Iterator[Ob
     """What the engine's memory pool gains. The pool is on by default, so this is never advice."""
     if not (trials.thorough and buffers and trials.can_try_whole_model()):
         return
-    without = trials.load(settings=RunSettings(memory_pool=False))
-    trial = trials.compare("allocation", "turning the engine's memory pool off", trials.load(), without)
+    without = trials.load_threaded(settings=RunSettings(memory_pool=False))
+    trial = trials.compare(
+        "allocation", "turning the engine's memory pool off", trials.load_threaded(), without
+    )
     description = (
         f"Writing {decimal(buffers.bytes)} of layer outputs takes {duration(buffers.fresh_seconds)} "
         f"in new, zero-filled buffers and {duration(buffers.reused_seconds)} in reused ones (measured)."
@@ -179,11 +181,11 @@ def fresh_outputs(trials: AdviceTrials) -> Iterator[Observation]:
     numeric = all(model.dtype(name).kind in "fiub" for name in outputs)
     if size < least or not numeric or not trials.can_try_whole_model():
         return
-    reusing = trials.load(settings=RunSettings(reuse_outputs=True))
-    trial = trials.compare("allocation", "reusing the output arrays", trials.load(), reusing)
+    reusing = trials.load_threaded(settings=RunSettings(reuse_outputs=True))
+    trial = trials.compare("allocation", "reusing the output arrays", trials.load_threaded(), reusing)
     description = f"Each run returns {decimal(size)} in new arrays."
     fix = "Bind the outputs to arrays that you keep, with session.io_binding()."
-    saved = worthwhile_saving(trial, model.seconds)
+    saved = trials.saving(trial)
     yield replace(
         observed_in(trial, "Each run allocates large outputs", description, fix, saved), only_if_gain=True
     )
@@ -199,6 +201,8 @@ def thread_sweep(
     machine = trials.model.machine
     usable = _usable_cpus(machine)
     settings = {"the engine's default": machine.cores or 1, **caller.thread_settings}
+    if trials.model.threads > 1:
+        settings = {"the count given with --threads": trials.model.threads}
     source = max(settings, key=settings.__getitem__)
     asked = min(settings[source], _MOST_THREADS)
     counts = {usable, asked} if asked > usable else set()
@@ -232,7 +236,7 @@ def thread_sweep(
     fix = (
         f"Set {f'{source} and ' if source.isupper() else 'SessionOptions.'}intra_op_num_threads to {usable}."
     )
-    saved = 0.0 if busy else worthwhile_saving(trial, trials.model.seconds)  # other work distorts wall times
+    saved = 0.0 if busy else trials.saving(trial)  # other work distorts wall times
     return sweep, [observed_in(trial, headline, description, fix, saved)]
 
 

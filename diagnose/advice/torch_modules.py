@@ -13,6 +13,8 @@ import psutil
 
 from layerlag.diagnose.advice.observations import (
     KINDS,
+    affords_full_check,
+    checking_remark,
     describe_result,
     experiment_of,
     flushing_remark,
@@ -20,7 +22,7 @@ from layerlag.diagnose.advice.observations import (
 )
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.staging import scratch_folder
-from layerlag.diagnose.base.wording import duration, times
+from layerlag.diagnose.base.wording import duration, on_threads, times
 from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.protocol import CannotRun, Instance, Profile, Variant
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, is_installed, load_engine
@@ -76,6 +78,7 @@ class ModuleProfile:
     weight_bytes: int
     export_seconds: float | None  # of its export in onnxruntime, if it has one that runs
     flushing: Flushing = Flushing.OFF
+    threads: int = 1  # on which the times above were taken, and changes are timed
 
 
 @dataclass(frozen=True)
@@ -126,11 +129,14 @@ def _try_variants(instance: Instance, feeds: Feeds, module: ModuleProfile, thoro
         assert variant.load
         instance.reset()  # so that the changed copy starts from the same state
         changed = variant.load()
+        changed.threads = instance.threads
         before, after = LocalModel.of(instance), LocalModel.of(changed)
         tolerance = Tolerance(variant.type_error, True) if variant.type_error else SAME_ARITHMETIC
         error = require_agreement(before, after, feeds, tolerance).change
         speedup = compare_for_advice(before, after, feeds, _budget(variant, thorough), module.flushing)
-        trial = experiment_of(variant.code, variant.change, speedup, error, str(module.source.engine))
+        trial = experiment_of(
+            variant.code, variant.change, speedup, error, str(module.source.engine), module.threads
+        )
         return replace(trial, layers=_faster_layers(instance, changed, feeds)) if _gains(trial) else trial
 
     advice = ModuleAdvice()
@@ -158,10 +164,15 @@ def _try_export(export: Variant, module: ModuleProfile, engine: str, options: Op
         with original.model, trials.load(candidate) as model:
             agreement = trials.check_first_input(model, SAME_ARITHMETIC).required()
             budget = replace(_budget(export, options.thorough), most_rounds=12)
-            speedup = compare_for_advice(original.model, model, trials.feeds, budget, module.flushing)
-            if speedup.ratio.value >= budget.least_gain:
+            speedup = compare_for_advice(
+                original.model, model, trials.feeds, budget, module.flushing, threads=module.threads
+            )
+            gains = speedup.ratio.value >= budget.least_gain
+            is_full = affords_full_check(module.seconds, options.thorough)
+            if gains and is_full:
                 agreement = trials.check(candidate, model, SAME_ARITHMETIC).required()
-    return experiment_of(export.code, export.change, speedup, agreement.change, engine)
+    trial = experiment_of(export.code, export.change, speedup, agreement.change, engine, module.threads)
+    return replace(trial, checked_briefly=gains and not is_full)
 
 
 def _attempt(
@@ -190,7 +201,7 @@ def _attempt(
             if _gains(trial):
                 advice.findings.append(_finding(variant, trial))
             elif gain_hidden_by_subnormals(trial):
-                advice.notes.append(describe_result(trial, "the whole model", "on one thread"))
+                advice.notes.append(describe_result(trial, "the whole model", on_threads(trial.threads)))
 
 
 def _budget(variant: Variant, thorough: bool) -> Budget:
@@ -213,8 +224,8 @@ def _finding(variant: Variant, trial: Experiment) -> Finding:
         severity="advice",
         headline=variant.headline,
         message=f"{variant.description} {variant.change[0].upper()}{variant.change[1:]} made the whole model "
-        f"{times(trial.speedup or 1)} faster ({figures}, measured on one thread). "
-        f"Apart from rounding, the outputs {outputs}.{flushing_remark(trial)}",
+        f"{times(trial.speedup or 1)} faster ({figures}, measured {on_threads(trial.threads)}). "
+        f"Apart from rounding, the outputs {outputs}.{checking_remark(trial)}{flushing_remark(trial)}",
         layers=trial.layers,
         fix=variant.fix,
         speedup=trial.speedup,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from layerlag.diagnose.advice.observations import experiment_of
+from layerlag.diagnose.advice.observations import experiment_of, worthwhile_saving
 from layerlag.diagnose.advice.profiled_model import ProfiledModel
 from layerlag.diagnose.engines.protocol import RunSettings
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
@@ -20,7 +20,7 @@ from layerlag.diagnose.execution.plan import has_large_activations
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.experiments.agreement import require_agreement
 from layerlag.diagnose.experiments.loaded_model import LoadedModel, ModelFiles, OnnxModel
-from layerlag.diagnose.experiments.timing import Budget, Speedup, compare_for_advice
+from layerlag.diagnose.experiments.timing import Budget, Flushing, Speedup, compare_for_advice
 from layerlag.diagnose.model.graph import Graph, Producers
 from layerlag.diagnose.model.values import Feeds, InputSpec
 from layerlag.diagnose.optimizing.interface import bare_interface
@@ -88,22 +88,37 @@ class AdviceTrials:
         graph = graph or self.model.plan.graph
         return self.files.with_interface(bare_interface(graph)).load(graph, settings)
 
-    def time(self, before: LoadedModel, after: LoadedModel, feeds: Feeds) -> Speedup:
+    def load_threaded(self, graph: Graph | None = None, settings: RunSettings | None = None) -> OnnxModel:
+        """Like `load`, on the user's number of threads."""
+        return self.load(graph, settings).with_threads(self.model.threads, self.model.flushing is Flushing.ON)
+
+    def saving(self, trial: Experiment) -> float:
+        return worthwhile_saving(trial, self.model.threaded_seconds or self.model.seconds)
+
+    def time(
+        self, before: LoadedModel, after: LoadedModel, feeds: Feeds, is_whole: bool = True, threads: int = 1
+    ) -> Speedup:
+        """Times two models, or two excerpts. With several `threads`, it loads them again on that many."""
+
+        def needs_confirming(speedup: Speedup) -> bool:
+            ratio, trial = speedup.ratio, experiment_of("", "", speedup, None)
+            is_advice = is_whole or self.saving(replace(trial, scope="layers")) > 0
+            is_modest = ratio.measurable and LEAST_SPEEDUP <= ratio.value < _CERTAIN_GAIN
+            return len(speedup.loads) == 1 and is_advice and is_modest
+
         effort = self._limits.effort
         most_seconds = max(_MOST_SECONDS, _MOST_RUNS * self.model.seconds)
         budget = Budget(LEAST_SPEEDUP, 0.03 * effort, most_seconds * effort)
-        return compare_for_advice(before, after, feeds, budget, self.model.flushing, _needs_confirming)
+        return compare_for_advice(
+            before, after, feeds, budget, self.model.flushing, needs_confirming, threads
+        )
 
     def compare(self, code: str, change: str, before: LoadedModel, after: LoadedModel) -> Experiment:
-        """Times two ways to run the model. Raises CannotRun unless they give the same outputs."""
+        """Times two ways to run the model, on the user's threads. Raises CannotRun unless they agree."""
         with before, after:
             error = require_agreement(before, after, self.feeds).change
-            return experiment_of(code, change, self.time(before, after, self.feeds), error)
-
-
-def _needs_confirming(speedup: Speedup) -> bool:
-    ratio = speedup.ratio
-    return len(speedup.loads) == 1 and ratio.measurable and LEAST_SPEEDUP <= ratio.value < _CERTAIN_GAIN
+            speedup = self.time(before, after, self.feeds)
+            return experiment_of(code, change, speedup, error, threads=self.model.threads)
 
 
 @dataclass(frozen=True)

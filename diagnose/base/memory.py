@@ -12,7 +12,11 @@ import psutil
 # A process that uses fewer bytes than this is not trimmed, because a trim causes page faults afterwards.
 _ROOM = 140 << 20
 _CACHE_BYTES, _TIGHT_CACHE_BYTES = 64 << 20, 24 << 20
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_trim, _set_option = (getattr(ctypes.CDLL(None), name, None) for name in ("malloc_trim", "mallopt"))
+# Options of glibc's allocator: how much free memory its heap may keep, and the size from which a block gets
+# pages of its own. A process that frees large blocks reaches the values in _USUAL by itself.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20}
 _watched: ContextVar[psutil.Process | None] = ContextVar("layerlag_heap", default=None)
 
 
@@ -28,8 +32,33 @@ def tight_heap() -> Iterator[None]:
 
 def trim_heap() -> None:
     """Inside `tight_heap`, releases the free parts of glibc's heap, which reach 80 MB in a long run."""
-    if _trim and (process := _watched.get()) and process.memory_info().rss > _ROOM:
+    if (process := _watched.get()) and process.memory_info().rss > _ROOM:
+        release_heap()
+
+
+def release_heap() -> None:
+    """Returns the free parts of glibc's heap to the system."""
+    if _trim:
         _trim(0)
+
+
+@contextmanager
+def unfragmented_heap(weight_bytes: int) -> Iterator[None]:
+    """For the load of a large model. Each freed tensor goes back to the system, at the cost of page faults.
+
+    An engine copies the weights in each pass over a model, and the heap would otherwise grow with each copy.
+    """
+    if not (_trim and _set_option and weight_bytes > _ROOM):
+        yield
+        return
+    release_heap()
+    _set_option(_MMAP_THRESHOLD, 512 << 10)
+    try:
+        yield
+    finally:
+        for option, value in _USUAL.items():
+            _set_option(option, value)
+        release_heap()
 
 
 class ValueCache:

@@ -70,3 +70,7 @@ def size_of(shapes: Mapping[str, Sequence[int]]) -> str:
     """
     shown = [each for each in shapes.values() if len(each) > 1] or shapes.values()
     return listed(dict.fromkeys(map(shape, shown)), 3)
+
+
+def on_threads(count: int) -> str:
+    return "on one thread" if count == 1 else f"on {count} threads"

@@ -16,7 +16,8 @@ from typing import Literal
 
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.wording import counted, times
-from layerlag.diagnose.diagnosis.diagnosis import Measurements, diagnose_case, summarise
+from layerlag.diagnose.diagnosis.diagnosis import diagnose_case, summarise
+from layerlag.diagnose.diagnosis.measuring import Measurements
 from layerlag.diagnose.engines.protocol import CannotRun, Profile
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, require
 from layerlag.diagnose.execution.opened_model import OpenedModel
@@ -76,6 +77,15 @@ def compare_sources(
     diagnosis = diagnose_case(slow, options, machine)
     flush = options.flushed and not diagnosis.summary.subnormal_ops
     slow_time, fast_time, ratio = _side_by_side(slow, fast, flush)
+    fast_measured = Measurements({other.engine: fast_time} if fast_time else {})
+    fast_profile = fast_time.profile if fast_time else None
+    if options.threads > 1 and fast_time:
+        slow_time, fast_time, ratio = _side_by_side(slow, fast, flush, options.threads)
+        fast_measured = (
+            replace(fast_measured, threaded={other.engine: fast_time.seconds})
+            if fast_time
+            else Measurements()
+        )
     with fast.deployed() as engine:
         fast_checked = add_untrapped(check_on_hardware(fast, engine, options), options)
     slow_ops, fast_ops = diagnosis.summary.subnormal_ops, fast_checked.case.run.subnormal_ops
@@ -104,12 +114,11 @@ def compare_sources(
         else slow.run.layer_ops,
         (fast_checked.case if other_setting else fast).run.layer_ops,
         {layer.name: layer.seconds for layer in diagnosis.layers},
-        fast_time.profile if fast_time else None,
+        fast_profile,
     )
     differing = (a.step.layer for a, b in matches if _steps_differ(a, b))
     if not one_engine:
         differing = (pair.name for pair in pairs if _far_apart(pair.slow_ops, pair.fast_ops))
-    fast_measured = Measurements({other.engine: fast_time} if fast_time else {})
     return Comparison(
         **{**vars(diagnosis), "command": "compare", "notes": diagnosis.notes + notes},
         fast_model=fast_source.name,
@@ -170,13 +179,16 @@ def _rename_inputs(sample: Sample, opened: OpenedModel, other: OpenedModel) -> S
 
 
 def _side_by_side(
-    slow: CountedModel, fast: CountedModel, flush: bool
+    slow: CountedModel, fast: CountedModel, flush: bool, threads: int = 1
 ) -> tuple[ModelTime | None, ModelTime | None, Ratio | None]:
     a, b = slow.run, fast.run
     same_work = len(a.plan.graph.skipped) == len(b.plan.graph.skipped)
     if same_work and slow.opened.engine == fast.opened.engine:  # two engines don't share a process
         announce("Timing the two side by side")
-        with suppress(CannotRun), slow.deployed() as first, fast.deployed(timed=True) as second:
+        first, second = (
+            each.on_threads(threads, flush) for each in (slow.deployed(), fast.deployed(timed=threads == 1))
+        )
+        with suppress(CannotRun), first, second:
             return first.call_beside(partial(time_side_by_side, flush=flush), a.feeds, second, b.feeds)
     return None, None, None
 

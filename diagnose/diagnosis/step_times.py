@@ -28,7 +28,7 @@ def with_step_times(report: Diagnosis, case: CountedModel, options: Options) -> 
     # The lowered graph keeps both branches of an If, since later steps may take the other one.
     model = Deployment(opened.engine, opened.source, lambda feeds: opened.lowered(feeds).graph)
     try:
-        with model.with_job(threads=options.threads) as engine:
+        with model.on_threads(options.threads, options.flushed) as engine:
             if feedback:
                 seconds = engine.call(_time_fed_back_calls, feedback.first, feedback, options.flushed)
             else:

@@ -5,9 +5,9 @@ recipe (the code that reports suggest for turning on flush-to-zero), and counts 
 every thread. This file never turns flush-to-zero on itself, so that count shows whether the recipe works.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -74,6 +74,10 @@ class Deployment(AbstractContextManager["Deployment"]):
         other._job = replace(self._job, **changes)
         return other
 
+    def on_threads(self, threads: int, flushed: bool) -> "Deployment":
+        """The same model on `threads` threads, for timing. With `flushed`, all have flush-to-zero on."""
+        return self.with_job(threads=threads, by_recipe=flushed and threads > 1)
+
     def call(
         self,
         function: Callable[Concatenate[Instance, Feeds, P], T],
@@ -94,7 +98,7 @@ class Deployment(AbstractContextManager["Deployment"]):
             return function(self.instance(feeds), feeds, *args, **kw)
 
         def attempt(fallback_reason: str) -> tuple[T, Sequence[str]]:
-            job = replace(self._job, feeds=feeds, fallback_reason=fallback_reason)
+            job = self._job_elsewhere(feeds, fallback_reason)
             return self._send(partial(_load_and_call, self.engine, job, function, args, kw))
 
         result, self.notes = call_with_fallback(self.engine, attempt, lasting)
@@ -112,30 +116,43 @@ class Deployment(AbstractContextManager["Deployment"]):
             return function((self.instance(feeds), feeds), (other.instance(its_feeds), its_feeds))
 
         def attempt(fallback_reason: str) -> T:
-            sides = (self._job, feeds), (other._job, its_feeds)
-            jobs = [replace(job, feeds=given, fallback_reason=fallback_reason) for job, given in sides]
+            jobs = (
+                self._job_elsewhere(feeds, fallback_reason),
+                other._job_elsewhere(its_feeds, fallback_reason),
+            )
             return self._send(partial(_beside, function, self.engine, *jobs))
 
         return call_with_fallback(self.engine, attempt)
 
     def flushed(self, inputs: Sequence[Feeds], shown: int, traps: int) -> FlushedRun:
         """Counts each input on a fresh load with flush-to-zero, and returns the outputs of input `shown`."""
+        other = self.with_job(timed=False, threads=THREADS, by_recipe=True)
 
         def attempt(fallback_reason: str) -> FlushedRun:
-            job = replace(self._job, timed=False, fallback_reason=fallback_reason)
-            arguments = self.engine, job, inputs, shown, traps
-            if self._is_live:
-                return call_in_caller(partial(_run_on_a_new_thread, *arguments))
-            return call_in_fresh_engine(self.engine, THREADS, partial(_run_by_recipe, *arguments))
+            job = replace(other._job, fallback_reason=fallback_reason)
+            return other._send(partial(_run_by_recipe, self.engine, job, inputs, shown, traps))
 
         return call_with_fallback(self.engine, attempt)
 
+    def _job_elsewhere(self, feeds: Feeds, fallback_reason: str) -> Job:
+        """The job for another process. It carries this process's graph, if layers were left out of that."""
+        graph = self._graph_for(feeds) if load_engine(self.engine).simulated else None
+        lowered = graph if graph and graph.skipped else None
+        return replace(self._job, feeds=feeds, fallback_reason=fallback_reason, lowered=lowered)
+
     def _send(self, work: Callable[[], T]) -> T:
-        return call_in_caller(work) if self._is_live else call_in_engine(self.engine, work)
+        """A thread pool keeps its size and FP mode, so a job with one gets a new process where it can."""
+        if self._is_live:
+            return call_in_caller(partial(_on_a_new_thread, work) if self._job.by_recipe else work)
+        if self._job.threads > 1:
+            return call_in_fresh_engine(self.engine, self._job.threads, work)
+        return call_in_engine(self.engine, work)
 
     @property
     def _is_here(self) -> bool:
-        return load_engine(self.engine).simulated or current_worker() == self.engine
+        return self._job.threads == 1 and (
+            load_engine(self.engine).simulated or current_worker() == self.engine
+        )
 
     @property
     def _is_live(self) -> bool:
@@ -147,7 +164,7 @@ class Deployment(AbstractContextManager["Deployment"]):
         if self._loaded is None or self._loaded[0] is not graph:
             self.__exit__()
             job = replace(self._job, feeds=feeds, lowered=graph)
-            self._loaded = graph, self._stack.enter_context(load_engine(self.engine).load(job))
+            self._loaded = graph, self._stack.enter_context(_load(self.engine, job))
         return self._loaded[1]
 
     def count(self, feeds: Feeds, stalls: int, free: int) -> TrapCount:
@@ -165,20 +182,30 @@ class Deployment(AbstractContextManager["Deployment"]):
         return self._call(_outputs, feeds, (), {}, lasting=False)
 
 
+@contextmanager
+def _load(name: str, job: Job) -> Iterator[Instance]:
+    engine = load_engine(name)
+    with (engine.load_by_recipe if job.by_recipe else engine.load)(job) as instance:
+        instance.threads = job.threads
+        yield instance
+
+
 def _load_and_call(
     engine: str, job: Job, function: Callable[..., T], args: tuple, kwargs: dict
 ) -> tuple[T, Sequence[str]]:
-    with load_engine(engine).load(job) as instance:
+    with _load(engine, job) as instance:
         return function(instance, job.feeds, *args, **kwargs), instance.notes
 
 
 def _beside(function: Callable[..., T], engine: str, first: Job, second: Job) -> T:
-    with load_engine(engine).load(first) as one, load_engine(engine).load(second) as other:
+    with _load(engine, first) as one, _load(engine, second) as other:
         return function((one, first.feeds), (other, second.feeds))
 
 
 def _count(instance: Instance, feeds: Feeds, stalls: int, free: int) -> TrapCount:
-    return CpuRunner.of(instance, feeds).count(stalls, free)
+    counted = CpuRunner.of(instance, feeds).count(stalls, free)
+    instance.is_warm = True
+    return counted
 
 
 def _record(instance: Instance, feeds: Feeds, budget: TrapBudget) -> Sequence[OperatorRun]:
@@ -206,7 +233,7 @@ def _run_by_recipe(engine: str, job: Job, inputs: Sequence[Feeds], shown: int, t
     counts: list[TrapCount] = []
     outputs: list[Any] = []
     for index, feeds in enumerate(inputs):
-        with load_engine(engine).load_by_recipe(replace(job, feeds=feeds, threads=THREADS)) as instance:
+        with _load(engine, replace(job, feeds=feeds)) as instance:
             runs: list[TrapCount] = []
             # The first run is not counted, since it includes the engine's one-time set-up.
             while len(runs) <= _RUNS and sum(run.total + run.free for run in runs) < traps:
@@ -221,10 +248,8 @@ def _run_by_recipe(engine: str, job: Job, inputs: Sequence[Feeds], shown: int, t
     return FlushedRun(counts, outputs)
 
 
-def _run_on_a_new_thread(
-    engine: str, job: Job, inputs: Sequence[Feeds], shown: int, traps: int
-) -> FlushedRun:
-    """Counts a model that can't leave the caller's process. The thread's FP mode and pool end with it.
+def _on_a_new_thread(work: Callable[[], T]) -> T:
+    """For a model that can't leave the caller's process. The thread's FP mode and pool end with it.
 
     Operators with an FP mode of their own are counted by their values instead (subnormals/untrapped.py).
     """
@@ -232,4 +257,4 @@ def _run_on_a_new_thread(
         flush_mode(Flush.OFF),  # a new thread inherits the FP mode
         ThreadPoolExecutor(1, initializer=block_ticks) as thread,
     ):
-        return thread.submit(_run_by_recipe, engine, job, inputs, shown, traps).result()
+        return thread.submit(work).result()

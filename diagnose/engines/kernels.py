@@ -24,13 +24,6 @@ class KernelEngine(Engine):
             return verify_flush_mode(gpu.open_device(self.backend), flush=False)
         return cpu_label("BLAS" if self.backend == "im2col" else active_isa(), threads=1)
 
-    def on_gpu(self) -> bool:
-        """False if the library, the driver or the device is missing. Raises if the driver is broken."""
-        try:
-            return self.backend in gpu.DRIVERS and gpu.open_device(self.backend).is_gpu
-        except Unavailable:
-            return False
-
     def prepare(self, case: LayerCase, flush: bool) -> Runner:
         self.device()  # raises LayerlagError for a missing engine, which must not pass as CannotRun
         conv = as_convolution(case)

@@ -18,11 +18,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import helper
 
+from layerlag.diagnose.base.memory import release_heap
 from layerlag.diagnose.engines.onnx_models import explicit_pads
 from layerlag.diagnose.engines.protocol import CannotRun, Engine, Instance, Job, LayerCase, Profile
 from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.formats.mxnet.lowering.network import tensors_by_variable
 from layerlag.diagnose.formats.mxnet.symbol import read_symbol, symbol_json
+from layerlag.diagnose.model.graph import reshaped
 from layerlag.diagnose.model.values import Feeds
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.floatbits import TINY
@@ -34,6 +36,8 @@ _FUSION = "MXNET_SUBGRAPH_BACKEND"
 _MOST_CHECKED_RUNS = 8
 
 Symbol = Any
+# For each variable, a function that reads its value. A model's weights are then in memory only as MXNet's.
+_Loaders = Mapping[str, Callable[[], np.ndarray]]
 
 
 def _restore_alias() -> None:
@@ -107,18 +111,18 @@ class _Run(NamedTuple):
 class _BoundSymbol(Instance):
     """A symbol bound to its arrays. The constructor runs it once, so MXNet picks its kernels then."""
 
-    def __init__(
-        self, symbol: Any, values: Mapping[str, np.ndarray], fused: bool, timed: bool = False
-    ) -> None:
+    is_warm = True
+
+    def __init__(self, symbol: Any, values: _Loaders, fused: bool, timed: bool = False) -> None:
         from unittest.mock import patch
 
         self._mx, self._symbol, self._values, self._fused, self._timed = _load(), symbol, values, fused, timed
         self._latest: _Run | None = None
-        self._distinct: dict[int, _Run] = {}  # the runs that `check_outputs` will check, by their outputs
+        self._distinct: dict[int, _Run] = {}  # the runs to check at the end, by their outputs
         with _refusals(), patch.dict(os.environ, {_FUSION: "MKLDNN" if fused else "NONE"}):
             # MXNet changes the layout of weights in place, so two executors must not share them.
             arguments, statistics = (
-                {name: self._mx.nd.array(values[name], dtype=values[name].dtype) for name in names}
+                {name: self._mx.nd.array(value := values[name](), dtype=value.dtype) for name in names}
                 for names in (symbol.list_arguments(), symbol.list_auxiliary_states())
             )
             self._executor = symbol.bind(self._mx.cpu(), arguments, grad_req="null", aux_states=statistics)
@@ -132,16 +136,18 @@ class _BoundSymbol(Instance):
         return outputs
 
     def reset(self) -> None:
-        """Keeps the latest run for `check_outputs`. That is done here because it must not be timed."""
+        """Keeps the latest run for `unload_and_check`. That is done here, because it must not be timed."""
         if (run := self._latest) and len(self._distinct) < _MOST_CHECKED_RUNS:
             self._distinct.setdefault(hash(tuple(output.tobytes() for output in run.outputs)), run)
         self._latest = None
 
-    def check_outputs(self) -> None:
+    def unload_and_check(self) -> None:
         """Raises CannotRun if any run of the fused graph gave other outputs than the unfused graph gives."""
         copies = [self, *([self._monitored[0]] if "_monitored" in vars(self) else [])]
         for copy in copies:
             copy.reset()
+            copy._executor = None
+        vars(self).pop("_monitored", None)
         if runs := {key: run for copy in copies for key, run in copy._distinct.items()}:
             unfused = _BoundSymbol(self._symbol, self._values, fused=False)
             for run in runs.values():
@@ -203,7 +209,8 @@ with flush_to_zero():
         else:
             bound.notes = [f"MXNet ran the model fused, as it does unless {_FUSION}=NONE is set."]
         yield bound
-        bound.check_outputs()
+        bound.unload_and_check()
+        release_heap()
 
     def load_by_recipe(self, job: Job) -> AbstractContextManager[Instance]:
         _restore_alias()
@@ -213,24 +220,29 @@ with flush_to_zero():
         mx = _load()
         with _refusals():
             symbol, values = _to_symbol(mx.sym, case)
-        return CpuRunner.of(_BoundSymbol(symbol, values, fused=False), {}, flush)
+        loaders = {name: partial(np.asarray, value) for name, value in values.items()}
+        return CpuRunner.of(_BoundSymbol(symbol, loaders, fused=False), {}, flush)
 
 
-def _read_model(job: Job) -> tuple[Symbol, dict[str, np.ndarray]]:
-    """The model's symbol, and the value of each of its variables."""
+def _read_model(job: Job) -> tuple[Symbol, _Loaders]:
     mx, network, feeds = _load(), job.model.network, job.feeds
     if network is None or network.seeded_weights or network.engine != "mxnet":
         raise CannotRun("MXNet runs only MXNet models that have weights")
     symbol = mx.sym.load_json(symbol_json(network.path))
     stored = tensors_by_variable(read_symbol(network.path), job.model.checkpoint.tensors)
-    values = {name: np.atleast_1d(job.tensor(tensor.name)) for name, tensor in stored.items()}
-    values |= {name: np.asarray(array, np.float32) for name, array in feeds.items()}
+    values: dict[str, Callable[[], np.ndarray]] = {
+        name: partial(reshaped, partial(job.tensor, tensor.name), tensor.shape or (1,))
+        for name, tensor in stored.items()
+    }
+    values |= {name: partial(np.asarray, array, np.float32) for name, array in feeds.items()}
     # Every weight is known to be present. Only labels, initial states and fixed gammas can be missing.
     shapes, _, _ = symbol.infer_shape(**{name: array.shape for name, array in feeds.items()})
     if shapes is None:
         raise CannotRun("MXNet can't infer the shapes of all its inputs")
     for name, shape in zip(symbol.list_arguments(), shapes, strict=True):
-        values[name] = values[name].reshape(shape) if name in values else np.zeros(shape, np.float32)
+        values[name] = (
+            partial(reshaped, values[name], shape) if name in values else partial(np.zeros, shape, np.float32)
+        )
     return symbol, values
 
 

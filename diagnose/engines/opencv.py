@@ -25,7 +25,7 @@ def _load() -> Any:
 
 class _Net(Instance):
     def __init__(self, job: Job) -> None:
-        self._cv2, self._export, self.threads = _load(), Export(job), job.threads
+        self._cv2, self._export = _load(), Export(job)
         self._cv2.setNumThreads(job.threads)
         graph = self._export.model.graph
         _name_kernel_shapes(graph)

@@ -68,6 +68,7 @@ class Job:
     timed: bool = False  # whether its layers' times will be asked for
     low_memory: bool = False  # whether its activations are so large that memory matters more than speed
     threads: int = 1
+    by_recipe: bool = False  # whether to load it after the engine's code for turning on flush-to-zero
     lowered: Graph | None = None  # the model's ONNX graph, if the caller has already made it
     rounding_seed: int = 0  # unless it is 0, the last bit of each weight is changed at random
     fallback_reason: str = ""  # how the engine's default configuration failed, if the fallback is to be used
@@ -189,6 +190,7 @@ class Instance:
     """A loaded model. On one thread it computes on the calling thread, in that thread's FP mode."""
 
     threads = 1
+    is_warm = False  # whether it is known to have done the one-time work of its first run
     notes: Sequence[str] = ()  # sentences about the engine's settings that affect its count
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
@@ -290,9 +292,6 @@ class Engine:
 
     def recipe_for(self, file_format: str) -> str:
         return self.recipe
-
-    def on_gpu(self) -> bool:
-        return False
 
     def load(self, job: Job) -> AbstractContextManager[Instance]:
         raise CannotRun("it runs only single layers")

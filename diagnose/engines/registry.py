@@ -4,6 +4,7 @@ To add an engine, write its module and add its line to ENGINES.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -57,6 +58,8 @@ ENGINES = {
 # For each engine that the results of this worker's current job depend on: how its default configuration
 # failed, or "" if it has not.
 _fallback_reasons: dict[str, str] = {}
+# The GPU engines that have found no GPU. Their workers have been stopped.
+_without_gpu: set[str] = set()
 
 
 class _StartAgain(BaseException):
@@ -141,20 +144,39 @@ def is_installed(name: str) -> bool:
     return library is None or find_spec(library) is not None
 
 
-def start_gpu_engines() -> None:
-    """Starts the GPU engines' workers in the background, because a driver is slow to start."""
-    for name, entry in ENGINES.items():
-        if entry.gpu and is_installed(name):
-            start_early(name, f"{__package__}{entry.module}")
+@contextmanager
+def starting_meanwhile(names: Sequence[str], gpus: bool) -> Iterator[None]:
+    """Starts these engines during the block, and with `gpus` looks for GPUs. The block must time nothing.
+
+    Libraries and drivers are slow to start. One that fails here fails again where it is used.
+    """
+    for name in _possible_gpu_engines() if gpus else ():
+        start_early(name, "layerlag.kernels.gpu")
+    with ThreadPoolExecutor(1) as thread:
+        for work in [gpu_engines] * gpus + [partial(require, names)]:
+            thread.submit(work)
+        yield
+
+
+def _possible_gpu_engines() -> list[str]:
+    return [
+        name
+        for name, entry in ENGINES.items()
+        if entry.gpu and name not in _without_gpu and is_installed(name)
+    ]
 
 
 def gpu_engines() -> tuple[list[str], list[str]]:
     """The engines that have a real GPU, and a sentence for each one that failed when it was asked."""
     found: list[str] = []
     notes: list[str] = []
-    for name in (name for name, entry in ENGINES.items() if entry.gpu and is_installed(name)):
+    for name in _possible_gpu_engines():
         with optional_engine(name, notes):
-            found += [name] if call_in_engine(name, _on_gpu, name) else []
+            if call_in_engine(name, _on_gpu, name):
+                found.append(name)
+            else:
+                _without_gpu.add(name)
+                stop_workers(name)
     return found, notes
 
 
@@ -173,4 +195,11 @@ def _device(name: str) -> str:
 
 
 def _on_gpu(name: str) -> bool:
-    return load_engine(name).on_gpu()
+    """False if the library, the driver or the device is missing. Raises if the driver is broken."""
+    from layerlag.kernels import gpu
+    from layerlag.kernels.conv.backends import Unavailable
+
+    try:
+        return gpu.open_device(name).is_gpu
+    except Unavailable:
+        return False

@@ -35,14 +35,32 @@ class CpuRunner:
     def of(cls, instance: Instance, feeds: Feeds, flush: bool = False) -> Self:
         return cls(partial(instance.infer, feeds), flush, instance.reset, instance.threads)
 
+    def flushed(self) -> Self:
+        """The same computation with flush-to-zero on."""
+        return type(self)(self._compute, True, self._reset, self._threads)
+
     def run(self) -> float:
         self._outputs = []  # frees the last outputs before the new ones are allocated
         self._reset()
-        clock = cpu_clock() if self._threads == 1 else time.perf_counter
         with flush_mode(self._mode):
-            start = clock()
-            self._outputs = self._compute()
-            return clock() - start
+            seconds, self._outputs = self._timed()
+        return seconds
+
+    def run_with_flags(self) -> tuple[float, Flags]:
+        """Like `run`, and also returns the floating-point exception flags that the run raised."""
+        runs: list[tuple[float, Sequence[Any]]] = []  # on aarch64, flags_raised_by runs twice
+        self._outputs = []
+        self._reset()
+        with flush_mode(self._mode):
+            flags = flags_raised_by(lambda: runs.append(self._timed()))
+        seconds, self._outputs = runs[0]
+        return seconds, flags
+
+    def _timed(self) -> tuple[float, Sequence[Any]]:
+        clock = cpu_clock() if self._threads == 1 else time.perf_counter
+        start = clock()
+        outputs = self._compute()
+        return clock() - start, outputs
 
     def outputs(self) -> list[Any]:
         return _arrays(self._outputs)

@@ -35,6 +35,7 @@ from layerlag.diagnose.model.graph import (
 )
 from layerlag.diagnose.model.values import Feeds, SizeMismatch
 from layerlag.kernels import floatbits
+from layerlag.kernels.census import census
 from layerlag.kernels.counting import holds_below
 from layerlag.kernels.errors import LayerlagError
 
@@ -43,6 +44,8 @@ SMALL = 1e-8
 # This limit keeps the work linear where every block of a residual network adds a variation to one value.
 MOST_VARIATIONS_PER_VALUE = 8
 
+# The simulation of these reads only their inputs.
+_SIMULATED_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 # Exporters write a larger trip count than this for a loop that ends only by its condition.
 _PLAUSIBLE_TRIPS = 1 << 24
@@ -74,7 +77,11 @@ class _Difference:
 
 
 class Walk:
-    """Iterating gives each step's call and its variants. Activations are freed after their last use."""
+    """Iterating gives each step's call and its variants. Activations are freed after their last use.
+
+    With `for_counting`, a variant of a convolution or matrix product is not run if the base run's outputs are
+    all far from zero, since no difference would pass on. Its call then has the base run's outputs and flags.
+    """
 
     def __init__(
         self,
@@ -85,9 +92,10 @@ class Walk:
         variations: Sequence[Variation] = (),
         on_skip: Callable[[Step, str], None] | None = None,
         most_per_value: int = MOST_VARIATIONS_PER_VALUE,
+        for_counting: bool = False,
     ) -> None:
         self._plan, self._stage, self._on_skip = plan, stage, on_skip
-        self._most_per_value = most_per_value
+        self._most_per_value, self._for_counting = most_per_value, for_counting
         self._thresholds = dict(thresholds or {})
         self._live: dict[str, Value] = dict(feeds)
         self._differences: defaultdict[str, dict[Variation, _Difference]] = defaultdict(dict)
@@ -140,6 +148,9 @@ class Walk:
         starting = [
             variation for name in self._plan.tensors(step) for variation in self._by_tensor.get(name, ())
         ]
+        same_as = (
+            base if self._for_counting and (starting or arriving) and _hides_small_values(base) else None
+        )
         for variation in dict.fromkeys(starting + arriving):
             if variation in self._dropped:
                 continue
@@ -149,13 +160,14 @@ class Walk:
                 if variation in self._differences.get(name, ())
             }
             activations = ChainMap({name: change.value for name, change in changed.items()}, self._live)
+            thresholds = ChainMap(dict(variation.thresholds), self._thresholds)
             try:
-                call = self._call(step, activations, ChainMap(dict(variation.thresholds), self._thresholds))
+                call = self._call(step, activations, thresholds, same_as)
             except LayerlagError:  # the layer refuses a value that became zero, as Resize does for a scale
                 continue
             path = (*min((change.path for change in changed.values()), key=len, default=()), step.layer)
             yield Variant(variation, call, path)
-            for name in needed if variation not in self._dropped else ():
+            for name in needed if variation not in self._dropped and not same_as else ():
                 if extent := _small_differences(call.outputs[name], base.outputs[name]):
                     self._keep(name, variation, _Difference(call.outputs[name], path, extent))
 
@@ -165,11 +177,17 @@ class Walk:
         if len(kept) > self._most_per_value:
             del kept[min(kept, key=lambda key: (kept[key].extent, -len(kept[key].path)))]
 
-    def _call(self, step: Step, activations: Mapping[str, Value], thresholds: Thresholds) -> Call:
+    def _call(
+        self,
+        step: Step,
+        activations: Mapping[str, Value],
+        thresholds: Thresholds,
+        same_as: Call | None = None,
+    ) -> Call:
         values = {name: activations[name] for name in step.activations}
         try:
             values.update({name: self._plan.constants.value(name, thresholds) for name in step.constants})
-            return self._plan.executor.call(step, values)
+            return replace(same_as, values=values) if same_as else self._plan.executor.call(step, values)
         except NodeFailed as error:
             shapes = ", ".join(str(list(getattr(values[name], "shape", ()))) for name in step.activations)
             raise SizeMismatch(
@@ -203,6 +221,14 @@ def _size_hints(step: Step, values: Mapping[str, Value]) -> tuple[float, bool]:
 def calls(plan: Plan, feeds: Feeds, stage: str) -> Iterator[Call]:
     """Yields each step's call in one run with no variations."""
     return map(itemgetter(0), Walk(plan, feeds, stage))
+
+
+def _hides_small_values(call: Call) -> bool:
+    """Whether the call is a float32 product, and none of its outputs is zero or below SMALL."""
+    if call.step.op_type not in _SIMULATED_PRODUCTS or getattr(call.output, "dtype", None) != np.float32:
+        return False
+    counts = census(call.output, SMALL)
+    return not (counts.zero or counts.subnormal or counts.tiny)
 
 
 def _small_differences(a: Value, b: Value) -> int:

@@ -237,10 +237,9 @@ def require_agreement(
     change: str = "it",
 ) -> Agreement:
     """Compares two models on one input. Raises CannotRun if either can't run it, or if they disagree."""
-    for model in (original, changed):
-        model.outputs(feeds)  # so that a refusal carries the engine's own reason
-    return (
-        Reference(original)
-        .check(changed, [CheckInput("the diagnosed input", feeds)], tolerance)
-        .required(change)
-    )
+    reference, inputs = Reference(original), [CheckInput("the diagnosed input", feeds)]
+    if not reference.accepted(inputs):
+        original.outputs(feeds)  # raises the engine's own reason
+    if not (agreement := reference.check(changed, inputs, tolerance)).holds:
+        changed.outputs(feeds)
+    return agreement.required(change)

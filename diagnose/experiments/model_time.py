@@ -49,6 +49,7 @@ class ModelTime:
 class _Observed:
     profile: Profile | None
     seconds: float  # the CPU time of one profiled run
+    first_flags: Flags  # raised by the run before the profiled ones
 
     def fitted_to(self, seconds: float) -> FittedProfile | None:
         return fit_profile(self.profile, seconds, self.seconds) if self.profile else None
@@ -56,14 +57,15 @@ class _Observed:
 
 def time_model(instance: Instance, feeds: Feeds, affected: bool) -> ModelTime:
     """Also times the model with flush-to-zero if it reads a subnormal, or is known to be `affected`."""
-    as_is, flushed = (CpuRunner.of(instance, feeds, flush) for flush in (False, True))
+    as_is = CpuRunner.of(instance, feeds)
     observed = _observe(instance, feeds)
-    read_a_subnormal = Flags.OPERAND in as_is.flags()
+    # The first run of a model may have read a subnormal only in its one-time set-up.
+    read_a_subnormal = Flags.OPERAND in (observed.first_flags if instance.is_warm else as_is.flags())
     if not (affected or read_a_subnormal):
         return _alone(as_is, observed)
     timings = time_until_decided(
         as_is.run,
-        flushed.run,
+        as_is.flushed().run,
         least=PROBLEM_SLOWDOWN,
         budget=_SECONDS,
         most_seconds=_MOST_SECONDS,
@@ -76,6 +78,13 @@ def time_model(instance: Instance, feeds: Feeds, affected: bool) -> ModelTime:
 def time_flushed(instance: Instance, feeds: Feeds) -> ModelTime:
     observed = _observe(instance, feeds, flush=True)
     return _alone(CpuRunner.of(instance, feeds, True), observed)
+
+
+def seconds_of(instance: Instance, feeds: Feeds, flush: bool) -> float:
+    """The model's time, with no profile."""
+    runner = CpuRunner.of(instance, feeds, flush)
+    runner.run()
+    return _median_seconds(runner)
 
 
 def time_side_by_side(
@@ -91,15 +100,19 @@ def time_side_by_side(
 
 
 def _alone(runner: CpuRunner, observed: _Observed) -> ModelTime:
-    runs = [runner.run() for _ in range(_FEWEST_RUNS)]
-    while sum(runs) < _SECONDS and len(runs) < 5 * _MOST_RUNS:
-        runs.append(runner.run())
-    seconds = statistics.median(runs)
+    seconds = _median_seconds(runner)
     return ModelTime(seconds, observed.fitted_to(seconds))
 
 
+def _median_seconds(runner: CpuRunner) -> float:
+    runs = [runner.run() for _ in range(_FEWEST_RUNS)]
+    while sum(runs) < _SECONDS and len(runs) < 5 * _MOST_RUNS:
+        runs.append(runner.run())
+    return statistics.median(runs)
+
+
 def _observe(instance: Instance, feeds: Feeds, flush: bool = False) -> _Observed:
-    cold = CpuRunner.of(instance, feeds, flush).run()
+    cold, flags = CpuRunner.of(instance, feeds, flush).run_with_flags()
     runs = min(max(round(_SECONDS / max(cold, 1e-9)), _FEWEST_RUNS - (cold > _LONG)), _MOST_RUNS)
     observe = cpu_stopwatch(partial(instance.observe, feeds))
     times: list[float] = []
@@ -108,7 +121,7 @@ def _observe(instance: Instance, feeds: Feeds, flush: bool = False) -> _Observed
             wall = stopwatch(lambda: times.append(observe()))()
             if wall > _DISTURBED * times[-1] and cold < _SECONDS:
                 runs = max(runs, _RUNS_IF_DISTURBED)
-    return _Observed(instance.profile(), statistics.median(times))
+    return _Observed(instance.profile(), statistics.median(times), flags)
 
 
 def fit_profile(profile: Profile, seconds: float, observed: float) -> FittedProfile:

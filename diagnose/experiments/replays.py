@@ -9,7 +9,8 @@ from onnx import helper
 
 from layerlag.diagnose.engines.protocol import CannotRun, LayerCase, Runner
 from layerlag.diagnose.engines.registry import call_in_engine, load_engine, optional_engine
-from layerlag.diagnose.experiments.differences import arrays_in, difference, largest
+from layerlag.diagnose.engines.runner import CpuRunner
+from layerlag.diagnose.experiments.differences import arrays_in, difference, largest, same_bits
 from layerlag.diagnose.report.diagnosis import Mode, Replay
 from layerlag.kernels import fpmode
 from layerlag.kernels.counting import holds_subnormals
@@ -39,17 +40,19 @@ def _replay_on(
 ) -> tuple[list[Replay], str | None]:
     engine = load_engine(name)
     plain_works, flush_works = _modes_take_effect(name)
-    cases: dict[Mode, LayerCase] = {"as-is": case, "ftz": case, "clamp": case.clamped(threshold)}
-    if not flush_works:
-        del cases["ftz"]
     try:
-        runners = {mode: engine.prepare(variant, flush=mode == "ftz") for mode, variant in cases.items()}
-        arms: dict[str, Arm] = {mode: runner.run for mode, runner in runners.items()}
-        timings = (
-            Timings({mode: [arm()] for mode, arm in arms.items()}, ())
-            if seconds is None
-            else time_paired(arms, budget=seconds)
-        )
+        runners: dict[Mode, Runner] = {"as-is": (as_is := engine.prepare(case, flush=False))}
+        if flush_works:  # on a CPU, the same loaded layer serves both FP modes
+            runners["ftz"] = as_is.flushed() if isinstance(as_is, CpuRunner) else engine.prepare(case, True)
+        runners["clamp"] = engine.prepare(case.clamped(threshold), flush=False)
+        if seconds is None:
+            runs = {mode: _run_with_flags(runner) for mode, runner in runners.items()}
+            timings = Timings({mode: [time] for mode, (time, _) in runs.items()}, ())
+            flags = {mode: raised for mode, (_, raised) in runs.items()}
+        else:
+            arms: dict[str, Arm] = {mode: runner.run for mode, runner in runners.items()}
+            timings = time_paired(arms, budget=seconds)
+            flags = {mode: runner.flags() for mode, runner in runners.items()}
     except CannotRun:
         return (
             [],
@@ -66,8 +69,8 @@ def _replay_on(
             samples=list(timings.samples[mode]),
             interval=timings.interval(mode),
             speedup=ratios[mode].value if seconds is not None and ratios[mode].measurable else None,
-            max_error=_error(runners["as-is"].outputs(), runner.outputs()),
-            subnormal_seen=_subnormal_seen(runner, flushed=mode == "ftz"),
+            max_error=_error(as_is.outputs(), runner.outputs()),
+            subnormal_seen=_subnormal_seen(runner, flags[mode], flushed=mode == "ftz"),
         )
         for mode, runner in runners.items()
     ]
@@ -76,8 +79,14 @@ def _replay_on(
     return replays, None if plain_works else f"{name} always uses flush-to-zero, even in as-is mode."
 
 
+def _run_with_flags(runner: Runner) -> tuple[float, fpmode.Flags | None]:
+    return runner.run_with_flags() if isinstance(runner, CpuRunner) else (runner.run(), runner.flags())
+
+
 def _error(expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> float:
     """The largest difference, as a fraction of the largest magnitude in its output."""
+    if same_bits(expected, found):
+        return 0.0
     return difference(expected, found, [largest(array) for array in arrays_in(expected)]).relative
 
 
@@ -98,9 +107,8 @@ def _modes_take_effect(name: str) -> tuple[bool, bool]:
     return keeps(flush=False), not keeps(flush=True)
 
 
-def _subnormal_seen(runner: Runner, flushed: bool) -> bool | None:
+def _subnormal_seen(runner: Runner, flags: fpmode.Flags | None, flushed: bool) -> bool | None:
     """Whether a run reads or writes a subnormal, by the CPU's flags. None on a device without flags."""
-    flags = runner.flags()
     if flags is None:
         return None
     # On aarch64 the operand flag of a flushed run means that the subnormal was dropped.

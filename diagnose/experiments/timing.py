@@ -116,8 +116,16 @@ def compare_for_advice(
     budget: Budget,
     flushing: Flushing,
     reload_if: Callable[[Speedup], bool] = lambda _: False,
+    threads: int = 1,
 ) -> Speedup:
-    """The gain that the user would see on this CPU, in the FP mode that the user runs the model in."""
+    """The gain that the user would see on this CPU, in the FP mode that the user runs the model in.
+
+    With several `threads`, both models are loaded again on that many.
+    """
+    if threads > 1:
+        old, new = (model.with_threads(threads, flushing is Flushing.ON) for model in (before, after))
+        with old, new:
+            return compare_for_advice(old, new, feeds, budget, flushing, reload_if)
     speedup = compare_speed(before, after, feeds, budget, flushing is Flushing.ON, reload_if)
     if flushing is not Flushing.BOTH:
         return speedup

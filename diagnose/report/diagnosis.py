@@ -127,7 +127,9 @@ class Summary:
     measured_slowdown: float | None
     # The 95% interval of `measured_slowdown`. None if that was not timed.
     measured_interval: tuple[float, float] | None
-    seconds: float | None  # the whole model's time on one thread of this CPU
+    seconds: float | None  # the whole model's time on `threads` threads of this CPU
+    threads: int = 1
+    one_thread_seconds: float | None = None  # the layers' times add up to this; None in older reports
     engine_seconds: dict[str, float] = field(default_factory=dict)  # like `seconds`, for each other engine
     # Like `measured_slowdown`, for each other engine.
     engine_slowdowns: dict[str, float | None] = field(default_factory=dict)

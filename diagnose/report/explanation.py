@@ -80,6 +80,9 @@ class Experiment:
     flushed: bool = True  # whether it was timed with flush-to-zero on, as all were in older reports
     # The speed-up with flush-to-zero on. It is measured only if subnormals slow the model on this CPU.
     flushed_speedup: float | None = None
+    threads: int = 1  # the number of threads that it was timed on
+    # True if the outputs were compared only on the diagnosed input, and `optimize` compares them on more.
+    checked_briefly: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

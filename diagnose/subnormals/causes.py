@@ -116,7 +116,8 @@ class _Trace:
         culprits = {Variation(name, {name: SMALL}): _Culprit("weight", name) for name in self._tensors}
         for name in self._inputs:
             culprits[Variation(name, feeds={name: clamp(self._feeds[name], SMALL)})] = _Culprit("input", name)
-        for call, variants in Walk(self._plan, self._feeds, "Cleaning each suspect", variations=[*culprits]):
+        walk = Walk(self._plan, self._feeds, "Cleaning each suspect", {}, [*culprits], for_counting=True)
+        for call, variants in walk:
             if evidence := self._evidence.get(call.step):
                 evidence.counted = self._quick.count(call).ops
                 if not 0.8 < evidence.counted / evidence.ops < 1.25:  # too few stalls for a small sample
@@ -132,7 +133,7 @@ class _Trace:
             culprits[Variation(name, feeds={name: self._feeds[name]})] = _Culprit("input", name)
         feeds = {**self._feeds, **{name: clamp(self._feeds[name], SMALL) for name in self._inputs}}
         thresholds = dict.fromkeys(self._tensors, SMALL)
-        walk = Walk(self._plan, feeds, "Cleaning all the others", thresholds, [*culprits])
+        walk = Walk(self._plan, feeds, "Cleaning all the others", thresholds, [*culprits], for_counting=True)
         trails: dict[str, _Paths] = {}  # the operators behind each tiny activation
         for call, variants in walk:
             origins = self._follow_origins(call, trails)

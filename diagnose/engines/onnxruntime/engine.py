@@ -1,5 +1,6 @@
 """The ONNX Runtime engine. By default it uses one thread and the default optimisation level."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from layerlag.diagnose.base.memory import unfragmented_heap
 from layerlag.diagnose.base.staging import scratch_folder
 from layerlag.diagnose.engines.onnx_models import case_model, numbered
 from layerlag.diagnose.engines.onnxruntime import profiler, sessions
@@ -76,13 +78,16 @@ class _ProfiledInstance(SessionInstance):
 
     def __init__(self, job: Job, folder: Path) -> None:
         self._graph, self._optimised = numbered(job.graph()), folder / "optimised.onnx"
-        options = sessions.session_options()
+        options = sessions.session_options(threads=job.threads)
         # After the first run, this option allocates an extra buffer that holds all the activations.
         options.enable_mem_pattern = not job.low_memory
         profiler.start_profiling(options, folder)
         options.optimized_model_filepath = str(self._optimised)
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "unread")
-        super().__init__(sessions.open_session(sessions.write_model(self._graph, folder, True), options))
+        (folder / "unread").symlink_to(os.devnull)  # only the optimised nodes are needed, not their weights
+        path = sessions.write_model(self._graph, folder, True)
+        with unfragmented_heap((folder / "weights").stat().st_size):
+            super().__init__(sessions.open_session(path, options))
         self._observed = 0
 
     def observe(self, feeds: Feeds) -> None:
@@ -118,7 +123,7 @@ session = onnxruntime.InferenceSession("model.onnx", options)"""
                 yield _ProfiledInstance(job, folder)
             else:
                 path = sessions.write_model(job.graph(), folder, overridable=True)
-                options = sessions.session_options(memory_pool=False)
+                options = sessions.session_options(threads=job.threads, memory_pool=job.threads > 1)
                 yield SessionInstance(sessions.open_session(path, options))
 
     @contextmanager

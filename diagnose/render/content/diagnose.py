@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from layerlag.diagnose.base.wording import counted, duration, listed, sentences, shape, times
+from layerlag.diagnose.base.wording import counted, duration, listed, on_threads, sentences, shape, times
 from layerlag.diagnose.render.blocks import Block, Fact, Facts, Gain, Number, Prose, Section, Table, Verdict
 from layerlag.diagnose.render.charts import BarChart
 from layerlag.diagnose.render.content import evidence
@@ -110,12 +110,15 @@ def _time_facts(report: Diagnosis) -> Iterator[Fact]:
         yield Fact(
             "measured", "slowdown on this CPU, against flush-to-zero", times(summary.measured_slowdown)
         )
-    engines = [f"on one thread in {summary.engine}"]
+    engines = [f"{on_threads(summary.threads)} in {summary.engine}"]
     for engine, seconds in summary.engine_seconds.items():
         ratio = summary.engine_slowdowns.get(engine)
-        flushed = f" ({times(ratio)} its time with flush-to-zero)" if ratio else ""
+        alone = "on one thread, " * (summary.threads > 1)
+        flushed = f" ({alone}{times(ratio)} its time with flush-to-zero)" if ratio else ""
         engines.append(f"{duration(seconds)} in {engine}{flushed}")
     yield Fact("measured", ", ".join(engines), duration(summary.seconds))
+    if summary.threads > 1 and summary.one_thread_seconds:
+        yield Fact("measured", "on one thread, as the layers were", duration(summary.one_thread_seconds))
     yield from evidence.step_time_facts(report)
     if summary.measured_slowdown or any(summary.engine_slowdowns.values()):
         return

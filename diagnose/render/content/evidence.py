@@ -54,7 +54,8 @@ def engines_section(report: Diagnosis) -> Section:
         figures = Number.of(row.lanes), Number.ratio(row.projected_slowdown), Number.time(row.seconds)
         rows.append((name, count, row.basis, *figures))
         penalty = report.target.penalty_seconds(row.target_ops or row.subnormal_ops)
-        bars.append((name, _time_bars(row.seconds, penalty)))
+        # The penalty is for one core, and can't be added to a time on several.
+        bars.append((name, _time_bars(row.seconds, penalty if report.summary.threads == 1 else 0)))
     deployed = {row.engine for row in report.deployments}
     for name, seconds in report.summary.engine_seconds.items():
         if name not in deployed:
@@ -416,7 +417,9 @@ def _experiments_section(explanation: Explanation) -> Section:
     rows = [
         (
             item.change,
-            (item.engine or "") + ", flushed" * bool(item.engine and item.flushed),
+            (item.engine or "")
+            + ", flushed" * bool(item.engine and item.flushed)
+            + f", {item.threads} threads" * (item.threads > 1),
             Number.of(len(item.layers) or None),
             "the whole model" if item.scope == "model" else "those layers",
             Number.time(item.before_seconds),

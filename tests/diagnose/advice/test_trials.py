@@ -16,6 +16,7 @@ from layerlag.diagnose.advice.rewrite_trials import RewriteTrials
 from layerlag.diagnose.advice.run_settings import thread_sweep
 from layerlag.diagnose.advice.trials import AdviceTrials
 from layerlag.diagnose.engines.protocol import EngineNode
+from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.experiments.model_time import fit_profile
 from layerlag.diagnose.inputs.caller import Caller
 from layerlag.diagnose.rewrites.editor import Site
@@ -161,6 +162,43 @@ def test_advice_promises_a_new_rewrite_only_if_optimize_delivers_it(
     flags = shlex.split(findings[0].command) if delivers else []
     report = optimize(path, tmp_path / "out.onnx", change_precision="--change-precision" in flags)
     assert report.summary.speedup == (2 if delivers else None)
+
+
+@pytest.mark.parametrize(("seconds", "is_brief"), [(1e-3, False), (0.1, True)])
+def test_advice_says_if_a_slow_model_was_checked_on_one_input(
+    judge, tmp_path, monkeypatch, seconds, is_brief
+):
+    only_rewrite(monkeypatch, swap("Neg", "Mul", np.float32(-1)))
+    path, model = clipped(tmp_path)
+    model = with_times(model, [EngineNode("", "Op", seconds, name) for name in ("clip0", "neg")])
+    (finding,), (result,) = judge(model, [GAIN], *propose(model), path=path)
+    assert finding.command and result.experiments[0].checked_briefly == is_brief
+    assert ("on this input only" in finding.message) == is_brief
+
+
+@pytest.mark.parametrize("by_optimizer", [False, True])
+def test_a_rewrite_is_timed_on_the_users_threads(tmp_path, monkeypatch, by_optimizer):
+    only_rewrite(monkeypatch, swap("Neg", "Mul", np.float32(-1)))
+    path, model = clipped(tmp_path)
+
+    def seconds(timed, _):  # the rewrite gains only on three threads
+        is_rewritten = all(node.proto.op_type != "Neg" for node in timed.graph.nodes)
+        return 0.004 if is_rewritten and timed.settings.threads == 3 else 0.008
+
+    fake_clock(monkeypatch, seconds)
+    model = replace(model, threads=3)
+    arguments = replace(optimize_arguments(path), options=Options(threads=3)) if by_optimizer else None
+    (finding,) = findings_of(
+        RewriteTrials(AdviceTrials(model, tmp_path, False), arguments).run(propose(model))
+    )
+    assert finding.speedup == 2 and "on 3 threads" in finding.message
+    assert not by_optimizer or finding.command.endswith("--threads 3")
+
+
+def test_a_gain_too_small_for_advice_is_not_timed_twice(judge, model, monkeypatch):
+    monkeypatch.setattr(trials_module, "_QUICK", replace(trials_module._QUICK, weight_bytes=7008))
+    (finding,), (result,) = judge(replace(model, seconds=1.0), [SMALL_GAIN])
+    assert (finding.severity, result.experiments[0].scope) == ("note", "layers")
 
 
 def test_a_rewrite_inside_a_branch_gets_no_command(judge, tmp_path, monkeypatch):

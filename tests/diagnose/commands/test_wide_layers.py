@@ -21,7 +21,7 @@ def test_memory_follows_the_widest_layer(tmp_path):
     script = """
         import re
         from pathlib import Path
-        from layerlag.diagnose.diagnosis.diagnosis import Measurements, measure_further, time_in
+        from layerlag.diagnose.diagnosis.measuring import Measurements, measure_further, time_in
         from layerlag.diagnose.subnormals.analysis import open_analysis
         from layerlag.diagnose.engines import worker
         from layerlag.diagnose.execution.options import Options

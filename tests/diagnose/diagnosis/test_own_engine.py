@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from layerlag.diagnose.diagnosis import diagnosis
+from layerlag.diagnose.diagnosis import diagnosis, measuring
 from layerlag.diagnose.engines.registry import load_engine
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.opening import open_source
@@ -31,10 +31,10 @@ MARKED_TEXT = re.compile(r"\b[\d,]{3,}(\.\d+)? s\b|\de\+0\d s\b|777×")
 @pytest.fixture(autouse=True)
 def marked_onnxruntime(monkeypatch):
     skip_without_traps()
-    time_in = diagnosis.time_in
+    time_in = measuring.time_in
 
-    def marking(case, engine, measured, *flushed):
-        time_in(case, engine, measured, *flushed)
+    def marking(case, engine, measured, *settings):
+        time_in(case, engine, measured, *settings)
         if engine.engine == "onnxruntime":
             time = measured.times[engine.engine]
             seconds = dict.fromkeys(time.profile.seconds, MARKED_SECONDS)
@@ -47,7 +47,7 @@ def marked_onnxruntime(monkeypatch):
                 read_a_subnormal=True,
             )
 
-    monkeypatch.setattr(diagnosis, "time_in", marking)
+    monkeypatch.setattr(measuring, "time_in", marking)
     monkeypatch.setenv("LAYERLAG_DEBUG", "1")
     fake_clock(monkeypatch, lambda *_: 0.01)
 

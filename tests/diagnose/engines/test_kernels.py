@@ -7,6 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 from layerlag.diagnose.engines import kernels
 from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
+from layerlag.diagnose.engines.registry import gpu_engines
 
 from support.cli import layerlag_json
 from support.convolutions import device_of
@@ -56,9 +57,8 @@ def test_other_layers_are_declined_with_the_reason(layer, reason):
 
 
 def test_only_a_real_gpu_counts_as_one():
-    assert not kernels.NATIVE.on_gpu()
     device_of("opencl")
-    assert kernels.OPENCL.on_gpu() == kernels.OPENCL.device().startswith("GPU")
+    assert ("opencl" in gpu_engines()[0]) == kernels.OPENCL.device().startswith("GPU")
 
 
 def test_replay_shows_all_three_modes_on_the_cpu_and_on_opencl(tmp_path):

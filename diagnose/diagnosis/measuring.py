@@ -1,0 +1,238 @@
+"""Takes the measurements of a diagnosis: the hardware's count, the times, the advice and the replays.
+
+With --threads, whole models are timed on that many threads. Layers, replays and the comparison with
+flush-to-zero are always timed on one, since an FP mode and a core's peak speed belong to one thread.
+"""
+
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from layerlag.diagnose.advice.explanation import explain
+from layerlag.diagnose.advice.padding import NOTABLE, padded_batch, padding_finding, time_unpadded
+from layerlag.diagnose.advice.profiled_model import ProfiledModel
+from layerlag.diagnose.advice.rewrite_trials import OptimizeArguments
+from layerlag.diagnose.advice.torch_modules import ModuleAdvice, ModuleProfile, advise_module, spatial_share
+from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.diagnosis.replay import TO_SAVE_MEMORY, replay_affected, too_wide
+from layerlag.diagnose.engines.deployment import Deployment
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.engines.registry import (
+    DEFAULT_ENGINE,
+    ENGINES,
+    is_installed,
+    optional_engine,
+    starting_meanwhile,
+    uses_fallback,
+)
+from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.experiments.model_time import (
+    NO_PROFILE,
+    ModelTime,
+    seconds_of,
+    time_flushed,
+    time_model,
+)
+from layerlag.diagnose.experiments.timing import Flushing
+from layerlag.diagnose.report.base import Finding
+from layerlag.diagnose.report.diagnosis import Replay
+from layerlag.diagnose.report.explanation import LEAST_SPEEDUP, Explanation, PaddingWaste
+from layerlag.diagnose.subnormals.counted_model import CheckedCount, CountedModel
+from layerlag.diagnose.subnormals.hardware_check import check_on_hardware
+from layerlag.diagnose.subnormals.untrapped import add_untrapped
+from layerlag.probes.machine import Machine
+
+
+@dataclass
+class Measurements:
+    times: dict[str, ModelTime] = field(default_factory=dict)  # in each engine, on one thread
+    threaded: dict[str, float] = field(default_factory=dict)  # the seconds in each engine, with --threads
+    replays: dict[str, list[Replay]] = field(default_factory=dict)
+    explanation: Explanation | None = None
+    padding: PaddingWaste | None = None
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_slowed(self) -> bool:
+        """Whether flush-to-zero clearly speeds the model up on this CPU, in any engine that was timed."""
+        return any(time.slowdown and time.slowdown.low >= LEAST_SPEEDUP for time in self.times.values())
+
+    def flushing(self, options: Options) -> Flushing:
+        can_switch = options.threads == 1  # a thread pool keeps its FP mode
+        return (
+            Flushing.ON
+            if options.flushed
+            else Flushing.BOTH
+            if self.is_slowed and can_switch
+            else Flushing.OFF
+        )
+
+    def seconds_in(self, engine: str) -> float | None:
+        """The whole model's time, on the user's number of threads."""
+        return self.threaded.get(engine, self.times[engine].seconds) if engine in self.times else None
+
+
+def engines_starting(case: CountedModel, options: Options) -> AbstractContextManager[None]:
+    """During the block, starts the engines that `measure_further` will use. The block must time nothing."""
+    opened = case.opened
+    is_used = options.measure and opened.home_engine != opened.engine and is_installed(opened.home_engine)
+    is_used = is_used and not too_wide(case.run, case.run.plan.steps, options)
+    return starting_meanwhile([opened.home_engine] * is_used, options.measure and bool(case.run.affected))
+
+
+def check_and_time(case: CountedModel, options: Options) -> tuple[CheckedCount, Measurements]:
+    """Checks the count in the model's engine and times the model there, with a single load."""
+    measured = Measurements()
+    with case.deployed(timed=options.measure) as engine:
+        checked = add_untrapped(check_on_hardware(case, engine, options), options)
+        if options.measure and case.run.readings:
+            time_in(checked.case, engine, measured, options.threads, checked.flushes)
+        measured.notes += engine.notes
+    return checked, measured
+
+
+def time_in(
+    case: CountedModel, engine: Deployment, measured: Measurements, threads: int = 1, flushed: bool = False
+) -> None:
+    announce(f"Timing in {engine.engine}")
+    try:
+        timer = time_flushed if flushed else partial(time_model, affected=case.run.subnormal_ops > 0)
+        time = engine.call(timer, case.run.feeds)
+        if threads > 1:
+            threaded = engine.on_threads(threads, flushed).with_job(timed=False)
+            measured.threaded[engine.engine] = threaded.call(seconds_of, case.run.feeds, flushed)
+        measured.times[engine.engine] = time
+    except CannotRun as error:
+        measured.notes.append(f"The whole model was not timed in {engine.engine}: {error}.")
+
+
+def measure_further(case: CountedModel, options: Options, machine: Machine, measured: Measurements) -> None:
+    """Adds the advice, the times in other engines and the replays to `measured`."""
+    _measure_padding(case, options, measured)
+    _measure_graph(case, options, machine, measured)
+    in_torch = _module_advice(case, measured, options)
+    # Findings about the module replace those about its export.
+    codes = {finding.code for finding in in_torch.findings}
+    measured.findings = [*in_torch.findings, *(item for item in measured.findings if item.code not in codes)]
+    measured.notes += in_torch.notes
+    gains_here = any(finding.severity == "advice" for finding in measured.findings)
+    if gains_here and case.run.is_problem(options.target) and not (options.flushed or measured.is_slowed):
+        measured.notes.append(
+            "The measured gains are for this CPU, where subnormals don't slow the model. "
+            f"On {options.target.name}, expect them only once the subnormals are gone."
+        )
+    if explanation := measured.explanation:
+        experiments = in_torch.experiments + explanation.experiments
+        measured.explanation = replace(explanation, experiments=experiments)
+
+
+def _measure_graph(case: CountedModel, options: Options, machine: Machine, measured: Measurements) -> None:
+    """Adds the advice and replays that need an ONNX graph, and the time in the model's own framework."""
+    exported, notes = case.analysis.graph_for_advice(case, options)
+    measured.notes += notes
+    if exported is None:
+        return
+    own_run, case, run, opened = case.run, exported, exported.run, case.opened
+    deployed = None
+    if run.readings and opened.engine != DEFAULT_ENGINE:
+        with case.deployed(DEFAULT_ENGINE, timed=True) as engine:
+            time_in(case, engine, measured, options.threads)
+        own = measured.times.get(opened.engine, ModelTime(0.0, None))
+        deployed = ProfiledModel(own_run, own.profile or NO_PROFILE, own.seconds, machine, opened.engine)
+        measured.notes.append(
+            f"The times of the model and its layers were measured in {opened.engine}. "
+            f"Rewrites were measured on its ONNX graph in {DEFAULT_ENGINE}."
+        )
+    if (time := measured.times.get(DEFAULT_ENGINE)) and time.profile:
+        model = ProfiledModel(
+            run,
+            time.profile,
+            time.seconds,
+            machine,
+            deployed=deployed,
+            flushing=measured.flushing(options),
+            threads=options.threads,
+            threaded_seconds=measured.threaded.get(DEFAULT_ENGINE),
+        )
+        _explain(case, model, options, measured)
+    engines = [DEFAULT_ENGINE, *options.engines]
+    engines += [opened.engine] if "layers" in ENGINES[opened.engine].runs else []
+    if opened.home_engine != opened.engine and _time_in_home_engine(case, options, measured):
+        engines.append(opened.home_engine)
+    if run.affected:
+        slowed = machine.has_penalty or any(
+            t.slowdown and t.slowdown.low > 1 for t in measured.times.values()
+        )
+        measured.replays, notes = replay_affected(run, engines, slowed, options)
+        measured.notes += notes
+
+
+def _explain(case: CountedModel, model: ProfiledModel, options: Options, measured: Measurements) -> None:
+    samples = sorted(case.samples.samples, key=lambda sample: sample is not case.sample)
+    is_for_optimize = case.opened.engine == DEFAULT_ENGINE and not case.opened.source.is_live
+    optimize = OptimizeArguments(case.opened, samples, options) if is_for_optimize else None
+    try:
+        measured.explanation, findings = explain(
+            model, case.sample.conversions, options.caller, options.thorough, optimize
+        )
+    except Exception as error:  # an odd graph must not cost the user the verdict on subnormals
+        if os.environ.get("LAYERLAG_DEBUG"):
+            raise
+        measured.notes.append(
+            f"The advice on the graph was left out, because of a {type(error).__name__}: {error}."
+        )
+        return
+    measured.findings += findings
+
+
+def _module_advice(case: CountedModel, measured: Measurements, options: Options) -> ModuleAdvice:
+    """Advice about a torch module. It is given only for inference, and only if the module runs in torch."""
+    opened, own = case.opened, measured.times.get(case.opened.engine)
+    if not own or options.backward or opened.engine != opened.source.engine:
+        return ModuleAdvice()
+    operators = {each.step.layer: each.step.op_type for each in case.run.readings if len(each.shape) > 3}
+    module = ModuleProfile(
+        source=opened.source,
+        sample=case.sample,
+        seconds=measured.threaded.get(opened.engine, own.seconds),
+        spatial_share=spatial_share(operators, own.profile),
+        weight_bytes=sum(x.size * x.dtype.itemsize for x in opened.model.checkpoint.tensors.values()),
+        export_seconds=measured.seconds_in(DEFAULT_ENGINE),
+        flushing=measured.flushing(options),
+        threads=options.threads,
+    )
+    with case.deployed().on_threads(options.threads, options.flushed) as engine:
+        return advise_module(module, engine, options)
+
+
+def _measure_padding(case: CountedModel, options: Options, measured: Measurements) -> None:
+    feeds, name = case.run.feeds, case.opened.engine
+    if name not in measured.times or not (batch := padded_batch(feeds)):
+        return
+    measured.padding = batch.waste(measured.times[name].seconds)
+    if batch.share >= NOTABLE:
+        announce("Timing the batch without its padding")
+        try:
+            with case.deployed().on_threads(options.threads, options.flushed) as engine:
+                speedup = engine.call(time_unpadded, feeds, batch, measured.flushing(options))
+                finding = padding_finding(batch, name, speedup)
+        except CannotRun as error:
+            finding = padding_finding(batch, name, str(error))
+        measured.findings.append(finding)
+
+
+def _time_in_home_engine(case: CountedModel, options: Options, measured: Measurements) -> bool:
+    """Times the model in the framework that wrote it, and returns whether it could be run there."""
+    home = case.opened.home_engine
+    if not is_installed(home):
+        return False
+    if too_wide(case.run, case.run.plan.steps, options):
+        measured.notes.append(f"The model was not timed in {home}, {TO_SAVE_MEMORY}")
+        return False
+    with optional_engine(home, measured.notes), case.deployed(home) as engine:
+        time_in(case, engine, measured, options.threads)
+        measured.notes += engine.notes if uses_fallback(home) else []
+        return True
+    return False

@@ -1,0 +1,40 @@
+"""--threads applies to the times of whole models, and to nothing that is counted."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+from layerlag.diagnose import diagnose
+from layerlag.diagnose.engines.runner import CpuRunner
+from layerlag.diagnose.execution.opened_model import OpenedModel
+from layerlag.diagnose.formats.source import FileSource
+
+from support.cli import run_here
+from support.networks import slope_net
+
+
+def test_only_whole_models_are_timed_on_the_threads(tmp_path):
+    path = slope_net().save(tmp_path)
+    one, three = (diagnose(path, threads=count) for count in (1, 3))
+    assert (one.summary.threads, one.summary.seconds) == (1, one.summary.one_thread_seconds)
+    assert three.summary.threads == 3
+    assert three.summary.seconds == three.deployments[0].seconds != three.summary.one_thread_seconds
+    assert three.breakdown.seconds == three.summary.one_thread_seconds
+    assert (three.causes, three.summary.projected_slowdown) == (one.causes, one.summary.projected_slowdown)
+    (saved := tmp_path / "report.json").write_text(three.to_json())
+    screen = run_here(f"layerlag report {saved}")[1]
+    assert "on 3 threads in onnxruntime" in screen and "on one thread" in screen
+
+
+def threads_after_a_run(instance, feeds):
+    CpuRunner.of(instance, feeds).run()
+    return instance.threads, psutil.Process().num_threads()
+
+
+def test_the_engine_starts_that_many_threads(tmp_path, monkeypatch):
+    tests = Path(__file__).parents[2]  # the worker imports the function above
+    monkeypatch.setenv("PYTHONPATH", f"{tests.parent}{os.pathsep}{tests}", prepend=os.pathsep)
+    opened = OpenedModel(FileSource((net := slope_net()).save(tmp_path)))
+    timed_as, running = opened.deployed().on_threads(24, flushed=False).call(threads_after_a_run, net.feeds)
+    assert timed_as == 24 <= running
