@@ -115,18 +115,21 @@ def time_until_decided(
     most_seconds: float = 2.0,
     max_rounds: int = 200,
     warm_up: bool = True,
+    seconds_for_three_rounds: float = math.inf,
 ) -> Timings:
     """Times rounds of "before" and "after" until their ratio shows a speed-up or rules out `least`.
 
     The rounds last at least `budget` seconds. They stop at `most_seconds` or `max_rounds` even if the ratio
     is undecided. With `warm_up`, each arm first runs once outside the rounds. If that run is very quick, the
     arms are repeated within each round.
+
+    A difference normally needs six rounds, but timing ends after three that take `seconds_for_three_rounds`.
     """
     next_test = _FEWEST_ROUNDS // 2
     for samples, spent in _rounds([before, after], warm=2 * warm_up):
         timings, rounds = Timings({"before": samples[0], "after": samples[1]}, ()), len(samples[0])
         late = rounds >= _FEWEST_ROUNDS // 2 and spent >= most_seconds
-        if rounds >= max_rounds:
+        if rounds >= max_rounds or (rounds == _FEWEST_ROUNDS // 2 and spent >= seconds_for_three_rounds):
             break
         if rounds >= next_test or late:
             # Look at the ratio ever more rarely, since each look is a chance to stop on a false result.

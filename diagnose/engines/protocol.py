@@ -281,6 +281,8 @@ class Engine:
     takes_onnx = True
     # Whether one `load_file` serves inputs of every shape that the file allows.
     takes_any_shape = False
+    # Whether several threads may run a model from `load_file` at the same time.
+    is_thread_safe = False
     # The engine that is the same library in another common configuration. A diagnosis reports both.
     alternative: str | None = None
     # Whether it has a safer configuration, which `load` uses for a job with a `fallback_reason`.

@@ -153,7 +153,12 @@ class Reference:
 
     def first_accepted(self, groups: Iterable[Iterable[CheckInput]]) -> list[CheckInput]:
         """From each group of alternatives, the first input on which the original runs."""
-        firsts = (next((each for each in group if self.accepted([each])), None) for group in groups)
+        rests = [iter(group) for group in groups]
+        firsts = [next(rest, None) for rest in rests]
+        self.accepted([each for each in firsts if each])  # in one call, which may run several at a time
+        for index, rest in enumerate(rests):
+            if (first := firsts[index]) and not self.accepted([first]):
+                firsts[index] = next((each for each in rest if self.accepted([each])), None)
         return [each for each in firsts if each]
 
     def check(

@@ -98,11 +98,13 @@ def nonfinite_values(sample: Sample) -> list[CheckInput]:
     return found
 
 
-def other_sizes(specs: Sequence[InputSpec], sample: Sample) -> Iterator[Iterator[CheckInput]]:
+def other_sizes(
+    specs: Sequence[InputSpec], sample: Sample, growth: float = math.inf
+) -> Iterator[Iterator[CheckInput]]:
     """Yields groups of alternative inputs. The caller uses the first in each group that the model accepts.
 
     An open axis is tried longer, at an odd length, shorter, far longer, at 1 and at 0; a batch at n + 2, 1
-    and 0.
+    and 0. "Far longer" is at least twice as long, and otherwise at most `growth` times as long.
     """
     batch, groups = open_axes(specs, sample.feeds)
     for axes in filter(None, (batch, *groups)):
@@ -115,6 +117,8 @@ def other_sizes(specs: Sequence[InputSpec], sample: Sample) -> Iterator[Iterator
                 _MOST_LONG_VALUES * n // max(x.size, 1), _MOST_LONG_POSITIONS // (len(x) if batch else 1)
             )
             longest = max(2 * n, min(_LONG, room) if x.ndim < 4 else 0)
+            while longest > n * growth and longest > 2 * n:
+                longest = max(longest // 2, 2 * n)
             far = [length for length in (longest >> by for by in range(5)) if length > n + STRIDE]
             kinds = [(n + STRIDE, 2 * n, n + 8), (n + 5, n + 1), (n // 2, n - STRIDE), far]
         for lengths in kinds:

@@ -5,6 +5,7 @@ import faulthandler
 import multiprocessing
 import resource
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -30,6 +31,8 @@ Outputs = list[Any]
 # The time limit for an empty or non-finite input. A NaN can keep a loop in a model from ending.
 _MOST_SECONDS_ON_A_RISKY_INPUT = 60
 _SECONDS_THAT_HIDE_A_COLD_START = 0.1
+# The number of inputs whose outputs are held in memory together, and the largest input to run beside another.
+_INPUTS_HELD, _MOST_BYTES_ON_A_THREAD = 6, 4 << 20
 
 
 class LoadedModel:
@@ -135,9 +138,22 @@ class OnnxModel(LocalModel):
         settings = replace(self.settings, threads=threads, flush_workers=flush)
         return OnnxModel(self._files, self.path, self.graph, settings)
 
+    def run_all(self, inputs: Sequence[CheckInput]) -> Iterator[Outputs | None]:
+        """Runs two small inputs at a time, if the engine allows that."""
+        in_turn = super().run_all
+        is_safe = load_engine(self._files.engine).is_thread_safe and not self.settings.reuse_outputs
+        for start in range(0, len(inputs), _INPUTS_HELD):
+            some, found = inputs[start : start + _INPUTS_HELD], dict[CheckInput, Outputs | None]()
+            if is_safe and len(together := [*filter(_can_run_on_a_thread, some)]) > 1:
+                with suppress(CannotRun), ThreadPoolExecutor(2) as pool:
+                    self.instance(together[0].feeds)  # loads the model once, for both threads
+                    runs = pool.map(lambda each: next(in_turn([each])), together)
+                    found = dict(zip(together, runs, strict=True))
+            yield from (found.pop(each) if each in found else next(in_turn([each])) for each in some)
+
     def _run(self, given: CheckInput) -> Outputs:
         """Tries an empty or non-finite input in a child process first, as onnxruntime's GRU can abort."""
-        if given.kind == "empty" or not given.is_finite:
+        if _is_risky(given):
             if self._loaded and self._loaded[0] != self._key(given.feeds):
                 self.unload()  # or the child would delete this process's temporary files
             child = multiprocessing.get_context("fork").Process(target=self._run_in_child, args=[given.feeds])
@@ -154,6 +170,15 @@ class OnnxModel(LocalModel):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with suppress(Exception):
             self.outputs(feeds)
+
+
+def _is_risky(given: CheckInput) -> bool:
+    return given.kind == "empty" or not given.is_finite
+
+
+def _can_run_on_a_thread(given: CheckInput) -> bool:
+    """A risky input needs a fork, which is unsafe beside other threads. A large one needs too much memory."""
+    return not _is_risky(given) and sum(x.nbytes for x in given.feeds.values()) <= _MOST_BYTES_ON_A_THREAD
 
 
 class ModelFiles:

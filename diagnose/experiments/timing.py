@@ -1,5 +1,6 @@
 """Times models against each other on one input, in alternating rounds, over one or more loads."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -34,6 +35,8 @@ class Budget:
     least_seconds: float
     most_seconds: float
     most_rounds: int = 200
+    # Three rounds are enough if they take this long. The interval is then their range, which is less certain.
+    seconds_for_three_rounds: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ def compare_speed(
             most_seconds=budget.most_seconds,
             max_rounds=budget.most_rounds,
             warm_up=is_quick,
+            seconds_for_three_rounds=budget.seconds_for_three_rounds,
         )
         loads.append(timings)
     return Speedup(loads, flush)

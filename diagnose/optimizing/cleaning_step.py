@@ -15,6 +15,7 @@ from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
 from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.experiments.loaded_model import OnnxModel
 from layerlag.diagnose.formats.source import FileSource, Source
 from layerlag.diagnose.inputs import Samples
 from layerlag.diagnose.report.base import Finding
@@ -47,6 +48,9 @@ class CleaningResult:
         return {change.tensor: change.threshold for change in self.changes}
 
 
+NO_STALLS = CleaningResult(StallCost(0, 1.0), StallCost(0, 1.0))
+
+
 def find_cleaning(
     source: Source, as_onnx: Path, options: Options, engine: str, tolerance: float | None, known_ops: int
 ) -> CleaningResult:
@@ -60,14 +64,11 @@ def find_cleaning(
         return StallCost(ops, projected_slowdown(target, ops, clean_seconds))
 
     if simulated:
-        opened = OpenedModel(FileSource(as_onnx))
-        if not _raises_a_flag(opened, options.inputs):
-            return CleaningResult(StallCost(0, 1.0), StallCost(0, 1.0))
-        run = choose_analysis(opened).count(options.inputs, target.lanes).run
+        run = choose_analysis(OpenedModel(FileSource(as_onnx))).count(options.inputs, target.lanes).run
         found, known = (stalls(ops, run.clean_seconds(target)) for ops in (run.subnormal_ops, known_ops))
         if found.slowdown < max(_WORTH_CLEANING, known.slowdown + _NEGLIGIBLE):
             return CleaningResult(found, found)
-        del opened, run  # frees their memory
+        del run  # frees its memory
     # If onnxruntime were named here, stalls would also be counted on the hardware, which takes far longer.
     engines = [] if simulated and not source.engine else [engine]
     tolerance = DEFAULT_TOLERANCE if tolerance is None else min(tolerance, DEFAULT_TOLERANCE)
@@ -81,7 +82,6 @@ def find_cleaning(
     return CleaningResult(before, after, cleaned.changes, cleaned.findings)
 
 
-def _raises_a_flag(opened: OpenedModel, samples: Samples) -> bool:
+def raises_a_flag(model: OnnxModel, samples: Samples) -> bool:
     """Whether any run raises a floating-point status flag. If none does, the slow count can be skipped."""
-    with opened.deployed() as engine:
-        return any(CpuRunner.of(engine.instance(each.feeds), each.feeds).flags() for each in samples.samples)
+    return any(CpuRunner.of(model.instance(each.feeds), each.feeds).flags() for each in samples.samples)

@@ -4,6 +4,7 @@ This code runs in the worker process of the chosen engine.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,12 +16,12 @@ from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.experiments.agreement import Agreement
 from layerlag.diagnose.experiments.check_inputs import CheckInput
-from layerlag.diagnose.experiments.loaded_model import ModelFiles
+from layerlag.diagnose.experiments.loaded_model import LoadedModel, ModelFiles, OnnxModel
 from layerlag.diagnose.experiments.timing import Budget, Speedup, compare_speed
 from layerlag.diagnose.formats.onnx.saving import SideFile, save
 from layerlag.diagnose.formats.source import FileSource, Source
 from layerlag.diagnose.model.graph import Graph
-from layerlag.diagnose.optimizing.cleaning_step import CleaningResult, find_cleaning
+from layerlag.diagnose.optimizing.cleaning_step import NO_STALLS, CleaningResult, find_cleaning, raises_a_flag
 from layerlag.diagnose.optimizing.original import prepare
 from layerlag.diagnose.optimizing.reporting import Attempt, Draft, Speedups, Written, report_of
 from layerlag.diagnose.optimizing.search import BUDGET, Search
@@ -33,6 +34,7 @@ from layerlag.kernels.errors import LayerlagError
 # One protobuf message holds less than 2 GiB.
 _LARGEST_IN_ONE_FILE = 2_000_000_000
 _FIRST_BUDGET = replace(BUDGET, least_seconds=0.2, most_seconds=1.2)
+_OTHER_SIZES_BUDGET = replace(BUDGET, seconds_for_three_rounds=0.3)
 # Each timing round with a torch module calls the user's process, and the budget's seconds leave that out.
 _ROUNDS_WITH_A_MODULE = 8
 _FEWEST_LOADS, _MOST_LOADS, _MOST_SECONDS_IN_ALL_LOADS = 3, 6, 4.0
@@ -82,120 +84,128 @@ class _Pipeline:
             options, inputs=samples, state=None, steps=None, allow_partial=in_part
         )
         notes = [*opened.model.notes, *samples.notes]
-        cleaning = self._clean(self._original.graph, source)
+        cleaning = self._clean(self._trials.unchanged, source)
+        self._start = Candidate(tidied(self._original.graph.cleaned(cleaning.thresholds)))
+        self._had_a_problem = cleaning.before.slowdown >= PROBLEM_SLOWDOWN and bool(cleaning.changes)
         self._attempt = Attempt(source, options, self._trials, samples.synthetic, cleaning, notes)
 
     def run(self, out: Path, always_write: bool) -> tuple[list[Path], Optimization]:
-        attempt, cleaning = self._attempt, self._attempt.cleaning
-        start = Candidate(tidied(self._original.graph.cleaned(cleaning.thresholds)))
-        best, banned, written = start, dict[str, str](), None
-        while not written:
+        if written := self._search_and_check(out):
+            draft = written.draft
+            others = self._time(draft.model, self._trials.workloads[1:], _OTHER_SIZES_BUDGET)
+            written = replace(written, draft=replace(draft, speedups=[*draft.speedups, *others]))
+            if not (always_write or self._is_better(written.draft)):
+                self._reject(written.draft)
+                written = None
+        return (written.draft.files if written else []), report_of(self._attempt, written)
+
+    def _search_and_check(self, out: Path) -> Written | None:
+        """If a rewrite fails the full check, the search resumes without it."""
+        attempt, best, banned = self._attempt, self._start, dict[str, str]()
+        while True:
             search = Search(self._trials, best, banned, self._tolerance, self._change_precision)
             best = search.run()
             attempt.dropped = {**search.dropped, **banned}
-            if not (draft := self._write_if_better(best, start, out, always_write)):
-                break
-            timed = [size for size, _ in draft.speedups]
-            agreement = self._check(draft.candidate, draft.graph, out, bool(draft.cleaning.changes), timed)
+            if not (draft := self._draft_worth_checking(best, out)):
+                return None
+            agreement = self._check(draft.candidate, draft.model, bool(draft.cleaning.changes))
             if agreement.holds:
-                written = Written(draft, agreement)
-            else:  # the search resumes without the rewrite that is at fault
-                culprit, agreement = self._first_to_fail(draft.candidate, agreement, timed)
-                if not (culprit.rewrite and culprit.parent):
-                    step = "Converting it to ONNX" if self._original.is_converted else "Saving it again"
-                    raise LayerlagError(
-                        f"{attempt.source.name} was not optimized. "
-                        f"{step}, before any rewrite, {agreement.failure()}."
-                    )
-                banned[culprit.rewrite.name], best = f"it {agreement.failure()}", culprit.parent
-        return (written.draft.files if written else []), report_of(attempt, written)
+                return Written(draft, agreement)
+            draft.model.unload()
+            culprit, agreement = self._first_to_fail(draft.candidate, agreement)
+            if not (culprit.rewrite and culprit.parent):
+                step = "Converting it to ONNX" if self._original.is_converted else "Saving it again"
+                raise LayerlagError(
+                    f"{attempt.source.name} was not optimized. "
+                    f"{step}, before any rewrite, {agreement.failure()}."
+                )
+            banned[culprit.rewrite.name], best = f"it {agreement.failure()}", culprit.parent
 
-    def _write_if_better(
-        self, best: Candidate, start: Candidate, out: Path, always_write: bool
-    ) -> Draft | None:
-        """Writes and times the rewritten model. If it gains nothing, `start` may be written instead."""
-        attempt, is_export = self._attempt, self._original.is_export
-        was_problem = attempt.cleaning.before.slowdown >= PROBLEM_SLOWDOWN and bool(attempt.cleaning.changes)
-        if not (best.rewrites or attempt.cleaning.changes or is_export):
+    def _draft_worth_checking(self, best: Candidate, out: Path) -> Draft | None:
+        """Writes the best candidate. If it gains nothing, a model with a problem is written only cleaned."""
+        if not (best.rewrites or self._attempt.cleaning.changes or self._original.is_export):
             return None
-        for candidate in dict.fromkeys([best, start] if was_problem else [best]):
+        for candidate in dict.fromkeys([best, self._start] if self._had_a_problem else [best]):
             draft = self._write(candidate, out)
-            first = draft.speedups[0][1].ratio
-            # This CPU may have no subnormal penalty, so a model that cleaning fixed need only be no slower.
-            is_fixed = was_problem and candidate is start and first.high >= 1
-            if first.low > 1 or is_fixed or is_export:  # an export may gain only at another size
-                draft = replace(draft, speedups=[*draft.speedups, *self._time_other_sizes(draft)])
-            if always_write or is_fixed or any(speedup.ratio.low > 1 for _, speedup in draft.speedups):
+            if self._is_better(draft) or self._original.is_export:  # an export may gain only at another size
                 return draft
-            reason = "the whole model, timed again from its file, was not measurably faster"
-            attempt.dropped.update({rewrite.name: reason for rewrite in candidate.rewrites})
-            attempt.rejected = draft.speedups
+            self._reject(draft)
         return None
 
-    def _first_to_fail(
-        self, last: Candidate, its_agreement: Agreement, timed: Sequence[CheckInput]
-    ) -> tuple[Candidate, Agreement]:
+    def _is_better(self, draft: Draft) -> bool:
+        """This CPU may have no subnormal penalty, so a model that cleaning fixed need only be no slower."""
+        ratios = [speedup.ratio for _, speedup in draft.speedups]
+        is_fixed = self._had_a_problem and draft.candidate is self._start and ratios[0].high >= 1
+        return is_fixed or any(ratio.low > 1 for ratio in ratios)
+
+    def _reject(self, draft: Draft) -> None:
+        reason = "the whole model, timed again from its file, was not measurably faster"
+        self._attempt.dropped.update({rewrite.name: reason for rewrite in draft.candidate.rewrites})
+        self._attempt.rejected = draft.speedups
+        draft.model.unload()
+
+    def _first_to_fail(self, last: Candidate, its_agreement: Agreement) -> tuple[Candidate, Agreement]:
         for candidate in [*last.history()][:-1]:
-            if not (agreement := self._check(candidate, candidate.graph, timed=timed)).holds:
-                return candidate, agreement
+            with self._original.files.load(candidate.graph) as model:
+                if not (agreement := self._check(candidate, model)).holds:
+                    return candidate, agreement
         return last, its_agreement
 
     def _write(self, candidate: Candidate, out: Path) -> Draft:
         """Writes the file, and times it on the first input."""
         announce("Writing the model")
-        files, cleaning = self._original.files, self._attempt.cleaning
-        if candidate.rewrites or cleaning.changes:  # folding weights together can make new subnormals
-            cleaning = self._clean(candidate.graph, known_ops=cleaning.after.ops)
+        cleaning, side = self._attempt.cleaning, out.with_name(f"{out.name}.data")
         named = {name: replace(constant, tensor=name) for name, constant in candidate.graph.constants.items()}
-        graph = replace(candidate.graph, constants=named).cleaned(cleaning.thresholds)
-        side, stored = SideFile(out.with_name(f"{out.name}.data")), self._opened.model.checkpoint
-        side.path.unlink(missing_ok=True)
-        had_side_files = stored.format == "onnx" and bool(stored.companions)
-        needs_side_file = had_side_files or files.weights.size(candidate.graph) > _LARGEST_IN_ONE_FILE
-        save(graph, files.interface, out, side if needs_side_file else None)
-        paths = [out, side.path] if side.path.exists() else [out]
-        speedups = self._time(graph, out, self._trials.given_sizes[:1], _FIRST_BUDGET, _needs_another_load)
-        return Draft(candidate, graph, paths, cleaning, speedups)
+        graph = replace(candidate.graph, constants=named)
+        model = self._save(graph, out, side)
+        # Folding weights together can make new subnormals, so the result may need cleaning too.
+        if (cleaning := self._clean(model, known_ops=cleaning.after.ops)).changes:
+            model.unload()
+            model = self._save(graph.cleaned(cleaning.thresholds), out, side)
+        speedups = self._time(model, self._trials.given_sizes[:1], _FIRST_BUDGET, _needs_another_load)
+        return Draft(candidate, model, [out, side] if side.exists() else [out], cleaning, speedups)
 
-    def _time_other_sizes(self, draft: Draft) -> Speedups:
-        return self._time(draft.graph, draft.files[0], self._trials.workloads[1:], BUDGET)
+    def _save(self, graph: Graph, out: Path, side: Path) -> OnnxModel:
+        files, stored = self._original.files, self._opened.model.checkpoint
+        side.unlink(missing_ok=True)
+        had_side_files = stored.format == "onnx" and bool(stored.companions)
+        needs_side_file = had_side_files or files.weights.size(graph) > _LARGEST_IN_ONE_FILE
+        save(graph, files.interface, out, SideFile(side) if needs_side_file else None)
+        return files.load(graph, path=out)
 
     def _time(
         self,
-        graph: Graph,
-        path: Path,
+        model: LoadedModel,
         sizes: Sequence[CheckInput],
         budget: Budget,
         reload_if: Callable[[Speedup], bool] = lambda _: False,
     ) -> Speedups:
         """Times the written file against the original as a user runs them, without flush-to-zero."""
         budget = replace(budget, most_rounds=_ROUNDS_WITH_A_MODULE) if self._original.is_export else budget
-        models = self._original.model, self._original.files.load(graph, path=path)
-        old, new = (model.with_threads(self._trials.threads, flush=False) for model in models)
-        speedups = []
-        with old, new:
+        old, new = self._original.model, model
+        with ExitStack() as stack:
+            if (threads := self._trials.threads) > 1:
+                old, new = (stack.enter_context(each.with_threads(threads, False)) for each in (old, new))
+            speedups = []
             for size in sizes:
                 announce(f"Timing it against the original at {size.size}")
                 speedups.append((size, compare_speed(old, new, size.feeds, budget, False, reload_if)))
         return speedups
 
-    def _check(
-        self,
-        candidate: Candidate,
-        graph: Graph,
-        path: Path | None = None,
-        cleaned_again: bool = False,
-        timed: Sequence[CheckInput] = (),
-    ) -> Agreement:
-        is_cleaned, tolerance = cleaned_again or bool(self._attempt.cleaning.changes), self._tolerance
-        with self._original.model, self._original.files.load(graph, path=path) as model:
-            return self._trials.check(candidate, model, candidate.tolerance(tolerance), is_cleaned, timed)
+    def _check(self, candidate: Candidate, model: LoadedModel, cleaned_again: bool = False) -> Agreement:
+        is_cleaned, trials = cleaned_again or bool(self._attempt.cleaning.changes), self._trials
+        return trials.check(
+            candidate, model, candidate.tolerance(self._tolerance), is_cleaned, trials.workloads
+        )
 
-    def _clean(self, graph: Graph, source: Source | None = None, known_ops: int = 0) -> CleaningResult:
-        """The thresholds name the tensors of `source`, or else the constants of `graph`."""
-        path, engine = self._original.files.write(graph), self._opened.engine
-        arguments = path, self._cleaning_options, engine, self._tolerance, known_ops
-        return call_in_engine(DEFAULT_ENGINE, find_cleaning, source or FileSource(path), *arguments)
+    def _clean(self, model: OnnxModel, source: Source | None = None, known_ops: int = 0) -> CleaningResult:
+        """The thresholds name the tensors of `source`, or else the constants of the model's graph."""
+        options, engine = self._cleaning_options, self._opened.engine
+        if engine == DEFAULT_ENGINE and not raises_a_flag(model, options.inputs):
+            return NO_STALLS
+        path = self._original.files.write(model.graph)
+        arguments = source or FileSource(path), path, options, engine, self._tolerance, known_ops
+        return call_in_engine(DEFAULT_ENGINE, find_cleaning, *arguments)
 
 
 def _needs_another_load(speedup: Speedup) -> bool:

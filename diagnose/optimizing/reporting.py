@@ -10,6 +10,7 @@ from layerlag.diagnose.base.wording import counted, duration, listed, size_of, t
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.experiments.agreement import Agreement
 from layerlag.diagnose.experiments.check_inputs import CheckInput
+from layerlag.diagnose.experiments.loaded_model import OnnxModel
 from layerlag.diagnose.experiments.timing import Speedup
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.model.graph import Graph
@@ -56,7 +57,7 @@ class Draft:
     """A model that was written and timed against the original, and has not had the full check yet."""
 
     candidate: Candidate
-    graph: Graph  # the candidate's graph, after `cleaning`
+    model: OnnxModel  # the written file, which holds the candidate's graph after `cleaning`
     files: list[Path]
     cleaning: CleaningResult
     speedups: Speedups

@@ -31,9 +31,10 @@ BUDGET = Budget(least_gain=1.02 + RESOLUTION, least_seconds=0.07, most_seconds=0
 _LOAD_NOISE = 1.01
 # A rewrite is not timed if its layers take less than this fraction of the model's time.
 _LEAST_SHARE = 0.02
-# The number of groups to time is this many seconds divided by the estimated time for one group. That estimate
-# is for a dozen runs and for loading each node. A deadline would let a busy machine change the result.
-_SECONDS_FOR_GROUPS, _RUNS_IN_A_TIMING, _SECONDS_TO_LOAD_A_NODE = 1.5, 12, 1e-3
+# Groups of rewrites get about this many seconds. They are counted off by an estimate of each trial's time,
+# since a deadline would let a busy machine change the result.
+_SECONDS_FOR_GROUPS = 1.5
+_RUNS_IN_A_TIMING, _SECONDS_TO_LOAD_A_NODE = 12, 1e-3
 # If a rewrite with at most this many sites changes nothing, its gains are unlikely to be cancelling losses.
 _FEW_SITES = 4
 
@@ -89,6 +90,8 @@ class Search:
             model = self._load(candidate := trials.apply(best, name, sites))
             speedup = self._time(model, needs_gain=not rewrite.only_removes_work)
             may_be_mixed = len(sites) > (_FEW_SITES if _is_unchanged(speedup) else 1)
+            # Two more profiles and a second timing are too slow a way to add to a gain of a large model.
+            may_be_mixed &= not (_is_faster(speedup) and self._trial_seconds > _SECONDS_FOR_GROUPS)
             if may_be_mixed and (_is_slower(speedup) or not rewrite.only_removes_work):
                 some = helpful_sites(trials, trials.structure(best), sites, candidate.graph)
                 if 0 < len(some) < len(sites):
@@ -113,9 +116,7 @@ class Search:
         neutral = tuple(name for name in rejected if not _is_slower(self._rejected[name][1]))
         slower = [(name,) for name in rejected if name not in neutral]
         groups = [neutral, *slower, tuple(rejected), *combinations(rejected, 2), *combinations(neutral, 1)]
-        nodes = len(self._best.graph.nodes)
-        cost = _RUNS_IN_A_TIMING * self._trials.seconds + _SECONDS_TO_LOAD_A_NODE * nodes
-        left = math.ceil(_SECONDS_FOR_GROUPS / cost)
+        left = math.ceil(_SECONDS_FOR_GROUPS / self._trial_seconds)
         for names in dict.fromkeys(groups):
             if left and names and self._rejected.keys() >= set(names):
                 announce(f"Trying {' with '.join(names)}")
@@ -143,6 +144,13 @@ class Search:
             self._change_precision or not REWRITES[name].changes_precision
         )
         return self._trials.sites(candidate, name) if is_allowed else []
+
+    @property
+    def _trial_seconds(self) -> float:
+        """An estimate of the time that it takes to load and time one candidate."""
+        return _RUNS_IN_A_TIMING * self._trials.seconds + _SECONDS_TO_LOAD_A_NODE * len(
+            self._best.graph.nodes
+        )
 
     @cached_property
     def _first_profile(self) -> Profile:

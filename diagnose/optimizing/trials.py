@@ -3,6 +3,7 @@
 `optimize` and the advice of `diagnose` both use this. A site is one place where a rewrite applies.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -39,6 +40,8 @@ _FEWEST_STEPS, _MOST_STEPS = 16, 256
 # The large input grows until a run is expected to take this many seconds, and to at least twice the work. An
 # export gets more, because the size often decides which of two engines is the faster one.
 _LARGE_SECONDS, _LARGE_SECONDS_OF_AN_EXPORT = 0.1, 1.0
+# The longest sequence of the check is shortened if a run on it is expected to take more seconds than this.
+_LONGEST_CHECK_SECONDS = 1.0
 # A model that takes more seconds than this on the first input is not timed on a larger one.
 _TOO_SLOW_TO_ENLARGE = 2.0
 
@@ -161,13 +164,20 @@ class Trials:
     def sizes(self) -> list[CheckInput]:
         """Inputs of other sizes that the original accepts. If it was converted, the conversion must too."""
         announce("Running the original at other sizes")
-        return self._first_accepted(other_sizes(self.original.graph.inputs, self._sample))
+        # An export can depend on any length in the module's code, so it is tried on long inputs at any cost.
+        growth = math.inf if self.original.is_export else _LONGEST_CHECK_SECONDS / self.seconds
+        return self._first_accepted(other_sizes(self.original.graph.inputs, self._sample, growth))
 
     @cached_property
     def seconds(self) -> float:
         """The rough time of one run of the unchanged graph on the first input."""
-        with self.original.files.load(self.original.graph) as model:
-            return seconds_of_a_run(model, self.feeds)
+        return seconds_of_a_run(self.unchanged, self.feeds)
+
+    @cached_property
+    def unchanged(self) -> OnnxModel:
+        """The original as an ONNX model."""
+        model = self.original.model
+        return model if isinstance(model, OnnxModel) else self.original.files.load(self.original.graph)
 
     @cached_property
     def given_sizes(self) -> list[CheckInput]:
@@ -187,7 +197,7 @@ class Trials:
         self._reference.accepted(self._given)
         if not self.original.is_converted:
             return self._reference.first_accepted(groups)
-        with self.original.files.load(self.original.graph) as converted:
+        with self.unchanged as converted:
             return self._reference.first_accepted(filter(converted.accepts, group) for group in groups)
 
 

@@ -105,6 +105,7 @@ class _ProfiledInstance(SessionInstance):
 class OnnxRuntime(Engine):
     simulated = True
     takes_any_shape = True
+    is_thread_safe = True
     recipe = """\
 import onnxruntime
 options = onnxruntime.SessionOptions()

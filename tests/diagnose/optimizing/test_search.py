@@ -212,7 +212,9 @@ def test_a_rewrite_that_is_wrong_only_on_unusual_data_is_dropped(optimized, net,
 
 def test_a_rewrite_that_is_wrong_only_far_beyond_the_sample_is_dropped(tmp_path, monkeypatch):
     net = Net(normal(1, 12)).add("y", "Slice", np.array([0]), np.array([500]), np.array([1]))
-    price(monkeypatch, priced(Slice=50), {"wrong": swap("Slice", "Identity")})
+    price(
+        monkeypatch, lambda model: 1 + operators(model).count("Slice"), {"wrong": swap("Slice", "Identity")}
+    )
     report = optimize(saved(net, tmp_path, [1, "n"]), tmp_path / "out.onnx", net.feeds)
     assert report.output is None and "1×1024" in dropped(report)["wrong"]
 
