@@ -20,6 +20,7 @@ from layerlag.diagnose.experiments.loaded_model import (
 from layerlag.diagnose.inputs import Sample
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import InputSpec
+from layerlag.diagnose.optimizing.constant_folding import with_constants_folded
 from layerlag.diagnose.optimizing.interface import interface_for
 from layerlag.diagnose.optimizing.size_guards import SizeGuards
 from layerlag.kernels.errors import LayerlagError
@@ -51,7 +52,7 @@ def exported(module: OpenedModel, sample: Sample, files: ModelFiles) -> tuple[Gr
         else:
             export = replace(export, graph=replace(export.graph, inputs=_declared(sample, axes)))
             guards = SizeGuards(export, sample, [*probes], trace)
-            graph, fixed = guards.graph(), {}
+            graph, fixed = with_constants_folded(guards.graph()), {}
             with files.with_interface(interface_for(graph, sample.feeds)).load(graph) as model:
                 _check_runs(model, sample, source.name)
                 for group, inputs in probes.items():
