@@ -88,12 +88,14 @@ def open_source(
         _check_needs_no_folder(type(model).__name__, options)
         return _open_in_torch(model, None, options)
     name = file_source(model, graph).name
-    prefers_onnx = factory is None and bool(options.deployed) and "torch" not in options.deployed
+    prefers_onnx = bool(options.deployed) and not ("torch" in options.deployed or factory or options.drop_in)
     path = fetch(name, prefers_onnx) if is_hub_name(name) else Path(model)
     if factory is None and not graph:
         check_is_one_model(path, name)
     folder = None if graph else model_folder(path, name)
-    if folder and folder.weights and not (prefers_onnx and folder.graphs()):
+    # The only weights in an exported sentence-transformers folder are those of its later stages.
+    is_export = folder and folder.graphs() and all(path.parent != folder.parts[0] for path in folder.weights)
+    if folder and folder.weights and not (is_export or (prefers_onnx and folder.graphs())):
         return _open_in_torch(folder, factory, options)
     if factory is not None or (options.trust and not (folder or graph) and _is_torch_program(path)):
         _check_needs_no_folder(name, options)
@@ -132,6 +134,7 @@ def _open_in_torch(model: Any, factory: str | None, options: Options) -> Iterato
         generate=options.generate,
         backward=_trains(options),
         optimizer=options.optimizer,
+        drop_in=options.drop_in,
     )
     with open_module(model, request) as module:
         # The options go to a worker process, but the optimiser stays in this one, with the module.

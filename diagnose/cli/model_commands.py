@@ -225,7 +225,11 @@ def optimize_command(
     model: ModelArgument,
     flags: ModelFlags,
     output: Output,
-    name: str = flag("--output,-o OUT", "The ONNX file to write.", default=REQUIRED),
+    name: str = flag(
+        "--output,-o OUT",
+        "The ONNX file to write. For a model folder, any other name is a folder for ONNX loaders.",
+        default=REQUIRED,
+    ),
     tolerance: float | None = flag("--tolerance X", f"{_TOLERANCE_HELP}  [default: 1e-4]"),
     change_precision: bool = flag(
         "--change-precision", "Let int8 and float16 layers change their type, with a tolerance of 0.05."
@@ -237,13 +241,15 @@ def optimize_command(
     """Each rewrite is kept only if the outputs agree with the original's on the inputs that are tried, and it
     is measured to be faster on this machine. If there is nothing to gain, nothing is written.
     """
-    if name.endswith(os.sep):
+    is_folder = is_hub_name(model) or model_folder(model)
+    if name.endswith(os.sep) and (not is_folder or Path(name).suffix.lower() == ".onnx"):
         raise LayerlagError(f"-o {name} names a folder. Name the new ONNX file.")
     destination = Path(name)
     request = flags.request(allow_partial=allow_partial, deploy=DEFAULT_ENGINE, threads=threads)
     output.check(model, destination, f"{destination}.data", request.graph, *request.options.files_read())
     with progress_lines():
         report = optimize_model(model, request, destination, tolerance, change_precision, force)
+    output.check(*report.companions)  # the names of these files were not known earlier
     output.emit(report)
 
 

@@ -137,6 +137,8 @@ def optimize(
     an output by more than the relative `tolerance` (1e-4 by default) is left out, and listed in the report's
     `dropped`. `change_precision` also allows rewrites that change the type that int8 and float16 layers
     compute in. The default tolerance is then 0.05.
+
+    For a model folder, an `output` that doesn't end in .onnx is a folder for ONNX loaders such as optimum.
     """
     if not isinstance(output, str | PathLike):
         raise LayerlagError('Name the new ONNX file: optimize(model, "fast.onnx", inputs).')

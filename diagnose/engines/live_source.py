@@ -73,6 +73,7 @@ class ModuleSource:
     notes: Sequence[str] = ()
     cleaning: NextStep | None = None  # the `clean` command, for a module that was loaded from a file
     exports: bool = True  # whether `clean` may use its ONNX graph, or must check changes by running it
+    may_keep_state: bool = True  # false for a library's model, which takes any state as an argument
     engine = "torch"
     is_live = True
 

@@ -30,6 +30,7 @@ class ModuleRequest:
     generate: int | None = None
     backward: bool = False
     optimizer: Any = None
+    drop_in: bool = False
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,8 @@ class Options:
     export: Path | None = None
     export_layer: str | None = None
     allow_partial: bool = False
+    # For `optimize`: whether the result is a model folder for ONNX loaders, and not one file.
+    drop_in: bool = False
     measure: bool = True  # if false, nothing is timed
     threads: int = 1  # for timing whole models; stalls are always counted on one thread
     # The user's original flags, for the commands that a report suggests running next. They are saved here

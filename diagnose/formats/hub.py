@@ -258,6 +258,8 @@ def _nested_items(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 _SPEC = re.compile(r"hf:(?P<repo>[^/@]+(/[^/@]+)?)(@(?P<revision>[^/]+))?(/(?P<file>.+))?")
 # The suffixes of the files of configs, tokenizers and preprocessors.
 _CONFIG_SUFFIXES = (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes")
+# Matches the names of tokenizer files with other suffixes, and of the files that state the terms of use.
+_DESCRIPTIONS = re.compile(r"tokenizer|vocab|merges|licen[cs]e|notice|readme", re.IGNORECASE)
 # Matches the top folder ("."), and the folder of a sentence-transformers module, such as 1_Pooling.
 _MODULE_FOLDER = re.compile(r"\.|\d+_\w+(/.+)?")
 
@@ -391,3 +393,20 @@ def _thresholds_for(
 def _files_with_values(checkpoint: Checkpoint) -> list[Path]:
     is_index = checkpoint.path.suffix == ".json"
     return [*([] if is_index else [checkpoint.path]), *checkpoint.companions]
+
+
+def files_for_an_export(folder: ModelFolder) -> list[Path]:
+    """The relative paths of the files that go with an ONNX export: configs, tokenizers and the licence.
+
+    The later stages of a sentence-transformers model keep their weights, since that library runs them itself.
+    """
+    stages = [file for part in folder.parts[1:] if part != folder.path for file in files_under(part)]
+    tops = dict.fromkeys([folder.path, folder.parts[0]])
+    described = [
+        file
+        for part in [*tops, *(top / "additional_chat_templates" for top in tops)]
+        for file in files_in(part)
+        if (file.suffix in _CONFIG_SUFFIXES and ".index." not in file.name)
+        or (_DESCRIPTIONS.match(file.name) and not is_named_like_a_model(file, loosely=True))
+    ]
+    return [file.relative_to(folder.path) for file in dict.fromkeys([*described, *stages])]

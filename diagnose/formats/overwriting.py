@@ -49,20 +49,24 @@ def _is_loaded_with(path: Path, other: Path) -> bool:
     )
 
 
-def check_folder_destination(path: Path, original: Path, read: Sequence[Path], force: bool) -> None:
+def check_folder_destination(
+    path: Path, original: Path, read: Sequence[Path], force: bool, written: Sequence[Path] = ()
+) -> None:
     """Check that a copy of the model folder `original` may be written to `path`.
 
     `read` lists the command's input files, which must not be overwritten. Even --force replaces a folder only
     if it looks like an earlier copy: it has weights, and it has no file that the new copy lacks, since a
     loader might pick such a file up. Hidden files, such as .git, are left alone.
+
+    `written` lists the relative paths of the new files, if they are not those of `original`.
     """
     if reason := _why_not_a_folder_destination(path, original, read):
         raise LayerlagError(f"{path}: {reason}. Name the new folder with another -o.")
-    written = [file.relative_to(original) for file in files_under(original)]
+    written = written or [file.relative_to(original) for file in files_under(original)]
     held = [file.relative_to(path) for file in _visible_files(path)] if path.exists() else []
     if others := sorted(set(held).difference(written)):
         raise LayerlagError(
-            f"{path} holds files that are not part of the cleaned model: {listed(others, 3)}. They are never "
+            f"{path} holds files that are not part of the new model: {listed(others, 3)}. They are never "
             "deleted, and could be loaded with the new files. Move them away, or choose another -o."
         )
     if held and not any(is_named_like_a_model(file, loosely=True) for file in held):
@@ -83,7 +87,7 @@ def _why_not_a_folder_destination(path: Path, original: Path, read: Sequence[Pat
     if not place.parent.is_dir():
         return f"the folder {path.parent} does not exist"
     if path.is_symlink() or (path.exists() and not path.is_dir()):
-        return "it is a file or a link, and the cleaned model is a folder"
+        return "it is a file or a link, and the new model is a folder"
     return None
 
 

@@ -187,6 +187,10 @@ class Preprocessor:
         names = _TOKENIZERS if kind == "text" else _PREPROCESSORS
         return any(file.name.startswith(names) for file in files_in(self.folder.parts[0]))
 
+    def makes_token_types(self) -> bool:
+        with library_errors(self.folder, "has a tokenizer that doesn't load", "Repair it or remove it"):
+            return self.has("text") and "token_type_ids" in self.load("AutoTokenizer").model_input_names
+
     def samples(self, media: Sequence[Medium], needed: Collection[Kind], taken: Collection[Kind]) -> Samples:
         """Makes the samples to run. Sample n has the nth text batch, the nth image and the nth recording.
 
@@ -216,19 +220,19 @@ class Preprocessor:
         feeds: dict[str, Any] = {}
         if "image" in row:
             image = row["image"].image("L" if self.folder.config.get("num_channels") == 1 else "RGB")
-            feeds |= self._load("AutoImageProcessor")([image], return_tensors="np")
+            feeds |= self.load("AutoImageProcessor")([image], return_tensors="np")
         if "audio" in row:
-            rate = (extractor := self._load("AutoFeatureExtractor")).sampling_rate
+            rate = (extractor := self.load("AutoFeatureExtractor")).sampling_rate
             feeds |= extractor(row["audio"].audio(rate, self.notes), sampling_rate=rate, return_tensors="np")
         if "text" not in row:
             return feeds
         texts = row["text"].texts()
         # A vision-language model needs an image token in the text, which only AutoProcessor expands.
-        if "image" in row and (marker := getattr(whole := self._load("AutoProcessor"), "image_token", None)):
+        if "image" in row and (marker := getattr(whole := self.load("AutoProcessor"), "image_token", None)):
             texts = [text if str(marker) in text else f"{marker}{text}" for text in texts]
             options = self._tokenizer_options(whole.tokenizer, texts)
             return whole(text=texts, images=[[image]] * len(texts), **options, return_tensors="np")
-        tokenizer = self._load("AutoTokenizer")
+        tokenizer = self.load("AutoTokenizer")
         return {**feeds, **tokenizer(texts, **self._tokenizer_options(tokenizer, texts), return_tensors="np")}
 
     def _feeds(self, row: Mapping[Kind, Medium]) -> dict[str, np.ndarray]:
@@ -248,7 +252,8 @@ class Preprocessor:
             )
         return feeds
 
-    def _load(self, loader: str) -> Any:
+    def load(self, loader: str) -> Any:
+        """`loader` is the name of one of transformers' classes, such as AutoTokenizer."""
         if loader not in self._loaded:
             kind = getattr(import_optional("transformers", "transformers", "hf"), loader)
             self._loaded[loader] = kind.from_pretrained(os.fspath(self.folder.parts[0].absolute()), **LOCAL)

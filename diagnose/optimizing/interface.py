@@ -1,6 +1,6 @@
 """Declares the inputs and outputs of a written model, where the original has no valid ONNX declarations."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +10,19 @@ from onnx import helper
 
 from layerlag.diagnose.execution.constants import Constants
 from layerlag.diagnose.execution.plan import infer_values
-from layerlag.diagnose.experiments.check_inputs import open_axes
+from layerlag.diagnose.experiments.check_inputs import Axis, open_axes
+from layerlag.diagnose.inputs.media import KINDS
 from layerlag.diagnose.model.graph import Graph, to_onnx
 from layerlag.diagnose.model.values import Feeds, InputSpec
 
 _IMAGE_AXES = ("batch", "channels", "height", "width")
-# Shapes are inferred with this unlikely batch size, to find the batch axis of each output.
-_MARKER_BATCH = 1009
+# The names that optimum gives to the second axis of transformers' inputs.
+_SEQUENCES = {
+    **dict.fromkeys(("input_ids", "attention_mask", "token_type_ids", "input_values"), "sequence_length"),
+    "decoder_input_ids": "decoder_sequence_length",
+}
+# Shapes are inferred with these unlikely lengths, to find the same axes in the outputs.
+_MARKERS = {"batch": 1009, "batch_size": 1009, "sequence_length": 23, "decoder_sequence_length": 29}
 
 
 def bare_interface(graph: Graph) -> onnx.ModelProto:
@@ -25,31 +31,55 @@ def bare_interface(graph: Graph) -> onnx.ModelProto:
 
 
 def interface_for(graph: Graph, feeds: Feeds) -> onnx.ModelProto:
-    """Declares named axes and typed outputs. Axes of one name must be equal, so only batch axes share one."""
+    """Declares named axes and typed outputs."""
     interface = bare_interface(graph)
     interface.producer_name, interface.graph.name = "layerlag", "model"
-    batch = open_axes(graph.inputs, feeds)[0]
+    shared = _shared_axis_names(graph, feeds)
     for value in interface.graph.input:
         lengths = value.type.tensor_type.shape.dim
+        is_image = len(lengths) == len(_IMAGE_AXES) and (
+            len(graph.inputs) == 1 or value.name == "pixel_values"
+        )
         for axis, length in enumerate(lengths):
-            if (value.name, axis) in batch:
-                length.dim_param = "batch"
-            elif not length.dim_value:
-                is_image = len(lengths) == len(_IMAGE_AXES) and len(graph.inputs) == 1
-                length.dim_param = _IMAGE_AXES[axis] if is_image else f"{value.name}_{axis}"
+            if not length.dim_value:
+                own = _IMAGE_AXES[axis] if is_image else f"{value.name}_{axis}"
+                length.dim_param = shared.get((value.name, axis), own)
     constants = Constants(graph.constants)
     fixed = infer_values(graph, constants, graph.inputs)
-    marked = infer_values(graph, constants, [_marked(spec, batch) for spec in graph.inputs])
+    marked = infer_values(graph, constants, [_marked(spec, shared) for spec in graph.inputs])
+    names = {_MARKERS[name]: name for name in shared.values()}
     for output in interface.graph.output:
         if (spec := fixed.get(output.name)) and spec.shape is not None:
             shown = marked.get(output.name, spec).shape or spec.shape
-            shape = [
-                "batch" if m == _MARKER_BATCH and not n else n for n, m in zip(spec.shape, shown, strict=True)
-            ]
+            shape = [n or names.get(m or 0, n) for n, m in zip(spec.shape, shown, strict=True)]
             output.type.CopyFrom(
                 helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(spec.dtype), shape)
             )
     return interface
+
+
+def _shared_axis_names(graph: Graph, feeds: Feeds) -> dict[Axis, str]:
+    """Axes of one name must be equal. That is known of the batch, and of transformers' tokens and masks."""
+    batch, groups = open_axes(graph.inputs, feeds)
+    if not feeds.keys() <= {*KINDS, *_SEQUENCES}:
+        return dict.fromkeys(batch, "batch")
+    names = dict.fromkeys(batch, "batch_size")
+    for axes in groups:
+        kinds = {_SEQUENCES.get(name) for name, _ in axes} - {*names.values()}
+        names |= {
+            (name, axis): _SEQUENCES[name]
+            for name, axis in axes
+            if axis == 1 and _SEQUENCES.get(name, "") in kinds
+        }
+    return names
+
+
+def with_engine(interface: onnx.ModelProto, engine: str) -> onnx.ModelProto:
+    """Adds the engine that the model was tuned for to its metadata."""
+    named = onnx.ModelProto.FromString(interface.SerializeToString())
+    entries = {entry.key: entry.value for entry in interface.metadata_props}
+    helper.set_model_props(named, {**entries, "layerlag.engine": engine})
+    return named
 
 
 def with_output_types(
@@ -66,6 +96,6 @@ def with_output_types(
     return typed
 
 
-def _marked(spec: InputSpec, batch: Sequence[tuple[str, int]]) -> InputSpec:
+def _marked(spec: InputSpec, shared: Mapping[Axis, str]) -> InputSpec:
     lengths = enumerate(spec.shape or ())
-    return replace(spec, shape=tuple(_MARKER_BATCH if (spec.name, i) in batch else n for i, n in lengths))
+    return replace(spec, shape=tuple(_MARKERS.get(shared.get((spec.name, i), ""), n) for i, n in lengths))

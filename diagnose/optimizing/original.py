@@ -9,7 +9,6 @@ from layerlag.diagnose.engines.protocol import CannotRun, Instance, RunSettings
 from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.experiments.differences import same_bits
 from layerlag.diagnose.experiments.loaded_model import (
-    DeployedModel,
     LoadedModel,
     LocalModel,
     ModelFiles,
@@ -21,7 +20,7 @@ from layerlag.diagnose.model.network import Network
 from layerlag.diagnose.model.values import Feeds, shapes_of
 from layerlag.diagnose.optimizing.dimensions import with_open_dimensions
 from layerlag.diagnose.optimizing.interface import interface_for, with_output_types
-from layerlag.diagnose.optimizing.torch_export import exported
+from layerlag.diagnose.optimizing.torch_export import Export, exported
 from layerlag.kernels.errors import LayerlagError
 
 
@@ -32,9 +31,14 @@ class Original:
     model: LoadedModel
     baseline: str  # a description of `model`, for the report
     is_converted: bool = False  # whether `graph` was made from another format
-    is_export: bool = False  # whether `model` is a torch module; its export may be faster with no rewrite
+    export: Export | None = None  # set if `model` is a torch module
     passes_checker: bool = True  # whether onnx's checker accepts `graph` before any rewrite
     notes: Sequence[str] = ()
+
+    @property
+    def is_export(self) -> bool:
+        """Whether `model` is a torch module. Its export may be faster with no rewrite."""
+        return self.export is not None
 
 
 def prepare(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_partial: bool = False) -> Original:
@@ -71,16 +75,15 @@ def _as_onnx(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_parti
     source, network, engine, feeds = opened.source, opened.network, opened.engine, sample.feeds
     if source.is_live:
         module = OpenedModel(source)
-        graph, notes = exported(module, sample, files)
-        files, model = files.with_interface(interface_for(graph, feeds)), DeployedModel(module.deployed())
+        export = exported(module, sample, files)
         return Original(
-            graph,
-            files,
-            model,
+            export.graph,
+            files.with_interface(interface_for(export.graph, feeds)),
+            export.reference.model,
             f"the module in {module.engine}",
             is_converted=True,
-            is_export=True,
-            notes=notes,
+            export=export,
+            notes=export.notes,
         )
     graph = network.lower(shapes_of(feeds))
     notes = _missing_layers(source.name, graph, allow_partial)

@@ -22,6 +22,7 @@ from layerlag.diagnose.formats.onnx.saving import SideFile, save
 from layerlag.diagnose.formats.source import FileSource, Source
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.optimizing.cleaning_step import NO_STALLS, CleaningResult, find_cleaning, raises_a_flag
+from layerlag.diagnose.optimizing.interface import with_engine
 from layerlag.diagnose.optimizing.original import prepare
 from layerlag.diagnose.optimizing.reporting import Attempt, Draft, Speedups, Written, report_of
 from layerlag.diagnose.optimizing.search import BUDGET, Search
@@ -154,7 +155,9 @@ class _Pipeline:
     def _write(self, candidate: Candidate, out: Path) -> Draft:
         """Writes the file, and times it on the first input."""
         announce("Writing the model")
-        cleaning, side = self._attempt.cleaning, out.with_name(f"{out.name}.data")
+        # From the hub, ONNX loaders fetch only an external data file that ends in _data.
+        suffix = "_data" if self._attempt.options.drop_in else ".data"
+        cleaning, side = self._attempt.cleaning, out.with_name(out.name + suffix)
         named = {name: replace(constant, tensor=name) for name, constant in candidate.graph.constants.items()}
         graph = replace(candidate.graph, constants=named)
         model = self._save(graph, out, side)
@@ -170,7 +173,8 @@ class _Pipeline:
         side.unlink(missing_ok=True)
         had_side_files = stored.format == "onnx" and bool(stored.companions)
         needs_side_file = had_side_files or files.weights.size(graph) > _LARGEST_IN_ONE_FILE
-        save(graph, files.interface, out, SideFile(side) if needs_side_file else None)
+        interface = with_engine(files.interface, files.engine)
+        save(graph, interface, out, SideFile(side) if needs_side_file else None)
         return files.load(graph, path=out)
 
     def _time(

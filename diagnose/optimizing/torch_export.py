@@ -1,7 +1,7 @@
 """Exports a torch module to ONNX, and makes dynamic ("open") each axis on which the export stays correct."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
@@ -26,18 +26,25 @@ from layerlag.diagnose.optimizing.size_guards import SizeGuards
 from layerlag.kernels.errors import LayerlagError
 
 
-def exported(module: OpenedModel, sample: Sample, files: ModelFiles) -> tuple[Graph, list[str]]:
-    """Returns the graph, and notes on the sizes that the module takes and the export refuses."""
+@dataclass(frozen=True)
+class Export:
+    graph: Graph
+    notes: list[str]  # on the sizes that the module takes and the export refuses
+    reference: Reference  # the module, with its outputs on `sizes`
+    sizes: list[CheckInput]  # inputs of other sizes, on which the export agrees with the module
+
+
+def exported(module: OpenedModel, sample: Sample, files: ModelFiles) -> Export:
+    source = cast(ModuleSource, module.source)
     with module.deployed() as deployment:
-        if deployment.call(keeps_a_state, sample.feeds):
+        if source.may_keep_state and deployment.call(keeps_a_state, sample.feeds):
             raise LayerlagError(
-                f"{module.source.name} changes its outputs between calls, and an export keeps no state. "
+                f"{source.name} changes its outputs between calls, and an export keeps no state. "
                 "Make the state an input and an output, and name them with --state."
             )
     announce("Finding the sizes that the module takes")
     reference = Reference(DeployedModel(module.deployed()))
     probes, notes = _probes(reference, sample), list[str]()
-    source = cast(ModuleSource, module.source)
     while True:
         axes = [axis for group in probes for axis in group]
         trace = partial(
@@ -52,16 +59,18 @@ def exported(module: OpenedModel, sample: Sample, files: ModelFiles) -> tuple[Gr
         else:
             export = replace(export, graph=replace(export.graph, inputs=_declared(sample, axes)))
             guards = SizeGuards(export, sample, [*probes], trace)
-            graph, fixed = with_constants_folded(guards.graph()), {}
+            graph, fixed, sizes = with_constants_folded(guards.graph()), {}, []
             with files.with_interface(interface_for(graph, sample.feeds)).load(graph) as model:
                 _check_runs(model, sample, source.name)
                 for group, inputs in probes.items():
+                    taken = [each for each in inputs if _takes(model, guards, each)]
+                    sizes += taken
                     if cause := guards.why_fixed(group):
                         fixed[group] = f"the module's code depends on that length at {cause}"
-                    elif not _matches(model, reference, [x for x in inputs if guards.accepts(x.feeds)]):
+                    elif taken and not reference.check(model, taken).holds:
                         fixed[group] = "the export differs from the module at other lengths"
             if not fixed:
-                return graph, [*notes, *guards.notes()]
+                return Export(graph, [*notes, *guards.notes()], reference, sizes)
         for ((name, axis), *_), reason in fixed.items():
             notes.append(f"Axis {axis} of {name} is fixed at {sample.feeds[name].shape[axis]}: {reason}.")
         probes = {group: inputs for group, inputs in probes.items() if group not in fixed}
@@ -77,10 +86,9 @@ def _check_runs(export: LoadedModel, sample: Sample, name: str) -> None:
         ) from None
 
 
-def _matches(export: LoadedModel, reference: Reference, probes: Sequence[CheckInput]) -> bool:
-    """Whether the export agrees with the module on these inputs. It may refuse an empty one."""
-    inputs = [each for each in probes if each.kind != "empty" or export.accepts(each)]
-    return not inputs or reference.check(export, inputs).holds
+def _takes(export: LoadedModel, guards: SizeGuards, probe: CheckInput) -> bool:
+    """Whether the export must agree with the module on this input. It may refuse an empty one."""
+    return guards.accepts(probe.feeds) and (probe.kind != "empty" or export.accepts(probe))
 
 
 def _probes(reference: Reference, sample: Sample) -> dict[tuple[Axis, ...], list[CheckInput]]:

@@ -83,7 +83,7 @@ class Trials:
         self.original, self.feeds, self.threads = original, samples[0].feeds, options.threads
         self.structures: dict[Candidate, Structure] = {}  # a cache, which the caller may fill or clear
         self._sample, self._given, self._options = samples[0], given_inputs(samples), options
-        self._reference = Reference(original.model)
+        self._reference = original.export.reference if original.export else Reference(original.model)
 
     def structure(self, candidate: Candidate) -> Structure:
         if candidate not in self.structures:
@@ -163,6 +163,8 @@ class Trials:
     @cached_property
     def sizes(self) -> list[CheckInput]:
         """Inputs of other sizes that the original accepts. If it was converted, the conversion must too."""
+        if self.original.export:
+            return self.original.export.sizes
         announce("Running the original at other sizes")
         # An export can depend on any length in the module's code, so it is tried on long inputs at any cost.
         growth = math.inf if self.original.is_export else _LONGEST_CHECK_SECONDS / self.seconds

@@ -1,56 +1,138 @@
 """Opens the model for `optimize`, has a worker process optimize it, and puts the new files in place."""
 
+import os
+import shutil
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from layerlag.diagnose.base.staging import check_destination, publish, staging
+from layerlag.diagnose.base.staging import check_destination, publish, publish_folder, staging
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine, require
 from layerlag.diagnose.execution.options import Options, check_magnitude
 from layerlag.diagnose.formats import archive
+from layerlag.diagnose.formats.hub import ENTRY_FILES, ModelFolder, files_for_an_export
+from layerlag.diagnose.formats.overwriting import check_folder_destination
 from layerlag.diagnose.formats.source import Source
-from layerlag.diagnose.opening import Request
+from layerlag.diagnose.inputs import Samples
+from layerlag.diagnose.opening import OpenedSource, Request
+from layerlag.diagnose.optimizing.usage import usage_lines
 from layerlag.diagnose.report.optimization import Optimization
 from layerlag.kernels.errors import LayerlagError
 
 _ONNX_ENGINES = (DEFAULT_ENGINE, "openvino", "opencv")
+_ENGINE_NOTE = (
+    "The model is tuned for {}, and another engine may run it slower. "
+    "Its metadata names that engine under layerlag.engine. To optimize for another, add --deploy."
+)
+_NO_CACHE_NOTE = (
+    "The export has no key-value cache, so it is slow for generating text. It computes one forward pass. "
+    "For generation, export the model with `optimum-cli export onnx`, and optimize the files that it writes."
+)
+
+# Optimizes the model into a path. It returns the files that it wrote, if any, and the report.
+_Optimize = Callable[[Path], tuple[list[Path], Optimization]]
 
 
 def optimize_model(
     model: Any, request: Request, output: Path, tolerance: float | None, change_precision: bool, force: bool
 ) -> Optimization:
+    """A model folder is written as a folder, unless `output` ends in .onnx. Any other model is one file."""
     start = time.monotonic()
     check_magnitude("--tolerance", tolerance or 0)
-    engine = _only_engine(request.options)
-    with request.open(model) as opened:
-        if opened.source.is_live and request.options.generate:
-            raise LayerlagError(
-                f"--generate: the export of {opened.source.name} is one call, with no cache. "
-                "Leave --generate out, or give an ONNX export that has one."
+    engine, drop_in = _only_engine(request.options), output.suffix.lower() != ".onnx"
+    with replace(request, options=replace(request.options, drop_in=drop_in)).open(model) as opened:
+        originals = _checked_files(opened)
+        folder = opened.folder if drop_in else None
+        options = replace(opened.options, drop_in=bool(folder))
+
+        def optimize(out: Path) -> tuple[list[Path], Optimization]:
+            for path in (path for path in originals if path.is_file() and archive.is_archive(path)):
+                archive.verify_checksums(path, archive.members(path))
+            return call_in_engine(
+                engine, _optimize, opened.source, options, engine, tolerance, change_precision, out
             )
-        network, stored = (model := opened.source.open()).network, model.checkpoint
-        if network and network.native_graph:
-            raise LayerlagError(
-                f"{opened.source.name} runs only in {network.engine}, and `optimize` rewrites ONNX graphs. "
-                "Optimize the model that it was converted from, and convert the result. "
-                "`layerlag clean` takes this file as it is."
-            )
-        originals = [stored.path, *stored.companions, *opened.files]
-        check_destination(output, originals, force)
-        for path in (path for path in originals if path.is_file() and archive.is_archive(path)):
-            archive.verify_checksums(path, archive.members(path))
-        with staging(output) as staged:
-            files, report = call_in_engine(
-                engine, _optimize, opened.source, opened.options, engine, tolerance, change_precision, staged
-            )
-            report = replace(
-                report, summary=replace(report.summary, elapsed_seconds=time.monotonic() - start)
-            )
-            if not files:
-                return report
-            publish(files, output, originals, force)
+
+        if folder:
+            report = _write_folder(optimize, opened, folder, output, originals, force)
+        else:
+            report = _write_file(optimize, output, originals, force)
+    notes = [*report.notes, *([_ENGINE_NOTE.format(engine)] if report.output else [])]
+    return replace(
+        report, notes=notes, summary=replace(report.summary, elapsed_seconds=time.monotonic() - start)
+    )
+
+
+def _checked_files(opened: OpenedSource) -> list[Path]:
+    """The files that the command reads, with the model's first. Refuses a model that can't be optimized."""
+    source, model = opened.source, opened.source.open()
+    if source.is_live and opened.options.generate:
+        raise LayerlagError(
+            f"--generate: the export of {source.name} is one call, with no cache. "
+            "Leave --generate out, or give an ONNX export that has one."
+        )
+    if model.network and model.network.native_graph:
+        raise LayerlagError(
+            f"{source.name} runs only in {model.network.engine}, and `optimize` rewrites ONNX graphs. "
+            "Optimize the model that it was converted from, and convert the result. "
+            "`layerlag clean` takes this file as it is."
+        )
+    return [model.checkpoint.path, *model.checkpoint.companions, *opened.files]
+
+
+def _write_file(optimize: _Optimize, output: Path, originals: Sequence[Path], force: bool) -> Optimization:
+    check_destination(output, originals, force)
+    with staging(output) as staged:
+        files, report = optimize(staged)
+        if not files:
+            return report
+        publish(files, output, originals, force)
     return replace(report, output=str(output), companions=[str(output.with_name(f.name)) for f in files[1:]])
+
+
+def _write_folder(
+    optimize: _Optimize,
+    opened: OpenedSource,
+    folder: ModelFolder,
+    output: Path,
+    originals: Sequence[Path],
+    force: bool,
+) -> Optimization:
+    """An export goes to onnx/model.onnx, where all the loaders look. An ONNX model keeps its own place."""
+    model = folder.parts[0] / "onnx" / "model.onnx" if opened.source.is_live else originals[0]
+    model, copied = Path(os.path.relpath(model, folder.path)), files_for_an_export(folder)
+    expected = [model, model.with_name(f"{model.name}_data"), *copied]
+    check_folder_destination(output, folder.path, originals, force, expected)
+    with staging(output) as staged:
+        (staged / model).parent.mkdir(parents=True)
+        files, report = optimize(staged / model)
+        if not files:
+            return report
+        for part in filter(Path.is_dir, folder.parts):  # a stage with no settings has an empty folder
+            (staged / part.relative_to(folder.path)).mkdir(parents=True, exist_ok=True)
+        for name in copied:
+            (staged / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder.path / name, staged / name)
+        written = [*(file.relative_to(staged) for file in files), *copied]
+        check_folder_destination(output, folder.path, originals, force, written)  # it may have changed since
+        publish_folder(staged, output, ENTRY_FILES)
+    samples = opened.options.inputs
+    sample = samples.samples[0].feeds if isinstance(samples, Samples) else {}
+    return replace(
+        report,
+        output=str(output),
+        companions=[str(output / name) for name in written],
+        usage=usage_lines(folder.copied_to(output), output / model, report.summary.engine, sample),
+        notes=[*([_NO_CACHE_NOTE] if opened.source.is_live and _generates(folder) else []), *report.notes],
+    )
+
+
+def _generates(folder: ModelFolder) -> bool:
+    kinds = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "EncoderDecoderModel"
+    return not folder.modules and any(
+        name.endswith(kinds) for name in folder.config.get("architectures") or ()
+    )
 
 
 def _only_engine(options: Options) -> str:
@@ -71,4 +153,6 @@ def _optimize(
 ) -> tuple[list[Path], Optimization]:
     from layerlag.diagnose.optimizing.pipeline import optimize_into  # only a worker may import it
 
-    return optimize_into(source, options, engine, tolerance, change_precision, out)
+    # A folder is worth having without a gain too, since it runs without torch and can be quantised.
+    always_write = options.drop_in and source.is_live
+    return optimize_into(source, options, engine, tolerance, change_precision, out, always_write)

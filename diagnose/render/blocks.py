@@ -174,7 +174,7 @@ class Section(NamedTuple):
     title_in_summary: bool = False
 
 
-TextBlock = Prose | Actions | Facts | Notes | Table
+TextBlock = Prose | Code | Actions | Facts | Notes | Table
 Block = Verdict | Note | Section | TextBlock | Chart
 
 

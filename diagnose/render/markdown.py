@@ -43,10 +43,10 @@ class _Writer:
     def __init__(self, word: re.Pattern[str]) -> None:
         self._word = word
 
-    def document(self, blocks: Iterable[TextBlock | Code]) -> str:
+    def document(self, blocks: Iterable[TextBlock]) -> str:
         return "\n\n".join(part for block in blocks for part in self._paragraphs(block) if part)
 
-    def _paragraphs(self, block: TextBlock | Code) -> Iterator[str]:
+    def _paragraphs(self, block: TextBlock) -> Iterator[str]:
         match block:
             case Prose(text, tone) if text.strip():
                 # Without the backslash, a sentence that starts with "1." would start a list.

@@ -131,6 +131,8 @@ class _Layout:
         match block:
             case Prose(text, tone):
                 yield from self._paragraph(text, tone)
+            case Code(text):  # with no indent and no wrapping, so that Python can run it as it is pasted
+                yield from (_Line(printable(line), "heading") for line in text.split("\n"))
             case Actions(actions):
                 for number, action in enumerate(actions, 1):
                     yield from self._action(number, action)

@@ -81,6 +81,7 @@ class Optimization(Report):
     changes: list[Change] = field(default_factory=list)  # as in `clean`
     before: ModelState | None = None
     after: ModelState | None = None
-    companions: list[str] = field(default_factory=list)  # the files written beside `output`
+    companions: list[str] = field(default_factory=list)  # the files written beside `output`, or in it
+    usage: str | None = None  # for a model folder, the lines of Python that load and run it
     proven: list[str] = field(default_factory=list)  # sentences on what was checked, and what was not
     notes: list[str] = field(default_factory=list)

@@ -23,6 +23,7 @@ from layerlag.diagnose.engines.live_source import LIVE, ModuleSource
 from layerlag.diagnose.engines.module_opening import ModuleRequest, OpenedModule
 from layerlag.diagnose.engines.torch.arguments import module_samples, named_arguments
 from layerlag.diagnose.engines.torch.live import LiveModule, capture, describe_error
+from layerlag.diagnose.engines.torch.loader_convention import for_loaders
 from layerlag.diagnose.engines.torch.pretrained import Pretrained, folder_samples, load_pretrained
 from layerlag.diagnose.engines.torch.programs import LoadedProgram, Program, load_exported, name_examples
 from layerlag.diagnose.engines.torch.snapshot import temporary_values
@@ -180,11 +181,13 @@ def _open_folder(
         if stored:
             loaded = Pretrained(folder, unwrap(stored.module), "", stored.keys, [])
         else:
-            loaded = load_pretrained(folder)
+            loaded = load_pretrained(folder, widen=request.drop_in)
         if preprocesses:
             call, samples = folder_samples(loaded.module, folder, request)
         else:
             call, samples = module_samples(loaded.module, request.inputs, request.shape, request.image)
+        if request.drop_in and not stored and not request.generate:
+            call, samples = for_loaders(loaded.module, folder, samples)
         # A library may rename tensors as it loads them. Reports use the names in the files.
         names = {} if stored else _file_names(loaded.keys)
         source = stack.enter_context(
@@ -199,6 +202,7 @@ def _open_folder(
             notes=[*(stored.notes if stored else _loading_notes(loaded, live)), *source.notes],
             cleaning=folder.clean_step().with_options(module=factory),
             exports=not preprocesses,
+            may_keep_state=bool(stored),
         )
         yield OpenedModule(
             source,
@@ -227,7 +231,7 @@ def _loading_notes(loaded: Pretrained, live: LiveModule) -> list[str]:
     folder, state = loaded.folder, loaded.module.state_dict()
     kind = type(getattr(loaded.module, "pipeline", loaded.module)).__name__
     files = listed(path.relative_to(folder.path) for path in folder.weights)
-    notes = [f"It ran in {loaded.dtype}, as stored. {folder.library} built it as {kind}, from {files}."]
+    notes = [f"It ran in {loaded.precision}. {folder.library} built it as {kind}, from {files}."]
     if missing := {name: state[name] for name in loaded.missing if state[name].is_floating_point()}:
         nans = {name: np.full_like(as_array(tensor), np.nan) for name, tensor in missing.items()}
         before = _output_bytes(live)

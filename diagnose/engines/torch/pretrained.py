@@ -62,14 +62,15 @@ _DEFAULT_TOKENS, _DEFAULT_AUDIO_SAMPLES = 16, 48_000
 class Pretrained:
     folder: ModelFolder
     module: Any
-    dtype: str
+    precision: str  # for a report
     # The file's names for each of the module's tensors.
     keys: Mapping[str, list[str]]
     # The module's names for the tensors that the files lack, which the library filled in by itself.
     missing: list[str]
 
 
-def load_pretrained(folder: ModelFolder) -> Pretrained:
+def load_pretrained(folder: ModelFolder, widen: bool = False) -> Pretrained:
+    """With `widen`, 16-bit weights are loaded as float32, which changes no value."""
     announce(f"Loading {folder.name}")
     try:
         tensors = folder.tensors()
@@ -79,6 +80,7 @@ def load_pretrained(folder: ModelFolder) -> Pretrained:
         raise LayerlagError(f"{error} Then name the function that builds its model with --module.") from None
     sizes = Counter({name: sum(t.size for t in tensors.values() if t.dtype.name == name) for name in _DTYPES})
     dtype = sizes.most_common(1)[0][0]
+    ran = "float32" if widen and dtype.endswith("16") else dtype
     load = {
         "transformers": _load_transformers,
         "sentence-transformers": _load_sentence_transformers,
@@ -87,11 +89,12 @@ def load_pretrained(folder: ModelFolder) -> Pretrained:
     step = "Check that it is complete, or build its model with --module"
     with flush_mode(Flush.OFF), torch.random.fork_rng([]), torch.inference_mode(False):
         with library_errors(folder, f"does not load in {folder.library}", step):
-            module, missing = load(folder, getattr(torch, dtype))
+            module, missing = load(folder, getattr(torch, ran))
         keys = _file_keys(module, tensors, missing or ())
     if missing is None:
         missing = [name for name, _ in module.named_parameters() if not keys.get(name)]
-    return Pretrained(folder, module.eval(), dtype, keys, sorted(missing))
+    precision = f"{ran}, as stored" if ran == dtype else f"{ran}, widened from {dtype}"
+    return Pretrained(folder, module.eval(), precision, keys, sorted(missing))
 
 
 def _load_transformers(folder: ModelFolder, dtype: Any) -> tuple[Any, list[str] | None]:

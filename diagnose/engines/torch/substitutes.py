@@ -21,10 +21,13 @@ def substitutions(for_deployment: bool) -> Iterator[None]:
     table = {**_MISSING, functional.scaled_dot_product_attention: _attention} if for_deployment else _MISSING
     with ExitStack() as stack:
         stack.enter_context(FunctionCalls(lambda call, args, kwargs: table.get(call, call)(*args, **kwargs)))
-        if for_deployment and (library := sys.modules.get("transformers.modeling_utils")):
-            registry = library.AttentionInterface()
-            stack.callback(registry.register, "sdpa", original := registry["sdpa"])
-            registry.register("sdpa", partial(_transformers_attention, original))
+        if for_deployment and "transformers.modeling_utils" in sys.modules:
+            from transformers import AttentionInterface, AttentionMaskInterface
+
+            wrappers = (AttentionInterface(), _transformers_attention), (AttentionMaskInterface(), _full_mask)
+            for registry, wrapper in wrappers:
+                stack.callback(registry.register, "sdpa", original := registry["sdpa"])
+                registry.register("sdpa", partial(wrapper, original))
         yield
 
 
@@ -73,6 +76,11 @@ def _transformers_attention(
     dropout, scale = options.get("dropout", 0.0), options.get("scaling")
     result = _attention(query, key, value, attention_mask, dropout, scale=scale)
     return result.transpose(1, 2).contiguous(), None
+
+
+def _full_mask(original: Any, *args: Any, **options: Any) -> Any:
+    """transformers' `sdpa` mask. The original leaves a causal mask out at some lengths."""
+    return original(*args, **{**options, "allow_is_causal_skip": False})
 
 
 def _repeat_heads(x: Any, repeats: int) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from layerlag.diagnose.base.wording import counted, duration, named, size_of, times
-from layerlag.diagnose.render.blocks import Block, Fact, Facts, Number, Section, Table, Verdict
+from layerlag.diagnose.render.blocks import Block, Code, Fact, Facts, Number, Section, Table, Verdict
 from layerlag.diagnose.render.charts import BarChart
 from layerlag.diagnose.render.content.findings import FindingBlocks, verdict_tone
 from layerlag.diagnose.report.cleaning import Change, Cleaning
@@ -52,6 +52,8 @@ def optimize_blocks(report: Optimization, full: bool) -> Iterator[Block]:
     )
     yield Section("rewrites", "Rewrites", tables)
     yield Facts(list(_effort_facts(report, full)))
+    if report.usage:
+        yield Section("usage", "To load and run it in Python", [Code(report.usage)], title_in_summary=True)
     if full:
         yield _changes_section(report.changes)
     yield findings.notes(report.notes)

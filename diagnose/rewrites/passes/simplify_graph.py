@@ -6,7 +6,7 @@
   Reshape's computed target also becomes a constant if 0 and -1 can stand for all of its varying lengths.
 - share-duplicates: computes only once what several steps compute from the same inputs. The steps need the
   same operator and attributes, and constants with the same bytes. Random operators and steps with subgraphs
-  or several outputs are never shared.
+  or several outputs are never shared. Steps that compute the same lengths from different tensors are shared.
 """
 
 from collections import defaultdict
@@ -63,13 +63,17 @@ def _reshape(editor: Editor, step: Step, target: np.ndarray) -> None:
 def duplicate_sites(model: Structure) -> list[Site]:
     """One site for all duplicates, because sharing a step makes duplicates of the steps that follow it."""
     firsts = defaultdict[tuple, list[Step]](list)
+    by_contents: dict[tuple, Step] = {}
     same: dict[str, str] = {}
     repeats: dict[Step, Step] = {}
     for step in filter(_is_pure, model.plan.steps):
         inputs = (None if name in step.constants else same.get(name, name) for name in step.proto.input)
         settings = sorted(entry.SerializeToString() for entry in step.proto.attribute)
         alike = firsts[step.op_type, *inputs, *settings]
-        if first := next((other for other in alike if _has_same_constants(model, step, other)), None):
+        first = next((other for other in alike if _has_same_constants(model, step, other)), None)
+        if (lengths := model.lengths.tensors.get(step.writes[0])) is not None:
+            first = by_contents.setdefault((lengths.dtype, lengths.shape, lengths.tobytes()), first or step)
+        if first and first is not step:
             same[step.writes[0]], repeats[step] = first.writes[0], first
         else:
             alike.append(step)

@@ -1,0 +1,110 @@
+"""`optimize` on a model folder, with a folder as its output."""
+
+import numpy as np
+import onnx
+import pytest
+
+from layerlag.diagnose import LayerlagError, optimize
+from layerlag.diagnose.render.terminal import render_text
+
+from support.extras import require
+from support.priced import lengths, operators, price, run
+
+require("hf")
+import torch  # noqa: E402
+import transformers  # noqa: E402
+
+from support import model_folders as folders  # noqa: E402
+
+TEXTS = ["the quick brown fox", "and then it runs over the lazy dog", "dog"]
+
+
+@pytest.fixture(autouse=True)
+def torch_is_faster(monkeypatch):
+    price(monkeypatch, module=1, rewrites={})
+
+
+def run_printed_lines(report):
+    """Runs the code as the terminal shows it, and returns its variables."""
+    text = render_text(report, 40)
+    start = text.index(report.usage.partition("\n")[0])
+    exec(text[start : text.index("\n\n", start)], variables := {})
+    return variables
+
+
+def declared(file):
+    graph = onnx.load(file).graph
+    return {value.name: lengths(value) for value in (*graph.input, *graph.output)}
+
+
+def test_a_sentence_model_keeps_its_pooling_and_leaves_the_transformers_weights_behind(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    folder, out = folders.sentences(tmp_path / "model"), tmp_path / 'a "new" one'
+    before = folders.digests(folder)
+    report = optimize(folder, out)
+    assert report.summary.speedup < 1 and folders.digests(folder) == before
+    written = folders.digests(out)
+    assert written.pop("onnx/model.onnx") and before.pop("model.safetensors") and written == before
+    assert declared(out / "onnx/model.onnx") == {
+        "input_ids": ["batch_size", "sequence_length"],
+        "attention_mask": ["batch_size", "sequence_length"],
+        "last_hidden_state": ["batch_size", "sequence_length", 32],
+        "sentence_embedding": ["batch_size", 64],
+    }
+    original, made = SentenceTransformer(str(folder)), run_printed_lines(report)
+    np.testing.assert_allclose(made["output"], original.encode(["Your text"]), atol=1e-5)
+    batch = dict(made["preprocess"](TEXTS, padding=True, return_tensors="np"))
+    np.testing.assert_allclose(run(out / "onnx/model.onnx", batch)[1], original.encode(TEXTS), atol=1e-5)
+
+    # Each dense layer reads its weights directly, which is what onnxruntime's quantiser looks for.
+    model = onnx.load(out / "onnx/model.onnx")
+    weights = {tensor.name for tensor in model.graph.initializer if len(tensor.dims) == 2}
+    dense = [node for node in model.graph.node if node.op_type in ("MatMul", "Gemm")]
+    assert sum(node.input[1] in weights for node in dense) == 2 * 6 + 1
+    assert operators(model).count("Transpose") == 2 * 4 and "IsNaN" not in operators(model)
+    assert {entry.key: entry.value for entry in model.metadata_props} == {"layerlag.engine": "onnxruntime"}
+
+
+def test_a_language_model_in_bfloat16_takes_any_length_and_padding_on_the_left(tmp_path):
+    config = transformers.LlamaConfig(**folders.SIZES, **folders.TOKENS, num_key_value_heads=1)
+    kind, tokenizer = transformers.LlamaForCausalLM, folders.tokenizer()
+    folder = folders.saved(tmp_path / "model", kind, config, tokenizer, dtype=torch.bfloat16)
+    report = optimize(folder, tmp_path / "out", {"input_ids": np.array([[3]])})
+    assert any("no key-value cache" in note for note in report.notes)
+    assert run_printed_lines(report)["output"].shape == (1, 2, len(folders.WORDS))
+    batch = tokenizer(TEXTS, padding=True, padding_side="left", return_tensors="pt")
+    expected = kind.from_pretrained(folder, dtype=torch.float32)(**batch).logits.detach()
+    (found,) = run(tmp_path / "out/onnx/model.onnx", {name: x.numpy() for name, x in batch.items()})
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_timm_model_gets_the_loaders_names(tmp_path):
+    report = optimize(folders.timm_net(tmp_path / "model"), tmp_path / "out")
+    assert declared(tmp_path / "out/onnx/model.onnx") == {
+        "pixel_values": ["batch_size", 3, "height", "width"],
+        "logits": ["batch_size", 1000],
+    }
+    assert run_printed_lines(report)["output"].shape == (1, 1000)
+
+
+def test_the_decoder_of_a_speech_model_takes_more_than_its_first_token(tmp_path):
+    report = optimize(folders.whisper(tmp_path / "model"), tmp_path / "out")
+    axes = declared(tmp_path / "out/onnx/model.onnx")["decoder_input_ids"]
+    assert axes == ["batch_size", "decoder_sequence_length"]
+    assert run_printed_lines(report)["output"].shape == (1, 1, len(folders.WORDS))
+
+
+def test_a_folder_that_holds_other_files_is_never_replaced(tmp_path):
+    folder, out = folders.vit(tmp_path / "model"), tmp_path / "out"
+    for taken, reason in ((folder, "own folder"), (folders.vit(out), "model.safetensors")):
+        before = folders.digests(taken)
+        with pytest.raises(LayerlagError, match=reason):
+            optimize(folder, taken, force=True)
+        assert folders.digests(taken) == before
+    (out / "onnx").mkdir()
+    (out / "model.safetensors").rename(out / "onnx/model.onnx")
+    with pytest.raises(LayerlagError, match="--force"):
+        optimize(folder, out)
+    assert run_printed_lines(optimize(folder, out, force=True))["output"].shape == (1, 2)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out"]
