@@ -33,10 +33,8 @@ def with_constants_folded(graph: Graph) -> Graph:
             and writes[0] in known
             and {*writes}.isdisjoint(graph.outputs)
         ):
-            if proto.op_type == "Transpose":  # it keeps the stored tensor's name, so it can still be cleaned
-                source = constants[reads[0]]
-                load = partial(_transposed, source.load, attribute(proto, "perm"))
-                results = {writes[0]: Constant(load, source.tensor)}
+            if proto.op_type == "Transpose":
+                results = {writes[0]: _transposed(constants[reads[0]], attribute(proto, "perm"))}
             else:
                 limit = max(_LARGEST_EXPANSION, sum(math.prod(known.shape(name)) for name in reads))
                 with suppress(CannotRun, NodeFailed):
@@ -48,5 +46,14 @@ def with_constants_folded(graph: Graph) -> Graph:
     return tidied(replace(graph, nodes=nodes, constants=constants))
 
 
-def _transposed(load: Callable[[], np.ndarray], order: Sequence[int] | None) -> np.ndarray:
+def _transposed(source: Constant, order: Sequence[int] | None) -> Constant:
+    """The result keeps the name of its stored tensor, so that it can still be cleaned. It loads on demand."""
+    load = partial(_load_transposed, source.load, order)
+    if not source.stored:
+        return Constant(load, source.tensor)
+    shape = tuple(source.shape[axis] for axis in order) if order else source.shape[::-1]
+    return Constant(load, source.tensor, replace(source.stored, part=None), shape)
+
+
+def _load_transposed(load: Callable[[], np.ndarray], order: Sequence[int] | None) -> np.ndarray:
     return np.ascontiguousarray(load().transpose(order))
