@@ -52,6 +52,7 @@ def test_the_interface_and_metadata_survive(tmp_path):
     assert [node.name for node in written.graph.node] == ["conv1", "relu", "conv2", "gain"]
     for each in (model, written):
         del each.graph.node[:], each.graph.initializer[:]
+    model.metadata_props.add(key="layerlag.engine", value="onnxruntime")
     assert written == model
 
 
