@@ -117,3 +117,12 @@ def test_an_empty_constant_and_a_padded_one_are_read(tmp_path):
     path.write_text(path.read_text().replace('size="16"', 'size="32"'))
     assert 'size="1"' in path.read_text() and 'size="32"' in path.read_text()
     assert subnormals(path)["w"] == 3 and open_model(path).checkpoint.tensors["empty"].shape == (0,)
+
+
+@pytest.mark.parametrize("typed", ["NET.XML", "NET.BIN"])
+def test_upper_case_names_are_a_pair(typed, tmp_path):
+    weights = np.full((8, 8), 1e-40, np.float32)
+    path = saved(tmp_path, lambda op, x, stored: op.matmul(x, stored("w", weights), False, False))
+    for file in (path, path.with_suffix(".bin")):
+        file.rename(file.with_name(file.name.upper()))
+    assert subnormals(tmp_path / typed) == {"w": 64}
