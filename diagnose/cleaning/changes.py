@@ -152,7 +152,7 @@ def _verdict(cleaned: Cleaned) -> str:
     if cleaned.ops_before:
         gain = f"counted subnormal operations went from {cleaned.ops_before:,} to {cleaned.ops_after:,}"
     elif cleaned.can_count:
-        gain = f"they caused no stalls in {cleaned.engine} with its default settings"
+        gain = f"they caused no stalls on these inputs in {cleaned.engine} with its default settings"
     else:
         gain = f"this machine can't count their stalls in {cleaned.engine}"
     outputs = "are bit-identical" if agreement.bit_identical else f"move by at most {agreement.change:.2g}"

@@ -41,6 +41,7 @@ from layerlag.diagnose.model import operators
 from layerlag.diagnose.model.checkpoint import Tensor
 from layerlag.diagnose.model.network import Model, working_layers
 from layerlag.diagnose.report.cleaning import Withheld
+from layerlag.diagnose.scanning.counting import ABOVE_TINY, is_suspect
 from layerlag.diagnose.subnormals.analysis import GraphAnalysis
 from layerlag.diagnose.subnormals.counted_model import CountedModel, simulate_run
 from layerlag.diagnose.subnormals.recounting import Recounter, accept_by_bisection, stalls_reached_by
@@ -53,6 +54,7 @@ from layerlag.diagnose.subnormals.suspects import (
     suspects,
 )
 from layerlag.kernels import floatbits
+from layerlag.kernels.census import Census, census
 from layerlag.kernels.counting import holds_subnormals
 from layerlag.kernels.floatbits import smallest_normal
 
@@ -83,6 +85,10 @@ class CleanedCopy:
 
 class Cleaner(ABC):
     """Cleans one model. A subclass decides how thresholds are found, and how they are shown to be safe."""
+
+    # Whether `find_unsafe` covers the rows of a lookup table that no sample reads. If it doesn't, only their
+    # subnormals are zeroed, since normalising a row of tiny normal values can give an ordinary vector.
+    bounds_unread_rows = False
 
     def __init__(self, original: CountedModel, tolerance: float, lanes: int, out: Path) -> None:
         self.original, self.tolerance, self.lanes, self._out = original, tolerance, lanes, out
@@ -131,6 +137,16 @@ class Cleaner(ABC):
         ran = self.original.run.plan
         lookups = (step for step in ran.steps if step.op_type.lower().startswith(("gather", "embedding")))
         return {tensor for step in lookups for tensor in ran.tensors(step)}
+
+    def table_thresholds(self) -> dict[str, float]:
+        """Thresholds for the lookup tables that `scan` flags. Other inputs may stall on their unread rows."""
+        tables = (self.checkpoint.tensors[name] for name in sorted(self.lookup_tables() & self.cleanable()))
+        counts = ((table, sum(map(census, table.chunks()), Census())) for table in tables)
+        return {
+            table.name: ABOVE_TINY if count.tiny and self.bounds_unread_rows else smallest_normal(table.dtype)
+            for table, count in counts
+            if is_suspect(table.dtype, count, "weight") and (count.subnormal or self.bounds_unread_rows)
+        }
 
     def _tensors_read(self) -> set[str]:
         ran = self.original.run.plan
@@ -203,6 +219,8 @@ class Cleaner(ABC):
 
 
 class GraphCleaner(Cleaner):
+    bounds_unread_rows = True
+
     @property
     def plan(self) -> Plan:
         return self.original.opened.lowered(self.original.sample.feeds)
@@ -218,9 +236,10 @@ class GraphCleaner(Cleaner):
 
     def search(self) -> CleanedCopy:
         """Searches on the input with the most stalls, and then on each other input that still has some."""
+        tables = self.make_safe(self.table_thresholds())
         if not (first := self._first_stalling_sample()):
-            return self.write({})
-        copy = self.write(thresholds := self._raise_for(first, {}))
+            return self.write(tables)
+        copy = self.write(thresholds := self._raise_for(first, tables))
         counts = zip(copy.counted.counts, copy.counted.samples.samples, strict=True)
         others = [sample for ops, sample in counts if ops and sample is not first]
         for sample in (*others, generate_like(first, 1)):
@@ -315,7 +334,9 @@ class RunCleaner(Cleaner):
     """
 
     def search(self) -> CleanedCopy:
-        return self.write(self.make_safe(self._find_thresholds()))
+        found, tables = self._find_thresholds(), self.table_thresholds()
+        found |= {name: max(level, found.get(name, 0.0)) for name, level in tables.items()}
+        return self.write(self.make_safe(found))
 
     def find_unsafe(self, thresholds: Thresholds) -> dict[str, str]:
         return self._find_amplified(thresholds) or self._find_harmful(thresholds)

@@ -95,7 +95,8 @@ def _write_file(
     beside, notes = [str(output.with_name(file.name)) for file in files[1:]], report.notes
     if model.checkpoint.format == "mxnet" and beside and not re.fullmatch(r".*-\d{4,}\.params", output.name):
         notes = [*notes, "MXNet's load_checkpoint looks for a name like PREFIX-0000.params."]
-    return _record_harmless(replace(report, companions=beside, notes=notes), [output], checked)
+    is_final = bool(model.network) and threshold is None and not opened.options.deployed
+    return _record_harmless(replace(report, companions=beside, notes=notes), [output], checked, is_final)
 
 
 def _write_folder(
@@ -118,17 +119,21 @@ def _write_folder(
     ran = opened.folder.weights if opened.source.is_live else [model.checkpoint.path]
     inside = (os.path.relpath(path, opened.folder.path) for path in ran)
     report = replace(report, notes=[*notes, *report.notes])
-    return _record_harmless(report, [output / name for name in inside], checked)
+    return _record_harmless(
+        report, [output / name for name in inside], checked, threshold is None and not opened.options.deployed
+    )
 
 
-def _record_harmless(report: Cleaning, written: Sequence[Path], checked: Collection[str]) -> Cleaning:
+def _record_harmless(
+    report: Cleaning, written: Sequence[Path], checked: Collection[str], is_final: bool
+) -> Cleaning:
     """Records beside each file which of its suspects were found harmless, so that `scan` accepts the file."""
-    if not checked and not any(record_path(path).exists() for path in written):
+    if not (checked or is_final) and not any(record_path(path).exists() for path in written):
         return report
     harmless, notes = [], []
     with suppress(LayerlagError, OSError):  # the cleaned model is complete without a record
         for file in scan_paths([*map(str, written)], None, None, None).files:
-            if names := write_record(file, checked, report.summary.engine or DEFAULT_ENGINE):
+            if names := write_record(file, checked, report.summary.engine or DEFAULT_ENGINE, is_final):
                 harmless += names
                 notes.append(
                     f"The small values left in {counted(len(names), 'tensor')} are no problem. "

@@ -101,7 +101,9 @@ class SizeSearch:
             reason = f"The model doesn't state the size of {name}, and can't run at {format_shape(failed)}."
         named = [f"{each}={format_shape(shape)}" for each, shape in shapes.items() if shape]
         flag = " --shape ".join(map(shlex.quote, named if shapes.keys() - {name} else [format_shape(found)]))
-        assumed = "Images were resized to the shape" if self._is_image else "The input's shape was assumed to be"
+        assumed = (
+            "Images were resized to the shape" if self._is_image else "The input's shape was assumed to be"
+        )
         # A short report shows only the first sentence.
         return (
             f"{assumed} {format_shape(found)}; --shape changes it. {reason} "

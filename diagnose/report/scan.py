@@ -42,6 +42,7 @@ class FileScan:
     companions: list[str] = field(default_factory=list)  # shards and external data, relative to its folder
     notes: list[str] = field(default_factory=list)
     checked_in: str | None = None  # the runtime in which `clean` ran the file, if it has `checked` tensors
+    is_cleaned: bool = False  # `clean` wrote it with its default settings, and kept the suspects that it has
 
     @property
     def suspects(self) -> list[TensorScan]:

@@ -2,7 +2,8 @@
 
 `clean` zeroes only the values that cost time, so its copy may still have suspects: tensors whose tiny values
 `scan` would flag. Their names go into a hidden file beside the copy, with a hash of the copy, so that the
-record is ignored once the copy changes.
+record is ignored once the copy changes. The record also says whether `clean` had its default settings, since
+running it again would then leave the other suspects as they are.
 """
 
 import hashlib
@@ -19,14 +20,21 @@ def record_path(weights: Path) -> Path:
     return weights.with_name(f".{weights.name}.checked.json")
 
 
-def write_record(file: FileScan, checked: Container[str], engine: str) -> list[str]:
+def write_record(file: FileScan, checked: Container[str], engine: str, is_final: bool) -> list[str]:
     """Records the file's suspects that are among the `checked` tensors, and returns their names.
 
-    An earlier record is replaced even if there are none, since it may be about the same bytes.
+    `is_final` says that `clean` had its default settings. An earlier record is always replaced, since it may
+    be about the same bytes.
     """
     names = [tensor.name for tensor in file.suspects if tensor.name in checked]
-    if names or record_path(Path(file.path)).exists():
-        record = {"version": 1, "sha256": _hashes(file), "engine": engine, "tensors": names}
+    if names or (is_final and file.suspects) or record_path(Path(file.path)).exists():
+        record = {
+            "version": 1,
+            "sha256": _hashes(file),
+            "engine": engine,
+            "tensors": names,
+            "final": is_final,
+        }
         write_atomically(record_path(Path(file.path)), json.dumps(record, indent=1) + "\n")
     return names
 
@@ -47,7 +55,8 @@ def without_checked_suspects(file: FileScan) -> FileScan:
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return file
     tensors = [replace(t, suspect=False, checked=True) if t.name in names else t for t in file.tensors]
-    return replace(file, tensors=tensors, checked_in=engine)
+    is_final = record.get("final") is True
+    return replace(file, tensors=tensors, checked_in=engine if names else None, is_cleaned=is_final)
 
 
 def _hashes(file: FileScan) -> list[str]:

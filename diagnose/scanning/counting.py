@@ -34,6 +34,8 @@ _OPTIMISER = re.compile(r"[./](exp_avg|(max_)?exp_avg_sq|momentum_buffer|square_
 # single tiny value may be an epsilon, and a handful are rarely multiplied by a tiny activation.
 _FEWEST_TINY, _ALWAYS_MANY_TINY = 2, 100
 _MANY_TINY_SHARE = 0.001
+# A threshold for `clean` that is just above every tiny value.
+ABOVE_TINY = 1.1e-19
 
 CountingTask = Callable[[], Census]
 # Applies a function to each task and keeps their order, as the built-in `map` does.
@@ -132,7 +134,7 @@ def _describe(tensor: Tensor, count: Census, role: Role, checkpoint: Checkpoint)
         role=role,
         dead_channels=_dead_channels(tensor, count) if role in ("weight", "filters") else 0,
         strided=tensor.strided,
-        suspect=_is_suspect(tensor.dtype, count, role) and not is_packed(tensor, checkpoint.tensors),
+        suspect=is_suspect(tensor.dtype, count, role) and not is_packed(tensor, checkpoint.tensors),
     )
 
 
@@ -182,7 +184,7 @@ def tensor_role(tensor: Tensor, from_graph: Mapping[str, Role]) -> Role:
     return "filters" if len(tensor.shape) in (4, 5) and tensor.name.endswith("weight") else "weight"
 
 
-def _is_suspect(dtype: np.dtype, count: Census, role: Role) -> bool:
+def is_suspect(dtype: np.dtype, count: Census, role: Role) -> bool:
     # float16's subnormals are ordinary numbers in the float32 that a CPU computes in.
     if role in ("statistic", "optimiser") or dtype.name == "float16":
         return False

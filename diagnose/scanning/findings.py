@@ -5,6 +5,7 @@ A scan runs no model, so it can only say that a tensor may slow the model: findi
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from layerlag.diagnose.base.wording import counted, listed, percent
@@ -13,13 +14,12 @@ from layerlag.diagnose.formats.registry import FORMATS, cleaned_name, no_graph_s
 from layerlag.diagnose.report.base import Finding, Kind
 from layerlag.diagnose.report.next_step import NextStep
 from layerlag.diagnose.report.scan import FileScan, TensorScan, Trend, TrendPoint
+from layerlag.diagnose.scanning.counting import ABOVE_TINY
 
 # The float32 lanes of AVX-512. A multiple of 16 also fills narrower vectors.
 _LANES = 16
 _SPARSE_SHARE = 0.5
 _SMALLEST_SPARSE = 256
-# A threshold for `clean` that is just above every tiny value.
-_ABOVE_TINY = 1.1e-19
 
 
 def file_findings(file: FileScan) -> list[Finding]:
@@ -62,17 +62,18 @@ def _suspects(file: FileScan) -> Iterator[Finding]:
 
 
 def _next_step(file: FileScan) -> str:
-    """How to learn the cost of the suspects, and a `clean` command whose copy passes the scan."""
+    """How to learn the cost of the suspects, and how to zero them, or accept those that `clean` keeps."""
     path, format_ = Path(file.path), next(entry for entry in FORMATS if entry.name == file.format)
     diagnose = NextStep("diagnose", file.path)
     clean = NextStep("clean", file.path, {"output": cleaned_name(path)})
+    accept = NextStep("scan", file.path, {"fail_on": "problem"})
     if file.graph:
         is_found = Path(file.graph) in (path, format_.graph_beside(path))
         graph = None if is_found else file.graph
-        return (
-            f"To learn what they cost: {diagnose.with_options(graph=graph)}\n"
-            f"To zero the slow ones, and record the rest as harmless: {clean.with_options(graph=graph)}"
-        )
+        step = f"To zero the slow ones, and record the rest as harmless: {clean.with_options(graph=graph)}"
+        if file.is_cleaned:
+            step = f"`clean` kept them, and could not show that they are harmless. To accept them: {accept}"
+        return f"To learn what they cost: {diagnose.with_options(graph=graph)}\n{step}"
     if format_.no_graph:
         cost = [no_graph_step(file.format, file.path)]
     elif file.format in ("mxnet", "caffe"):
@@ -84,12 +85,15 @@ def _next_step(file: FileScan) -> str:
     else:
         with_module = diagnose.with_options(module="FILE:FACTORY", inputs="INPUT")
         cost = [f"To learn what they cost, name the function that builds the module: {with_module}"]
-    if any(tensor.role in ("scale", "aliased") for tensor in file.suspects):
-        accept = NextStep("scan", file.path, {"fail_on": "problem"})
-        return "\n".join([*cost, f"`clean` never changes scales or shared bytes. To accept them: {accept}"])
-    threshold = _ABOVE_TINY if any(tensor.tiny for tensor in file.suspects) else None
-    zero = f"To zero them without checking the outputs: {clean.with_options(threshold=threshold)}"
-    return "\n".join([*cost, zero])
+    cleanable = [tensor for tensor in file.suspects if tensor.role not in ("scale", "aliased")]
+    never = "`clean` never changes scales or shared bytes. To accept them"
+    if not cleanable:
+        return "\n".join([*cost, f"{never}: {accept}"])
+    zero = clean.with_options(threshold=ABOVE_TINY if any(tensor.tiny for tensor in cleanable) else None)
+    if len(cleanable) == len(file.suspects):
+        return "\n".join([*cost, f"To zero them without checking the outputs: {zero}"])
+    rest = f"{never} in the copy: {replace(accept, model=cleaned_name(path))}"
+    return "\n".join([*cost, f"To zero those in the weights, without checking the outputs: {zero}", rest])
 
 
 def _harmless_values(file: FileScan) -> Iterator[Finding]:

@@ -15,6 +15,7 @@ from layerlag.diagnose.formats.registry import cleaned_name
 from support.checkpoints import save_safetensors
 from support.cli import commands_in, run_here
 from support.extras import require
+from support.library_files import save_gguf
 from support.networks import Net, decayed, normal, slope_net
 from support.real_models import real_model
 
@@ -100,10 +101,45 @@ def test_a_run_that_shows_nothing_about_the_values_replaces_an_earlier_record():
     assert scan("out.onnx").reaches("suspect")
 
 
-def test_a_table_of_which_a_run_reads_few_rows_is_not_recorded_as_harmless():
+def table_net(factor):
+    """The sample reads only ordinary rows of the table."""
     net = Net(np.arange(4)[None]).add("rows", "Gather", "x", of="table")
-    net.weights["table"] = normal(1000, 8) * np.where(np.arange(1000) < 900, 1, 1e-39).astype("f")[:, None]
-    assert not clean(net.save(Path()), "out.onnx", net.feeds).harmless
+    net.weights["table"] = decayed(normal(1000, 8), slice(900, None), factor)
+    return net
+
+
+@pytest.mark.parametrize("factor", [1e-39, 1e-25])
+def test_tiny_rows_that_the_run_did_not_read_are_zeroed_and_not_called_harmless(factor):
+    net = table_net(factor).add("shift", "Add", normal(8))
+    assert not clean(net.save(Path()), "out.onnx").harmless
+    table = open_checkpoint(Path("out.onnx")).tensors["table"].load()
+    assert not table[900:].any() and (table[:900] == net.weights["table"][:900]).all()
+    assert run_here("layerlag scan out.onnx")[0] == 0
+
+
+def test_rows_that_normalising_restores_are_kept_and_scan_does_not_suggest_clean_again():
+    net = table_net(5e-20).add("unit", "LpNormalization", p=1)
+    assert not clean(net.save(Path()), "out.onnx").harmless
+    np.testing.assert_array_equal(
+        open_checkpoint(Path("out.onnx")).tensors["table"].load(), net.weights["table"]
+    )
+    assert run_here("layerlag scan out.onnx")[0] == 1
+    assert follow("layerlag scan out.onnx")[1:] == [
+        "layerlag diagnose out.onnx",
+        "layerlag scan out.onnx --fail-on problem",
+    ]
+    assert run_here("layerlag scan out.onnx --fail-on problem")[0] == 0
+
+
+def test_a_gguf_file_is_cleaned_of_what_can_be_and_its_subnormal_scales_are_accepted():
+    require("gguf")
+    block = np.array([[0] + [0x22] * 16], np.uint8)  # an MXFP4 block whose scale is subnormal
+    save_gguf(Path("net.gguf"), {"w": decayed(normal(16, 16), [0]), "q": (block, "MXFP4")})
+    zero, accept = commands_in(run_here("layerlag scan net.gguf")[1], "layerlag ")[-2:]
+    assert [run_here(command)[0] for command in (zero, accept)] == [0, 0]
+    assert [tensor.name for tensor in scan("net-clean.gguf").files[0].suspects] == ["q.scales"]
+    code, screen = run_here("layerlag scan net-clean.gguf")
+    assert code == 1 and commands_in(screen, "layerlag ")[1:] == [accept]
 
 
 def test_cleaning_without_a_check_leaves_variances_and_optimiser_state():
