@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-PROGRAM = Path(sys.executable).with_name("layerlag")
+# `make hardware` installs layerlag in a folder of its own, and names the program in this variable.
+PROGRAM = Path(os.environ.get("LAYERLAG_PROGRAM") or Path(sys.executable).with_name("layerlag"))
 
 
 def layerlag(*arguments, cwd=None, env=None):
