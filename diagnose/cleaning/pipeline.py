@@ -13,15 +13,9 @@ from pathlib import Path
 from layerlag.diagnose.base.memory import tight_heap
 from layerlag.diagnose.base.wording import counted
 from layerlag.diagnose.cleaning.changes import DEFAULT_TOLERANCE, Cleaned, NotRun, changes_made, load_only
-from layerlag.diagnose.cleaning.cleaner import (
-    CleanedCopy,
-    Cleaner,
-    GraphCleaner,
-    ModuleCleaner,
-    NativeFileCleaner,
-    TracedModuleCleaner,
-    find_guarded_subnormals,
-)
+from layerlag.diagnose.cleaning.cleaner import CleanedCopy, Cleaner
+from layerlag.diagnose.cleaning.graph_cleaner import GraphCleaner, TracedModuleCleaner
+from layerlag.diagnose.cleaning.run_cleaner import ModuleCleaner, NativeFileCleaner, find_guarded_subnormals
 from layerlag.diagnose.engines.live_source import ModuleSource
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.engines.registry import is_installed, load_engine, require
