@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from layerlag.diagnose.advice.baseline import save_baseline
-    from layerlag.diagnose.commands.models import assert_fast, clean, compare, diagnose, optimize
+    from layerlag.diagnose.commands.models import assert_fast, clean, compare, diagnose, load_inputs, optimize
     from layerlag.diagnose.commands.scan import scan
     from layerlag.diagnose.inputs import ImageOptions
     from layerlag.kernels.errors import LayerlagError
@@ -28,6 +28,7 @@ __all__ = [
     "clean",
     "compare",
     "diagnose",
+    "load_inputs",
     "optimize",
     "save_baseline",
     "scan",

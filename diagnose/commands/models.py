@@ -22,9 +22,11 @@ from layerlag.diagnose.diagnosis.dispatch import (
     require_complete,
 )
 from layerlag.diagnose.engines.module_opening import is_module
-from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
 from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Inputs
+from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.optimizing.writing import optimize_model
 from layerlag.diagnose.report.cleaning import Cleaning
 from layerlag.diagnose.report.diagnosis import Comparison, Demo, Diagnosis
@@ -146,6 +148,18 @@ def optimize(
         inputs, keywords, ModelKeywords, allow_partial=allow_partial, deploy=DEFAULT_ENGINE, threads=threads
     )
     return optimize_model(model, request, Path(output), tolerance, change_precision, force)
+
+
+def load_inputs(model: Any, inputs: Inputs = None, **keywords: Unpack[ModelKeywords]) -> list[Feeds]:
+    """The arrays that `optimize` feeds to `model`: for each sample, a dict with an array for each input."""
+    with request_for(inputs, keywords, ModelKeywords, deploy=DEFAULT_ENGINE).open(model) as opened:
+        return call_in_engine(DEFAULT_ENGINE, _feeds, opened.source, opened.options)
+
+
+def _feeds(source: Source, options: Options) -> list[Feeds]:
+    from layerlag.diagnose.execution.opened_model import OpenedModel  # only a worker may import it
+
+    return [sample.feeds for sample in OpenedModel(source, DEFAULT_ENGINE).samples(options).samples]
 
 
 def demo(keep: Path | None, target: str) -> Demo:

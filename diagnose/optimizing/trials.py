@@ -3,7 +3,6 @@
 `optimize` and the advice of `diagnose` both use this. A site is one place where a rewrite applies.
 """
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -82,7 +81,7 @@ class Trials:
     def __init__(self, original: Original, samples: Sequence[Sample], options: Options) -> None:
         self.original, self.feeds, self.threads = original, samples[0].feeds, options.threads
         self.structures: dict[Candidate, Structure] = {}  # a cache, which the caller may fill or clear
-        self._sample, self._given, self._options = samples[0], given_inputs(samples), options
+        self._sample, self.given, self._options = samples[0], given_inputs(samples), options
         self._reference = original.export.reference if original.export else Reference(original.model)
 
     def structure(self, candidate: Candidate) -> Structure:
@@ -113,7 +112,7 @@ class Trials:
 
     def check_first_input(self, model: LoadedModel, tolerance: Tolerance) -> Agreement:
         """A quick check, so that no time is spent on timing a wrong model."""
-        agreement = self._reference.check(model, self._given[:1], tolerance)
+        agreement = self._reference.check(model, self.given[:1], tolerance)
         if not agreement.holds:
             model.outputs(self.feeds)  # if the engine refuses the model, this raises its own reason
         return agreement
@@ -143,13 +142,13 @@ class Trials:
         again = self.inputs if is_loose else [each for each in self.inputs if each not in inputs]
         for before, after in _exact_stretches(candidate) if whole.holds and again else ():
             with self.original.files.load(before.graph) as old, self.original.files.load(after.graph) as new:
-                if not (part := Reference(old).check(new, [self._given[0], *again])).holds:
+                if not (part := Reference(old).check(new, [self.given[0], *again])).holds:
                     return part
         return whole
 
     @cached_property
     def inputs(self) -> list[CheckInput]:
-        inputs = [*self._given, *other_values(self._sample), *nonfinite_values(self._sample)]
+        inputs = [*self.given, *other_values(self._sample), *nonfinite_values(self._sample)]
         if state := self._options.fed_back:
             outputs = self.original.graph.outputs
             places = {name: outputs.index(at) if at in outputs else int(at) for name, at in state.items()}
@@ -166,8 +165,7 @@ class Trials:
         if self.original.export:
             return self.original.export.sizes
         announce("Running the original at other sizes")
-        # An export can depend on any length in the module's code, so it is tried on long inputs at any cost.
-        growth = math.inf if self.original.is_export else _LONGEST_CHECK_SECONDS / self.seconds
+        growth = _LONGEST_CHECK_SECONDS / self.seconds
         return self._first_accepted(other_sizes(self.original.graph.inputs, self._sample, growth))
 
     @cached_property
@@ -183,7 +181,7 @@ class Trials:
 
     @cached_property
     def given_sizes(self) -> list[CheckInput]:
-        return of_each_size(self._given)
+        return of_each_size(self.given)
 
     @cached_property
     def workloads(self) -> list[CheckInput]:
@@ -196,7 +194,7 @@ class Trials:
         return of_each_size([*evenly_spread(self.given_sizes), *self._first_accepted(groups)])
 
     def _first_accepted(self, groups: Iterable[Iterable[CheckInput]]) -> list[CheckInput]:
-        self._reference.accepted(self._given)
+        self._reference.accepted(self.given)
         if not self.original.is_converted:
             return self._reference.first_accepted(groups)
         with self.unchanged as converted:

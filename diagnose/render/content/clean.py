@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from layerlag.diagnose.base.wording import counted, duration, named, size_of, times
-from layerlag.diagnose.render.blocks import Block, Code, Fact, Facts, Number, Section, Table, Verdict
+from layerlag.diagnose.base.wording import counted, duration, named, sentences, size_of, times
+from layerlag.diagnose.render.blocks import Block, Code, Fact, Facts, Number, Prose, Section, Table, Verdict
 from layerlag.diagnose.render.charts import BarChart
-from layerlag.diagnose.render.content.findings import FindingBlocks, verdict_tone
+from layerlag.diagnose.render.content.findings import FindingBlocks, fix_steps, verdict_tone
+from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.cleaning import Change, Cleaning
 from layerlag.diagnose.report.optimization import KeptRewrite, ModelState, Optimization, TimedSize
 
@@ -35,7 +36,9 @@ def clean_blocks(report: Cleaning, full: bool) -> Iterator[Block]:
 
 
 def optimize_blocks(report: Optimization, full: bool) -> Iterator[Block]:
-    findings, files = FindingBlocks(report.findings, full), _written_files(report)
+    int8 = [finding for finding in report.findings if finding.code == "int8" and finding.fix]
+    findings = FindingBlocks([finding for finding in report.findings if finding not in int8], full)
+    files = _written_files(report)
     names = [report.model, *files, *(layer for rewrite in report.rewrites for layer in rewrite.layers)]
     yield Verdict(report.summary.verdict, verdict_tone(report), report.model, names)
     yield from findings.actions()
@@ -54,9 +57,18 @@ def optimize_blocks(report: Optimization, full: bool) -> Iterator[Block]:
     yield Facts(list(_effort_facts(report, full)))
     if report.usage:
         yield Section("usage", "To load and run it in Python", [Code(report.usage)], title_in_summary=True)
+    yield from (_int8_section(finding, full, bool(report.usage)) for finding in int8)
     if full:
         yield _changes_section(report.changes)
     yield findings.notes(report.notes)
+
+
+def _int8_section(finding: Finding, full: bool, has_other_code: bool) -> Section:
+    """A summary has room for the lines only if int8 gains, and if it shows no other code."""
+    text = finding.message if full else sentences(finding.message)[0]
+    if full or ((finding.speedup or 0) > 1 and not has_other_code):
+        return Section("int8", "int8", [Prose(f"note: {text}"), *fix_steps(finding.fix or "")])
+    return Section("int8", "int8", [Prose(f"note: {text} --all shows the lines that reproduce it.")])
 
 
 def _written_files(report: Cleaning | Optimization) -> list[str]:
