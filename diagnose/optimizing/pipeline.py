@@ -3,6 +3,7 @@
 This code runs in the worker process of the chosen engine.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -22,11 +23,13 @@ from layerlag.diagnose.formats.onnx.saving import SideFile, save
 from layerlag.diagnose.formats.source import FileSource, Source
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.optimizing.cleaning_step import NO_STALLS, CleaningResult, find_cleaning, raises_a_flag
+from layerlag.diagnose.optimizing.int8 import int8_note
 from layerlag.diagnose.optimizing.interface import with_engine
 from layerlag.diagnose.optimizing.original import prepare
 from layerlag.diagnose.optimizing.reporting import Attempt, Draft, Speedups, Written, report_of
 from layerlag.diagnose.optimizing.search import BUDGET, Search
 from layerlag.diagnose.optimizing.trials import Candidate, Trials
+from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.optimization import Optimization
 from layerlag.diagnose.report.targets import PROBLEM_SLOWDOWN
 from layerlag.diagnose.rewrites.structure import tidied
@@ -41,6 +44,7 @@ _ROUNDS_WITH_A_MODULE = 8
 _FEWEST_LOADS, _MOST_LOADS, _MOST_SECONDS_IN_ALL_LOADS = 3, 6, 4.0
 # A gain above this is far more than the difference between two loads of a model, so one load shows it.
 _OBVIOUS_GAIN = 1.2
+_GAIN_WITHOUT_INT8 = 1.2
 
 
 def optimize_into(
@@ -50,13 +54,13 @@ def optimize_into(
     tolerance: float | None,
     change_precision: bool,
     out: Path,
-    always_write: bool = False,
+    destination: Path,
 ) -> tuple[list[Path], Optimization]:
-    """Returns the files written at `out`, and the report. Without a gain, only `always_write` writes any."""
+    """Returns the files written at `out`, if any, and the report. The caller moves them to `destination`."""
     with scratch_folder() as folder:
         try:
             pipeline = _Pipeline(OpenedModel(source, engine), options, tolerance, change_precision, folder)
-            return pipeline.run(out, always_write)
+            return pipeline.run(out, destination)
         except CannotRun as error:
             raise LayerlagError(
                 f"{source.name} can't be optimized for {engine}: {error}. Check that it runs there."
@@ -90,7 +94,9 @@ class _Pipeline:
         self._had_a_problem = cleaning.before.slowdown >= PROBLEM_SLOWDOWN and bool(cleaning.changes)
         self._attempt = Attempt(source, options, self._trials, samples.synthetic, cleaning, notes)
 
-    def run(self, out: Path, always_write: bool) -> tuple[list[Path], Optimization]:
+    def run(self, out: Path, destination: Path) -> tuple[list[Path], Optimization]:
+        # A folder is worth having without a gain too, since it runs without torch and can be quantised.
+        always_write = self._attempt.options.drop_in and self._original.is_export
         if written := self._search_and_check(out):
             draft = written.draft
             others = self._time(draft.model, self._trials.workloads[1:], _OTHER_SIZES_BUDGET)
@@ -98,7 +104,19 @@ class _Pipeline:
             if not (always_write or self._is_better(written.draft)):
                 self._reject(written.draft)
                 written = None
-        return (written.draft.files if written else []), report_of(self._attempt, written)
+        report = report_of(self._attempt, written)
+        notes = (
+            self._try_int8(written.draft.candidate, destination)
+            if written
+            else self._try_int8(self._start, None)
+        )
+        return (written.draft.files if written else []), replace(report, findings=[*report.findings, *notes])
+
+    def _try_int8(self, result: Candidate, written_to: Path | None) -> list[Finding]:
+        """int8 is tried if the user has an ONNX file to quantise, and the rewrites gained little."""
+        file = written_to or (None if self._original.is_converted else self._opened.network.path)
+        gain = math.prod(rewrite.speedup or 1 for rewrite in result.rewrites)
+        return int8_note(self._attempt, result, file) if file and gain < _GAIN_WITHOUT_INT8 else []
 
     def _search_and_check(self, out: Path) -> Written | None:
         """If a rewrite fails the full check, the search resumes without it."""

@@ -14,7 +14,6 @@ from layerlag.diagnose.execution.options import Options, check_magnitude
 from layerlag.diagnose.formats import archive
 from layerlag.diagnose.formats.hub import ENTRY_FILES, ModelFolder, files_for_an_export
 from layerlag.diagnose.formats.overwriting import check_folder_destination
-from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Samples
 from layerlag.diagnose.opening import OpenedSource, Request
 from layerlag.diagnose.optimizing.usage import usage_lines
@@ -31,8 +30,8 @@ _NO_CACHE_NOTE = (
     "For generation, export the model with `optimum-cli export onnx`, and optimize the files that it writes."
 )
 
-# Optimizes the model into a path. It returns the files that it wrote, if any, and the report.
-_Optimize = Callable[[Path], tuple[list[Path], Optimization]]
+# Takes the staged and the final path of the ONNX file. Returns the files that it wrote, and the report.
+_Optimize = Callable[[Path, Path], tuple[list[Path], Optimization]]
 
 
 def optimize_model(
@@ -47,12 +46,11 @@ def optimize_model(
         folder = opened.folder if drop_in else None
         options = replace(opened.options, drop_in=bool(folder))
 
-        def optimize(out: Path) -> tuple[list[Path], Optimization]:
+        def optimize(out: Path, destination: Path) -> tuple[list[Path], Optimization]:
             for path in (path for path in originals if path.is_file() and archive.is_archive(path)):
                 archive.verify_checksums(path, archive.members(path))
-            return call_in_engine(
-                engine, _optimize, opened.source, options, engine, tolerance, change_precision, out
-            )
+            arguments = opened.source, options, engine, tolerance, change_precision, out, destination
+            return call_in_engine(engine, _optimize, *arguments)
 
         if folder:
             report = _write_folder(optimize, opened, folder, output, originals, force)
@@ -84,7 +82,7 @@ def _checked_files(opened: OpenedSource) -> list[Path]:
 def _write_file(optimize: _Optimize, output: Path, originals: Sequence[Path], force: bool) -> Optimization:
     check_destination(output, originals, force)
     with staging(output) as staged:
-        files, report = optimize(staged)
+        files, report = optimize(staged, output)
         if not files:
             return report
         publish(files, output, originals, force)
@@ -106,7 +104,7 @@ def _write_folder(
     check_folder_destination(output, folder.path, originals, force, expected)
     with staging(output) as staged:
         (staged / model).parent.mkdir(parents=True)
-        files, report = optimize(staged / model)
+        files, report = optimize(staged / model, output / model)
         if not files:
             return report
         for part in filter(Path.is_dir, folder.parts):  # a stage with no settings has an empty folder
@@ -148,11 +146,7 @@ def _only_engine(options: Options) -> str:
     return engine
 
 
-def _optimize(
-    source: Source, options: Options, engine: str, tolerance: float | None, change_precision: bool, out: Path
-) -> tuple[list[Path], Optimization]:
+def _optimize(*arguments: Any) -> tuple[list[Path], Optimization]:
     from layerlag.diagnose.optimizing.pipeline import optimize_into  # only a worker may import it
 
-    # A folder is worth having without a gain too, since it runs without torch and can be quantised.
-    always_write = options.drop_in and source.is_live
-    return optimize_into(source, options, engine, tolerance, change_precision, out, always_write)
+    return optimize_into(*arguments)
