@@ -21,7 +21,7 @@ from layerlag.diagnose.execution.constants import Constants
 from layerlag.diagnose.execution.steps import Call, Executor, Step, Value
 from layerlag.diagnose.formats.validation import MAX_ACTIVATION_BYTES
 from layerlag.diagnose.model import operators
-from layerlag.diagnose.model.graph import Graph, Node, Producers, to_onnx, values_read
+from layerlag.diagnose.model.graph import Graph, Node, Producers, to_onnx
 from layerlag.diagnose.model.values import Feeds, InputSpec, SizeMismatch, Skipped
 
 _AFFINE = operators.names("Add BatchNormalization Mul")
@@ -77,7 +77,7 @@ def make_plan(graph: Graph, folds: bool = True, executor: Executor | None = None
     steps, overridable = [], set(graph.overridable)
     random = set(map(id, graph.random_nodes))
     for node in graph.nodes:
-        reads = values_read(node.proto)
+        reads = node.reads
         known = frozenset(name for name in reads if name in constants)
         if len(known) < len(reads) or id(node) in random:
             steps.append(Step(node, known, overridable=known & overridable))
@@ -112,7 +112,7 @@ def _has_weights(plan: Plan, step: Step) -> bool:
 
 
 def _evaluate(executor: Executor, node: Node, output: str, *values: Value) -> Value:
-    return executor.run(node.proto, dict(zip(values_read(node.proto), values, strict=True))).outputs[output]
+    return executor.run(node.proto, dict(zip(node.reads, values, strict=True))).outputs[output]
 
 
 def fold(steps: Sequence[Step], graph: Graph, constants: Constants) -> list[Step]:

@@ -20,7 +20,7 @@ from layerlag.diagnose.engines.onnxruntime.engine import SessionInstance
 from layerlag.diagnose.engines.protocol import CannotRun, Instance, LayerCase
 from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.formats.validation import MAX_RANK
-from layerlag.diagnose.model.graph import Graph, Node, attribute, standard_op, subgraphs, values_read
+from layerlag.diagnose.model.graph import Graph, Node, attribute, subgraphs, values_read
 from layerlag.kernels.fpmode import Flags, flags_raised_by
 
 # An array, or whatever else ONNX can pass between nodes: a list of arrays, a list of maps.
@@ -44,11 +44,11 @@ class Step:
 
     @cached_property
     def op_type(self) -> str:
-        return standard_op(self.proto)
+        return self.node.op_type
 
     @cached_property
     def reads(self) -> list[str]:
-        return values_read(self.proto)
+        return self.node.reads
 
     @cached_property
     def activations(self) -> list[str]:
@@ -56,7 +56,7 @@ class Step:
 
     @cached_property
     def writes(self) -> list[str]:
-        return [name for name in self.proto.output if name]
+        return self.node.writes
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return attribute(self.proto, name, default)

@@ -21,12 +21,15 @@ from layerlag.diagnose.model.values import InputSpec, Shape, Skipped
 from layerlag.kernels.floatbits import clamp, with_other_rounding
 from layerlag.kernels.text import decode
 
+_MAY_DRAW = operators.RANDOM | {"Dropout"}
+
 
 @dataclass(frozen=True)
 class Node:
     """One ONNX node. `layer` and `op` are the name and the type of its layer in the user's framework.
 
-    A layer may become several nodes. Different layers have different names.
+    A layer may become several nodes. Different layers have different names. The properties are cached, so
+    edit a copy of `proto` and never `proto` itself.
     """
 
     layer: str
@@ -34,6 +37,28 @@ class Node:
     proto: onnx.NodeProto
     # If a large layer is split into tiles, the fraction of the layer's work that this node does.
     share: float = 1.0
+
+    @cached_property
+    def reads(self) -> list[str]:
+        return values_read(self.proto)
+
+    @cached_property
+    def writes(self) -> list[str]:
+        return [name for name in self.proto.output if name]
+
+    @cached_property
+    def op_type(self) -> str:
+        return standard_op(self.proto)
+
+    @cached_property
+    def has_subgraph(self) -> bool:
+        return any(subgraphs(self.proto))
+
+    @cached_property
+    def operator(self) -> tuple:
+        """A key that two nodes share if they compute the same outputs from the same inputs."""
+        settings = sorted(entry.SerializeToString() for entry in self.proto.attribute)
+        return self.op_type, self.proto.overload, tuple(map(bool, self.proto.output)), *settings
 
 
 @dataclass(frozen=True)
@@ -95,7 +120,8 @@ class Graph:
     @cached_property
     def random_nodes(self) -> list[Node]:
         """The nodes that draw random numbers, themselves or in a subgraph or function."""
-        return [node for node in self.nodes if self._holds_draws(node.proto)]
+        suspects = (x for x in self.nodes if x.op_type in _MAY_DRAW or x.has_subgraph or self.functions)
+        return [node for node in suspects if self._holds_draws(node.proto)]
 
     def draws(self, node: onnx.NodeProto) -> bool:
         """Whether the node is a random operator. A Dropout is one unless its training_mode is always off."""
@@ -147,7 +173,7 @@ class Producers:
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._nodes = nodes
-        self._indices = {name: at for at, node in enumerate(nodes) for name in node.proto.output if name}
+        self._indices = {name: at for at, node in enumerate(nodes) for name in node.writes}
 
     def of(self, name: str) -> Node | None:
         return self._nodes[self._indices[name]] if name in self._indices else None
@@ -160,7 +186,7 @@ class Producers:
             name = waiting.pop()
             if name not in given and (at := self._indices.get(name)) is not None and at not in needed:
                 needed.add(at)
-                waiting += values_read(self._nodes[at].proto)
+                waiting += self._nodes[at].reads
         return [self._nodes[at] for at in sorted(needed)]
 
 
@@ -215,7 +241,7 @@ def rename_values(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
 
 def to_onnx(graph: Graph) -> onnx.ModelProto:
     """Builds a self-contained ONNX model. It copies every constant, so it suits graphs under 2 GB."""
-    read = {name for node in graph.nodes for name in values_read(node.proto)} | set(graph.outputs)
+    read = {name for node in graph.nodes for name in node.reads} | set(graph.outputs)
     inputs = [
         helper.make_tensor_value_info(spec.name, helper.np_dtype_to_tensor_dtype(spec.dtype), spec.shape)
         for spec in graph.inputs

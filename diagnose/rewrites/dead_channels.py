@@ -116,8 +116,8 @@ def _operand(model: Structure, step: Step, name: str, group: ChannelGroup, level
 
 def _depthwise(model: Structure, step: Step, group: ChannelGroup, level: np.ndarray) -> np.ndarray:
     # Borders are tracked for one padded layer only, because another layer has other kinds of position.
-    padded = [other for other in group.channelwise if other.op_type == "Conv" and is_padded(other)]
-    has_border = padded[:1] == [step] and np.nan_to_num(level).any()
+    padded = (other for other in group.channelwise if other.op_type == "Conv" and is_padded(other))
+    has_border = next(padded, None) is step and np.nan_to_num(level).any()
     if has_border and (gains := _border_gains(model, step)) is not None:
         filtered = level * gains
     else:
@@ -180,16 +180,19 @@ def basis_coefficients(level: np.ndarray, chosen: list[int]) -> np.ndarray:
 
 def _negligible_weights(model: Structure, step: Step) -> WeightZeros:
     """A linear layer's dead filters and inputs. Tiny weights count as zeros only where that is safe."""
+    zeros = model.zeros[step]
+    has_any = zeros.dead_filters.any() or zeros.dead_inputs.any()
+    return model.once(_safe_zeros, step) if has_any else zeros
+
+
+def _safe_zeros(model: Structure, step: Step) -> WeightZeros:
     zeros, groups = model.zeros[step], model.linear_layers[step].groups
-    if not (zeros.dead_filters.any() or zeros.dead_inputs.any()):
-        return zeros
-    filters = model.filters(step)
-    largest = np.abs(filters).max(axis=tuple(range(1, filters.ndim)))
+    largest = _largest_taps(model, step).max(axis=2).ravel()
     small = np.maximum(largest, np.abs(model.bias(step))) < _SMALL
     may_meet_huge_input = zeros.dead_inputs.any() and safety.may_be_huge(model, step.proto.input[0])
     if not may_meet_huge_input and _are_hidden(model, step, small, model.channel_axis(step)):
         return zeros
-    return weight_zeros((filters != 0).astype(np.float32), groups)
+    return weight_zeros((model.filters(step) != 0).astype(np.float32), groups)
 
 
 def _are_hidden(model: Structure, producer: Step, small: np.ndarray, axis: int) -> bool:
@@ -197,7 +200,9 @@ def _are_hidden(model: Structure, producer: Step, small: np.ndarray, axis: int) 
     if safety.has_huge_gain(model) or small.all():
         return False
     exposed = {producer.writes[0]: (small, axis)} if small.any() else {}
-    for step in model.plan.steps[model.order[producer] + 1 :]:
+    waiting = {reader for name in exposed for reader in model.readers(name)}
+    while waiting:
+        waiting.remove(step := min(waiting, key=model.order.__getitem__))
         for name in exposed.keys() & step.activations:
             if (found := _small_outputs(model, step, name, *exposed[name])) is None:
                 return False
@@ -207,6 +212,7 @@ def _are_hidden(model: Structure, producer: Step, small: np.ndarray, axis: int) 
                 if other_axis != new_axis:
                     return False
                 exposed[step.writes[0]] = mask | other_mask, new_axis
+                waiting.update(model.readers(step.writes[0]))
     return exposed.keys().isdisjoint(model.plan.graph.outputs)
 
 
@@ -232,10 +238,16 @@ def _small_outputs(model: Structure, step: Step, name: str, small: np.ndarray, a
 
 def _small_filters(model: Structure, step: Step, small_inputs: np.ndarray) -> np.ndarray:
     """The mask of the filters that read almost only small inputs, and have no bias to hide them."""
-    filters, groups = model.filters(step), model.linear_layers[step].groups
-    largest = np.abs(filters).reshape(groups, len(filters) // groups, filters.shape[1], -1).max(axis=3)
+    largest = _largest_taps(model, step)
     on_small, on_others = (
-        largest.max(axis=2, where=mask.reshape(groups, 1, -1), initial=0).ravel()
+        largest.max(axis=2, where=mask.reshape(len(largest), 1, -1), initial=0).ravel()
         for mask in (small_inputs, ~small_inputs)
     )
     return (on_others < _HIDING_WEIGHT * on_small) & (np.abs(model.bias(step)) < _SMALL)
+
+
+def _largest_taps(model: Structure, step: Step) -> np.ndarray:
+    """The largest magnitude in each kernel, in the shape (groups, filters of a group, inputs of a group)."""
+    filters, groups = model.filters(step), model.linear_layers[step].groups
+    taps = np.abs(filters).reshape(groups, len(filters) // groups, filters.shape[1], -1)
+    return reduce(np.maximum, np.moveaxis(taps, 3, 0))  # NumPy's max along a short last axis is far slower

@@ -12,7 +12,7 @@ from onnx import AttributeProto, NodeProto, helper
 
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.steps import Step
-from layerlag.diagnose.model.graph import Constant, Graph, Node, Producers, values_read
+from layerlag.diagnose.model.graph import Constant, Graph, Node, Producers
 from layerlag.diagnose.rewrites.linear_layers import BIAS
 from layerlag.diagnose.rewrites.structure import Structure
 
@@ -143,12 +143,12 @@ class Editor:
         nodes = [node for step in plan.steps for node in self._nodes(step)]
         unread = (name for name in plan.producers if not self.model.readers(name))
         nodes = Producers(nodes).needed_for([*plan.graph.outputs, *unread])
-        read = {name for node in nodes for name in values_read(node.proto)}.union(plan.graph.outputs)
+        read = {name for node in nodes for name in node.reads}.union(plan.graph.outputs)
         read.update(plan.graph.optional_inputs)
         # Arithmetic on the file's tensors is not folded, so that reports can name them and `clean` can edit
         # them.
         on_constants = Producers(plan.graph.nodes).needed_for(name for name in read if name in plan.constants)
-        read.update(name for node in on_constants for name in values_read(node.proto))
+        read.update(name for node in on_constants for name in node.reads)
         read.difference_update(name for node in on_constants for name in node.proto.output)
         constants = {name: constant for name, constant in self._constants.items() if name in read}
         for name in sorted(name for name in read - constants.keys() if name in plan.constants):

@@ -12,7 +12,6 @@ import numpy as np
 
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.model import operators
-from layerlag.diagnose.model.graph import subgraphs
 from layerlag.diagnose.rewrites.channelwise_operators import ELEMENTWISE
 from layerlag.diagnose.rewrites.linear_layers import WEIGHT
 from layerlag.diagnose.rewrites.structure import Structure
@@ -49,7 +48,7 @@ def singular_inputs(model: Structure, step: Step) -> list[str]:
         exponent = model.constant(step.proto.input[1])
         return [] if np.all((exponent >= 0) & (exponent % 1 == 0)) else step.activations
     is_truncation = step.op_type in ("Cast", "CastLike") and model.dtype(step.writes[0]).kind in "biu"
-    is_opaque = any(subgraphs(step.proto)) or step.proto.domain not in ("", "ai.onnx", "com.microsoft")
+    is_opaque = step.node.has_subgraph or step.proto.domain not in ("", "ai.onnx", "com.microsoft")
     return step.activations if step.op_type in {*_SINGULAR, "Pow"} or is_truncation or is_opaque else []
 
 

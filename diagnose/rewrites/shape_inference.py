@@ -18,8 +18,8 @@ from onnx.shape_inference import InferenceError, infer_node_outputs
 from layerlag.diagnose.execution.plan import Plan
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.model import operators
-from layerlag.diagnose.model.graph import subgraphs
 from layerlag.diagnose.model.values import InputSpec
+from layerlag.diagnose.rewrites.sample_shapes import fingerprint, remembered_run
 
 # Symbols start here so that they survive a cast to int32.
 SYMBOL_LIMIT = -(1 << 30)
@@ -30,6 +30,8 @@ _ARITHMETIC = operators.names("Add Div Mul Sub")
 _RANK_INPUT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Squeeze": 1, "Unsqueeze": 1}
 _ONE_RANK = operators.names("Flatten Gemm NonZero Shape Size") | operators.RECURRENT
 _Guess = list[int | None]
+_Labelled = tuple[int | str, ...] | None  # a shape with a name for each varying length, or None if unknown
+_inferred: dict[tuple, list[_Labelled]] = {}  # the answers of `_ask_onnx`
 
 
 class SmallTensors:
@@ -73,7 +75,7 @@ class SmallTensors:
         """Record the contents of the step's one output, which has this shape for every input."""
         name, is_integer = step.writes[0], dtype in (np.int32, np.int64)
         known = {read: self.known(read) for read in step.reads}
-        is_random = step.op_type in {*operators.RANDOM, "Dropout"}
+        is_random = step.op_type in operators.RANDOM or step.op_type == "Dropout"
         if not is_random and all(value is not None for value in known.values()):
             self.record(name, self._run(step, known), symbolic=False)
         elif is_integer:
@@ -98,7 +100,7 @@ class SmallTensors:
         return self._run(step, values) if step.op_type in _MOVES else fresh
 
     def _run(self, step: Step, values: Mapping[str, np.ndarray | None]) -> np.ndarray:
-        return self._plan.executor.run(step.proto, values).outputs[step.writes[0]]
+        return remembered_run(self._plan, step, values, [True])[0]
 
 
 class ShapeInference:
@@ -112,7 +114,7 @@ class ShapeInference:
             self._record(spec.name, None if spec.shape is None else list(spec.shape))
         for step in plan.steps:
             # A subgraph's declared shapes can't be trusted: they are often those of the exporter's sample.
-            if step.op_type == step.proto.op_type and not any(subgraphs(step.proto)):
+            if step.op_type == step.proto.op_type and not step.node.has_subgraph:
                 self._follow(step)
 
     def _follow(self, step: Step) -> None:
@@ -152,32 +154,32 @@ class ShapeInference:
         return math.prod(self.of[name]) <= _LARGEST
 
     def _onnx_inference(self, step: Step) -> dict[str, _Guess]:
-        known = {name: self.tensors.known(name) for name in step.reads}
-        data = {
-            name: numpy_helper.from_array(value, name) for name, value in known.items() if value is not None
-        }
+        """Asks ONNX once for each combination of operator, input types and known contents."""
         try:
-            types = {name: self._type(name) for name in step.reads}
-            schema = onnx.defs.get_schema(step.op_type, self._opset)
-            imports = [helper.make_opsetid("", self._opset)]
-            outputs = infer_node_outputs(schema, step.proto, types, data, opset_imports=imports)
-        except (KeyError, onnx.defs.SchemaError, InferenceError, onnx.checker.ValidationError):
-            return {}  # a sequence, or an operator that only the engine knows
-        symbols = {str(length): length for name in step.activations for length in self.of.get(name, ())}
-        return {
-            name: [
-                axis.dim_value if axis.HasField("dim_value") else symbols.get(axis.dim_param)
-                for axis in kind.tensor_type.shape.dim
-            ]
-            for name, kind in outputs.items()
-            if kind.tensor_type.HasField("shape")
+            specs = {
+                x: self._plan.constants.spec(x) if x in step.constants else self._sampled[x]
+                for x in step.reads
+            }
+        except KeyError:
+            return {}  # a sequence
+        shapes = {name: self._lengths(name) for name in step.reads}
+        known = {name: value for name in step.reads if (value := self.tensors.known(name)) is not None}
+        # Symbols are named by their order in this step, so that similar steps share one answer.
+        symbols = dict.fromkeys(n for shape in shapes.values() for n in shape or () if n < 0)
+        labels = {symbol: str(index) for index, symbol in enumerate(symbols)}
+        types = {
+            name: (specs[name].dtype, shape and tuple(labels.get(n, n) for n in shape))
+            for name, shape in shapes.items()
         }
-
-    def _type(self, name: str) -> onnx.TypeProto:
-        spec = self._plan.constants.spec(name) if name in self._plan.constants else self._sampled[name]
-        lengths = self._lengths(name)
-        shape = None if lengths is None else [length if length >= 0 else str(length) for length in lengths]
-        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(spec.dtype), shape)
+        inputs = (name and (types[name], fingerprint(known.get(name))) for name in step.proto.input)
+        if (key := (self._opset, step.node.operator, *inputs)) not in _inferred:
+            _inferred[key] = _ask_onnx(step, self._opset, types, known)
+        named = {label: symbol for symbol, label in labels.items()}
+        return {
+            name: [named.get(n) if isinstance(n, str) else n for n in shape]
+            for name, shape in zip(step.writes, _inferred[key], strict=True)
+            if shape is not None
+        }
 
     def _keeps_rank(self, step: Step) -> bool:
         """Whether the step's output has the same rank for every input."""
@@ -209,6 +211,29 @@ class ShapeInference:
         if op == "Reshape":
             lengths = _reshape_lengths(self._lengths(inputs[0]), lengths, step.attribute("allowzero", 0))
         return dict(enumerate(lengths))
+
+
+def _ask_onnx(
+    step: Step, opset: int, types: Mapping[str, tuple[np.dtype, _Labelled]], known: Mapping[str, np.ndarray]
+) -> list[_Labelled]:
+    """The shape of each of the step's outputs, by ONNX's own inference."""
+    data = {name: numpy_helper.from_array(value, name) for name, value in known.items()}
+    try:
+        inputs = {
+            name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
+            for name, (dtype, shape) in types.items()
+        }
+        schema, imports = onnx.defs.get_schema(step.op_type, opset), [helper.make_opsetid("", opset)]
+        outputs = infer_node_outputs(schema, step.proto, inputs, data, opset_imports=imports)
+    except (KeyError, onnx.defs.SchemaError, InferenceError, onnx.checker.ValidationError):
+        outputs = {}  # an operator that only the engine knows
+    tensors = [outputs.get(name, onnx.TypeProto()).tensor_type for name in step.writes]
+    return [
+        tuple(axis.dim_value if axis.HasField("dim_value") else axis.dim_param for axis in tensor.shape.dim)
+        if tensor.HasField("shape")
+        else None
+        for tensor in tensors
+    ]
 
 
 def _reshape_lengths(before: Sequence[int] | None, target: list[int], allows_zero: bool) -> _Guess:

@@ -12,8 +12,7 @@ import numpy as np
 
 from layerlag.diagnose.execution.plan import Plan, make_plan
 from layerlag.diagnose.execution.steps import Executor, Step
-from layerlag.diagnose.execution.walk import calls
-from layerlag.diagnose.model.graph import Graph, Producers, rename_values, standard_op, subgraphs, values_read
+from layerlag.diagnose.model.graph import Graph, Producers, rename_values
 from layerlag.diagnose.model.values import Feeds, InputSpec, Shape
 from layerlag.diagnose.rewrites.linear_layers import (
     BIAS,
@@ -23,6 +22,7 @@ from layerlag.diagnose.rewrites.linear_layers import (
     as_linear_layer,
     weight_zeros,
 )
+from layerlag.diagnose.rewrites.sample_shapes import sample_shapes
 from layerlag.diagnose.rewrites.shape_inference import ShapeInference
 
 _Result = TypeVar("_Result")
@@ -37,7 +37,7 @@ class Structure:
 
     def __init__(self, plan: Plan, values: Mapping[str, InputSpec], lanes: int) -> None:
         self.plan, self.values, self.lanes = plan, values, lanes
-        self._analyses: dict[Callable, Any] = {}
+        self._analyses: dict[tuple, Any] = {}
         self._shapes: dict[str, Shape] = {}
         self._readers = defaultdict[str, list[Step]](list)
         for step in plan.steps:
@@ -80,11 +80,11 @@ class Structure:
     def lengths(self) -> ShapeInference:
         return ShapeInference(self.plan, self.values, self.opset)
 
-    def once(self, analysis: Callable[["Structure"], _Result]) -> _Result:
-        """Run an analysis of this graph, or return its earlier result."""
-        if analysis not in self._analyses:
-            self._analyses[analysis] = analysis(self)
-        return self._analyses[analysis]
+    def once(self, analysis: Callable[..., _Result], *steps: Step) -> _Result:
+        """Run an analysis of this graph or of some of its steps, or return its earlier result."""
+        if (key := (analysis, *steps)) not in self._analyses:
+            self._analyses[key] = analysis(self, *steps)
+        return self._analyses[key]
 
     def fixed(self, value: str) -> tuple[int | None, ...] | None:
         """The value's shape, with None for each length that varies with the input. None if its rank can."""
@@ -182,12 +182,12 @@ class Structure:
         return layer if all(shape in ((filters,), (1, filters)) for shape in biases) else None
 
 
-def structure_of(graph: Graph, feeds: Feeds, lanes: int, executor: Executor | None = None) -> Structure:
-    """Run the graph once on `feeds` to learn every shape, since ONNX's inference fails on many real models.
+def structure_of(graph: Graph, feeds: Feeds, lanes: int) -> Structure:
+    """Prepares the graph for rewriting. `feeds` is the sample input.
 
     The graph is tidied first, so that Identity nodes left by an earlier rewrite hide no pattern.
     """
-    executor = executor or (None if graph.functions else _executor(frozenset(graph.opsets.items())))
+    executor = None if graph.functions else _executor(frozenset(graph.opsets.items()))
     graph = tidied(graph)
     # A caller may set an input that has a default, so no rewrite may treat it as a constant.
     known = {
@@ -195,11 +195,7 @@ def structure_of(graph: Graph, feeds: Feeds, lanes: int, executor: Executor | No
     }
     plan = replace(make_plan(replace(graph, constants=known), folds=False, executor=executor), graph=graph)
     feeds = {name: graph.constants[name].load() for name in graph.optional_inputs} | dict(feeds)
-    values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
-    for call in calls(plan, feeds, "Finding the shapes"):
-        arrays = {name: value for name, value in call.outputs.items() if isinstance(value, np.ndarray)}
-        values |= {name: InputSpec(name, value.dtype, value.shape) for name, value in arrays.items()}
-    return Structure(plan, values, lanes)
+    return Structure(plan, sample_shapes(plan, feeds), lanes)
 
 
 @lru_cache(maxsize=1)
@@ -214,9 +210,9 @@ def tidied(graph: Graph) -> Graph:
     Inputs and outputs keep their names, and every node keeps its layer.
     """
     live = Producers(graph.nodes).needed_for(graph.outputs)
-    made = {name for node in live for name in node.proto.output}
+    made = {name for node in live for name in node.writes}
     # Values that subgraphs read keep their names, so that the subgraphs need no edits.
-    pinned = {name for node in live if any(subgraphs(node.proto)) for name in values_read(node.proto)}
+    pinned = {name for node in live if node.has_subgraph for name in node.reads}
     pinned.update(graph.outputs)
     names: dict[str, str] = {}
 
@@ -227,7 +223,7 @@ def tidied(graph: Graph) -> Graph:
 
     kept = []
     for node in live:
-        if standard_op(node.proto) == "Identity":
+        if node.op_type == "Identity":
             source, copied = final(node.proto.input[0]), node.proto.output[0]
             if copied not in pinned:
                 names[copied] = source
@@ -238,11 +234,9 @@ def tidied(graph: Graph) -> Graph:
         kept.append(node)
     names = {name: final(name) for name in names}
     for index, node in enumerate(kept):
-        if not names.keys().isdisjoint([*node.proto.input, *node.proto.output]):
+        if not names.keys().isdisjoint([*node.reads, *node.writes]):
             kept[index] = replace(node, proto=copy.deepcopy(node.proto))
             rename_values(kept[index].proto, names)
-    read = {name for node in kept for name in values_read(node.proto)}.union(
-        graph.outputs, graph.optional_inputs
-    )
+    read = {name for node in kept for name in node.reads}.union(graph.outputs, graph.optional_inputs)
     constants = {name: constant for name, constant in graph.constants.items() if name in read}
     return replace(graph, nodes=kept, constants=constants, overridable=graph.overridable & read)

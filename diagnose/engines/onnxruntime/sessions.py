@@ -14,7 +14,7 @@ from layerlag.diagnose.base.staging import scratch_folder
 from layerlag.diagnose.engines.onnx_models import describe_value
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.engines.worker import means_no_memory
-from layerlag.diagnose.model.graph import Graph, to_onnx, values_read
+from layerlag.diagnose.model.graph import Graph, to_onnx
 from layerlag.kernels.floatbits import BFLOAT16
 from layerlag.kernels.fpmode import flush_mode, get_flush
 
@@ -97,7 +97,7 @@ def write_model(graph: Graph, folder: Path, overridable: bool = False) -> Path:
     With `overridable`, the weights that the user's file lists as inputs are listed here too.
     """
     model = to_onnx(Graph(graph.nodes, {}, graph.inputs, graph.outputs, graph.opsets, graph.functions))
-    read = {name for node in graph.nodes for name in values_read(node.proto)} | set(graph.outputs)
+    read = {name for node in graph.nodes for name in node.reads} | set(graph.outputs)
     with (folder / "weights").open("wb") as weights:
         for name in (name for name in graph.constants if name in read):
             value = graph.constants[name].load()

@@ -12,7 +12,7 @@ from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.onnx.contents import read_entries
 from layerlag.diagnose.formats.onnx.equal_lengths import declarations
 from layerlag.diagnose.formats.onnx.network import read_skeleton
-from layerlag.diagnose.model.graph import Constant, Graph, Producers, values_read
+from layerlag.diagnose.model.graph import Constant, Graph, Producers
 
 # Before this IR version, every initializer had to be listed as an input too.
 _LEAST_IR_VERSION = 4
@@ -95,9 +95,7 @@ def save(graph: Graph, header: onnx.ModelProto, path: Path, side: SideFile | Non
         model.graph.node.append(node.proto)
         model.graph.node[-1].name = names.fresh(node.layer)
     model.graph.value_info.extend(declarations(graph, nodes))
-    read = {name for node in nodes for name in values_read(node.proto)}.union(
-        graph.outputs, graph.optional_inputs
-    )
+    read = {name for node in nodes for name in node.reads}.union(graph.outputs, graph.optional_inputs)
     for name in filter(read.__contains__, graph.constants):
         constant, tensor = graph.constants[name], model.graph.initializer.add()
         tensor.CopyFrom(side.tensor(constant) if side else numpy_helper.from_array(constant.load()))

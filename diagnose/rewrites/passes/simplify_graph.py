@@ -16,7 +16,6 @@ import numpy as np
 
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.model import operators
-from layerlag.diagnose.model.graph import subgraphs
 from layerlag.diagnose.rewrites.editor import Editor, Site
 from layerlag.diagnose.rewrites.shape_inference import SYMBOL_LIMIT
 from layerlag.diagnose.rewrites.structure import Structure
@@ -68,8 +67,7 @@ def duplicate_sites(model: Structure) -> list[Site]:
     repeats: dict[Step, Step] = {}
     for step in filter(_is_pure, model.plan.steps):
         inputs = (None if name in step.constants else same.get(name, name) for name in step.proto.input)
-        settings = sorted(entry.SerializeToString() for entry in step.proto.attribute)
-        alike = firsts[step.op_type, *inputs, *settings]
+        alike = firsts[step.node.operator, *inputs]
         first = next((other for other in alike if _has_same_constants(model, step, other)), None)
         if (lengths := model.lengths.tensors.get(step.writes[0])) is not None:
             first = by_contents.setdefault((lengths.dtype, lengths.shape, lengths.tobytes()), first or step)
@@ -83,7 +81,7 @@ def duplicate_sites(model: Structure) -> list[Site]:
 
 def _is_pure(step: Step) -> bool:
     is_random = step.op_type in operators.RANDOM or step.op_type == "Dropout"
-    is_plain = not step.proto.domain and len(step.proto.output) == 1 and not any(subgraphs(step.proto))
+    is_plain = not step.proto.domain and len(step.proto.output) == 1 and not step.node.has_subgraph
     return is_plain and not is_random and not step.overridable and step.op_type != "Identity"
 
 

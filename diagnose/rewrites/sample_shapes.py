@@ -1,0 +1,122 @@
+"""Finds the type and shape of every value on one sample input, by running steps (operators) in onnxruntime.
+
+ONNX's own inference fails on many real models. Running every step would cost a whole inference for each
+candidate graph, so a value is computed only if its contents can affect a shape. Any other step runs on arrays
+of ones, and only once for each combination of operator and input shapes.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence, Set
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from layerlag.diagnose.base.progress import tracked
+from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.execution.plan import Plan
+from layerlag.diagnose.execution.steps import Executor, NodeFailed, Step, Value
+from layerlag.diagnose.model import operators
+from layerlag.diagnose.model.values import Feeds, InputSpec
+from layerlag.kernels.errors import LayerlagError
+
+# The output shapes of these operators depend on the contents of none of their inputs.
+_BY_SHAPES = operators.PRODUCTS | operators.ACTIVATIONS | operators.COMPARISONS
+_BY_SHAPES |= operators.names(
+    "Abs Add ArgMax AveragePool BatchNormalization Cast Concat DepthToSpace Div Einsum Elu Erf Exp Flatten"
+    " Gelu GlobalAveragePool GlobalMaxPool HardSwish Identity InstanceNormalization LayerNormalization Log"
+    " LogSoftmax Max MaxPool Min Mish Mul Neg PRelu Pow Reciprocal Softmax Softplus Sqrt Sub Sum"
+    " Transpose Where"
+)
+# These need the contents of all their inputs but the first.
+_BY_SETTINGS = operators.names(
+    "Expand Gather Pad ReduceL2 ReduceMax ReduceMean ReduceSum Reshape Resize Slice Split Squeeze Tile"
+    " Unsqueeze Upsample"
+)
+_READS_NO_CONTENTS = operators.names("RandomNormalLike RandomUniformLike Shape Size")
+_LARGEST_REMEMBERED = 64  # elements
+# For each executor, the outputs of earlier runs. An output whose contents are not needed is an InputSpec.
+_remembered = WeakKeyDictionary[Executor, dict[Hashable, Sequence[Value]]]()
+
+
+def sample_shapes(plan: Plan, feeds: Feeds) -> dict[str, InputSpec]:
+    """The type and shape of each input, and of each tensor that a step writes."""
+    needed: set[str] = set()
+    for step in reversed(plan.steps):
+        needed.update(_contents_read(step, needed))
+    last_reader = {name: step for step in plan.steps for name in step.activations}
+    specs = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
+    live: dict[str, Value] = dict(feeds)
+    for step in tracked(plan.steps, "Finding the shapes"):
+        try:
+            outputs = _outputs(plan, step, needed, live, specs) if step.writes else ()
+        except (CannotRun, NodeFailed) as error:
+            raise LayerlagError(f"Layer {step.layer} ({step.node.op}) did not run: {error}.") from None
+        for name, value in zip(step.writes, outputs, strict=True):
+            if isinstance(value, np.ndarray | InputSpec):
+                specs[name] = InputSpec(name, value.dtype, value.shape)
+            if name in last_reader and not isinstance(value, InputSpec):
+                live[name] = value
+        for name in step.activations:
+            if last_reader[name] is step:
+                live.pop(name, None)
+    return specs
+
+
+def _contents_read(step: Step, needed: Set[str]) -> Sequence[str]:
+    """The inputs whose contents can affect the shapes of the step's outputs, or an output in `needed`."""
+    if step.op_type in _READS_NO_CONTENTS:
+        return ()
+    if needed.isdisjoint(step.writes) and step.op_type in _BY_SHAPES:
+        return ()
+    if needed.isdisjoint(step.writes) and step.op_type in _BY_SETTINGS:
+        return [name for name in step.proto.input[1:] if name]
+    return step.reads
+
+
+def _outputs(
+    plan: Plan, step: Step, needed: Set[str], live: Mapping[str, Value], specs: Mapping[str, InputSpec]
+) -> Sequence[Value]:
+    exact, inputs = _contents_read(step, needed), dict[str, Value]()
+    for name in step.reads:
+        if name in step.constants:
+            spec = plan.constants.spec(name)
+            inputs[name] = plan.constants.value(name) if name in exact or spec.shape is None else spec
+        else:  # a sequence has no spec
+            inputs[name] = live[name] if name in exact or name not in specs else specs[name]
+    return remembered_run(plan, step, inputs, [name in needed for name in step.writes])
+
+
+def remembered_run(
+    plan: Plan, step: Step, inputs: Mapping[str, Value], kept: Sequence[bool]
+) -> Sequence[Value]:
+    """The step's outputs, each as an InputSpec unless it is `kept`. An input may be an InputSpec too."""
+    fingerprints = [fingerprint(inputs[name]) if name else "" for name in step.proto.input]
+    key, remembered = (step.node.operator, *kept, *fingerprints), _remembered.setdefault(plan.executor, {})
+    if key in remembered:
+        return remembered[key]
+    values = {name: _ones(x) if isinstance(x, InputSpec) else x for name, x in inputs.items()}
+    outputs = [
+        InputSpec("", x.dtype, x.shape) if isinstance(x, np.ndarray) and not is_kept else x
+        for x, is_kept in zip(plan.executor.run(step.proto, values).outputs.values(), kept, strict=True)
+    ]
+    # Draws are remembered at any size, so that the lengths that depend on them stay the same.
+    is_small = step.op_type in operators.RANDOM or all(map(fingerprint, outputs))
+    if is_small and None not in fingerprints and not step.node.has_subgraph:
+        remembered[key] = outputs
+    return outputs
+
+
+def fingerprint(value: Value) -> Hashable | None:
+    """A key that equal inputs share, or None for a value that is too large to remember."""
+    if isinstance(value, InputSpec):
+        return value.dtype, value.shape
+    is_small = (
+        isinstance(value, np.ndarray) and value.size <= _LARGEST_REMEMBERED and not value.dtype.hasobject
+    )
+    return (value.dtype, value.shape, value.tobytes()) if is_small else None
+
+
+def _ones(spec: InputSpec) -> np.ndarray:
+    """Zeros would crash an integer division."""
+    return np.full(
+        [length or 0 for length in spec.shape or ()], "1" if spec.dtype.hasobject else 1, spec.dtype
+    )

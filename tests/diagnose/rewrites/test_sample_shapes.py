@@ -1,0 +1,39 @@
+"""The shapes that rewrites see are those of a real run, although most steps are not run."""
+
+import numpy as np
+import onnx
+
+from layerlag.diagnose.execution.steps import Executor
+from layerlag.diagnose.formats.source import file_source
+from layerlag.diagnose.rewrites.structure import structure_of
+
+from support.rewritten import OpenNet, run
+
+
+def graph_of(net, folder, *outputs):
+    onnx.save(net.model(*outputs), path := folder / "net.onnx")
+    return file_source(path, None).open().network.lower({})
+
+
+def test_shapes_that_depend_on_contents_are_those_of_a_real_run(tmp_path):
+    net = OpenNet("n", 8, "h", "w")
+    x = net.relu(net.conv("x", 8, 8))
+    places = net.add("Transpose", net.add("NonZero", x))
+    count = net.add("Cast", net.add("ReduceMax", x, keepdims=0), to=onnx.TensorProto.INT64)
+    ramp = net.add("Div", net.add("Range", 0, count, 1), count)
+    halves = net.add("ConcatFromSequence", net.add("SplitToSequence", net.add("Neg", x)), axis=1)
+    graph = graph_of(net, tmp_path, places, ramp, halves)
+    for scale in (1, -3):
+        feeds = {"x": scale * np.linspace(-4, 9, 288, dtype=np.float32).reshape(1, 8, 6, 6)}
+        model, real = structure_of(graph, feeds, 8), run(net.model(places, ramp, halves), feeds)
+        assert [model.shape(name) for name in (places, ramp, halves)] == [value.shape for value in real]
+
+
+def test_equal_layers_run_once_for_all_candidates(tmp_path, monkeypatch):
+    net, x, ran, real_run = OpenNet("n", 8, "h", "w"), "x", [], Executor.run
+    for _ in range(20):
+        x = net.relu(net.conv(x, 8, 8))
+    monkeypatch.setattr(Executor, "run", lambda *given: ran.append(given[1].op_type) or real_run(*given))
+    graph, feeds = graph_of(net, tmp_path), net.feeds({"n": 1, "h": 13, "w": 17})
+    assert [structure_of(graph, feeds, 8).shape(x) for _ in range(2)] == [(1, 8, 13, 17)] * 2
+    assert ran == ["Conv", "Relu"]
