@@ -3,6 +3,8 @@
     LAYERLAG_MODELS=FOLDER python tests/benchmarks/optimize.py [NAME]...
 
 A NAME is an ONNX file, or part of the name of a model in that folder.
+An inputs.npz beside the file is its input. A Piper voice needs none:
+it speaks one sentence, with the noise scales in its .onnx.json.
 `all` runs every model, and the default is the four that have a target.
 Speed-ups are over the original, in one run of paired rounds.
 For MXNet and Caffe that is the plain conversion, which the peers get too.
@@ -11,6 +13,7 @@ The error is the largest difference over each output's largest value, on fresh i
 
 import contextlib
 import io
+import json
 import os
 import statistics
 import sys
@@ -42,7 +45,8 @@ SHAPES = {
     "ch_PP-OCRv4_det_infer": (1, 3, 640, 640),
     "mx-lffd-plate-small": (1, 3, 240, 320),
 }
-LOADINGS = 3
+LOADINGS, RANDOM_RUNS = 3, 15
+PHONEMES = "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps ˌoʊvɚ ðə lˈeɪzi dˈɑːɡ."
 
 
 def mobilefacenet(path):
@@ -89,10 +93,21 @@ def mobilefacenet(path):
     return path
 
 
+def random_nodes(model):
+    return [node for node in model.graph.node if node.op_type.startswith("Random")]
+
+
 def session(path):
+    """Random operators get a seed, so the n-th runs of any two sessions draw the same numbers."""
+    source = str(path)
+    if random_nodes(onnx.load(path, load_external_data=False)):
+        for node in random_nodes(model := onnx.load(path)):
+            if all(entry.name != "seed" for entry in node.attribute):
+                node.attribute.append(helper.make_attribute("seed", 1.0))
+        source = model.SerializeToString()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
 def as_onnx(path, feeds, out):
@@ -106,6 +121,12 @@ def as_onnx(path, feeds, out):
 def inputs_for(path):
     if (given := path.with_name("inputs.npz")).exists():
         return dict(np.load(given))
+    if (config := Path(f"{path}.json")).exists():
+        voice = json.loads(config.read_text())
+        symbols = "_".join(f"^{PHONEMES}$")
+        ids = np.array([[voice["phoneme_id_map"][symbol][0] for symbol in symbols]])
+        scales = [voice["inference"][name] for name in ("noise_scale", "length_scale", "noise_w")]
+        return {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.array(scales, "f")}
     rng = np.random.default_rng(0)
     if "silero" in path.name:
         audio, state = rng.normal(0, 0.1, (1, 512)).astype("f"), np.zeros((2, 1, 128), "f")
@@ -126,13 +147,13 @@ def unseen(feeds, declared):
 
 
 def largest_error(path, written, feeds, folder):
-    errors, new = [], session(written)
+    errors = []
     for fresh in unseen(feeds, onnx.load(written).graph.input[0].type.tensor_type.shape.dim):
         try:
             expected = session(as_onnx(path, fresh, folder / "resized.onnx")).run(None, fresh)
         except Exception:  # the original doesn't take this size
             continue
-        pairs = zip(expected, new.run(None, fresh), strict=True)
+        pairs = zip(expected, session(written).run(None, fresh), strict=True)
         errors.append(max(float(np.abs(a.astype("d") - b).max() / np.abs(a).max()) for a, b in pairs))
     return f"{max(errors):.0e} ({len(errors)})"
 
@@ -164,6 +185,15 @@ def speedups(files, feeds):
     return timings.seconds("original"), {name: f"{statistics.median(r):.2f}" for name, r in ratios.items()}
 
 
+def random_speedups(files, feeds):
+    """An output's length may depend on the draws, so each run is compared with the original's same run."""
+    arms = {name: cpu_stopwatch(partial(session(file).run, None, feeds)) for name, file in files.items()}
+    rounds = [{name: arm() for name, arm in arms.items()} for _ in range(1 + RANDOM_RUNS)][1:]
+    ratios = {name: statistics.median(each["original"] / each[name] for each in rounds) for name in files}
+    seconds = statistics.median(each["original"] for each in rounds)
+    return seconds, {name: f"{ratio:.2f}" for name, ratio in ratios.items()}
+
+
 def measure(name, path, folder):
     feeds, written = inputs_for(path), folder / "optimized.onnx"
     start = time.perf_counter()
@@ -176,7 +206,8 @@ def measure(name, path, folder):
         onnx.checker.check_model(written, full_check=True)
         files["layerlag"], claimed, checker = written, f"{report.summary.speedup:.2f}", "passes"
         error = largest_error(path, written, feeds, folder)
-    seconds, ratios = speedups(files, feeds)
+    is_random = random_nodes(onnx.load(original, load_external_data=False))
+    seconds, ratios = (random_speedups if is_random else speedups)(files, feeds)
     figures = [ratios.get(peer, "fails") for peer in ("onnxslim", "onnxsim")]
     figures += [ratios.get("layerlag", "no gain"), claimed, f"{took:.1f}", checker, error]
     row(name, f"{seconds * 1e3:.2f}", *figures)
