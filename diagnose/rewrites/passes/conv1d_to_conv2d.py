@@ -6,12 +6,16 @@ A ConvTranspose has no blocked kernel. With a stride of s, it becomes a Conv wit
 for each output position modulo s, whose outputs are then interleaved and cropped. Its kernel size must be a
 multiple of s, because padding the weights with zeros would carry a NaN to outputs that never read it.
 
+A blocked kernel computes a whole vector of filters, even for a layer with one, such as a vocoder's last. That
+layer becomes a pointwise convolution with one filter for each tap, whose outputs are shifted and summed.
+
 A site is a region: convolutions together with the elementwise steps between and after them. The values inside
 a region keep the new axis, because every Squeeze converts a value out of the blocked (NCHWc) layout.
 
 Two steps would also leave that layout: a LeakyRelu that is not fused into a convolution, and an Add with one
 operand that is not blocked. That operand, or the LeakyRelu's input, goes through a depthwise convolution with
-weights of 1. It changes no value, its result is blocked, and onnxruntime fuses a LeakyRelu into it.
+weights of 1. Its result is blocked, and onnxruntime fuses a LeakyRelu into it. It also takes over a constant
+scale and shift ahead of the LeakyRelu.
 """
 
 from collections import defaultdict
@@ -26,6 +30,7 @@ from layerlag.diagnose.rewrites import safety
 from layerlag.diagnose.rewrites.channelwise_operators import ELEMENTWISE
 from layerlag.diagnose.rewrites.editor import Editor, Site
 from layerlag.diagnose.rewrites.linear_layers import BIAS, WEIGHT
+from layerlag.diagnose.rewrites.passes.fold_scales import Affine, chains
 from layerlag.diagnose.rewrites.structure import Structure
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
@@ -84,11 +89,8 @@ def _starts_region(model: Structure, step: Step) -> bool:
 def _is_conv1d(model: Structure, step: Step) -> bool:
     if step.op_type not in _CONVOLUTIONS or step not in model.linear_layers:
         return False
-    filters, inputs, *kernel = model.shape(step.proto.input[WEIGHT])
-    if step.op_type == "ConvTranspose":
-        return len(kernel) == 1 and _has_whole_phases(step, kernel[0])
-    # A blocked kernel computes a whole vector of filters, which is slower for a vocoder's single one.
-    return len(kernel) == 1 and (filters > 1 or inputs < model.lanes)
+    kernel = model.shape(step.proto.input[WEIGHT])[2:]
+    return len(kernel) == 1 and (step.op_type == "Conv" or _has_whole_phases(step, kernel[0]))
 
 
 def _moves_height(model: Structure, step: Step, op_type: str) -> bool:
@@ -137,7 +139,9 @@ def _lift(editor: Editor, steps: Sequence[Step]) -> None:
             if name not in lifted:
                 lifted[name] = editor.add_before(step, "Unsqueeze", name, [axis])
             editor.set_input(step, index, lifted[name])
-        if step.op_type == "Conv":
+        if step.op_type == "Conv" and _has_one_filter(model, step):
+            _as_sum_of_taps(editor, step)
+        elif step.op_type == "Conv":
             add_height_attributes(editor, step)
         elif step.op_type == "ConvTranspose":
             _as_conv_and_shuffle(editor, step)
@@ -181,6 +185,29 @@ def _as_conv_and_shuffle(editor: Editor, step: Step) -> None:
     editor.replace(step, "Slice", add("Reshape", rows, [-1, filters, 1, 0]), [start], [-end or _END], [3])
 
 
+def _has_one_filter(model: Structure, step: Step) -> bool:
+    filters, inputs, taps = model.shape(step.proto.input[WEIGHT])
+    is_plain = step.attribute("strides", [1]) == [1] and step.attribute("auto_pad", "NOTSET") == "NOTSET"
+    is_float32 = model.dtype(step.writes[0]) == np.float32  # in float16, each tap's sum would round visibly
+    applies = filters == 1 < taps and inputs >= model.lanes and is_plain and is_float32
+    return applies and safety.has_nonempty_planes(model, step.proto.input[0])
+
+
+def _as_sum_of_taps(editor: Editor, step: Step) -> None:
+    taps, add = editor.model.shape(step.proto.input[WEIGHT])[-1], partial(editor.add_before, step)
+    (gap,), (before, after) = step.attribute("dilations", [1]), step.attribute("pads", [0, 0])
+    editor.transform(step, WEIGHT, lambda weight: weight.T[..., None])
+    by_tap = add("Conv", *editor.node(step).input[:BIAS], kernel_shape=[1, 1])
+    padded = add("Pad", by_tap, [0, 0, 0, before, 0, 0, 0, after])
+    terms = [
+        add("Slice", padded, [tap, tap * gap], [tap + 1, (tap + 1 - taps) * gap or _END], [1, 3])
+        for tap in range(taps)
+    ]
+    editor.replace(step, "Sum", *terms)
+    for bias in filter(None, step.proto.input[BIAS:]):
+        editor.replace(step, "Add", add("Sum", *terms), bias)
+
+
 def _keep_blocked(editor: Editor, step: Step, blocked: dict[str, str]) -> bool:
     """Adds the depthwise convolutions that a lifted step needs. Returns whether its result is blocked."""
     model, result, inputs = editor.model, step.writes[0], step.proto.input
@@ -189,29 +216,33 @@ def _keep_blocked(editor: Editor, step: Step, blocked: dict[str, str]) -> bool:
         return False
     if step.op_type in _CONVOLUTIONS:
         return step.op_type == "Conv"
-    if blocked.keys().isdisjoint(step.activations):
-        return False
 
-    def through_convolution(index: int) -> str:
-        ones = np.ones((channels, 1, 1, 1), np.float32)
-        return editor.add_before(
-            step, "Conv", editor.node(step).input[index], ones, group=channels, kernel_shape=[1, 1]
-        )
+    def depthwise(value: str, chain: Affine | None = None) -> str:
+        scale = np.resize(chain.scale if chain else 1, (channels, 1, 1, 1)).astype(np.float32)
+        bias = [np.resize(chain.shift, channels).astype(np.float32)] if chain else []
+        return editor.add_before(step, "Conv", value, scale, *bias, group=channels, kernel_shape=[1, 1])
 
     def can_convolve(name: str) -> bool:
         lengths = model.fixed(name) or ()
         return len(lengths) == 3 and lengths[1] == channels and safety.has_nonempty_planes(model, name)
 
     if step.op_type == "LeakyRelu":
-        if model.producer(inputs[0], "Conv") and model.only_reader(inputs[0]):
-            return True
+        chain = model.once(_channel_scales).get(inputs[0])
+        source = chain.source if chain else inputs[0]
+        if model.producer(source, "Conv") and model.only_reader(source) and model.only_reader(inputs[0]):
+            return True  # the engine fuses all of it into that convolution
         is_convolved = any(reader.op_type in _CONVOLUTIONS for reader in model.readers(result))
-        if is_wanted := is_convolved and can_convolve(inputs[0]):
-            editor.set_input(step, 0, through_convolution(0))
+        if is_wanted := is_convolved and source in blocked and can_convolve(source):
+            editor.set_input(step, 0, depthwise(blocked[source], chain))
         return is_wanted
-    if step.op_type == "Add" and not step.constants and all(map(can_convolve, inputs)):
-        for index, name in enumerate(inputs):
-            if name not in blocked:
-                blocked[name] = through_convolution(index)
-            editor.set_input(step, index, blocked[name])
+    is_mixed = step.op_type == "Add" and not (step.constants or blocked.keys().isdisjoint(inputs))
+    for index, name in enumerate(inputs) if is_mixed and all(map(can_convolve, inputs)) else ():
+        if name not in blocked:
+            blocked[name] = depthwise(editor.node(step).input[index])
+        editor.set_input(step, index, blocked[name])
     return step.op_type in _KEEPS_BLOCKED and blocked.keys() >= set(step.activations)
+
+
+def _channel_scales(model: Structure) -> dict[str, Affine]:
+    """The chains of scales and shifts by channel of a 1-D signal, under the names of their results."""
+    return {chain.result: chain for chain in model.once(chains) if chain.is_along(-2)}

@@ -30,11 +30,31 @@ def test_only_a_one_dimensional_convolution_is_lifted(after, opset):
     assert after(net, LIFT).ops == "Unsqueeze Conv Squeeze Unsqueeze Conv"
 
 
-@pytest.mark.parametrize("shape", [(8, 8, 1), (1, 8, 3)], ids=["one tap", "one filter"])
-def test_a_convolution_that_cannot_gain_stays(after, shape):
+def test_a_lone_pointwise_convolution_stays(after):
     net = signal()
-    net.add("Conv", "x", net.normal(*shape), pads=[1, 1])
+    net.add("Conv", "x", net.normal(8, 8, 1))
     assert not after(net, LIFT).made
+
+
+@pytest.mark.parametrize(("opset", "biases"), [(9, 0), (17, 1)])
+def test_a_single_filter_becomes_one_filter_for_each_tap(after, opset, biases):
+    net = signal(opset=opset)
+    net.add(
+        "Conv", conv(net, "x"), net.normal(1, 8, 3), *[net.normal(1)] * biases, pads=[1, 4], dilations=[2]
+    )
+    assert after(net, LIFT).widths() == [(8, 8), (3, 8)]
+
+
+@pytest.mark.parametrize(
+    ("is_shared", "widths"), [(True, [(8, 8), (8, 1), (8, 8)]), (False, [(8, 8), (8, 8)])]
+)
+def test_a_leaky_relu_gets_a_convolution_only_if_it_has_none_to_fuse_into(after, is_shared, widths):
+    net = signal()
+    first = conv(net, "x")
+    x = net.add("Add", net.add("Div", first, net.normal(8, 1)), 0.5)
+    last = conv(net, net.add("LeakyRelu", x))
+    outcome = after(net, LIFT, last, *[first] * is_shared)
+    assert (outcome.widths(), "Div" not in outcome.ops) == (widths, is_shared)
 
 
 def test_the_steps_between_convolutions_keep_the_new_axis(after):
