@@ -14,9 +14,11 @@ from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.trap.program import DEFAULT_BUDGET, ProgramCount, count_program
 
 _TRAP_SECONDS = 6e-6  # about what one trap costs in a virtual machine
+# The CPU time includes the program's start-up, so even this share of it can be most of the real work's time.
+_NOTABLE_SHARE = 0.01
 _FLUSH = (
-    "Turn on flush-to-zero in every thread that runs the work. If it runs a model, "
-    "`layerlag diagnose` names the tensor that causes them."
+    "Turn on flush-to-zero in every thread that runs the work, or set the tiny values in its data to zero. "
+    "If it runs a model, `layerlag diagnose` names the tensor that causes them."
 )
 _CHANGE_VALUES = (
     "Most are in MKL's vector math (exp, tanh, sqrt and the like), which ignores flush-to-zero. Change the "
@@ -96,7 +98,7 @@ def _judge_cost(count: ProgramCount, seconds: float) -> tuple[Severity, str]:
     if count.traps * _TRAP_SECONDS > count.cpu_seconds / 2:
         return "suspect", "Their share of the CPU time is unknown, since counting took most of that time."
     return (
-        "note",
+        "suspect" if seconds >= _NOTABLE_SHARE * count.cpu_seconds else "note",
         f"That is under {share:.0%} of the whole program's CPU time, but may matter in a part of it.",
     )
 

@@ -104,6 +104,7 @@ def test_the_cost_is_projected_for_the_target(stalls):
     ("count", "severities"),
     [
         ({"total": 10**7, "traps": 10**4}, ["problem"]),
+        ({"total": 5 * 10**5, "traps": 10**4}, ["suspect"]),  # a few percent of the CPU time
         ({"total": 10**4, "traps": 10**4}, ["note"]),
         ({"total": 10**5, "traps": 10**5}, ["suspect"]),  # the CPU time is mostly that of the traps
         ({"total": 10**4, "gaps": ["a thread was missed"]}, []),
