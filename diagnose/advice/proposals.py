@@ -187,7 +187,8 @@ def _unfused_scales(model: ProfiledModel) -> Iterator[Proposal]:
         return
     layers = list(dict.fromkeys(step.layer for step in steps))
     cost = model.cost_of(steps)
-    what = "BatchNorm or Scale" if norms else "scales"
+    has_norm_layer = any(step.op_type == "BatchNormalization" or step.node.op == "Scale" for step in steps)
+    what = "BatchNorm or Scale" if has_norm_layer else "scales and shifts" if norms else "scales"
     stuck = "" if sites else " No neighbouring layer can take them into its weights."
     description = f"The engine leaves {what} unfused in {named(layers)}: {cost}.{stuck}"
     headline = f"The engine leaves {what} unfused"

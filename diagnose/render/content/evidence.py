@@ -4,6 +4,7 @@ First come the subnormal operations by engine, layer, cause and step (one call o
 repeatedly). Then come the replays (runs of one layer by itself), and then the other uses of the model's time.
 """
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -391,18 +392,22 @@ def _roofline_section(report: Diagnosis, explanation: Explanation) -> Section:
         for bound, seconds in account.seconds_by_bound.items()
         if seconds
     ]
+    # Rescaling can leave a layer less time than its arithmetic needs. Its rate is then unknown.
+    highest = machine.gflops if report.layer_time_basis == "rescaled" else math.inf
     rows = [
         (
             point.layer,
             Number.time(point.seconds),
-            *(Number.of(value, ",.2f") for value in (point.flops / 1e6, point.bytes / 1e6, point.gflops)),
+            *(Number.of(value, ",.2f") for value in (point.flops / 1e6, point.bytes / 1e6)),
+            Number.of(point.gflops if point.gflops <= highest else None, ",.2f"),
             point.bound,
             Number.percent(point.efficiency),
         )
         for point in sorted(explanation.roofline, key=lambda point: -point.seconds)
     ]
     headings = "layer", report.layer_time_basis, "MFLOP", "MB", "GFLOP/s", "bound", "efficiency"
-    chart = RooflineChart(bounds, explanation.roofline, machine.gflops, machine.gb_per_second)
+    points = [point for point in explanation.roofline if point.gflops <= highest]
+    chart = RooflineChart(bounds, points, machine.gflops, machine.gb_per_second)
     return Section(
         "roofline",
         "Roofline",

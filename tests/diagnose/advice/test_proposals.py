@@ -85,3 +85,11 @@ def test_a_flaw_that_costs_next_to_nothing_is_not_told(tmp_path, share, is_told)
     nodes = [EngineNode("", "BatchNormalization", share, "norm"), EngineNode("", "Conv", 1 - share, "conv0")]
     (proposal,) = propose(with_times(profiled(net.save(tmp_path / "net.onnx")), nodes))
     assert (proposal.code, proposal.only_if_gain) == ("unfused-batchnorm", not is_told)
+
+
+def test_a_scale_and_a_shift_are_not_called_batchnorm(tmp_path):
+    net = Net(1, 32, 28, 28)
+    net.conv(net.relu(frozen_batchnorm(net)), 32, 32)
+    proposals = propose(profiled(net.save(tmp_path / "net.onnx")))
+    headlines = [each.headline for each in proposals if each.code == "unfused-batchnorm"]
+    assert headlines == ["The engine leaves scales and shifts unfused"]

@@ -197,3 +197,12 @@ def test_the_prompt_and_the_cached_steps_are_told_apart():
 def test_a_scan_spends_one_line_on_a_suspect(files):
     lines = shown(replace(scanned(NAME, files), skipped=[])).splitlines()
     assert sum(NAME(7) in line for line in lines) == 1
+
+
+@pytest.mark.parametrize(("basis", "is_shown"), [("measured", True), ("rescaled", False)])
+def test_a_rescaled_time_gives_no_rate_above_the_peak(basis, is_shown):
+    report = stored("diagnose")
+    point = replace(report.explanation.roofline[0], gflops=98765.0)
+    explanation = replace(report.explanation, roofline=[point])
+    report = replace(report, explanation=explanation, breakdown=replace(breakdown(NAME), basis=basis))
+    assert ("98,765" in shown(report, full=True)) == is_shown and render_page(report)
