@@ -11,16 +11,19 @@ import pytest
 
 from layerlag.diagnose import LayerlagError, assert_fast, clean, compare
 from layerlag.diagnose.diagnosis.demo_models import write_demo_pair
-from layerlag.diagnose.diagnosis.diagnosis import diagnose_source
+from layerlag.diagnose.diagnosis.diagnosis import _slowdown_findings, diagnose_source
 from layerlag.diagnose.diagnosis.dispatch import diagnose_model, require_complete
+from layerlag.diagnose.diagnosis.measuring import Measurements
 from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.registry import call_in_engine
 from layerlag.diagnose.engines.registry import require as require_engines
+from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.execution.options import Options
-from layerlag.diagnose.experiments.model_time import time_model
+from layerlag.diagnose.experiments.model_time import ModelTime, time_model
 from layerlag.diagnose.formats.source import FileSource
 from layerlag.kernels.isa import host_lanes
 from layerlag.probes.machine import host_machine
+from layerlag.probes.timing import Ratio
 from layerlag.probes.trap.counter import TrapCount
 
 from support.cli import layerlag, layerlag_json
@@ -264,3 +267,12 @@ assert not {{"openvino", "cv2", "onnxruntime"}} & set(sys.modules)
     call_in_engine("openvino", require_engines, ["openvino"])
     loaded = call_in_engine("openvino", eval, "[*__import__('sys').modules]")
     assert "openvino" in loaded and "openvino_telemetry" not in loaded
+
+
+@pytest.mark.parametrize(("engine", "findings"), [("opencv", 0), ("onnxruntime", 1)])
+def test_a_slowdown_in_onnxruntime_is_no_finding_for_another_engine(engine, findings, tmp_path):
+    """Rewrites are timed in onnxruntime, which may be slowed where the user's engine flushes."""
+    opened = OpenedModel(FileSource(Net(normal(1, 16, 4, 4)).conv("conv").save(tmp_path)), engine)
+    slowed = ModelTime(1.0, None, Ratio(9, 8, 10), read_a_subnormal=True)
+    measured = Measurements(times={"opencv": ModelTime(0.1, None), "onnxruntime": slowed})
+    assert len([*_slowdown_findings(measured, opened, projected=1.0)]) == findings

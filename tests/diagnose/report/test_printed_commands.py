@@ -17,7 +17,7 @@ from support.cli import commands_in, run_here
 from support.extras import require
 from support.library_files import save_gguf
 from support.networks import Net, decayed, normal, slope_net
-from support.real_models import real_model
+from support.real_models import MODELS, real_model
 
 
 @pytest.fixture(autouse=True)
@@ -25,12 +25,12 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def follow(first):
-    """Runs `first`, and then all printed commands. Returns those, and checks what each one wrote."""
-    commands = [first]
+def follow(*first):
+    """Runs the `first` commands and then every printed one, checks what each wrote, and returns them all."""
+    commands = [*first]
     for command in commands:
         _, verb, *words = shlex.split(command)
-        if "FILE:FACTORY" in words:  # only the user can fill this in
+        if {"FILE:FACTORY", "FILE"} & {*words}:  # only the user can fill these in
             continue
         code, text = run_here(f"{command} --json{' --force' * ('-o' in words)}")
         Path("report.json").write_text(text)
@@ -39,6 +39,8 @@ def follow(first):
         if verb == "clean":
             assert not report["summary"]["subnormal_ops_after"], command
             assert "--allow-partial" in words or run_here(f"layerlag scan '{report['output']}'")[0] == 0
+        if verb == "optimize" and report["output"]:
+            onnx.checker.check_model(report["output"])
         screen = run_here("layerlag report report.json --all")[1]
         printed = [shlex.join(shlex.split(line)) for line in commands_in(screen, "layerlag ")]
         printed += [finding["command"] for finding in report["findings"] if finding["command"]]
@@ -80,9 +82,13 @@ def test_the_steps_keep_the_target_and_accept_the_same_missing_layers():
 
 
 @pytest.mark.slow
-def test_the_steps_for_a_real_model():
-    model = shlex.quote(str(next(real_model("mx-mobileface-v3").glob("*.params"))))
-    assert {"diagnose", "clean"} <= {command.split()[1] for command in follow(f"layerlag scan {model}")}
+@pytest.mark.parametrize("name", sorted(path.name for path in MODELS.glob("*-*")))
+def test_the_steps_for_every_real_model(name):
+    folder = real_model(name)
+    verbs = ["scan", "diagnose"] if any(file.graph for file in scan(folder).files) else ["scan"]
+    commands = follow(*(shlex.join(["layerlag", verb, str(folder)]) for verb in verbs))
+    if name in ("mx-mobileface-v2", "mx-mobileface-v3"):  # subnormals slow these two on Intel CPUs
+        assert "clean" in {command.split()[1] for command in commands}
 
 
 def test_the_record_of_harmless_values_holds_only_for_the_file_that_was_run():
