@@ -143,5 +143,7 @@ def products_are_safe(a: np.ndarray, b: np.ndarray, scale: float = 1.0) -> bool:
     safe = _SAFE_PRODUCT / min(abs(scale), 1.0)
     if not any(holds_below(array, math.sqrt(safe)) for array in (a, b)):
         return True
+    if holds_subnormals(a) or holds_subnormals(b):
+        return False
     least_a, least_b = float(least_magnitudes(a)), float(least_magnitudes(b))
     return min(least_a, least_b) >= floatbits.SMALLEST_NORMAL and least_a * least_b >= safe

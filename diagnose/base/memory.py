@@ -30,6 +30,10 @@ def tight_heap() -> Iterator[None]:
         _watched.reset(token)
 
 
+def is_tight() -> bool:
+    return _watched.get() is not None
+
+
 def trim_heap() -> None:
     """Inside `tight_heap`, releases the free parts of glibc's heap, which reach 80 MB in a long run."""
     if (process := _watched.get()) and process.memory_info().rss > _ROOM:
@@ -72,7 +76,7 @@ class ValueCache:
         if key not in self._values:
             self._values[key] = value = make()
             self._bytes += getattr(value, "nbytes", 0)
-            room = _TIGHT_CACHE_BYTES if _watched.get() else _CACHE_BYTES
+            room = _TIGHT_CACHE_BYTES if is_tight() else _CACHE_BYTES
             while self._bytes > room and len(self._values) > 1:
                 self._bytes -= getattr(self._values.popitem(last=False)[1], "nbytes", 0)
         self._values.move_to_end(key)

@@ -19,7 +19,6 @@ from layerlag.kernels import floatbits
 from layerlag.kernels.census import count_small
 from layerlag.kernels.errors import LayerlagError
 
-DEFAULT_TOLERANCE = 1e-6
 # The estimate for untried inputs assumes the worst in every layer, so it may be this many times the
 # tolerance.
 ESTIMATE_SLACK = 10

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.cleaning.changes import (
-    DEFAULT_TOLERANCE,
     ESTIMATE_SLACK,
     find_packed,
 )
 from layerlag.diagnose.cleaning.thresholds import useful_levels
 from layerlag.diagnose.execution.constants import Thresholds
+from layerlag.diagnose.execution.options import DEFAULT_TOLERANCE
 from layerlag.diagnose.execution.plan import Plan
 from layerlag.diagnose.experiments.agreement import Agreement, Reference, Tolerance
 from layerlag.diagnose.experiments.check_inputs import given_inputs, other_values

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from layerlag.diagnose.base.memory import tight_heap
 from layerlag.diagnose.base.wording import counted
-from layerlag.diagnose.cleaning.changes import DEFAULT_TOLERANCE, Cleaned, NotRun, changes_made, load_only
+from layerlag.diagnose.cleaning.changes import Cleaned, NotRun, changes_made, load_only
 from layerlag.diagnose.cleaning.cleaner import CleanedCopy, Cleaner
 from layerlag.diagnose.cleaning.graph_cleaner import GraphCleaner, TracedModuleCleaner
 from layerlag.diagnose.cleaning.run_cleaner import ModuleCleaner, NativeFileCleaner, find_guarded_subnormals
@@ -22,7 +22,7 @@ from layerlag.diagnose.engines.registry import is_installed, load_engine, requir
 from layerlag.diagnose.engines.runner import can_trap
 from layerlag.diagnose.execution.constants import Thresholds
 from layerlag.diagnose.execution.opened_model import OpenedModel, open_for_engine
-from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.execution.options import DEFAULT_TOLERANCE, Options
 from layerlag.diagnose.execution.walk import SMALL
 from layerlag.diagnose.experiments.agreement import Agreement
 from layerlag.diagnose.experiments.segments import loaded

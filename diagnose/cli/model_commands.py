@@ -1,7 +1,7 @@
 """The commands that run a model or a layer, and the flags that they share.
 
 The field names of the flags are the keywords of the Python functions. Each command's docstring is part of
-its --help.
+its --help. A command imports the code that only it needs, so that the others start sooner.
 """
 
 import os
@@ -12,8 +12,6 @@ from typing import Annotated, Any
 import typer
 
 from layerlag.diagnose.advice.baseline import read_baseline
-from layerlag.diagnose.cleaning.changes import DEFAULT_TOLERANCE
-from layerlag.diagnose.cleaning.writing import clean_model
 from layerlag.diagnose.cli.flags import GRAPH, REQUIRED, SHAPE, flag
 from layerlag.diagnose.cli.output import (
     FailOn,
@@ -24,14 +22,17 @@ from layerlag.diagnose.cli.output import (
     progress_lines,
     write_whole,
 )
-from layerlag.diagnose.commands.models import demo
 from layerlag.diagnose.commands.request import DiagnosisKeywords, request_for
 from layerlag.diagnose.diagnosis.dispatch import compare_models, diagnose_model, replay, require_complete
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, offered_for
-from layerlag.diagnose.execution.options import DEFAULT_MAX_GROWTH, DEFAULT_THRESHOLD, Options
+from layerlag.diagnose.execution.options import (
+    DEFAULT_MAX_GROWTH,
+    DEFAULT_THRESHOLD,
+    DEFAULT_TOLERANCE,
+    Options,
+)
 from layerlag.diagnose.formats.hub import is_hub_name, model_folder
 from layerlag.diagnose.opening import Request
-from layerlag.diagnose.optimizing.writing import optimize_model
 from layerlag.diagnose.report.diagnosis import Diagnosis
 from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
 from layerlag.kernels.errors import LayerlagError
@@ -210,6 +211,8 @@ def clean_command(
     """The copy has the same format as MODEL. If the model can be run, the outputs of the copy are compared
     with the original's, and nothing is written if they differ by more than the tolerance.
     """
+    from layerlag.diagnose.cleaning.writing import clean_model
+
     if name.endswith(os.sep) and not (is_hub_name(model) or model_folder(model)):
         raise LayerlagError(f"-o {name} names a folder. Name the new weights file.")
     destination, request = Path(name), flags.request(allow_partial=allow_partial)
@@ -241,6 +244,8 @@ def optimize_command(
     """Each rewrite is kept only if the outputs agree with the original's on the inputs that are tried, and it
     is measured to be faster on this machine. If there is nothing to gain, nothing is written.
     """
+    from layerlag.diagnose.optimizing.writing import optimize_model
+
     is_folder = is_hub_name(model) or model_folder(model)
     if name.endswith(os.sep) and (not is_folder or Path(name).suffix.lower() == ".onnx"):
         raise LayerlagError(f"-o {name} names a folder. Name the new ONNX file.")
@@ -258,6 +263,8 @@ def demo_command(
     keep: Path | None = flag("--keep DIR", "Save the two models in this folder."),
     target: str = TARGET,
 ) -> None:
+    from layerlag.diagnose.commands.models import demo
+
     output.check(target)
     with progress_bar():
         report = demo(keep, target)

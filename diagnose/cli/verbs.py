@@ -26,7 +26,14 @@ VERBS = {
     "machine": ("machine_commands", "Measure this CPU's peak speed, and what subnormals cost on it."),
     "bench": ("machine_commands", "Benchmark and tune layerlag's convolution kernels."),
 }
-_VERBS_WITH_WORKER = ("diagnose", "optimize", "compare", "demo", "replay")
+# For each command that needs a worker process: the module that does its work there.
+_WORKER_MODULES = {
+    "diagnose": "diagnosis.diagnosis",
+    "optimize": "optimizing.pipeline",
+    "compare": "diagnosis.comparison",
+    "demo": "diagnosis.comparison",
+    "replay": "diagnosis.replay",
+}
 
 
 def run_verb() -> None:
@@ -36,18 +43,18 @@ def run_verb() -> None:
             stream.reconfigure(errors=ESCAPE)
     verb = next((word for word in sys.argv[1:] if word != "--"), "")
     with garbage_collection_paused():
-        if verb in _VERBS_WITH_WORKER and not {"-h", "--help"}.intersection(sys.argv):
-            _start_worker()
+        if verb in _WORKER_MODULES and not {"-h", "--help"}.intersection(sys.argv):
+            _start_worker(_WORKER_MODULES[verb])
         program = typer.main.get_command(_build_app(verb))
     program(prog_name="layerlag")
 
 
-def _start_worker() -> None:
+def _start_worker(module: str) -> None:
     """Start the worker process now, so that it imports its libraries while this process imports its own."""
     from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
     from layerlag.diagnose.engines.worker import start_early
 
-    start_early(DEFAULT_ENGINE, "layerlag.diagnose.subnormals.analysis")
+    start_early(DEFAULT_ENGINE, f"layerlag.diagnose.{module}")
 
 
 def _build_app(wanted: str) -> typer.Typer:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from layerlag.diagnose.base.staging import scratch_folder
-from layerlag.diagnose.cleaning.changes import DEFAULT_TOLERANCE
 from layerlag.diagnose.cleaning.writing import clean_model
 from layerlag.diagnose.commands.request import DiagnosisKeywords, ModelKeywords, VerdictKeywords, request_for
 from layerlag.diagnose.diagnosis.demo_models import copy_missing, write_demo_pair
@@ -23,7 +22,7 @@ from layerlag.diagnose.diagnosis.dispatch import (
 )
 from layerlag.diagnose.engines.module_opening import is_module
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
-from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.execution.options import DEFAULT_TOLERANCE, Options
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Inputs
 from layerlag.diagnose.model.values import Feeds

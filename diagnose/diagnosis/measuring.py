@@ -14,6 +14,7 @@ from layerlag.diagnose.advice.padding import NOTABLE, padded_batch, padding_find
 from layerlag.diagnose.advice.profiled_model import ProfiledModel
 from layerlag.diagnose.advice.rewrite_trials import OptimizeArguments
 from layerlag.diagnose.advice.torch_modules import ModuleAdvice, ModuleProfile, advise_module, spatial_share
+from layerlag.diagnose.base.memory import release_heap
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.diagnosis.replay import TO_SAVE_MEMORY, replay_affected, too_wide
 from layerlag.diagnose.engines.deployment import Deployment
@@ -231,6 +232,7 @@ def _time_in_home_engine(case: CountedModel, options: Options, measured: Measure
     if too_wide(case.run, case.run.plan.steps, options):
         measured.notes.append(f"The model was not timed in {home}, {TO_SAVE_MEMORY}")
         return False
+    release_heap()  # the other engine's process is about to hold several copies of the weights
     with optional_engine(home, measured.notes), case.deployed(home) as engine:
         time_in(case, engine, measured, options.threads)
         measured.notes += engine.notes if uses_fallback(home) else []

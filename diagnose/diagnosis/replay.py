@@ -144,7 +144,9 @@ def replay_affected(
     budget = _REPLAY_SECONDS * (10 if options.thorough else 1)
     optional = set(engines) - {DEFAULT_ENGINE, *options.engines}
     replays = {}
-    for call in calls(run.engine_plan.leading_to(shares), run.feeds, "Replaying the affected layers"):
+    for call in calls(
+        run.engine_plan.leading_to(shares), run.feeds, "Replaying the affected layers", run.results
+    ):
         if call.step in shares:
             budgets = {name: budget * shares[call.step] if name in timed else None for name in engines}
             case = run.engine_plan.case(call)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import helper
 
-from layerlag.diagnose.base.memory import release_heap
+from layerlag.diagnose.base.memory import unfragmented_heap
 from layerlag.diagnose.engines.onnx_models import explicit_pads
 from layerlag.diagnose.engines.protocol import CannotRun, Engine, Instance, Job, LayerCase, Profile
 from layerlag.diagnose.engines.runner import CpuRunner
@@ -198,7 +198,8 @@ with flush_to_zero():
         """Fuses the graph, as MXNet does by default. The block ends with CannotRun if that went wrong."""
         with _refusals():
             symbol, values = _read_model(job)
-        bound = _BoundSymbol(symbol, values, self.folds and not job.fallback_reason, job.timed)
+        with unfragmented_heap(size := job.model.checkpoint.path.stat().st_size):
+            bound = _BoundSymbol(symbol, values, self.folds and not job.fallback_reason, job.timed)
         if not self.folds:
             bound.notes = [f"MXNet ran the model unfused, as {_FUSION}=NONE asks."]
         elif job.fallback_reason:
@@ -209,8 +210,8 @@ with flush_to_zero():
         else:
             bound.notes = [f"MXNet ran the model fused, as it does unless {_FUSION}=NONE is set."]
         yield bound
-        bound.unload_and_check()
-        release_heap()
+        with unfragmented_heap(size):
+            bound.unload_and_check()
 
     def load_by_recipe(self, job: Job) -> AbstractContextManager[Instance]:
         _restore_alias()

@@ -18,6 +18,7 @@ from layerlag.kernels.errors import LayerlagError
 # The square root of the smallest normal float32. The product of two values above it cannot underflow.
 DEFAULT_THRESHOLD = 1.08e-19
 DEFAULT_MAX_GROWTH = 1.10
+DEFAULT_TOLERANCE = 1e-6  # of `clean`
 _MAX_STEPS = 1_000_000
 _MAX_THREADS = 256
 

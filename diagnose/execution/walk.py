@@ -21,7 +21,7 @@ from layerlag.diagnose.base.progress import tracked
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.constants import Thresholds
 from layerlag.diagnose.execution.plan import Plan, make_plan
-from layerlag.diagnose.execution.steps import Call, Executor, NodeFailed, Step, Value
+from layerlag.diagnose.execution.steps import Call, Executor, NodeFailed, Result, Step, Value
 from layerlag.diagnose.execution.tiles import tiled
 from layerlag.diagnose.model.graph import (
     Constant,
@@ -79,6 +79,8 @@ class _Difference:
 class Walk:
     """Iterating gives each step's call and its variants. Activations are freed after their last use.
 
+    `known` has results of the base run that an earlier walk kept. Those steps are not run again.
+
     With `for_counting`, a variant of a convolution or matrix product is not run if the base run's outputs are
     all far from zero, since no difference would pass on. Its call then has the base run's outputs and flags.
     """
@@ -93,10 +95,11 @@ class Walk:
         on_skip: Callable[[Step, str], None] | None = None,
         most_per_value: int = MOST_VARIATIONS_PER_VALUE,
         for_counting: bool = False,
+        known: Mapping[Step, Result] | None = None,
     ) -> None:
         self._plan, self._stage, self._on_skip = plan, stage, on_skip
         self._most_per_value, self._for_counting = most_per_value, for_counting
-        self._thresholds = dict(thresholds or {})
+        self._thresholds, self._known = dict(thresholds or {}), known or {}
         self._live: dict[str, Value] = dict(feeds)
         self._differences: defaultdict[str, dict[Variation, _Difference]] = defaultdict(dict)
         self._by_tensor: defaultdict[str, list[Variation]] = defaultdict(list)
@@ -132,7 +135,7 @@ class Walk:
         blocker = next((self._blocked_by[name] for name in step.reads if name in self._blocked_by), None)
         try:
             if blocker is None:
-                return self._call(step, self._live, self._thresholds)
+                return self._call(step, self._live, self._thresholds, self._known.get(step))
             reason = f"depends on {blocker}"
         except CannotRun as error:
             reason = f"onnxruntime can't run {step.node.op}: {error}"
@@ -182,12 +185,14 @@ class Walk:
         step: Step,
         activations: Mapping[str, Value],
         thresholds: Thresholds,
-        same_as: Call | None = None,
+        same_as: Call | Result | None,
     ) -> Call:
         values = {name: activations[name] for name in step.activations}
         try:
             values.update({name: self._plan.constants.value(name, thresholds) for name in step.constants})
-            return replace(same_as, values=values) if same_as else self._plan.executor.call(step, values)
+            if same_as:
+                return Call(step, values, same_as.outputs, same_as.flags, self._plan.executor)
+            return self._plan.executor.call(step, values)
         except NodeFailed as error:
             shapes = ", ".join(str(list(getattr(values[name], "shape", ()))) for name in step.activations)
             raise SizeMismatch(
@@ -218,9 +223,9 @@ def _size_hints(step: Step, values: Mapping[str, Value]) -> tuple[float, bool]:
     return 1.0, True
 
 
-def calls(plan: Plan, feeds: Feeds, stage: str) -> Iterator[Call]:
+def calls(plan: Plan, feeds: Feeds, stage: str, known: Mapping[Step, Result] | None = None) -> Iterator[Call]:
     """Yields each step's call in one run with no variations."""
-    return map(itemgetter(0), Walk(plan, feeds, stage))
+    return map(itemgetter(0), Walk(plan, feeds, stage, known=known))
 
 
 def _hides_small_values(call: Call) -> bool:

@@ -1,6 +1,7 @@
 """Replays (reruns and times) one layer: as it is, with flush-to-zero, and with tiny values set to zero."""
 
 from collections.abc import Container, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cache
 
@@ -27,11 +28,19 @@ def replay(
     """
     replays: list[Replay] = []
     notes: list[str] = []
-    for engine, seconds in budgets.items():
-        with optional_engine(engine, notes) if engine in optional else nullcontext():
-            done, note = call_in_engine(engine, _replay_on, engine, case, threshold, seconds)
-            replays += done
-            notes += [note] if note else []
+
+    def replay_in(engine: str) -> tuple[list[Replay], str | None]:
+        return call_in_engine(engine, _replay_on, engine, case, threshold, budgets[engine])
+
+    with ThreadPoolExecutor(1) as thread:
+        # If nothing is timed, the other engines' processes work while this one runs the first engine.
+        others = [*budgets][1:] if all(seconds is None for seconds in budgets.values()) else []
+        started = {engine: thread.submit(replay_in, engine) for engine in others}
+        for engine in budgets:
+            with optional_engine(engine, notes) if engine in optional else nullcontext():
+                done, note = started[engine].result() if engine in started else replay_in(engine)
+                replays += done
+                notes += [note] if note else []
     return replays, notes
 
 

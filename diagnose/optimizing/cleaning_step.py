@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from layerlag.diagnose.base.staging import scratch_folder
-from layerlag.diagnose.cleaning.changes import DEFAULT_TOLERANCE
 from layerlag.diagnose.cleaning.pipeline import clean_into
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
 from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.execution.opened_model import OpenedModel
-from layerlag.diagnose.execution.options import Options
+from layerlag.diagnose.execution.options import DEFAULT_TOLERANCE, Options
 from layerlag.diagnose.experiments.loaded_model import OnnxModel
 from layerlag.diagnose.formats.source import FileSource, Source
 from layerlag.diagnose.inputs import Samples

@@ -85,7 +85,7 @@ def trace_causes(run: CountedRun, checkpoint: Checkpoint, lanes: int) -> list[Ca
 
 class _Trace:
     def __init__(self, run: CountedRun, checkpoint: Checkpoint, lanes: int) -> None:
-        self._feeds, self._checkpoint = run.feeds, checkpoint
+        self._feeds, self._checkpoint, self._results = run.feeds, checkpoint, run.results
         self._plan = run.engine_plan.leading_to(reading.step for reading in run.affected)
         self._tensors = suspects(self._plan, run.plan)
         self._total = run.subnormal_ops
@@ -116,7 +116,15 @@ class _Trace:
         culprits = {Variation(name, {name: SMALL}): _Culprit("weight", name) for name in self._tensors}
         for name in self._inputs:
             culprits[Variation(name, feeds={name: clamp(self._feeds[name], SMALL)})] = _Culprit("input", name)
-        walk = Walk(self._plan, self._feeds, "Cleaning each suspect", {}, [*culprits], for_counting=True)
+        walk = Walk(
+            self._plan,
+            self._feeds,
+            "Cleaning each suspect",
+            {},
+            [*culprits],
+            for_counting=True,
+            known=self._results,
+        )
         for call, variants in walk:
             if evidence := self._evidence.get(call.step):
                 evidence.counted = self._quick.count(call).ops

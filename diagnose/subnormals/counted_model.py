@@ -14,6 +14,7 @@ from typing import Self
 
 import numpy as np
 
+from layerlag.diagnose.base.memory import is_tight
 from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.protocol import OperatorRun
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
@@ -22,11 +23,12 @@ from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.execution.optimised import as_optimised, wiring
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.execution.plan import Plan, has_large_activations, make_plan, without
-from layerlag.diagnose.execution.steps import Step
+from layerlag.diagnose.execution.steps import Result, Step
 from layerlag.diagnose.execution.walk import Walk
 from layerlag.diagnose.execution.work import Work
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Sample, Samples
+from layerlag.diagnose.model import operators
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds, InputSpec
 from layerlag.diagnose.report.base import Finding
@@ -41,12 +43,18 @@ from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flags
 from layerlag.probes.trap.counter import TrapCount
 
+# The most bytes of the outputs of convolutions and matrix products that a counted run keeps.
+_KEPT_BYTES = 48 << 20
+
 
 @dataclass(frozen=True)
 class CountedStep:
     step: Step
     count: Count
     flags: Flags
+    result: Result | None = field(
+        default=None, kw_only=True
+    )  # kept for some steps that are slow to run again
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,11 @@ class CountedRun:
     @property
     def affected(self) -> list[CountedStep]:
         return [item for item in self.counted if item.count.ops]
+
+    @property
+    def results(self) -> dict[Step, Result]:
+        """The results that were kept for steps of `engine_plan`, which a later `Walk` need not run again."""
+        return {item.step: item.result for item in self.counted if item.result}
 
     @cached_property
     def layer_ops(self) -> Mapping[str, int]:
@@ -277,6 +290,7 @@ def simulate_run(
     values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
     failures: dict[Step, str] = {}
     exposed: set[Step] = set()
+    room = 0 if thresholds or is_tight() else _KEPT_BYTES
     for call, _ in Walk(plan, feeds, stage, thresholds, on_skip=failures.__setitem__):
         arrays = {name: value for name, value in call.outputs.items() if isinstance(value, np.ndarray)}
         values.update({name: InputSpec(name, value.dtype, value.shape) for name, value in arrays.items()})
@@ -288,7 +302,13 @@ def simulate_run(
             exposed.add(call.step)
         count, (work, effort) = counter.count(call), meter.read(call)
         shape, zero_channels = getattr(call.output, "shape", ()), _zero_channels(call.output, counts)
-        readings.append(Reading(call.step, count, call.flags, work, effort, shape, counts, zero_channels))
+        size = sum(value.nbytes for value in arrays.values())
+        is_kept = call.step.op_type in operators.PRODUCTS and size < min(room, _KEPT_BYTES // 8)
+        room -= size * is_kept
+        kept = Result(dict(call.outputs), call.flags) if is_kept else None
+        readings.append(
+            Reading(call.step, count, call.flags, work, effort, shape, counts, zero_channels, result=kept)
+        )
         del call, arrays, _  # frees the step's values before the next step allocates its outputs
     plan = without(plan, failures) if failures else plan
     result = CountedRun(plan, feeds, readings, values, plan, readings)
@@ -305,10 +325,11 @@ def _with_fused_steps(
     same = {step: known[key] for step in plan.steps if (key := wiring(step.proto)) in known}
     if exposed <= {reading.step for reading in same.values()}:
         return layers
-    counted = {step: CountedStep(step, reading.count, reading.flags) for step, reading in same.items()}
+    counted = {step: CountedStep(step, x.count, x.flags, result=x.result) for step, x in same.items()}
+    results = {step: item.result for step, item in counted.items() if item.result}
     counter, new = StallCounter(plan, lanes), [step for step in plan.steps if step not in same]
     try:
-        for call, _ in Walk(plan.leading_to(new), layers.feeds, stage, thresholds):
+        for call, _ in Walk(plan.leading_to(new), layers.feeds, stage, thresholds, known=results):
             if call.step not in same:
                 counted[call.step] = CountedStep(call.step, counter.count(call), call.flags)
     except LayerlagError:  # a fused step can't run by itself

@@ -16,7 +16,7 @@
 
 #include "stall_rule.h"
 
-enum { TILE = 16, MOST_LANES = 64, STEPS_PER_TEST = 4 };
+enum { TILE = 16, MOST_LANES = 64, STEPS_PER_TEST = 8 };
 
 #define ROUNDS_TO_ZERO 0x1p-150
 /* A product above this is assumed not to stall, since only a rare cancellation could make a sum of such products
@@ -126,11 +126,16 @@ ALWAYS_INLINE Rows rows_below(const double *sums, double limit) {
     return rows;
 }
 
+/* The rows in which `w` times the row's value has a subnormal factor, and no factor that is zero or not finite. */
+ALWAYS_INLINE Rows with_subnormal_factor(Rows ordinary, Rows subnormal, float w) {
+    return (subnormal & -(Rows)is_ordinary(w)) | (ordinary & -(Rows)is_subnormal(w));
+}
+
 /* Counts the stalls of one segment, for one tile of rows and the `lanes` columns at `w`. `at` is the index of its first
  * step in the [tiles][depth] arrays.
  *
- * A lane's sums are simulated until they are all above `large`, and are left in `sums`. From there on, only a subnormal
- * factor can make that lane stall.
+ * A sum is simulated until it is above `large`, and is left in `sums`. From there on, only a subnormal factor can make
+ * its FMA stall.
  */
 ALWAYS_INLINE int64_t count_segment(const Product *p, Py_ssize_t at, const float *w, Py_ssize_t steps, int lanes,
                                     double large, Block sums) {
@@ -138,17 +143,23 @@ ALWAYS_INLINE int64_t count_segment(const Product *p, Py_ssize_t at, const float
     Rows *restrict stalled = p->stalled, nonzero = 0;
     for (Py_ssize_t k = 0; k < steps; k++) stalled[k] = 0, nonzero |= ordinary[k];
     memset(sums, 0, sizeof *sums * lanes);
+    Py_ssize_t end = steps; /* in the steps from here on, every row that can stall already does */
     for (int lane = 0; lane < lanes; lane++, w += p->depth) {
+        while (!p->scale && end && stalled[end - 1] == ordinary[end - 1]) end--;
+        Rows small = nonzero;
         Py_ssize_t k = 0;
-        for (; k < steps; k++) {
-            if (k && k % STEPS_PER_TEST == 0 && large < INFINITY && !(nonzero & rows_below(sums[lane], large))) break;
-            if (w[k] == 0) continue;
-            const double *x = p->tile + (at + k) * TILE;
-            if (ordinary[k] & ~stalled[k]) stalled[k] |= stalling_rows(x, w[k], sums[lane]);
-            multiply_add(x, w[k], sums[lane]);
+        for (int simulated = 0; k < end && small; k++) {
+            if (large < INFINITY && !(ordinary[k] & small)) {
+                stalled[k] |= with_subnormal_factor(ordinary[k], subnormal[k], w[k]);
+            } else if (w[k] != 0) {
+                const double *x = p->tile + (at + k) * TILE;
+                if (stalled[k] != ordinary[k]) stalled[k] |= stalling_rows(x, w[k], sums[lane]);
+                multiply_add(x, w[k], sums[lane]);
+                bool is_due = ++simulated < STEPS_PER_TEST || simulated % STEPS_PER_TEST == 0;
+                if (is_due && large < INFINITY) small &= rows_below(sums[lane], large);
+            }
         }
-        for (; k < steps; k++)
-            stalled[k] |= (subnormal[k] & -(Rows)is_ordinary(w[k])) | (ordinary[k] & -(Rows)is_subnormal(w[k]));
+        for (; k < end; k++) stalled[k] |= with_subnormal_factor(ordinary[k], subnormal[k], w[k]);
     }
     int64_t count = 0;
     for (Py_ssize_t k = 0; k < steps; k++) count += __builtin_popcount(stalled[k]);
