@@ -45,7 +45,7 @@ def open_device() -> Device:
     version = _result(c_int, "cuDriverGetVersion")
     major, minor = version // 1000, version % 1000 // 10
     if major < nvrtc.major_version():
-        step = nvrtc.INSTALL if major >= 12 else "Update it to 525 or later, or use the opencl engine."
+        step = nvrtc.INSTALL_12 if major >= 12 else "Update it to 525 or later, or use the opencl engine."
         raise DeviceError(
             f"The NVIDIA driver supports CUDA {major}.{minor}, so it can't run code from NVRTC "
             f"{nvrtc.major_version()}. {step}"

@@ -1,7 +1,7 @@
 """Compiles CUDA source with NVIDIA's NVRTC library, which needs no GPU.
 
 A driver runs machine code from an NVRTC of its own major version or of an older one. So the oldest installed
-NVRTC is used, and the `cuda` extra installs version 12. cuda-bindings can't be used for this: each of its
+NVRTC is used, whether an extra or PyTorch installed it. cuda-bindings can't be used for this: each of its
 releases serves one major version, and PyTorch decides which release is installed.
 """
 
@@ -16,7 +16,7 @@ from layerlag.kernels.conv.backends import Unavailable
 from layerlag.kernels.gpu.device import DeviceError
 from layerlag.kernels.text import decode
 
-INSTALL = 'In a clone of layerlag, run: pip install ".[cuda]"'
+INSTALL_12 = 'In a clone of layerlag, run: pip install ".[cuda12]"'
 
 
 def library_path() -> Path:
@@ -25,7 +25,7 @@ def library_path() -> Path:
     folders = package.submodule_search_locations or [] if package else []
     found = [path for folder in folders for path in Path(folder).glob("*/lib/libnvrtc.so.1[2-9]")]
     if not found:
-        raise Unavailable(f"The cuda engine needs NVRTC. {INSTALL}")
+        raise Unavailable('The cuda engine needs NVRTC. In a clone of layerlag, run: pip install ".[cuda]"')
     return min(found, key=lambda path: path.name)
 
 
@@ -69,7 +69,7 @@ def compile_for(source: str, capability: int, flush: bool) -> bytes:
     if capability in known:
         return _compile(source, f"sm_{capability}", flush, "CUBIN")
     if capability < known[0]:
-        step = INSTALL if major_version() > 12 and capability >= 50 else "Use the opencl engine."
+        step = INSTALL_12 if major_version() > 12 and capability >= 50 else "Use the opencl engine."
         raise Unavailable(
             f"This GPU has compute capability {capability / 10}, and NVRTC {major_version()} needs "
             f"{known[0] / 10} or more. {step}"

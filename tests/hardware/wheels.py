@@ -23,6 +23,7 @@ _DIGEST_FILE = "sources.sha256"
 def make(folder, python_version):
     """layerlag's wheel holds the compiled C code, so the other machine needs no compiler to install it."""
     pip = [sys.executable, "-m", "pip", "--disable-pip-version-check", "-q"]
+    digest = _source_digest()
     with tempfile.TemporaryDirectory() as scratch:
         # Building from a copy keeps the files of earlier builds out of the wheel.
         source, made = Path(scratch, "source"), Path(scratch, "wheels")
@@ -41,7 +42,7 @@ def make(folder, python_version):
                 for older in folder.glob(f"{project}-*.whl"):
                     older.unlink()
                 shutil.copy(wheel, folder)
-    (folder / _DIGEST_FILE).write_text(_source_digest())
+    (folder / _DIGEST_FILE).write_text(digest)
     megabytes = sum(path.stat().st_size for path in folder.glob("*.whl")) / 1e6
     print(f"{folder} has {megabytes:.0f} MB of wheels for Python {python_version}.")
 

@@ -113,7 +113,10 @@ def test_the_oldest_driver_of_nvrtcs_major_version_works(driver):
 
 @pytest.mark.parametrize(
     ("version", "words"),
-    [(12040, r'CUDA 12\.4, .* NVRTC 13\. .* install "\.\[cuda\]"'), (11080, r"CUDA 11\.8, .* 525 or later")],
+    [
+        (12040, r'CUDA 12\.4, .* NVRTC 13\. .* install "\.\[cuda12\]"'),
+        (11080, r"CUDA 11\.8, .* 525 or later"),
+    ],
 )
 def test_a_driver_that_is_too_old_is_named_as_the_cause(driver, monkeypatch, version, words):
     driver.version = version
