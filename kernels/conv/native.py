@@ -26,9 +26,29 @@ from layerlag.kernels.isa import available_isas
 _LINE = CACHE_LINE // 4
 
 
+class Blocking(NamedTuple):
+    """The block sizes to pack arrays in. Only the kernels of the instruction set `isa` can read them."""
+
+    isa: int
+    lanes: int
+    filters: int  # the filters in one block of packed weights
+    depth: int  # the channels in one plane of a packed image
+
+
+def active_blocking() -> Blocking:
+    return Blocking(*native.conv_blocking())
+
+
 def prepare(conv: Convolution, settings: Settings = AS_IS) -> Kernel:
-    conv = conv.clamp(settings.threshold)
-    return _prepare_depthwise(conv, settings) if conv.shape.depthwise else _prepare_direct(conv, settings)
+    conv, blocking = conv.clamp(settings.threshold), active_blocking()
+    shape = conv.shape
+    # With one channel in each group, lanes can run across channels or filters. Choose the fewer idle lanes.
+    multiplier = shape.filters // shape.groups
+    across_channels = round_up(shape.channels, blocking.lanes) * multiplier
+    across_filters = round_up(multiplier, blocking.lanes) * shape.channels
+    if shape.groups == shape.channels and across_channels <= across_filters:
+        return _prepare_depthwise(conv, settings, blocking)
+    return _prepare_direct(conv, settings, blocking)
 
 
 def prepare_backward_filter(task: BackwardFilter, settings: Settings = AS_IS) -> Kernel:
@@ -46,53 +66,68 @@ def prepare_backward_filter(task: BackwardFilter, settings: Settings = AS_IS) ->
     )
 
 
-def _prepare_direct(conv: Convolution, settings: Settings) -> Kernel:
-    shape, blocking = conv.shape, active_blocking()
-    weight, bias = filter_blocks(conv, blocking.filters)
+def _prepare_direct(conv: Convolution, settings: Settings, blocking: Blocking) -> Kernel:
+    shape, depth = conv.shape, blocking.depth
+    channels, filters = shape.weight_shape[1], shape.filters // shape.groups
+    blocks, bias = filter_blocks(conv, blocking.filters)
+    planes = np.split(blocks, range(depth, channels, depth), axis=4)
+    weight = aligned_zeros(*blocks.shape[:2], blocks[0, 0].size)
+    np.concatenate([plane.reshape(*blocks.shape[:2], -1) for plane in planes], axis=2, out=weight)
+    out_depth = min(round_up(filters, blocking.lanes), depth)
+
+    def unpack(result: np.ndarray) -> np.ndarray:
+        grouped = np.moveaxis(result, -1, 2).reshape(len(result), -1, *shape.out_size)
+        return grouped[:, :filters].copy().reshape(shape.output_shape)
+
     return CompiledKernel(
         name="direct",
         isa=blocking.isa,
         settings=settings,
         shape=shape,
-        input=channels_last(conv.input),
+        input=_pack_planes(conv.input.reshape(-1, channels, *shape.size), min(channels, depth)),
         weight=weight,
         bias=bias,
-        result=aligned_zeros(shape.batch, *shape.out_size, shape.filters),
-        unpack=lambda result: channels_first(result, shape.filters),
+        result=aligned_zeros(
+            shape.batch * shape.groups, -(-filters // out_depth), *shape.out_size, out_depth
+        ),
+        unpack=unpack,
     )
 
 
-def _prepare_depthwise(conv: Convolution, settings: Settings) -> Kernel:
-    blocking = active_blocking()
-    shape, channels = _round_channels_up(conv.shape, blocking.lanes), conv.shape.channels
+def _prepare_depthwise(conv: Convolution, settings: Settings, blocking: Blocking) -> Kernel:
+    shape, depth = conv.shape, blocking.depth
+    multiplier, planes = shape.filters // shape.channels, -(-shape.channels // depth)
+
+    def unpack(result: np.ndarray) -> np.ndarray:
+        filters = np.moveaxis(result, -1, 2).reshape(shape.batch, -1, *shape.out_size)
+        return filters[:, : shape.filters].copy()
+
     return CompiledKernel(
         name="depthwise",
         isa=blocking.isa,
         settings=settings,
         shape=shape,
-        input=channels_last(conv.input, blocking.lanes),
-        weight=channels_last(np.swapaxes(conv.weight, 0, 1), blocking.lanes),
-        bias=channels_last(conv.bias.reshape(1, -1, 1, 1), blocking.lanes),
-        result=aligned_zeros(shape.batch, *shape.out_size, shape.channels),
-        unpack=lambda result: channels_first(result, channels),
+        input=_pack_planes(conv.input, depth),
+        weight=_pack_planes(conv.weight.reshape(1, shape.channels, -1), depth),
+        bias=_pack_planes(conv.bias.reshape(1, shape.channels, -1), depth),
+        result=aligned_zeros(shape.batch, planes, multiplier, *shape.out_size, depth),
+        unpack=unpack,
     )
+
+
+def _pack_planes(array: np.ndarray, depth: int) -> np.ndarray:
+    """Convert [image][channel][...] to [image][plane][...][depth], and pad the last plane with zeros."""
+    starts = range(0, array.shape[1], depth)
+    packed = aligned_zeros(len(array), len(starts), *array.shape[2:], depth)
+    for plane, start in enumerate(starts):
+        channels = np.moveaxis(array[:, start : start + depth], 1, -1)
+        packed[:, plane, ..., : channels.shape[-1]] = channels
+    return packed
 
 
 def _round_channels_up(shape: ConvShape, lanes: int) -> ConvShape:
     channels = round_up(shape.channels, lanes)
     return replace(shape, channels=channels, filters=channels, groups=channels)
-
-
-class Blocking(NamedTuple):
-    """The block sizes to pack arrays in. Only the kernels of the instruction set `isa` can read them."""
-
-    isa: int
-    lanes: int
-    filters: int  # the filters in one block of packed weights
-
-
-def active_blocking() -> Blocking:
-    return Blocking(*native.conv_blocking())
 
 
 def cpu_label(how: str, threads: int) -> str:

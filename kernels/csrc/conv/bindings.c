@@ -17,10 +17,10 @@ static Kernel *kernel_named(const Variant *variant, const char *name) {
     return NULL;
 }
 
-/* conv_blocking(): the active instruction set, its lanes, and the filters in a block of weights. */
+/* conv_blocking(): the active instruction set, its lanes, the filters in a block of weights, and DEPTH. */
 static PyObject *conv_blocking(PyObject *self, PyObject *unused) {
     const Variant *variant = variant_for(active_isa);
-    return Py_BuildValue("iii", active_isa, variant->lanes, variant->lanes * variant->vectors);
+    return Py_BuildValue("iiii", active_isa, variant->lanes, variant->lanes * variant->vectors, DEPTH);
 }
 
 /* convolve(kernel, isa, flush, threads, shape, input, weight, bias, index, output): returns (seconds, FP flags). */

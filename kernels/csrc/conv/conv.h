@@ -11,6 +11,9 @@ typedef struct {
     int64_t kernel_y, kernel_x, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left;
 } Shape;
 
+/* The direct and depthwise kernels store an image as planes of this many channels, so a pixel is one cache line. */
+enum { DEPTH = 16 };
+
 /* One convolution to compute. Each kernel's header gives the layout of these arrays. */
 typedef struct {
     Shape shape;
@@ -46,6 +49,10 @@ typedef struct {
 } Range;
 
 ALWAYS_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+ALWAYS_INLINE int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
+
+ALWAYS_INLINE int64_t length(Range range) { return range.stop - range.start; }
 
 ALWAYS_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

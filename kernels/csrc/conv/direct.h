@@ -1,135 +1,276 @@
-/* Direct convolution, in register tiles of ROWS pixels by BLOCK filters. Lanes run across filters.
+/* Direct convolution, in register tiles of up to ROWS pixels by BLOCK filters. Lanes run across filters.
  *
- * input   [batch][height][width][channels]
- * weight  [group][block][kernel_y][kernel_x][channels of the group][BLOCK]
+ * input   [batch][group][plane][height][width][DEPTH]           a group with fewer channels has one narrower plane
+ * weight  [group][block][plane][kernel_y][kernel_x][channels of the plane][BLOCK]
  * bias    [group][block][BLOCK]
- * output  [batch][out_height][out_width][filters]
+ * output  [batch][group][plane][out_height][out_width][DEPTH]   likewise, but at least one vector wide
  *
- * A tile reads its pixels through a table of pointers, in which the padding points to a buffer of zeros. So one inner
- * loop serves every stride, padding and dilation. A tile may span several image rows, so small images fill tiles too.
+ * The loops, from the outside in:
+ *
+ * chunk   a box of output pixels whose input stays in the L2 cache
+ * block   BLOCK filters
+ * slab    as many input planes as keep the block's weights for them in the L1 cache
+ * region  the chunk's pixels whose windows overlap the padding in the same way, so that all skip the same taps
+ * tile    a few pixels of the region. They may come from several rows or images, so small maps fill tiles too
+ * run     one tap of one plane. With fewer than DEPTH channels in the group, it is a whole row of the window
  */
 enum { ROWS = 6, BLOCK = VECTORS * LANES };
 
-/* How many tiles use a block of weights before the next block is fetched. Their input stays in the L2 cache. */
-enum { CHUNK = 16 };
+/* The pixels of a full tile. Three quarters of the registers hold its sums, and the rest hold factors. */
+#define TILE_ROWS(vectors) (REGISTERS * 3 / 4 / (vectors) < ROWS ? REGISTERS * 3 / 4 / (vectors) : ROWS)
+
+/* Two multiply-add units with a latency of four cycles need this many independent sums to stay busy. */
+enum { FEWEST_SUMS = 8, MOST_SETS = 4 };
+
+/* The limits of a chunk. Each chunk fetches all the weights again, which takes too long if it has few pixels. */
+enum { FEWEST_PIXELS = 96, MOST_PIXELS = 768 };
+
+/* While it uses this many weights, a tile prefetches one cache line of the next slab's weights. So the tiles of 48
+ * pixels fetch the whole slab. */
+enum { PREFETCH_PERIOD = DEPTH * 48 / TILE_ROWS(VECTORS), CACHE_LINE = 64 };
+#define PREFETCH_TO_L1(address) __builtin_prefetch((const void *)(address), 0, 3)
+#define PREFETCH_TO_L2(address) __builtin_prefetch((const void *)(address), 0, 2)
+
+/* Offsets into one plane: of the window's top left corner, which may lie in the padding, and of the result. */
+typedef struct {
+    int64_t input, output;
+} Pixel;
 
 typedef struct {
-    int64_t first_pixel, rows;
-    int64_t runs, run_length; /* a run is a part of one pixel's window that is contiguous in the input */
-    const float **sources;    /* [runs][ROWS] */
-} Tile;
+    Range taps_y, taps_x;
+    const Pixel *pixels;
+    int64_t count;
+} Region;
 
 typedef struct {
-    const float *weight, *bias;
+    int64_t input;
+    const float *weight;
+} Run;
+
+/* The sizes that follow from a layer's shape. `channels` and `filters` are those of one group. */
+typedef struct {
+    int64_t channels, filters, taps, blocks;
+    int64_t depth, planes, plane_size, slab_planes;
+    int64_t out_depth, out_planes, out_plane_size;
+    int64_t images, bands, columns; /* how many chunks lie along the batch, the height and the width */
+} Plan;
+
+/* One slab of one block, and its runs in the current region. */
+typedef struct {
+    const float *input, *bias; /* bias is NULL after the first slab, whose sums are continued from the output */
     float *output;
-    int64_t first_channel, filters, pitch;
-} FilterBlock;
+    int64_t vectors, out_plane_size;
+    int64_t next_tile; /* the offset from a tile's input to that of the next tile in the row */
+    Run *runs, *narrow_runs, *runs_end; /* the runs of DEPTH floats, then those of a plane with fewer channels */
+    int64_t narrow_length;
+    uintptr_t next_weights, prefetch_step; /* the address to prefetch in the next slab, and the bytes to advance it */
+} Slab;
 
-TARGET ALWAYS_INLINE void multiply_tile(const Tile *tile, const FilterBlock *block, int rows, int vectors) {
-    Vector sums[ROWS][VECTORS];
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = AT(block->bias + v * LANES);
+TARGET ALWAYS_INLINE void multiply_add(Vector sums[][VECTORS], const float *const *inputs, int64_t i,
+                                       const float *weight, int rows, int vectors) {
+    Vector held[ROWS];
+    /* Whichever of the two sets of factors is smaller stays in registers. */
+    if (rows < vectors) {
+        UNROLLED for (int r = 0; r < rows; r++) held[r] = inputs[r][i] - (Vector){0};
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            Vector weights = AT(weight + v * LANES);
+            UNROLLED for (int r = 0; r < rows; r++) MULTIPLY_ADD(sums[r][v], held[r], weights);
+        }
+        return;
+    }
+    UNROLLED for (int v = 0; v < vectors; v++) held[v] = AT(weight + v * LANES);
+    UNROLLED for (int r = 0; r < rows; r++) {
+        Vector input = inputs[r][i] - (Vector){0};
+        UNROLLED for (int v = 0; v < vectors; v++) MULTIPLY_ADD(sums[r][v], input, held[v]);
+    }
+}
 
-    const float *weight = block->weight;
-    const int64_t start = block->first_channel, stop = start + tile->run_length;
-    for (int64_t run = 0; run < tile->runs; run++) {
-        const float *const *sources = tile->sources + run * ROWS;
-        /* This loop is not unrolled, because GCC would then spill the sums from their registers. */
-        for (int64_t i = start; i < stop; i++, weight += BLOCK) {
-            UNROLLED for (int r = 0; r < rows; r++)
-                UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] += sources[r][i] * AT(weight + v * LANES);
+TARGET ALWAYS_INLINE void multiply_tile(Slab *slab, const Pixel *pixels, int rows, int vectors) {
+    /* A small tile keeps several sets of sums, which take turns and are added at the end. */
+    const int sets = least(ceil_div(FEWEST_SUMS, rows * vectors), MOST_SETS);
+    Vector sums[MOST_SETS][ROWS][VECTORS];
+    const float *inputs[ROWS];
+    float *planes[VECTORS];
+    UNROLLED for (int v = 0; v < vectors; v++)
+        planes[v] = slab->output + v * LANES / DEPTH * slab->out_plane_size + v * LANES % DEPTH;
+    UNROLLED for (int r = 0; r < rows; r++) {
+        inputs[r] = slab->input + pixels[r].input;
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            sums[0][r][v] = slab->bias ? AT(slab->bias + v * LANES) : AT(planes[v] + pixels[r].output);
+            UNROLLED for (int set = 1; set < sets; set++) sums[set][r][v] = (Vector){0};
         }
     }
 
-    const int64_t pitch = block->pitch, filters = block->filters;
-    float *output = block->output + tile->first_pixel * pitch;
-    float ragged[ROWS][BLOCK];
-    bool whole = filters == vectors * LANES;
+    const Run *run = slab->runs;
+    uintptr_t next_weights = slab->next_weights;
+    for (; run < slab->narrow_runs; run++) {
+        const int64_t i = run->input, next_run = run[1].input, next_tile = i + slab->next_tile;
+        UNROLLED for (int c = 0; c < DEPTH; c++) {
+            /* The prefetches are spread over the run, since several at once delay the loads behind them. */
+            if (c / 2 < rows && c % 2 == 0) PREFETCH_TO_L1(inputs[c / 2] + next_run);
+            if (c / 2 < rows && c % 2 == 1) PREFETCH_TO_L2(inputs[c / 2] + next_tile);
+            if (c * BLOCK % PREFETCH_PERIOD == 0) PREFETCH_TO_L2(next_weights += slab->prefetch_step);
+            multiply_add(sums[c % sets], inputs, i + c, run->weight + c * BLOCK, rows, vectors);
+        }
+    }
+    slab->next_weights = next_weights;
+    for (; run < slab->runs_end; run++) {
+        const float *weight = run->weight;
+        for (int64_t i = run->input, stop = i + slab->narrow_length; i < stop; i++, weight += BLOCK)
+            multiply_add(sums[0], inputs, i, weight, rows, vectors);
+    }
+
     UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < vectors; v++)
-            AT((whole ? output + r * pitch : ragged[r]) + v * LANES) = sums[r][v];
-    for (int r = 0; !whole && r < rows; r++) memcpy(output + r * pitch, ragged[r], filters * sizeof(float));
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            UNROLLED for (int set = 1; set < sets; set++) sums[0][r][v] += sums[set][r][v];
+            AT(planes[v] + pixels[r].output) = sums[0][r][v];
+        }
 }
 
 /* These two functions call multiply_tile with compile-time constants for the tile's size, so that its loops unroll. */
-TARGET ALWAYS_INLINE void multiply_rows(const Tile *tile, const FilterBlock *block, int vectors) {
-    UNROLLED for (int rows = 1; rows <= ROWS; rows++)
-        if (tile->rows == rows) multiply_tile(tile, block, rows, vectors);
+TARGET ALWAYS_INLINE void multiply_tiles(Slab *slab, const Region *region, int vectors) {
+    const Pixel *pixels = region->pixels, *stop = pixels + region->count;
+    const int full = TILE_ROWS(vectors);
+    for (; stop - pixels >= full; pixels += full) multiply_tile(slab, pixels, full, vectors);
+    UNROLLED for (int rows = 1; rows < full; rows++)
+        if (stop - pixels == rows) multiply_tile(slab, pixels, rows, vectors);
 }
 
-TARGET static __attribute__((noinline)) void multiply(const Tile *tile, const FilterBlock *block) {
+TARGET static __attribute__((noinline)) void multiply_region(Slab *slab, const Region *region) {
     UNROLLED for (int vectors = 1; vectors <= VECTORS; vectors++)
-        if (ceil_div(block->filters, LANES) == vectors) multiply_rows(tile, block, vectors);
+        if (slab->vectors == vectors) multiply_tiles(slab, region, vectors);
 }
 
-static void locate_tile_inputs(Tile *tile, const Job *job, Range pixels, const float *zeros) {
-    const Shape s = job->shape;
-    int64_t top[ROWS], left[ROWS], corner[ROWS];
-    int64_t line = pixels.start / s.out_width, x = pixels.start % s.out_width;
-    int64_t image = line / s.out_height, y = line % s.out_height;
-    tile->first_pixel = pixels.start, tile->rows = pixels.stop - pixels.start;
-
-    /* With one group and no horizontal dilation, each row of the window is one run, unless this tile touches the left
-     * or right padding. That is faster with few channels. */
-    bool joined = s.groups == 1 && s.dilation_x == 1;
-    for (int r = 0; r < tile->rows; r++) {
-        top[r] = y * s.stride_y - s.pad_top, left[r] = x * s.stride_x - s.pad_left;
-        corner[r] = (image * s.height + top[r]) * s.width + left[r];
-        joined &= left[r] >= 0 && left[r] + s.kernel_x <= s.width;
-        if (++x == s.out_width) x = 0, y++;
-        if (y == s.out_height) y = 0, image++;
+/* Lists the runs of a slab that has `channels` channels. */
+static void list_runs(Slab *slab, const Shape *s, const Plan *plan, const Region *region, const float *weight,
+                      int64_t channels) {
+    const Range ys = region->taps_y, xs = region->taps_x;
+    const int64_t joined = plan->depth < DEPTH && s->dilation_x == 1 ? length(xs) : 1;
+    const int64_t step_x = s->dilation_x * plan->depth, step_y = s->dilation_y * s->width * plan->depth;
+    Run *run = slab->narrow_runs = slab->runs;
+    for (int64_t plane = 0; plane * DEPTH < channels; plane++, weight += plan->taps * DEPTH * BLOCK) {
+        int64_t depth = least(channels - plane * DEPTH, DEPTH);
+        for (int64_t y = ys.start; y < ys.stop; y++)
+            for (int64_t x = xs.start; x < xs.stop; x += joined)
+                *run++ = (Run){plane * plan->plane_size + y * step_y + x * step_x,
+                               weight + (y * s->kernel_x + x) * depth * BLOCK};
+        if (depth == DEPTH) slab->narrow_runs = run;
     }
-    int64_t runs_in_row = joined ? 1 : s.kernel_x;
-    tile->runs = s.kernel_y * runs_in_row;
-    tile->run_length = joined ? s.kernel_x * s.channels : s.channels / s.groups;
-
-    const float **sources = tile->sources;
-    for (int64_t dy = 0; dy < s.kernel_y * s.dilation_y; dy += s.dilation_y)
-        for (int64_t dx = 0; dx < runs_in_row * s.dilation_x; dx += s.dilation_x, sources += ROWS)
-            for (int64_t r = 0, rows = tile->rows; r < rows; r++) {
-                bool inside = (uint64_t)(top[r] + dy) < (uint64_t)s.height &&
-                              (uint64_t)(left[r] + dx) < (uint64_t)s.width;
-                sources[r] = inside ? job->input + (corner[r] + dy * s.width + dx) * s.channels : zeros;
-            }
+    /* The last run prefetches the input of this extra one, which is the next tile's first. */
+    run->input = ys.start * step_y + xs.start * step_x + slab->next_tile;
+    slab->runs_end = run, slab->narrow_length = joined * (channels % DEPTH);
 }
 
-static FilterBlock filter_block(const Job *job, int64_t index) {
+/* Computes one block of filters in the regions of one chunk. The blocks of all the groups are numbered together. */
+static void multiply_block(const Job *job, const Plan *plan, int64_t block, const Region *regions, int64_t count,
+                           Run *runs) {
     const Shape *s = &job->shape;
-    int64_t channels = s->channels / s->groups, filters = s->filters / s->groups;
-    int64_t blocks = ceil_div(filters, BLOCK), group = index / blocks, first = index % blocks * BLOCK;
-    return (FilterBlock){
-        .weight = job->weight + index * s->kernel_y * s->kernel_x * channels * BLOCK,
-        .bias = job->bias + index * BLOCK,
-        .output = job->output + group * filters + first,
-        .first_channel = group * channels,
-        .filters = least(filters - first, BLOCK),
-        .pitch = s->filters,
+    int64_t group = block / plan->blocks, filter = block % plan->blocks * BLOCK;
+    int64_t vectors = least(ceil_div(plan->filters - filter, LANES), VECTORS), rows = TILE_ROWS(vectors);
+    /* The tiles share the prefetching of the next slab, in proportion to their taps. */
+    int64_t tile_taps = 0;
+    for (const Region *region = regions; region < regions + count; region++)
+        tile_taps += ceil_div(region->count, rows) * length(region->taps_y) * length(region->taps_x);
+    int64_t prefetch_step = ceil_div(PREFETCH_PERIOD * sizeof(float) * plan->taps, greatest(tile_taps, 1));
+    Slab slab = {
+        .bias = job->bias + block * BLOCK,
+        .output = job->output + (group * plan->out_planes + filter / DEPTH) * plan->out_plane_size + filter % DEPTH,
+        .vectors = vectors,
+        .out_plane_size = plan->out_plane_size,
+        .next_tile = rows * s->stride_x * plan->depth,
+        .runs = runs,
+        .prefetch_step = least(prefetch_step, CACHE_LINE),
     };
+    const float *weight = job->weight + block * plan->taps * plan->channels * BLOCK;
+    for (int64_t plane = 0; plane < plan->planes; plane += plan->slab_planes, slab.bias = NULL) {
+        int64_t channels = least(plan->channels - plane * DEPTH, plan->slab_planes * DEPTH);
+        const float *next_weight = weight + plan->taps * channels * BLOCK;
+        slab.input = job->input + (group * plan->planes + plane) * plan->plane_size;
+        slab.next_weights = (uintptr_t)next_weight;
+        for (const Region *region = regions; region < regions + count; region++) {
+            list_runs(&slab, s, plan, region, weight, channels);
+            multiply_region(&slab, region);
+        }
+        weight = next_weight;
+    }
+}
+
+/* Along one axis, returns the leading `outputs` whose windows have the same taps in the image, and sets `taps`. */
+static Range same_taps(Range outputs, Range *taps, int64_t stride, int64_t pad, int64_t dilation, int64_t kernel,
+                       int64_t size) {
+    *taps = unpadded(outputs.start * stride - pad, dilation, kernel, size);
+    for (int64_t i = outputs.start + 1; i < outputs.stop; i++) {
+        Range next = unpadded(i * stride - pad, dilation, kernel, size);
+        if (next.start != taps->start || next.stop != taps->stop) return (Range){outputs.start, i};
+    }
+    return outputs;
+}
+
+/* Divides a chunk into regions, lists their pixels, and returns the number of regions. */
+static int64_t list_regions(const Shape *s, const Plan *plan, int64_t chunk, Region *regions, Pixel *pixel) {
+    Range images = share(s->batch, chunk / plan->columns / plan->bands, plan->images);
+    Range band = share(s->out_height, chunk / plan->columns % plan->bands, plan->bands);
+    Range column = share(s->out_width, chunk % plan->columns, plan->columns);
+    Region *region = regions;
+    for (Range ys, xs, taps_y, taps_x; length(band); band.start = ys.stop) {
+        ys = same_taps(band, &taps_y, s->stride_y, s->pad_top, s->dilation_y, s->kernel_y, s->height);
+        for (Range rest = column; length(rest); rest.start = xs.stop) {
+            xs = same_taps(rest, &taps_x, s->stride_x, s->pad_left, s->dilation_x, s->kernel_x, s->width);
+            *region++ = (Region){taps_y, taps_x, pixel, length(images) * length(ys) * length(xs)};
+            int64_t left = xs.start * s->stride_x - s->pad_left;
+            for (int64_t image = images.start; image < images.stop; image++)
+                for (int64_t y = ys.start; y < ys.stop; y++) {
+                    Pixel next = {
+                        image * s->groups * plan->planes * plan->plane_size +
+                            ((y * s->stride_y - s->pad_top) * s->width + left) * plan->depth,
+                        image * s->groups * plan->out_planes * plan->out_plane_size +
+                            (y * s->out_width + xs.start) * plan->out_depth,
+                    };
+                    const Pixel step = {s->stride_x * plan->depth, plan->out_depth};
+                    for (int64_t x = xs.start; x < xs.stop; x++, next.input += step.input, next.output += step.output)
+                        *pixel++ = next;
+                }
+        }
+    }
+    return region - regions;
+}
+
+static Plan plan_layer(const Shape *s) {
+    Plan plan = {.channels = s->channels / s->groups, .filters = s->filters / s->groups};
+    plan.taps = s->kernel_y * s->kernel_x, plan.blocks = ceil_div(plan.filters, BLOCK);
+    plan.depth = least(plan.channels, DEPTH), plan.planes = ceil_div(plan.channels, DEPTH);
+    plan.plane_size = s->height * s->width * plan.depth;
+    plan.out_depth = least(ceil_div(plan.filters, LANES) * LANES, DEPTH);
+    plan.out_planes = ceil_div(plan.filters, DEPTH);
+    plan.out_plane_size = s->out_height * s->out_width * plan.out_depth;
+
+    int64_t plane_weights = plan.taps * plan.depth * BLOCK * sizeof(float);
+    int64_t slabs = ceil_div(plan.planes, greatest(L1_BYTES * 2 / 3 / plane_weights, 1));
+    plan.slab_planes = ceil_div(plan.planes, slabs);
+
+    int64_t inputs = plan.channels * least(s->stride_y, s->kernel_y) * least(s->stride_x, s->kernel_x);
+    int64_t pixel_bytes = (inputs + BLOCK) * sizeof(float);
+    int64_t pixels = least(greatest(L2_BYTES / 2 / pixel_bytes, FEWEST_PIXELS), MOST_PIXELS);
+    plan.columns = ceil_div(s->out_width, pixels);
+    plan.bands = ceil_div(s->out_height, greatest(pixels / s->out_width, 1));
+    plan.images = ceil_div(s->batch, greatest(pixels / (s->out_height * s->out_width), 1));
+    return plan;
 }
 
 static bool direct(const Job *job, int part, int parts) {
     const Shape *s = &job->shape;
-    int64_t pixels = s->batch * s->out_height * s->out_width, taps = s->kernel_y * s->kernel_x;
-    int64_t tiles = ceil_div(pixels, ROWS), chunks = ceil_div(tiles, CHUNK);
-    int64_t blocks = s->groups * ceil_div(s->filters / s->groups, BLOCK);
-    const float **sources = malloc(CHUNK * taps * ROWS * sizeof *sources);
-    float *zeros = calloc(s->kernel_x * s->channels, sizeof *zeros);
-    bool allocated = sources && zeros;
+    const Plan plan = plan_layer(s);
+    Pixel pixels[MOST_PIXELS];
+    Region regions[MOST_PIXELS];
+    Run *runs = malloc((plan.slab_planes * plan.taps + 1) * sizeof *runs);
+    if (!runs) return false;
 
-    Tile chunk[CHUNK];
-    Range mine = share(chunks * blocks, part, parts);
-    for (int64_t item = mine.start; allocated && item < mine.stop; item++) {
-        Range span = share(tiles, item / blocks, chunks);
-        int64_t count = span.stop - span.start;
-        if (item == mine.start || item % blocks == 0)
-            for (int64_t t = 0; t < count; t++) {
-                chunk[t].sources = sources + t * taps * ROWS;
-                locate_tile_inputs(&chunk[t], job, share(pixels, span.start + t, tiles), zeros);
-            }
-        FilterBlock block = filter_block(job, item % blocks);
-        for (int64_t t = 0; t < count; t++) multiply(&chunk[t], &block);
+    int64_t blocks = s->groups * plan.blocks, count = 0;
+    Range mine = share(plan.images * plan.bands * plan.columns * blocks, part, parts);
+    for (int64_t item = mine.start; item < mine.stop; item++) {
+        if (item == mine.start || item % blocks == 0) count = list_regions(s, &plan, item / blocks, regions, pixels);
+        multiply_block(job, &plan, item % blocks, regions, count, runs);
     }
-    free(sources);
-    free(zeros);
-    return allocated;
+    free(runs);
+    return true;
 }

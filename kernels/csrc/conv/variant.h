@@ -1,11 +1,29 @@
-/* Compiles every kernel for one instruction set. The includer defines VARIANT, TARGET, LANES and VECTORS. */
+/* Compiles every kernel for one instruction set. The includer defines:
+ *
+ * VARIANT, TARGET      the name of the result, and the attribute of its functions
+ * LANES, REGISTERS     the floats in a vector, and the number of vector registers
+ * VECTORS              the width of the direct kernel's register tile
+ * L1_BYTES, L2_BYTES   the data caches of a typical core that has this instruction set
+ * FMA3                 if it has x86's fused multiply-add
+ */
 #include "conv.h"
 
 typedef float Vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
 
 #define AT(address) (*(Vector *)(address))
 /* A tile's loops must unroll fully for its accumulators to live in registers. */
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
+
+/* sum += a * b. Left to itself, GCC copies sums between registers, or reorders a tile's products and spills them. */
+#if defined(FMA3)
+#define MULTIPLY_ADD(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#elif defined(__x86_64__) && LANES == 4
+#define MULTIPLY_ADD(sum, a, b) __asm__ volatile("addps %1, %0" : "+x"(sum) : "x"((a) * (b)))
+#elif defined(__aarch64__) && LANES == 4
+#define MULTIPLY_ADD(sum, a, b) __asm__ volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b))
+#else
+#define MULTIPLY_ADD(sum, a, b) ((sum) += (a) * (b))
+#endif
 
 #include "backward_filter.h"
 #include "depthwise.h"

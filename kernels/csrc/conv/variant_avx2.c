@@ -1,8 +1,12 @@
-/* The kernels for AVX2: 12 accumulators in 16 registers. */
+/* The kernels for AVX2. A tile is 3 pixels by 32 filters, or 4 by 24 or 6 by 16 where fewer filters remain. */
 #if defined(__x86_64__)
 #define VARIANT conv_avx2
 #define TARGET TARGET_AVX2
+#define FMA3
 #define LANES 8
-#define VECTORS 2
+#define VECTORS 4
+#define REGISTERS 16
+#define L1_BYTES (32 << 10)
+#define L2_BYTES (512 << 10)
 #include "variant.h"
 #endif

@@ -1,8 +1,12 @@
-/* The kernels for AVX-512: 24 accumulators in 32 registers. */
+/* The kernels for AVX-512. A tile is 6 pixels by 64 filters. */
 #if defined(__x86_64__)
 #define VARIANT conv_avx512
 #define TARGET TARGET_AVX512
+#define FMA3
 #define LANES 16
 #define VECTORS 4
+#define REGISTERS 32
+#define L1_BYTES (48 << 10)
+#define L2_BYTES (1 << 20)
 #include "variant.h"
 #endif
