@@ -22,6 +22,8 @@ from layerlag.diagnose.execution.constants import Constants
 from layerlag.diagnose.execution.plan import infer_values
 from layerlag.diagnose.model.graph import Graph, Producers, subgraphs
 
+# Before this opset, ONNX has no operator that takes a variable number of draws from a table.
+LEAST_OPSET = 9
 # The draws repeat after this many. It is a prime, so that the rows of a tensor get different draws.
 _PERIOD = 4099
 # Each iteration of a Loop starts this much further on in the draws. The loop may wait for a certain draw.
@@ -71,8 +73,7 @@ class _Fixer:
                 node = copy.deepcopy(node)
                 for body in subgraphs(node):
                     self.edit(body, body.input[0].name if node.op_type == "Loop" else iteration)
-            # Before opset 9, ONNX has no operator that takes a variable number of draws from a table.
-            is_fixable = self._opset >= 9 and self._graph.draws(node)
+            is_fixable = self._opset >= LEAST_OPSET and self._graph.draws(node)
             result += self._with_replaced_result(node, iteration) if is_fixable else [node]
         return result
 

@@ -130,9 +130,12 @@ class OnnxModel(LocalModel):
             lambda feeds: None if engine.takes_any_shape else tuple(shapes_of(feeds).items()),
         )
         self.path, self.graph, self.settings, self._files = path, graph, settings, files
+        self._rounded: dict[int, OnnxModel] = {}  # kept, so that each seed's weights are written only once
 
     def with_other_rounding(self, seed: int) -> LoadedModel:
-        return self._files.load(self.graph.with_other_rounding(seed), self.settings)
+        if seed not in self._rounded:
+            self._rounded[seed] = self._files.load(self.graph.with_other_rounding(seed), self.settings)
+        return self._rounded[seed]
 
     def with_threads(self, threads: int, flush: bool) -> "OnnxModel":
         settings = replace(self.settings, threads=threads, flush_workers=flush)

@@ -14,6 +14,8 @@ from layerlag.diagnose.model.values import InputSpec, Shape, Skipped
 from layerlag.kernels.errors import LayerlagError
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
+
     from layerlag.diagnose.model.graph import Graph
 
 
@@ -73,6 +75,8 @@ class Network:
     seeded_weights: bool = False
     # The engine of the framework that wrote the file, if that is not the default engine.
     engine: str | None = None
+    # An ONNX file's inputs, outputs and metadata, for writing a changed graph with the same interface.
+    onnx_header: "ModelProto | None" = None
     # Set if only that engine can run the model. `lower` then raises.
     native_graph: NativeGraph | None = None
 

@@ -8,12 +8,13 @@ from layerlag.diagnose.base.wording import counted, listed
 from layerlag.diagnose.engines.protocol import CannotRun, Instance, RunSettings
 from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.experiments.differences import same_bits
+from layerlag.diagnose.experiments.fixed_draws import LEAST_OPSET
 from layerlag.diagnose.experiments.loaded_model import (
     LoadedModel,
     LocalModel,
     ModelFiles,
 )
-from layerlag.diagnose.formats.onnx.saving import checker_error, read_header
+from layerlag.diagnose.formats.onnx.saving import checker_error
 from layerlag.diagnose.inputs import Sample
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.network import Network
@@ -51,7 +52,8 @@ def prepare(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_partia
     if _may_vary(original) and not same_bits(outputs, original.model.outputs(feeds)):
         raise LayerlagError(
             f"{name} gives different outputs on every run, so no rewrite can be checked. "
-            "Export it for inference, with its random values as inputs."
+            "Only ONNX's own random operators, from opset 9 on, can be given fixed draws. "
+            "Export it with those, or with its random values as inputs."
         )
     typed, reshaped = (
         original.files.with_interface(with_output_types(original.files.interface, outputs, forget_lengths))
@@ -67,8 +69,9 @@ def prepare(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_partia
 
 
 def _may_vary(original: Original) -> bool:
-    """Whether two runs could differ. They can't in a graph of ONNX's own operators with no random one."""
-    return original.is_export or bool(original.graph.random_nodes or original.graph.opsets.keys() - {""})
+    """Whether two runs could differ. They cannot if all operators are standard and all draws are fixed."""
+    opsets = original.graph.opsets
+    return original.is_export or opsets.keys() != {""} or opsets[""] < LEAST_OPSET
 
 
 def _as_onnx(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_partial: bool) -> Original:
@@ -87,15 +90,10 @@ def _as_onnx(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_parti
         )
     graph = network.lower(shapes_of(feeds))
     notes = _missing_layers(source.name, graph, allow_partial)
-    if opened.model.checkpoint.format == "onnx":
-        files = files.with_interface(read_header(network.path, graph.optional_inputs))
+    if network.onnx_header:
+        files = files.with_interface(network.onnx_header)
         # The random operators of the user's file may be unsorted or unused, and so not match a rewrite's.
         file = files.load(graph, path=None if graph.random_nodes else network.path)
-        if random := [node.layer for node in graph.random_nodes]:
-            notes.append(
-                f"It draws random numbers in {listed(random, 3)}, so both models were checked and timed with "
-                "the same fixed draws, and the written file keeps its random operators unchanged."
-            )
         return Original(graph, files, file, f"the original in {engine}", notes=notes)
     graph, fixed = with_open_dimensions(network, shapes_of(feeds))
     files, baseline = (

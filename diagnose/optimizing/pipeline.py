@@ -89,7 +89,8 @@ class _Pipeline:
             options, inputs=samples, state=None, steps=None, allow_partial=in_part
         )
         notes = [*opened.model.notes, *samples.notes]
-        cleaning = self._clean(self._trials.unchanged, source)
+        # Cleaning checks its result too, so a random model is cleaned in its copy with fixed draws.
+        cleaning = self._clean(self._trials.unchanged, None if self._original.graph.random_nodes else source)
         self._start = Candidate(tidied(self._original.graph.cleaned(cleaning.thresholds)))
         self._had_a_problem = cleaning.before.slowdown >= PROBLEM_SLOWDOWN and bool(cleaning.changes)
         self._attempt = Attempt(source, options, self._trials, samples.synthetic, cleaning, notes)

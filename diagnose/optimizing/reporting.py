@@ -112,7 +112,7 @@ def report_of(attempt: Attempt, written: Written | None) -> Optimization:
         changes=[*cleaning.changes, *draft.cleaning.changes],
         before=_state(timings, "before", attempt.original.graph, cleaning.before),
         after=_state(timings, "after", draft.candidate.graph, draft.cleaning.after),
-        proven=[*written.agreement.summary(), *checked],
+        proven=[*written.agreement.summary(), *checked, *_fixed_draws(attempt.original.graph)],
         notes=[
             *attempt.original.notes,
             *_cautions(attempt, draft.candidate),
@@ -200,6 +200,14 @@ def _state(timings: Timings, arm: str, graph: Graph, stalls: StallCost) -> Model
         subnormal_ops=stalls.ops,
         projected_slowdown=stalls.slowdown,
     )
+
+
+def _fixed_draws(graph: Graph) -> list[str]:
+    sentence = (
+        "Both models were checked and timed with the same fixed draws in place of random numbers, and the "
+        "written file keeps the original's random operators."
+    )
+    return [sentence] if graph.random_nodes else []
 
 
 def _cautions(attempt: Attempt, candidate: Candidate) -> list[str]:

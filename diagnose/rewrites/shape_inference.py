@@ -167,8 +167,8 @@ class ShapeInference:
         # Symbols are named by their order in this step, so that similar steps share one answer.
         symbols = dict.fromkeys(n for shape in shapes.values() for n in shape or () if n < 0)
         labels = {symbol: str(index) for index, symbol in enumerate(symbols)}
-        types = {
-            name: (specs[name].dtype, shape and tuple(labels.get(n, n) for n in shape))
+        types: dict[str, tuple[np.dtype, _Labelled]] = {
+            name: (specs[name].dtype, None if shape is None else tuple(labels.get(n, n) for n in shape))
             for name, shape in shapes.items()
         }
         inputs = (name and (types[name], fingerprint(known.get(name))) for name in step.proto.input)

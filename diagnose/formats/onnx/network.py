@@ -5,12 +5,13 @@ TensorProto that holds the index of the tensor's entry. An entry says where a te
 the constants of all subgraphs are gathered in one table, the nodes are sorted, and every name is made unique.
 """
 
+import copy
 import dataclasses
 import heapq
 import itertools
 import math
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import partial
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def read_network(path: Path, entries: list[TensorEntry]) -> Network:
     # A caller may override an initializer that is also listed as an input. Before IR version 4 every
     # initializer had to be listed, so there the listing means nothing.
     listed_inputs = {value.name for value in model.graph.input} if model.ir_version >= 4 else set()
-    collector = _ConstantCollector(path, entries)
+    as_read, collector = copy.deepcopy(model), _ConstantCollector(path, entries)
     collector.collect(model.graph)
     for function in model.functions:
         collector.restore(function.node)
@@ -62,7 +63,23 @@ def read_network(path: Path, entries: list[TensorEntry]) -> Network:
     )
     _check_complete(path, graph)
     inputs = [_with_channels(spec, graph) for spec in graph.inputs]
-    return Network(path, inputs, partial(_with_sequence_inputs, graph))
+    header = as_header(as_read, graph.optional_inputs)
+    return Network(path, inputs, partial(_with_sequence_inputs, graph), onnx_header=header)
+
+
+def as_header(header: onnx.ModelProto, optional_inputs: Set[str] = frozenset()) -> onnx.ModelProto:
+    """Strips a model, in place, of all but its inputs, outputs and metadata, and returns a compact copy.
+
+    Initializers are dropped from the inputs, except those named in `optional_inputs`.
+    """
+    stored = {tensor.name for tensor in header.graph.initializer} - optional_inputs
+    fed = [value for value in header.graph.input if value.name not in stored]
+    for name in ("input", "node", "initializer", "value_info"):
+        header.graph.ClearField(name)  # type: ignore[arg-type]
+    for name in ("opset_import", "functions", "training_info"):
+        header.ClearField(name)  # type: ignore[arg-type]
+    header.graph.input.extend(fed)
+    return onnx.ModelProto.FromString(header.SerializeToString())
 
 
 def _with_sequence_inputs(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:

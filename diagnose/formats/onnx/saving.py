@@ -1,6 +1,5 @@
 """Writes a Graph as an ONNX file, with its large tensors in an external data file if needed."""
 
-from collections.abc import Set
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -11,7 +10,7 @@ from onnx import helper, numpy_helper
 from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.onnx.contents import read_entries
 from layerlag.diagnose.formats.onnx.equal_lengths import declarations
-from layerlag.diagnose.formats.onnx.network import read_skeleton
+from layerlag.diagnose.formats.onnx.network import as_header, read_skeleton
 from layerlag.diagnose.model.graph import Constant, Graph, Producers
 
 # Before this IR version, every initializer had to be listed as an input too.
@@ -59,20 +58,9 @@ class SideFile:
         )
 
 
-def read_header(path: Path, optional_inputs: Set[str] = frozenset()) -> onnx.ModelProto:
-    """The model's inputs, outputs and metadata, without nodes or weights, for passing to `save`.
-
-    Initializers are dropped from the inputs, except those named in `optional_inputs`.
-    """
-    header = read_skeleton(path, read_entries(path))
-    stored = {tensor.name for tensor in header.graph.initializer} - optional_inputs
-    fed = [value for value in header.graph.input if value.name not in stored]
-    for name in ("input", "node", "initializer", "value_info"):
-        header.graph.ClearField(name)  # type: ignore[arg-type]
-    for name in ("opset_import", "functions", "training_info"):
-        header.ClearField(name)  # type: ignore[arg-type]
-    header.graph.input.extend(fed)
-    return header
+def read_header(path: Path) -> onnx.ModelProto:
+    """The model's inputs, outputs and metadata, without nodes or weights, for passing to `save`."""
+    return as_header(read_skeleton(path, read_entries(path)))
 
 
 def save(graph: Graph, header: onnx.ModelProto, path: Path, side: SideFile | None = None) -> None:

@@ -184,12 +184,22 @@ def test_another_engine_proves_it(tmp_path):
 def test_a_random_model_is_rewritten_and_stays_random(tmp_path, seed):
     net = scaled_convolutions().add("noise", "RandomNormalLike", **seed).add("sum", "Add", "conv2")
     report = optimize(path := saved(net, tmp_path), tmp_path / "out.onnx")
-    assert sum("the same fixed draws" in note for note in report.notes) == 1
+    assert sum("the same fixed draws" in sentence for sentence in report.proven) == 1
     nodes = onnx.load(report.output).graph.node
     assert [node.op_type for node in nodes] == ["Conv", "Relu", "Conv", "RandomNormalLike", "Add"]
     assert {entry.name: entry.f for entry in nodes[3].attribute} == seed
     if seed:
         assert_same(path, report.output, net.feeds)
+
+
+def test_the_subnormals_of_a_random_model_are_cleaned(tmp_path):
+    net = slope_net()
+    last = net.proto().graph.output[0].name
+    path = saved(net.add("noise", "RandomNormalLike").add("sum", "Add", last), tmp_path)
+    report = optimize(path, tmp_path / "out.onnx", net.feeds)
+    assert [change.tensor for change in report.changes] == ["prelu.w1"]
+    assert report.before.subnormal_ops > 0 == report.after.subnormal_ops
+    assert [node.op_type for node in onnx.load(report.output).graph.node][-2:] == ["RandomNormalLike", "Add"]
 
 
 def test_a_wrong_rewrite_of_a_random_model_is_not_written(tmp_path, monkeypatch):
