@@ -1,6 +1,7 @@
-"""The result and report of a cleaning, which sets each tensor's values below a threshold to zero.
+"""The result of cleaning a model, the functions that list what it changes, and its report.
 
-The aim is to remove stalls: instructions that take an Intel CPU's slow path on a subnormal.
+To clean a tensor is to zero its values below a threshold. The aim is to remove stalls: instructions that take
+an Intel CPU's slow path on a subnormal. A change is withheld if it was wanted, but is not safe.
 """
 
 import math
@@ -19,14 +20,14 @@ from layerlag.kernels import floatbits
 from layerlag.kernels.census import count_small
 from layerlag.kernels.errors import LayerlagError
 
-# The estimate for untried inputs assumes the worst in every layer, so it may be this many times the
-# tolerance.
+# The estimated change of an output on untried inputs assumes the worst in every layer, so it is allowed to
+# reach this many times the tolerance.
 ESTIMATE_SLACK = 10
 
 
 @dataclass(frozen=True)
 class Cleaned:
-    """A cleaned copy of a model, with its stall counts and output check. Use it only if `agreement` holds."""
+    """A cleaned copy of a model, with its stall counts. Use the copy only if `agreement.holds` is true."""
 
     files: list[Path]
     changes: list[Change]
@@ -35,12 +36,14 @@ class Cleaned:
     other_inputs: str  # what is known about inputs that were not tried, in sentences
     engine: str  # the engine in which stalls were counted and outputs compared
     can_count: bool  # False if the two counts below mean nothing on this machine
-    ops_before: int
+    ops_before: int  # the number of stalls
     ops_after: int
-    clean_seconds: float  # the projected time without stalls, scaled to the vector width of the counts
+    # The projected time of a run without stalls. If the stalls were counted at another vector width than the
+    # target CPU's, it is scaled so that its ratio to the counts is right for the target.
+    clean_seconds: float
     findings: list[Finding]  # about the stalls that remain
     notes: list[str]
-    checked: frozenset[str]  # the tensors whose effect on the time is known from the runs
+    checked: frozenset[str]  # the tensors for which the counts show whether they slow the model
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,14 @@ class NotRun:
 
 def load_only(_instance: object, _feeds: object) -> None:
     """Runs nothing. Passing it to `Deployment.call` tests whether the engine can load the model."""
-    # It is not in pipeline.py, because another engine's worker would then import onnxruntime.
+    # The engine's worker imports this function's module. In pipeline.py, it would import onnxruntime too.
 
 
 def can_clean(tensor: Tensor) -> bool:
     """Whether a tensor's type and role allow cleaning.
 
-    float16 is never cleaned: its subnormals carry signal, and are ordinary numbers once widened to float32.
+    Quantisation scales are never cleaned, nor is a tensor that shares its bytes with one of another dtype.
+    Nor is float16: its subnormals are large enough to matter, and are normal once widened to float32.
     """
     spared = tensor.dtype.name == "float16" or tensor.role in ("scale", "aliased")
     return floatbits.is_float(tensor.dtype) and not spared
@@ -85,14 +89,14 @@ def find_packed(checkpoint: Checkpoint, thresholds: Mapping[str, float]) -> list
 
 
 def find_subnormals(checkpoint: Checkpoint, names: Iterable[str]) -> list[Change]:
-    """The changes that would zero the subnormals of the named tensors, whatever their roles."""
+    """The changes that would zero the named tensors' subnormals, even in a scale or an aliased tensor."""
     tensors = (replace(checkpoint.tensors[name], role=None) for name in names)
     wanted = {tensor.name: floatbits.smallest_normal(tensor.dtype) for tensor in tensors if can_clean(tensor)}
     return changes_made(checkpoint, wanted)
 
 
 def largest_weight(tensors: Iterable[Tensor]) -> tuple[float, str]:
-    """The largest finite magnitude in these tensors, and the name of the tensor that holds it."""
+    """The largest finite magnitude among the cleanable weights, and the name of the tensor that holds it."""
     sizes = [(0.0, "")]
     for tensor in tensors:
         for chunk in tensor.chunks() if can_clean(tensor) and tensor.role != "optimiser" else ():

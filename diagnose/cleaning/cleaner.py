@@ -1,8 +1,9 @@
-"""The base class for cleaning a model: it lowers unsafe thresholds, writes the copy and compares the outputs.
+"""The base class for cleaning a model: it lowers unsafe thresholds, writes the copy and compares outputs.
 
-To clean a tensor is to zero its values below a threshold. A stall is an instruction that takes an Intel CPU's
-slow path on a subnormal. A sample is one set of inputs, and a plan lists the steps that an engine runs.
-The subclasses, which find the thresholds, are in graph_cleaner.py and run_cleaner.py.
+To clean a tensor is to zero its values below a threshold, which is safe if that can't move an output too far.
+A stall is an instruction that takes an Intel CPU's slow path on a subnormal. A sample is one set of inputs. A
+plan is the list of operators that an engine runs, with their constants. The subclasses, which find the
+thresholds, are in graph_cleaner.py and run_cleaner.py.
 """
 
 import shutil
@@ -43,22 +44,24 @@ class CleanedCopy:
 class Cleaner(ABC):
     """Cleans one model. A subclass decides how thresholds are found, and how they are shown to be safe."""
 
-    # Whether `find_unsafe` covers the rows of a lookup table that no sample reads. If it doesn't, only their
-    # subnormals are zeroed, since normalising a row of tiny normal values can give an ordinary vector.
+    # Whether `find_unsafe` also checks the rows of an embedding table that no sample reads. If it doesn't,
+    # only such a table's subnormals are zeroed, because a later normalisation could scale a row of tiny
+    # normal values up to an ordinary vector.
     bounds_unread_rows = False
 
     def __init__(self, original: CountedModel, tolerance: float, lanes: int, out: Path) -> None:
         self.original, self.tolerance, self.lanes, self._out = original, tolerance, lanes, out
         self.checkpoint = original.opened.model.checkpoint
-        # The largest magnitude allowed for a zeroed value times a huge weight.
+        # A threshold is unsafe if multiplying it by a large weight gives more than this.
         self._amplified_limit = max(tolerance, DEFAULT_TOLERANCE) * ESTIMATE_SLACK
         self._inputs = [*given_inputs(original.samples.samples), *other_values(original.sample)]
         self._reference = Reference(loaded(original.opened))
-        # For each tensor that was found unsafe: the threshold that was wanted, and the highest safe one.
+        # By tensor, `rejected` has the first threshold that was found unsafe, and `caps` the highest safe
+        # one.
         self.rejected: dict[str, float] = {}
         self.caps: dict[str, float] = {}
         self._withheld: dict[str, Withheld] = {}
-        self._agreements: dict[frozenset[tuple[str, float]], Agreement] = {}  # by the thresholds tried
+        self._agreements: dict[frozenset[tuple[str, float]], Agreement] = {}  # keyed by the thresholds
 
     @property
     def plan(self) -> Plan:
@@ -86,7 +89,7 @@ class Cleaner(ABC):
         return True
 
     def checked_tensors(self) -> set[str]:
-        """The stored tensors whose cost the counts show. That includes those that nothing can read."""
+        """The stored tensors for which the stall counts show whether they slow the model."""
         return set(self.checkpoint.tensors)
 
     def lookup_tables(self) -> set[str]:
@@ -96,7 +99,7 @@ class Cleaner(ABC):
         return {tensor for step in lookups for tensor in ran.tensors(step)}
 
     def table_thresholds(self) -> dict[str, float]:
-        """Thresholds for the lookup tables that `scan` flags. Other inputs may stall on their unread rows."""
+        """Thresholds for the lookup tables that `scan` flags, as another input may read a row that stalls."""
         tables = (self.checkpoint.tensors[name] for name in sorted(self.lookup_tables() & self.cleanable()))
         counts = ((table, sum(map(census, table.chunks()), Census())) for table in tables)
         return {
@@ -113,7 +116,7 @@ class Cleaner(ABC):
         """The highest thresholds, up to those `wanted`, that are safe together."""
         for packed in find_packed(self.checkpoint, wanted):
             self._withheld[packed.tensor], self.caps[packed.tensor] = packed, 0.0
-        while (allowed := self._capped(wanted)) and (reasons := self.find_unsafe(allowed)):
+        while (allowed := self._apply_caps(wanted)) and (reasons := self.find_unsafe(allowed)):
             for name, reason in reasons.items():
                 self.rejected.setdefault(name, allowed[name])
                 self._withheld.setdefault(name, Withheld(tensor=name, threshold=allowed[name], reason=reason))
@@ -121,8 +124,8 @@ class Cleaner(ABC):
         return allowed
 
     def _find_amplified_by(self, weight: tuple[float, str], thresholds: Thresholds) -> dict[str, str]:
-        """The tensors that are unsafe if `weight`, a magnitude and its tensor's name, multiplies them."""
-        size, holder = weight
+        """The tensors whose zeroed values `weight` could scale up too far, each with the reason."""
+        size, holder = weight  # the weight's magnitude, and the name of its tensor
         reason = f"{holder} holds a value of {size:.2g}, which could scale the change up on another input"
         return {name: reason for name, level in thresholds.items() if level * size > self._amplified_limit}
 
@@ -148,19 +151,18 @@ class Cleaner(ABC):
         return CleanedCopy(thresholds, files, analysis.count(original.samples, self.lanes))
 
     def check(self, copy: CleanedCopy) -> Agreement:
-        """Compares the copy's outputs with the original's."""
         return self.compare(loaded(copy.counted.opened) if copy.thresholds else self._reference.model)
 
     def compare(self, model: LoadedModel) -> Agreement:
         with self._reference.model, model:
             return self._reference.check(model, self._inputs, Tolerance(self.tolerance))
 
-    def _capped(self, wanted: Thresholds) -> dict[str, float]:
+    def _apply_caps(self, wanted: Thresholds) -> dict[str, float]:
         capped = {tensor: min(level, self.caps.get(tensor, level)) for tensor, level in wanted.items()}
         return {tensor: level for tensor, level in capped.items() if level}
 
     def _highest_safe(self, failed: Thresholds) -> dict[str, float]:
-        """A binary search below each tensor's `failed` threshold. One trial serves all the tensors."""
+        """Each tensor's highest safe threshold below its `failed` one, by a binary search on all at once."""
         plan = self.plan
         constants = {item.tensor: name for name, item in plan.graph.constants.items()}
         levels = {

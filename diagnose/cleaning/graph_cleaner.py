@@ -1,7 +1,8 @@
 """Cleans a model that has an ONNX graph: a simulation gives the thresholds, and error bounds check them.
 
-To clean a tensor is to zero its values below a threshold. A stall is an instruction that takes an Intel CPU's
-slow path on a subnormal. A sample is one set of inputs, and a plan lists the steps that an engine runs.
+To clean a tensor is to zero its values below a threshold, which is safe if that can't move an output too far.
+A stall is an instruction that takes an Intel CPU's slow path on a subnormal. A sample is one set of inputs. A
+plan is the list of operators that an engine runs.
 """
 
 from functools import cached_property
@@ -27,9 +28,10 @@ from layerlag.diagnose.subnormals.suspects import (
 )
 from layerlag.kernels.floatbits import smallest_normal
 
-# At this vector width the simulation uses no blocked layout, like onnxruntime with its optimisations off.
+# With this vector width, the simulation keeps the NCHW layout, as onnxruntime does with its optimisations
+# off.
 _UNOPTIMISED_LANES = 4
-# When a threshold turns out unsafe, the search is repeated to remove those stalls through other tensors.
+# If a threshold is unsafe, the search runs again, to remove the same stalls by cleaning other tensors.
 _MOST_SEARCHES = 3
 
 
@@ -50,7 +52,7 @@ class GraphCleaner(Cleaner):
         return super().checked_tensors().difference(analysis.tiny_tensors_in_untaken_branches(self.original))
 
     def search(self) -> CleanedCopy:
-        """Searches on the input with the most stalls, and then on each other input that still has some."""
+        """Finds thresholds for one sample that stalls, and raises them if other samples still stall."""
         tables = self.make_safe(self.table_thresholds())
         if not (first := self._first_stalling_sample()):
             return self.write(tables)
@@ -93,7 +95,8 @@ class GraphCleaner(Cleaner):
     def _raise_for(self, sample: Sample, thresholds: Thresholds) -> dict[str, float]:
         """Raises `thresholds` to what this sample needs, as far as that is safe."""
         plan = self.original.run.plan
-        if sample is not self.original.sample:  # a run drops the layers that can't run from the plan
+        if sample is not self.original.sample:
+            # The simulation returns the plan without the layers that fail on this sample.
             plan = simulate_run(
                 self.original.opened.plan(sample.feeds), sample.feeds, _UNOPTIMISED_LANES
             ).plan
@@ -106,7 +109,7 @@ class GraphCleaner(Cleaner):
         return allowed
 
     def _could_remove_more(self, sample: Sample, thresholds: Thresholds) -> bool:
-        """Whether zeroing every value below SMALL leaves fewer stalls on this sample than `thresholds` do."""
+        """Whether zeroing all weights below SMALL, the highest threshold, would remove more stalls."""
         stage, feeds = f"Counting on {sample.source}", sample.feeds
         now = simulate_run(self.original.opened.plan(feeds), feeds, self.lanes, stage, thresholds)
         if not now.subnormal_ops:
@@ -115,16 +118,16 @@ class GraphCleaner(Cleaner):
         return simulate_run(now.plan, feeds, self.lanes, stage, everything).subnormal_ops < now.subnormal_ops
 
     def _subnormal_variances(self) -> dict[str, float]:
-        """Thresholds for the BatchNorm variances whose epsilon hides their subnormals.
+        """Thresholds that zero the subnormals of BatchNorm variances, where adding epsilon rounds them away.
 
-        Those subnormals cost no time, but they raise the CPU's subnormal flag, which a user's test may check.
+        They cost no time, but they set the CPU's denormal flag, which a user's test may check.
         """
         tensors, names = self.checkpoint.tensors, padded_variances(self.plan) - self.original.run.plan.unseen
         return {name: smallest_normal(tensors[name].dtype) for name in names if can_clean(tensors[name])}
 
 
 class TracedModuleCleaner(GraphCleaner):
-    """For a torch module. Its graph is one trace, which lacks the Python branches that did not run."""
+    """Cleans a torch module by its traced graph, which lacks the Python branches that did not run."""
 
     def find_unsafe(self, thresholds: Thresholds) -> dict[str, str]:
         return self._find_amplified_by(self._largest_untraced, thresholds) or super().find_unsafe(thresholds)
@@ -138,5 +141,6 @@ class TracedModuleCleaner(GraphCleaner):
 
     @cached_property
     def _largest_untraced(self) -> tuple[float, str]:
+        """The largest weight that is not in the graph. A branch that did not run may multiply by it."""
         traced = {constant.tensor for constant in self.plan.graph.constants.values()}
         return largest_weight(item for name, item in self.checkpoint.tensors.items() if name not in traced)

@@ -1,6 +1,7 @@
 """Cleans a model that can be run: finds thresholds, writes a copy with smaller values zeroed, and checks it.
 
-Stalls (instructions that take an Intel CPU's slow path on a subnormal) are counted before and after. This
+Stalls (instructions that take an Intel CPU's slow path on a subnormal) are counted before and after, by a
+simulation or by floating-point traps. An engine is an inference library, such as onnxruntime or torch. This
 module imports onnxruntime, so it is used only in a worker process.
 """
 
@@ -37,7 +38,7 @@ from layerlag.diagnose.subnormals.suspects import native_guards
 from layerlag.diagnose.subnormals.untrapped import UntrappedCount, add_untrapped
 from layerlag.kernels.errors import LayerlagError
 
-# Every other analysis works on a graph, and goes with a GraphCleaner.
+# An Analysis is a way to count stalls. The ones not listed here use an ONNX graph, and get a GraphCleaner.
 _CLEANERS: dict[type[Analysis], type[Cleaner]] = {
     ModuleAnalysis: ModuleCleaner,
     NativeFileAnalysis: NativeFileCleaner,
@@ -50,7 +51,7 @@ def clean_if_runnable(
     """Like `clean_into`, but returns NotRun for a TFLite, OpenVINO or ncnn file that can't be run here."""
     engines, model = options.deployed, source.open()
     if not engines and model.network and model.network.native_graph and (own := model.network.engine):
-        # The default configuration of some engines flushes subnormals, and so would show no stall.
+        # Some engines flush subnormals by default, and would show no stall. Use a configuration that doesn't.
         engines = [load_engine(own).alternative or own]
         asked_to_run = options.inputs is not None or options.shape or options.fed_back
         if not asked_to_run and (reason := _why_not_runnable(source, options, engines[0])):
@@ -70,8 +71,8 @@ def clean_into(
 ) -> Cleaned:
     """Writes the cleaned copy at `out`, whose folder must hold nothing else, and compares the outputs.
 
-    `engines` are those in which the hardware counts the stalls, by default the ones given with --deploy.
-    The caller must discard the copy unless the result's `agreement` holds.
+    The stalls are counted by traps in each of `engines`, which by default are those given with --deploy. The
+    caller must discard the copy unless `agreement.holds` is true in the result.
     """
     engines = options.deployed if engines is None else engines
     require(engines)
@@ -89,7 +90,8 @@ def clean_into(
         asked = changes_made(cleaner.checkpoint, dict.fromkeys(cleaner.cleanable(), threshold))
         copy = cleaner.write(cleaner.make_safe({change.tensor: threshold for change in asked}))
     left = final_count(copy.counted)
-    # The search misses the stalls of an engine that is not simulated, and the stalls that raise no trap.
+    # The search misses stalls if the engine runs other layers than the simulation does, or if the stalls
+    # raise no trap. In those cases, also clean the weights that the final count blames.
     is_beyond_search = not original.analysis.layers_match_engine or isinstance(left, UntrappedCount)
     if threshold is None and is_beyond_search and left.case.run.subnormal_ops:
         names = [cause.tensor for cause in left.causes() if cause.kind == "weight"]
@@ -98,7 +100,7 @@ def clean_into(
         if (raised := cleaner.make_safe(copy.thresholds | blamed)) != copy.thresholds:
             copy = cleaner.write(raised)
             left = final_count(copy.counted)
-    thresholds, agreement = _check(cleaner, copy, threshold is not None, out)
+    thresholds, agreement = _check_outputs(cleaner, copy, threshold is not None, out)
     withheld = cleaner.withheld(copy.thresholds)
     if withheld:
         fix = f"Zeroing these values might change the outputs. Turn on flush-to-zero:\n{recipe}"
@@ -107,7 +109,7 @@ def clean_into(
     else:
         fix = "Use a higher --threshold, or none."
     copied = copy.counted.opened.source
-    # An engine that flushes counts no stalls, which says nothing about other engines.
+    # An engine that flushes subnormals to zero has no stalls, which says nothing about other engines.
     shows_cost = cleaner.can_count() and not (
         original.run.partial or load_engine(original.opened.engine).flushes
     )
@@ -151,7 +153,7 @@ def _open_cleaner(
 
 
 def _count_original(source: Source, options: Options, engine: str | None) -> CountedModel:
-    """A module is counted on its export, which gives bounds for other inputs, or by runs if that fails."""
+    """Counts a torch module on its ONNX export if it can, as a graph gives bounds for untried inputs."""
 
     def count(by_runs: bool) -> CountedModel:
         opened = open_for_engine(source, options, not by_runs, engine)
@@ -165,11 +167,14 @@ def _count_original(source: Source, options: Options, engine: str | None) -> Cou
     return count(by_runs=True)
 
 
-def _check(cleaner: Cleaner, copy: CleanedCopy, user_chose: bool, out: Path) -> tuple[Thresholds, Agreement]:
-    """Returns the thresholds to report, and how well the outputs agree with them.
+def _check_outputs(
+    cleaner: Cleaner, copy: CleanedCopy, user_chose: bool, out: Path
+) -> tuple[Thresholds, Agreement]:
+    """Returns the thresholds to report, and how well the outputs then agree with the original's.
 
-    Normally they are the copy's. But if the user chose the threshold, or if nothing safe was left to clean,
-    the rejected thresholds are run too. Harm in that run is returned, so that `clean` fails and shows it.
+    Normally these are the copy's thresholds. But if the user chose the threshold, or if nothing could safely
+    be cleaned, the model is also run with the thresholds that were rejected as unsafe. If its outputs then
+    move too far, that result is returned, so that `clean` fails and shows the change.
     """
     if cleaner.rejected and (user_chose or not copy.thresholds):
         wanted, opened = copy.thresholds | cleaner.rejected, cleaner.original.opened
@@ -242,7 +247,7 @@ def _why_not_runnable(source: Source, options: Options, engine: str) -> str | No
     try:
         with opened.deployed() as deployment:
             if reason and any(spec.usual_shape for spec in opened.network.inputs):
-                raise CannotRun(reason)  # it fails at the size that its own file gives
+                raise CannotRun(reason)  # the model fails at the input size that its own file gives
             if reason:
                 deployment.call(load_only, feeds)
             else:

@@ -1,7 +1,8 @@
 """Cleans a model that has no ONNX graph, by running it in its own engine with trial thresholds.
 
-To clean a tensor is to zero its values below a threshold. A stall is an instruction that takes an Intel CPU's
-slow path on a subnormal. The hardware counts the stalls of each trial, by trapping them.
+To clean a tensor is to zero its values below a threshold, which is safe if that can't move an output too far.
+A stall is an instruction that takes an Intel CPU's slow path on a subnormal. Each trial counts its stalls
+with floating-point traps (SIGFPE). Here a tensor's gain is the factor by which it can scale a value up.
 """
 
 import math
@@ -36,22 +37,23 @@ from layerlag.diagnose.subnormals.suspects import (
 from layerlag.kernels import floatbits
 from layerlag.kernels.counting import holds_subnormals
 
-# The thresholds that are tried in turn. Two values above the first have a product that doesn't underflow.
+# The thresholds that are tried in turn. A product of two values above 1e-18 can't underflow in float32.
 _LEVELS = (1e-18, 1e-14, 1e-12, 1e-10, SMALL)
-# The higher thresholds zero weights that may matter, so each must remove at least this fraction of the
-# stalls.
-_LEAST_GAIN = 0.01
-_MOST_TRIALS, _MOST_TRAPS = 30, 500_000
-# The operators that multiply or divide by their weights. Add is left out, since masks are huge but harmless.
+# A threshold above the first may zero weights that matter, so it must remove this fraction of the stalls.
+_LEAST_IMPROVEMENT = 0.01
+_MOST_TRIALS, _TRAPS_PER_TRIAL = 30, 500_000
+# The operators that multiply or divide by their weights. Add is left out: an attention mask that it adds is
+# huge, but scales nothing.
 _SCALING = operators.names("BatchNormalization Conv ConvTranspose Div LpNormalization MatMul Mul RNN")
 # Weights below this magnitude are ordinary, and are assumed not to amplify a signal.
 _ORDINARY_WEIGHT = 1e3
 
 
 class RunCleaner(Cleaner):
-    """Cleans a model by running it with trial thresholds, which says nothing about other inputs.
+    """Finds thresholds by trial runs on the given inputs.
 
-    So a threshold is also rejected if a huge weight could scale the zeroed values up on an unused path.
+    A run says nothing about a path that those inputs leave unused. So a threshold is also rejected if a huge
+    weight could scale the zeroed values up.
     """
 
     def search(self) -> CleanedCopy:
@@ -63,7 +65,7 @@ class RunCleaner(Cleaner):
         return self._find_amplified(thresholds) or self._find_harmful(thresholds)
 
     def check(self, copy: CleanedCopy) -> Agreement:
-        return self._try(copy.thresholds) if copy.thresholds else super().check(copy)
+        return self._run_trial(copy.thresholds) if copy.thresholds else super().check(copy)
 
     def describe_other_inputs(self) -> str:
         return "Other inputs were not checked: layerlag could check this model only by running it."
@@ -73,12 +75,14 @@ class RunCleaner(Cleaner):
         """The tensors whose zeroed values a huge weight could scale up too far, with the reasons."""
 
     def _find_thresholds(self) -> dict[str, float]:
-        """Raises all thresholds level by level, until no stall is left."""
+        """Tries each of _LEVELS in turn until no stall is left, on only the tensors that need it."""
         case, plan = self.original, self.plan
         if not case.run.subnormal_ops:
             return {}
         inputs = [item.feeds for item, ops in zip(case.samples.samples, case.counts, strict=True) if ops]
-        recounter = Recounter(case, "Searching for thresholds", inputs, _MOST_TRIALS, math.inf, _MOST_TRAPS)
+        recounter = Recounter(
+            case, "Searching for thresholds", inputs, _MOST_TRIALS, math.inf, _TRAPS_PER_TRIAL
+        )
         tiny = [name for name in sorted(self.cleanable()) if stores_below(plan, name, SMALL)]
         useful = {name: useful_levels(plan, name) for name in tiny}
         chosen: dict[str, float] = {}
@@ -89,15 +93,16 @@ class RunCleaner(Cleaner):
                 continue
             is_first = level == _LEVELS[0]
             left = recounter.stalls({**chosen, **raised})
-            if left and left >= recounter.stalls(chosen) * (1 if is_first else 1 - _LEAST_GAIN):
+            if left and left >= recounter.stalls(chosen) * (1 if is_first else 1 - _LEAST_IMPROVEMENT):
                 continue
-            # At the first level, a tensor that the recorded run shows to reach a stall needs no trial.
-            doubtful = [
+            # If the original run showed that a tensor's tiny values reach a layer that stalls, the tensor
+            # gets the first level without a trial of its own.
+            uncertain = [
                 name
                 for name in raised
                 if not (is_first and stalls_reached_by(Suspect(name), case.run.operators)[0])
             ]
-            chosen = _drop_needless(recounter, chosen, raised, doubtful)
+            chosen = _drop_needless(recounter, chosen, raised, uncertain)
             if not left:
                 break
         return chosen
@@ -107,24 +112,22 @@ class RunCleaner(Cleaner):
         reasons = {}
 
         def is_harmless(names: list[str]) -> bool:
-            if not (agreement := self._try({name: thresholds[name] for name in names})).holds:
+            if not (agreement := self._run_trial({name: thresholds[name] for name in names})).holds:
                 reasons[names[-1]] = f"zeroing them {agreement.failure()}"
             return agreement.holds
 
         harmless = accept_by_bisection([*thresholds], is_harmless)
         return {name: reasons[name] for name in thresholds if name not in harmless}
 
-    def _try(self, thresholds: Thresholds) -> Agreement:
+    def _run_trial(self, thresholds: Thresholds) -> Agreement:
         if (key := frozenset(thresholds.items())) not in self._agreements:
             self._agreements[key] = self.compare(DeployedModel(self.original.deployed(thresholds=thresholds)))
         return self._agreements[key]
 
 
 class ModuleCleaner(RunCleaner):
-    """For a torch module."""
-
     def cleanable(self) -> set[str]:
-        """Leaves out caches, optimiser state, and scalars that are not subnormal, which may be epsilons."""
+        """Leaves out optimiser state, and each scalar that is not subnormal, since it may be an epsilon."""
         return {
             tensor.name
             for tensor in (self.checkpoint.tensors[name] for name in self.plan.graph.constants)
@@ -146,10 +149,10 @@ class ModuleCleaner(RunCleaner):
 
 
 class NativeFileCleaner(RunCleaner):
-    """For a TFLite, OpenVINO or ncnn file."""
+    """Cleans a TFLite, OpenVINO or ncnn file."""
 
     def checked_tensors(self) -> set[str]:
-        """None if the model has branches or loops, since a run doesn't show which of their layers ran."""
+        """Empty if the model has branches or loops, since a run doesn't show which of their layers ran."""
         graph = self.original.opened.network.native_graph
         assert graph
         return set() if any(layer.body for layer in graph.operations) else super().checked_tensors()
@@ -178,7 +181,7 @@ class NativeFileCleaner(RunCleaner):
 
     @cached_property
     def _gains(self) -> dict[str, float]:
-        """For each value and stored tensor, the product of the huge weights on its way to an output."""
+        """For each activation and stored tensor, the product of the gains between it and an output."""
         gains: dict[str, float] = {}
         for layer in reversed(working_layers(self.original.opened.model)):
             op = layer.operation.onnx_op
@@ -200,10 +203,10 @@ def find_guarded_subnormals(model: Model) -> list[Withheld]:
 
 
 def _drop_needless(
-    recounter: Recounter, chosen: Thresholds, raised: Thresholds, doubtful: Sequence[str]
+    recounter: Recounter, chosen: Thresholds, raised: Thresholds, uncertain: Sequence[str]
 ) -> dict[str, float]:
-    """`chosen` and `raised` together, without the `doubtful` tensors whose cleaning removes no stall."""
-    enough = recounter.stalls({**chosen, **raised}) * (1 + _LEAST_GAIN)
+    """Merges `raised` into `chosen`, except for the `uncertain` tensors that remove almost no stalls."""
+    enough = recounter.stalls({**chosen, **raised}) * (1 + _LEAST_IMPROVEMENT)
 
     def without(names: Collection[str]) -> dict[str, float]:
         return {**chosen, **{name: level for name, level in raised.items() if name not in names}}
@@ -211,11 +214,11 @@ def _drop_needless(
     def are_needless(names: list[str]) -> bool:
         return len(names) < len(raised) and recounter.stalls(without(names)) <= enough
 
-    return without(accept_by_bisection(doubtful, are_needless, recounter.has_budget))
+    return without(accept_by_bisection(uncertain, are_needless, recounter.has_budget))
 
 
 def _gain(tensor: Tensor, op: str) -> float:
-    """The largest factor by which `op` scales its input with these weights, or 1 if that is ordinary."""
+    """The largest factor by which `op` scales its input with `tensor`, or 1 if under _ORDINARY_WEIGHT."""
     gain = 1.0
     for chunk in tensor.chunks() if op in _SCALING and floatbits.is_float(tensor.dtype) else ():
         sizes = np.abs(chunk.astype(np.float64))

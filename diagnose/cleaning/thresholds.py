@@ -1,11 +1,13 @@
-"""Finds, for each tensor of a graph, the lowest threshold that does as well as cleaning everything.
+"""Finds, for each tensor of a graph, the lowest threshold that does as well as the highest allowed one.
 
-Cleaning zeroes the values below a threshold, to remove stalls (instructions that take an Intel CPU's slow
-path on a subnormal). Thresholds are compared by exposure: how much of the arithmetic of a step (an operator)
-comes close to stalling. A count of stalls holds only for one engine's loop order and one input. Exposure
-looks at every product in any order, and keeps a margin, so that the result also holds in other engines and on
-other inputs. As in kernels/csrc/stall_rule.h, a product that only just underflows stalls, but a product with
-zero, or one that underflows by far, does not.
+Cleaning zeroes a tensor's values below a threshold, to remove stalls (instructions that take an Intel CPU's
+slow path on a subnormal). A product that only just underflows stalls, but a product with zero, or one that
+underflows by far, does not. A plan is the list of steps (operators) that an engine runs, and a call is one
+step with its operands. A `Walk` runs a plan, along with variations of it that use other thresholds.
+
+Thresholds are compared by exposure: how much of a step's arithmetic comes close to stalling. A count of
+stalls would hold only for one engine's loop order and one input. Exposure looks at every product in any
+order, and keeps a margin, so the result also holds in other engines and on other inputs.
 """
 
 from collections.abc import Collection, Mapping
@@ -35,10 +37,10 @@ _LEVELS = (
 _MOST_JOINT_ROUNDS = 4
 _STAGE = "Searching for thresholds"
 
-# Another input may give an activation that is this many times smaller than any that was seen.
+# Another input is assumed to give activations up to this many times smaller than any that was seen.
 MARGIN = 2.0**16
 # A product below this fraction of the smallest normal number doesn't stall.
-_DEEP, _DEEP_FLOAT64 = 2.0**-34, 2.0**-66
+_DEEP_UNDERFLOW, _DEEP_UNDERFLOW_FLOAT64 = 2.0**-34, 2.0**-66
 # A channel that is zero on one input is assumed to have values of about this magnitude on another.
 _UNSEEN_ACTIVATION = 2.0**-12
 # The smallest and the largest nonzero magnitude.
@@ -51,8 +53,8 @@ _LINEAR = operators.names(
 
 
 def find_thresholds(plan: Plan, feeds: Feeds, caps: Mapping[str, float]) -> dict[str, float]:
-    """The thresholds for one input. No tensor goes above its limit in `caps`, so others may go higher."""
-    return _Search(_folded_and_not(plan), feeds, caps).thresholds()
+    """The thresholds for one input. No tensor exceeds its limit in `caps`, so others may go higher."""
+    return _Search(_with_folded_copies(plan), feeds, caps).thresholds()
 
 
 class _Search:
@@ -75,13 +77,13 @@ class _Search:
         self._least_exposure = dict.fromkeys(exposed, 0)
         chosen = self._bisect_each()
         for _ in range(_MOST_JOINT_ROUNDS):
-            if not (involved := self._still_exposed(chosen)):
+            if not (involved := self._find_exposed_steps(chosen)):
                 break
             self._raise_together(chosen, involved)
         return {tensor: threshold for tensor, threshold in chosen.items() if threshold}
 
     def _bisect_each(self) -> dict[str, float]:
-        """A binary search for each tensor with all the others fully cleaned. One run serves all tensors."""
+        """Bisects each tensor's threshold with the others at their highest. One walk tests all tensors."""
         low = dict.fromkeys(self._levels, 0)
         high = {tensor: len(levels) - 1 for tensor, levels in self._levels.items()}
         trial = dict(low)  # most tensors need no cleaning, so a threshold of 0 is tried first
@@ -98,7 +100,7 @@ class _Search:
         return {tensor: self._levels[tensor][index] for tensor, index in high.items()}
 
     def _failures(self, trial: Mapping[str, float]) -> set[str]:
-        """The tensors whose trial threshold leaves some layer more exposed than full cleaning does."""
+        """The tensors whose trial threshold leaves some step more exposed than their highest one does."""
         variations = [Variation(tensor, {tensor: threshold}) for tensor, threshold in trial.items()]
         walk = Walk(self._plan, self._feeds, _STAGE, self._fully_cleaned, variations)
         failed = set()
@@ -111,8 +113,11 @@ class _Search:
                         walk.drop(variant.variation)
         return failed
 
-    def _still_exposed(self, chosen: Mapping[str, float]) -> dict[Step, list[str]]:
-        """The steps that are still exposed because several tensors act together, and those tensors."""
+    def _find_exposed_steps(self, chosen: Mapping[str, float]) -> dict[Step, list[str]]:
+        """The steps whose exposure `chosen` leaves above the least possible, each with the tensors to raise.
+
+        This happens when several tensors act together, since each was searched with the others fully cleaned.
+        """
         variations = [
             Variation(name, {name: levels[-1]})
             for name, levels in self._levels.items()
@@ -129,7 +134,7 @@ class _Search:
         return involved
 
     def _raise_together(self, chosen: dict[str, float], involved: Mapping[Step, list[str]]) -> None:
-        """Raises the tensors of each step to the lowest common threshold that removes its exposure."""
+        """Raises each step's tensors to the lowest common threshold that gives it its least exposure."""
         tensors = {tensor for group in involved.values() for tensor in group}
         candidates = {
             Variation(str(candidate), raised): candidate
@@ -169,10 +174,11 @@ def useful_levels(plan: Plan, constant: str) -> list[float]:
     return [0.0, *compress(candidates, np.diff(below, prepend=0))]
 
 
-def _folded_and_not(plan: Plan) -> Plan:
-    """A plan that shows each convolution both with BatchNorm folded into it and without.
+def _with_folded_copies(plan: Plan) -> Plan:
+    """A plan in which a convolution before a BatchNorm appears twice: as it is, and with the two folded.
 
-    The folded copy has no outputs, so its operands are examined but it is never run.
+    Engines differ in whether they fold. The folded copy has no outputs, so its operands are examined but it
+    is never run.
     """
     unfolded = make_plan(replace(plan.graph, overridable=frozenset()), folds=False, executor=plan.executor)
     folded = fold(unfolded.steps, plan.graph, unfolded.constants)
@@ -184,7 +190,7 @@ def _folded_and_not(plan: Plan) -> Plan:
 
 
 def exposure(call: Call) -> int:
-    """The number of values and channels in one layer's call that are within `MARGIN` of a stall."""
+    """The number of values and channels in one call that are within a factor of `MARGIN` of stalling."""
     op = call.step.op_type
     if op in operators.FREE - _SUMS:
         return 0
@@ -194,8 +200,8 @@ def exposure(call: Call) -> int:
         if op == "BatchNormalization":
             return _batchnorm(call)
         if op not in operators.PRODUCTS and op not in _LINEAR:
-            # The operator's arithmetic is unknown, so assume that any two values are multiplied. Add its
-            # flags.
+            # The operator's arithmetic is unknown, so assume that it multiplies any two values. Each
+            # floating-point status flag that it set (denormal operand or underflow) adds 1.
             return sum(_near_values(array, 0.5) for array in call.arrays) + call.flags.bit_count()
         if not any(_near_values(array, 0.5) for array in call.arrays):
             return 0
@@ -225,15 +231,15 @@ def _near_values(array: np.ndarray, power: float = 1) -> int:
 
 
 def _near_products(a: _Range, b: _Range, dtype: np.dtype) -> int:
-    """Counts the channels that may have a product near the range in which a product stalls."""
+    """Counts the channels in which a value of `a` times a value of `b` may come close to stalling."""
     root = _near_limit(dtype) ** 0.5  # dividing by it keeps float64's products in range
-    deep = (_DEEP_FLOAT64 if dtype.itemsize == 8 else _DEEP) / MARGIN**2
+    deep = (_DEEP_UNDERFLOW_FLOAT64 if dtype.itemsize == 8 else _DEEP_UNDERFLOW) / MARGIN**2
     least, most = (a[0] / root) * (b[0] / root), (a[1] / root) * (b[1] / root)
     return int(np.count_nonzero((least < 1) & (most > deep)))
 
 
 def _cancellations(call: Call) -> int:
-    """Counts the sums that may stall, which needs two normal operands that are both nearly subnormal."""
+    """Counts the sums that may cancel to a subnormal: those with two normal but nearly subnormal terms."""
     operands = [call.operand(index) for index in range(len(call.step.proto.input))]
     near = [x for x in operands if _near_values(x)]
     if len(near) < 2:
@@ -247,7 +253,7 @@ def _cancellations(call: Call) -> int:
 
 
 def _elementwise_products(call: Call) -> int:
-    """Exposure of a Mul or PRelu. A zero weight never stalls, but a zero activation may not stay zero."""
+    """Exposure of a Mul or PRelu. A zero weight never stalls, but a zero activation depends on the input."""
     a, b = (np.abs(call.operand(index), dtype=np.float64) for index in (0, 1))
     dtype, count = call.operand(0).dtype, 0
     for x, other, name in ((a, b, call.step.proto.input[1]), (b, a, call.step.proto.input[0])):
@@ -270,7 +276,7 @@ def _products(call: Call) -> int:
 
 
 def _by_channel(call: Call) -> tuple[np.ndarray, int, np.ndarray, int]:
-    """Returns each of a product's two operands, followed by its axis that the product sums over."""
+    """Returns the first operand, the axis that is summed over in it, and the same two for the second."""
     op, step, x, weights = call.step.op_type, call.step, call.operand(0), call.operand(1)
     if op == "Conv":
         groups = step.attribute("group", 1)
@@ -295,7 +301,7 @@ def _activation_range(x: np.ndarray, axis: int | None) -> _Range:
 
 
 def _batchnorm(call: Call) -> int:
-    """Exposure of a BatchNorm in each order that engines use: scale first, centre first, or gamma last."""
+    """Exposure of a BatchNorm. An engine may multiply x or the mean, by gamma or by gamma / deviation."""
     x, gamma, beta, mean, variance = (call.operand(index) for index in range(5))
     near = sum(map(_near_values, (x, gamma, beta, mean)))
     if not any(_near_values(array, 0.5) for array in (x, gamma, mean)):

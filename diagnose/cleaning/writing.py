@@ -1,6 +1,8 @@
 """The stages of `clean`: check the destination, zero tiny weights in a copy, and move that into place.
 
-A model that can be run is cleaned by pipeline.py. Any other has its weights cleaned here, unchecked.
+pipeline.py cleans a model that can be run, and checks its outputs. Any other model has its weights cleaned
+here, with no such check. A stall is an instruction that is slow on a subnormal, and a suspect is a tensor
+whose tiny values `scan` flags.
 """
 
 import os
@@ -57,7 +59,7 @@ def clean_model(
         name = file_source(model, None).name
         if names_a_file:
             model = _file_to_clean(name, output, request.module, request.options) or model
-        elif folder := model_folder(Path(name)):  # checked now as well, because loading the model is slow
+        elif folder := model_folder(Path(name)):  # refuse a bad destination before the slow loading
             check_folder_destination(output, folder.path, request.options.files_read(), force)
     with request.open(model) as opened:
         if output is None:
@@ -95,8 +97,8 @@ def _write_file(
     beside, notes = [str(output.with_name(file.name)) for file in files[1:]], report.notes
     if model.checkpoint.format == "mxnet" and beside and not re.fullmatch(r".*-\d{4,}\.params", output.name):
         notes = [*notes, "MXNet's load_checkpoint looks for a name like PREFIX-0000.params."]
-    is_final = bool(model.network) and threshold is None and not opened.options.deployed
-    return _record_harmless(replace(report, companions=beside, notes=notes), [output], checked, is_final)
+    used_defaults = bool(model.network) and threshold is None and not opened.options.deployed
+    return _record_harmless(replace(report, companions=beside, notes=notes), [output], checked, used_defaults)
 
 
 def _write_folder(
@@ -114,7 +116,8 @@ def _write_folder(
     with staging(output) as staged:
         model = opened.source.open()
         _, report, checked = _clean_staged(replace(opened, save=save), model, staged, threshold, tolerance)
-        check_folder_destination(output, opened.folder.path, opened.files, force)  # it may have changed since
+        # The destination may have changed while the model was being cleaned.
+        check_folder_destination(output, opened.folder.path, opened.files, force)
         publish_folder(staged, output, ENTRY_FILES)
     ran = opened.folder.weights if opened.source.is_live else [model.checkpoint.path]
     inside = (os.path.relpath(path, opened.folder.path) for path in ran)
@@ -125,15 +128,15 @@ def _write_folder(
 
 
 def _record_harmless(
-    report: Cleaning, written: Sequence[Path], checked: Collection[str], is_final: bool
+    report: Cleaning, written: Sequence[Path], checked: Collection[str], used_defaults: bool
 ) -> Cleaning:
     """Records beside each file which of its suspects were found harmless, so that `scan` accepts the file."""
-    if not (checked or is_final) and not any(record_path(path).exists() for path in written):
+    if not (checked or used_defaults) and not any(record_path(path).exists() for path in written):
         return report
     harmless, notes = [], []
     with suppress(LayerlagError, OSError):  # the cleaned model is complete without a record
         for file in scan_paths([*map(str, written)], None, None, None).files:
-            if names := write_record(file, checked, report.summary.engine or DEFAULT_ENGINE, is_final):
+            if names := write_record(file, checked, report.summary.engine or DEFAULT_ENGINE, used_defaults):
                 harmless += names
                 notes.append(
                     f"The small values left in {counted(len(names), 'tensor')} are no problem. "
@@ -145,11 +148,11 @@ def _record_harmless(
 def _clean_staged(
     opened: OpenedSource, model: Model, staged: Path | None, threshold: float | None, tolerance: float
 ) -> tuple[list[Path], Cleaning, Collection[str]]:
-    """Write the cleaned model to `staged`. Raises LayerlagError if an output moves.
+    """Writes the cleaned model to `staged`. Raises LayerlagError if an output moves too far.
 
-    Returns its files, the report, and the names in those files of the tensors that are known not to slow it.
-
-    With `opened.save`, the search runs on a temporary copy, and `save` then applies the thresholds it found.
+    Returns the files written, the report, and the tensors that are known not to slow the model, by their
+    names in those files. For a torch module or a model folder, the search runs on a temporary copy, and
+    `opened.save` then applies the thresholds that it found.
     """
     source = opened.source
     if model.network and model.network.seeded_weights:
@@ -164,9 +167,10 @@ def _clean_staged(
             files, report = _clean_unchecked(model, source.name, copy, threshold, cleaned)
         else:
             files, report = cleaned.files, report_cleaning(cleaned, source.name)
-            # Another target may have no penalty, so that no stall is a problem there.
-            is_fair = not cleaned.ops_after or opened.options.target.name in BUILT_IN
-            if is_fair and not report.reaches("suspect"):
+            # Stalls may cost nothing on a target CPU that the user measured. A report with no findings for
+            # that CPU doesn't show that the remaining stalls are harmless on others.
+            holds_on_other_cpus = not cleaned.ops_after or opened.options.target.name in BUILT_IN
+            if holds_on_other_cpus and not report.reaches("suspect"):
                 checked = {opened.saved_names.get(name, name) for name in cleaned.checked}
     if not opened.save:
         return files, report, checked

@@ -1,9 +1,9 @@
-"""The record by which `scan` knows that `clean` ran a file and found its remaining tiny values harmless.
+"""The record by which `scan` knows that `clean` ran a model and found its remaining tiny values harmless.
 
 `clean` zeroes only the values that cost time, so its copy may still have suspects: tensors whose tiny values
-`scan` would flag. Their names go into a hidden file beside the copy, with a hash of the copy, so that the
-record is ignored once the copy changes. The record also says whether `clean` had its default settings, since
-running it again would then leave the other suspects as they are.
+`scan` would flag. The names of the harmless ones go into a hidden file beside the copy, with a hash of the
+copy, so that the record is ignored once the copy changes. The record's key "final" says that `clean` used its
+default settings, so `scan` need not suggest running it again for the other suspects.
 """
 
 import hashlib
@@ -20,20 +20,19 @@ def record_path(weights: Path) -> Path:
     return weights.with_name(f".{weights.name}.checked.json")
 
 
-def write_record(file: FileScan, checked: Container[str], engine: str, is_final: bool) -> list[str]:
+def write_record(file: FileScan, checked: Container[str], engine: str, used_defaults: bool) -> list[str]:
     """Records the file's suspects that are among the `checked` tensors, and returns their names.
 
-    `is_final` says that `clean` had its default settings. An earlier record is always replaced, since it may
-    be about the same bytes.
+    An earlier record is always replaced, since its hash could still match and keep it in force.
     """
     names = [tensor.name for tensor in file.suspects if tensor.name in checked]
-    if names or (is_final and file.suspects) or record_path(Path(file.path)).exists():
+    if names or (used_defaults and file.suspects) or record_path(Path(file.path)).exists():
         record = {
             "version": 1,
             "sha256": _hashes(file),
             "engine": engine,
             "tensors": names,
-            "final": is_final,
+            "final": used_defaults,
         }
         write_atomically(record_path(Path(file.path)), json.dumps(record, indent=1) + "\n")
     return names
@@ -48,19 +47,17 @@ def without_checked_suspects(file: FileScan) -> FileScan:
         record = json.loads(path.read_bytes())
         if record["sha256"] != _hashes(file):
             return file
-        names, engine = (
-            {tensor.name for tensor in file.suspects} & {*record["tensors"]},
-            str(record["engine"]),
-        )
+        names = {tensor.name for tensor in file.suspects} & {*record["tensors"]}
+        engine = str(record["engine"])
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return file
     tensors = [replace(t, suspect=False, checked=True) if t.name in names else t for t in file.tensors]
-    is_final = record.get("final") is True
-    return replace(file, tensors=tensors, checked_in=engine if names else None, is_cleaned=is_final)
+    used_defaults = record.get("final") is True
+    return replace(file, tensors=tensors, checked_in=engine if names else None, is_cleaned=used_defaults)
 
 
 def _hashes(file: FileScan) -> list[str]:
-    """Of the file, its companions and its graph, sorted."""
+    """The sorted hashes of the file, of the other files that hold its weights, and of its graph."""
     hashes = []
     beside = [*file.companions, *([Path(file.graph).name] if file.graph else [])]
     for path in filter(Path.is_file, {Path(file.path), *(Path(file.path).parent / name for name in beside)}):

@@ -1,6 +1,7 @@
 """Counts the subnormal, tiny, zero and non-finite values of each tensor in one file, in bounded memory.
 
-A tiny value is normal but below 1.08e-19. A tensor is suspect if its values may slow the model.
+A tiny value is normal but below 1.08e-19, so the product of two underflows in float32. A tensor is suspect if
+its values may slow the model. Its role says what it is for, such as weights or optimiser state.
 """
 
 import operator
@@ -30,8 +31,8 @@ _STATISTIC = re.compile(
 )
 # The names of PyTorch's optimiser state, which survive conversion to other formats.
 _OPTIMISER = re.compile(r"[./](exp_avg|(max_)?exp_avg_sq|momentum_buffer|square_avg)$")
-# A tensor with no subnormals is suspect if 100 of its values are tiny, or 0.1% of them and at least 2. A
-# single tiny value may be an epsilon, and a handful are rarely multiplied by a tiny activation.
+# A tensor with no subnormals is suspect if 100 of its values are tiny, or if 0.1% of them are and that is at
+# least 2. A single tiny value may be an epsilon, and a few tiny values rarely meet a tiny activation.
 _FEWEST_TINY, _ALWAYS_MANY_TINY = 2, 100
 _MANY_TINY_SHARE = 0.001
 # A threshold for `clean` that is just above every tiny value.
@@ -58,7 +59,7 @@ def scan_file(job: ScanJob, mapper: Mapper = map) -> FileScan | Unreadable:
 def _scan(job: ScanJob, mapper: Mapper) -> FileScan:
     file = job.file
     if file.is_graph:
-        graph_roles(file)  # raises if it is damaged
+        graph_roles(file)  # raises an error if the graph is damaged
         note = f"{file.path} is a graph with no weights. `layerlag diagnose` can still check its layout."
         return FileScan(
             path=str(file.path), format=file.format.name, tensors=[], graph=str(file.path), notes=[note]
@@ -96,7 +97,7 @@ def _graph_and_roles(
         if job.graph:
             return job.graph, graph_roles(job.graph), []
     except LayerlagError as error:
-        if job.paired:
+        if job.user_chose_graph:
             raise
         why_no_graph = str(error)
     notes = [f"{checkpoint.path.name} was scanned without its graph: {why_no_graph}"] if why_no_graph else []
@@ -104,7 +105,7 @@ def _graph_and_roles(
 
 
 def _counting_tasks(tensor: Tensor) -> list[CountingTask]:
-    if tensor.quantised:  # its blocks are not floats, and its scales are listed as a separate tensor
+    if tensor.quantised:  # it holds integer codes, and its float scales are listed as a separate tensor
         return []
     step = _PIECE_BYTES // tensor.dtype.itemsize
     if len(tensor.extents) != 1 or tensor.extents[0].gap:
@@ -185,7 +186,7 @@ def tensor_role(tensor: Tensor, from_graph: Mapping[str, Role]) -> Role:
 
 
 def is_suspect(dtype: np.dtype, count: Census, role: Role) -> bool:
-    # float16's subnormals are ordinary numbers in the float32 that a CPU computes in.
+    # A CPU widens float16 to float32 before it computes, and float16's subnormals are normal in float32.
     if role in ("statistic", "optimiser") or dtype.name == "float16":
         return False
     many = min(max(_FEWEST_TINY, _MANY_TINY_SHARE * count.size), _ALWAYS_MANY_TINY)

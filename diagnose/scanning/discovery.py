@@ -30,9 +30,9 @@ class ScanJob:
 
     file: Identified
     graph: Identified | None = None
-    # True if the user chose this graph, by --graph or by its path. A damaged graph is then an error.
-    paired: bool = False
-    why_no_graph: str | None = None
+    # True if the user named the graph, with --graph or as a path to scan. A damaged graph is then an error.
+    user_chose_graph: bool = False
+    why_no_graph: str | None = None  # the error from looking for its graph, if there was one
 
 
 Item = ScanJob | Unreadable | ForeignModel
@@ -58,7 +58,7 @@ def discover(paths: Iterable[str], graph: Path | None = None) -> list[Item]:
             items = [Unreadable(path=text, message=str(error))]
         for item in items:
             if named and isinstance(item, ScanJob) and item.file.format.graph_format == named.format.name:
-                item = ScanJob(item.file, named, paired=True)
+                item = ScanJob(item.file, named, user_chose_graph=True)
             path = Path(item.file.path if isinstance(item, ScanJob) else item.path)
             found.setdefault(os.path.normpath(path.absolute()), item)
     return [_with_graph(item, folders) for item in _without_shards(list(found.values()))]
@@ -84,14 +84,14 @@ def _expand(text: str, folders: _FolderCache) -> list[Item]:
 
 
 def _glob(pattern: str) -> list[Path]:
-    # Path.glob takes no absolute pattern, and matches hidden files.
+    # Path.glob is not used, because it refuses an absolute pattern and matches hidden files.
     names = glob.glob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
     return sorted(map(Path, names), key=natural_key)
 
 
 def _jobs_for_file(found: Identified, folders: _FolderCache) -> list[Item]:
     weights = folders.pairing(found.path.parent).weights_for(found) if found.is_graph else []
-    return [ScanJob(file, found, paired=True) for file in weights] or [ScanJob(found)]
+    return [ScanJob(file, found, user_chose_graph=True) for file in weights] or [ScanJob(found)]
 
 
 def _with_graph(item: Item, folders: _FolderCache) -> Item:
@@ -129,7 +129,7 @@ def _job(found: Identified) -> Item:
 
 
 def _jobs_in_tree(root: Path, folders: _FolderCache) -> Iterator[Item]:
-    """Searches a folder recursively. It follows each link once, and skips hidden folders."""
+    """Searches a folder recursively. Follows links, visits each folder once, and skips hidden folders."""
     pending, visited = [root], set()
     while pending:
         path = pending.pop()

@@ -1,6 +1,7 @@
-"""Turns a scan's counts into findings, for each file and for each series of training checkpoints.
+"""Turns a scan's counts into findings, for each file and for each series of training checkpoints (a trend).
 
-A scan runs no model, so it can only say that a tensor may slow the model: findings are `suspect` or `note`.
+A scan runs no model, so it can only call a tensor a suspect: one whose subnormal or tiny values may slow the
+model. A tiny value is normal but below 1.08e-19. A dead channel has only weights that are tiny or smaller.
 """
 
 from collections import defaultdict
@@ -16,7 +17,7 @@ from layerlag.diagnose.report.next_step import NextStep
 from layerlag.diagnose.report.scan import FileScan, TensorScan, Trend, TrendPoint
 from layerlag.diagnose.scanning.counting import ABOVE_TINY
 
-# The float32 lanes of AVX-512. A multiple of 16 also fills narrower vectors.
+# An AVX-512 vector has this many float32 lanes. A multiple of it also fills narrower vectors.
 _LANES = 16
 _SPARSE_SHARE = 0.5
 _SMALLEST_SPARSE = 256
@@ -62,7 +63,7 @@ def _suspects(file: FileScan) -> Iterator[Finding]:
 
 
 def _next_step(file: FileScan) -> str:
-    """How to learn the cost of the suspects, and how to zero them, or accept those that `clean` keeps."""
+    """The commands that measure what the suspects cost, that zero them, and that accept any that remain."""
     path, format_ = Path(file.path), next(entry for entry in FORMATS if entry.name == file.format)
     diagnose = NextStep("diagnose", file.path)
     clean = NextStep("clean", file.path, {"output": cleaned_name(path)})
@@ -162,7 +163,7 @@ def _tensor_names(tensors: Sequence[TensorScan]) -> str:
 def find_trends(files: Sequence[FileScan]) -> list[Trend]:
     """Groups the files into training runs, and finds the first checkpoint of each with a suspect tensor.
 
-    Files form a run if they have the same tensors, and their names or folders differ only in numbers.
+    Files form a run if they have the same tensor names, and their names or folders differ only in numbers.
     """
     by_name = _group_files([file for file in files if file.tensors], _name_without_numbers)
     by_folder = _group_files([group[0] for group in by_name if len(group) == 1], _folder_without_numbers)
@@ -175,7 +176,7 @@ def _name_without_numbers(path: Path) -> Hashable:
 
 
 def _folder_without_numbers(path: Path) -> Hashable:
-    # Group above the epoch's folder, since a pipeline nests its models, as in `checkpoint-500/unet/`.
+    # Group by the folder that holds the epoch folders. A file may lie deeper, as in `checkpoint-500/unet/`.
     home = next(filter(is_named_like_an_epoch, path.parents), path.parent).parent
     return home, series_key(path.relative_to(home))
 
@@ -183,7 +184,8 @@ def _folder_without_numbers(path: Path) -> Hashable:
 def _group_files(files: Sequence[FileScan], key: Callable[[Path], Hashable]) -> list[list[FileScan]]:
     groups = defaultdict(list)
     for file in files:
-        # Compare tensor names, except optimiser state (absent at first) and a .npy's (named after the file).
+        # Optimiser state is ignored, since the first checkpoint may have none. So is the name of a .npy
+        # file's tensor, which is only the file's name.
         names = frozenset(tensor.name for tensor in file.tensors if tensor.role != "optimiser")
         groups[key(Path(file.path)), file.format == "npy" or names].append(file)
     return list(groups.values())
@@ -191,7 +193,8 @@ def _group_files(files: Sequence[FileScan], key: Callable[[Path], Hashable]) -> 
 
 def _trend(run: Sequence[FileScan]) -> Trend:
     suspects = [file.suspects for file in run]
-    # Ignore a tensor with the same counts in every checkpoint: it predates training and hides the onset.
+    # A tensor with the same counts in every checkpoint was suspect before training. Ignore it if others
+    # change, or it would hide the checkpoint at which they start to decay.
     constant = set.intersection(*(set(map(_counts, found)) for found in suspects))
     changing = [[tensor for tensor in found if _counts(tensor) not in constant] for found in suspects]
     evidence = zip(run, changing if any(changing) else suspects, strict=True)

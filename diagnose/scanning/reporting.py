@@ -22,7 +22,7 @@ from layerlag.diagnose.scanning.findings import file_findings, find_trends, tren
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.cpu import allowed_cpus
 
-# More readers than this only queue for the memory bus or the disk.
+# More threads than this would only wait for memory or for the disk.
 _MOST_THREADS = 8
 _CONNECT_SECONDS = 10
 Result = FileScan | Unreadable
@@ -33,7 +33,7 @@ def scan_paths(paths: Sequence[str], graph: Path | None, jobs: int | None, sched
     progress.announce("Finding checkpoints")
     found = discover(paths, graph)
     work = [item for item in found if isinstance(item, ScanJob)]
-    results = _scan_on_dask(work, scheduler) if scheduler and work else _scan_here(work, jobs)
+    results = _scan_on_dask(work, scheduler) if scheduler and work else _scan_on_threads(work, jobs)
     files = [result for result in results if isinstance(result, FileScan)]
     errors = [item for item in (*found, *results) if isinstance(item, Unreadable)]
     read = {os.path.realpath(Path(file.path).parent / name) for file in files for name in file.companions}
@@ -41,7 +41,7 @@ def scan_paths(paths: Sequence[str], graph: Path | None, jobs: int | None, sched
         item for item in found if isinstance(item, ForeignModel) and os.path.realpath(item.path) not in read
     ]
     if not files:
-        unread = [_not_read(skipped)] if skipped else []
+        unread = [_describe_skipped(skipped)] if skipped else []
         raise LayerlagError("\n".join([*(error.message for error in errors), *unread]))
     trends = find_trends(files)
     findings = [finding for trend in trends for finding in trend_findings(trend)]
@@ -54,13 +54,12 @@ def require_complete(report: Scan, override: str) -> None:
     """Raise LayerlagError if a model was skipped. `override` is the flag with which the user accepts that."""
     if report.skipped:
         raise LayerlagError(
-            f"The scan is incomplete. {_not_read(report.skipped)}\n"
+            f"The scan is incomplete. {_describe_skipped(report.skipped)}\n"
             f"To accept the part that was read, add {override}."
         )
 
 
-def _not_read(skipped: Sequence[ForeignModel]) -> str:
-    """One line for each kind of file that was skipped."""
+def _describe_skipped(skipped: Sequence[ForeignModel]) -> str:
     kinds = defaultdict(list)
     for item in skipped:
         kinds[item.reason, item.next_step].append(item.path)
@@ -69,7 +68,7 @@ def _not_read(skipped: Sequence[ForeignModel]) -> str:
     )
 
 
-def _scan_here(jobs: Sequence[ScanJob], threads: int | None = None) -> list[Result]:
+def _scan_on_threads(jobs: Sequence[ScanJob], threads: int | None) -> list[Result]:
     """Scans on threads, which run in parallel because reading and counting release the GIL.
 
     With many files, each thread takes whole files. With few, the threads split each file between them.
@@ -108,7 +107,7 @@ def _scan_on_dask(jobs: Sequence[ScanJob], address: str) -> list[Result]:
     with client:
         try:
             client.wait_for_workers(1, timeout=6 * _CONNECT_SECONDS)
-            futures = client.map(scan_file, [_absolute(job) for job in jobs], pure=False)
+            futures = client.map(scan_file, [_with_absolute_paths(job) for job in jobs], pure=False)
         except OSError:
             raise LayerlagError(f"The Dask scheduler at {address} has no workers. Start some.") from None
         return _collect((_fetch_result(future, job) for future, job in zip(futures, jobs, strict=True)), jobs)
@@ -122,7 +121,7 @@ def _collect(results: Iterator[Result], jobs: Sequence[ScanJob]) -> list[Result]
     return done
 
 
-def _absolute(job: ScanJob) -> ScanJob:
+def _with_absolute_paths(job: ScanJob) -> ScanJob:
     def absolute(found: Identified) -> Identified:
         return dataclasses.replace(found, path=found.path.absolute())
 
@@ -134,7 +133,7 @@ def _fetch_result(future: Any, job: ScanJob) -> Result:
     path = str(job.file.path)
     try:
         result = future.result()
-    except Exception as error:  # a killed worker, or one without layerlag
+    except Exception as error:  # for example, the worker was killed or lacks layerlag
         message = f"{path} failed on the cluster ({type(error).__name__}: {error}). Check the workers' logs."
         return Unreadable(path=path, message=message)
     if isinstance(result, FileScan):

@@ -16,16 +16,15 @@ from layerlag.kernels import floatbits
 
 Errors = Mapping[str, np.ndarray]
 ZERO, ONE = np.zeros(()), np.ones(())
-# An upper bound more than this factor above the sample's value is kept, because it probably comes from a path
-# that the sample left unused. A smaller excess is treated as an overestimate.
+# An upper bound is lowered to the sample's largest value, unless it is over this many times that value. So
+# large a bound probably comes from a path that the sample left unused.
 _LARGEST_OVERESTIMATE = 2.0**12
-# An array of bounds with more elements than this is reduced along each axis that varies by less than the
-# ratio.
+# An array of bounds with over _MOST_ELEMENTS elements is shortened to length 1 along each axis on which its
+# values vary by a factor of at most _EVEN_RATIO.
 _MOST_ELEMENTS, _EVEN_RATIO = 1 << 12, 16
 # An input with no more distinct magnitudes than this is taken to be a mask or a flag.
 _MOST_MASK_LEVELS = 2
-# Lengths, loop iterations and inputs that are a single number are assumed to stay below this: about a
-# million.
+# Axis lengths, loop counts and scalar inputs are assumed to stay below this, which is about a million.
 LARGEST_COUNT = 2.0**20
 
 
@@ -45,13 +44,13 @@ class Bounds:
     The arrays broadcast to the value's shape, and have length 1 along the axes on which they vary little.
     """
 
-    value: Value  # on the sample
+    value: Value  # the value that the sample gave
     high: np.ndarray  # the largest magnitude
     low: np.ndarray  # the smallest typical magnitude
     # By stored tensor, how far cleaning it can move the value. Infinite if there is no bound.
     errors: Errors = field(default_factory=dict)
     origin: Origin = Origin.SIGNAL
-    # True if any single element may be zero, as after a Relu. `low` then holds only for sums of many.
+    # True if a single element may be zero, as after a Relu. `low` then applies only when many are summed.
     may_be_zero: bool = False
 
     @property
@@ -83,7 +82,6 @@ class Bounds:
         )
 
     def with_rank(self, array: np.ndarray) -> np.ndarray:
-        """Adds leading axes of length 1 to an array of bounds, up to the value's rank."""
         return array.reshape((1,) * (self.value.ndim - array.ndim) + array.shape)
 
     def broadcast(self, array: np.ndarray) -> np.ndarray:
@@ -99,7 +97,7 @@ def is_number(value: Value) -> bool:
 
 
 def magnitudes(value: Value) -> np.ndarray:
-    """Absolute values in float64. float32 is not widened, because the weights take most of the memory."""
+    """Absolute values in float64, or in float32 for a float32 array, since widening weights costs memory."""
     if not is_number(value):
         return ONE
     return np.asarray(np.abs(value if value.dtype == np.float32 else value.astype(np.float64)))
@@ -112,7 +110,7 @@ def exact(value: Value, errors: Errors | None = None, origin: Origin = Origin.CO
 
 
 def from_sample(value: Value) -> Bounds:
-    """Bounds for a model input, or for another value of which only the sample is known."""
+    """Bounds judged only from the value that the sample gave, as for a model input."""
     sizes = magnitudes(value)
     sizes = sizes[np.isfinite(sizes)]
     peak = np.asarray(sizes.max(initial=0), np.float64)
@@ -127,7 +125,7 @@ def from_sample(value: Value) -> Bounds:
 
 
 def unbounded(value: Value, operands: Iterable[Bounds]) -> Bounds:
-    """Bounds for a result with no rule: any error in the operands becomes infinite."""
+    """Bounds for an operator that can't be analysed: any error in its operands becomes infinite."""
     errors = {tensor: np.asarray(np.inf) for operand in operands for tensor in operand.errors}
     return replace(from_sample(value), low=ZERO, errors=errors)
 
@@ -168,8 +166,8 @@ def fit_to(bounds: Bounds, value: Value) -> Bounds:
 def simplify(bounds: Bounds, matches_sample: bool) -> Bounds:
     """Shrinks the arrays, and drops the errors that are too small to survive rounding.
 
-    With `matches_sample`, the bounds of ordinary data are also pulled to the magnitude seen on the sample.
-    That is not valid inside a loop, where the sample's value changes from trip to trip.
+    With `matches_sample`, the bounds of ordinary data are also adjusted towards the largest magnitude that
+    the sample gave. That is not valid inside a loop, where the value changes in every iteration.
     """
     value = bounds.value
     if not is_number(value) or not value.size:

@@ -1,4 +1,8 @@
-"""Formulas for the `Bounds` of arithmetic, and of operators that move, select or sum values along an axis."""
+"""Formulas for the `Bounds` of arithmetic, and of operators that move, select or sum values along an axis.
+
+`Bounds` give the largest and smallest magnitude of a value on any input, and its errors: how far it can move
+when each stored tensor's tiny weights are zeroed. The sample is the one input that the graph is run on.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -27,14 +31,14 @@ Operands = Sequence[Bounds]
 Contraction = Callable[[np.ndarray, np.ndarray], np.ndarray]
 # In a sum of at least this many terms that may each be zero, some are assumed to be nonzero.
 MANY_TERMS = 8
-# The fourth power of this is still a normal float64.
+# `_squares` raises smaller ratios to this one, so that a product of two squares is still a normal float64.
 _SMALLEST_RATIO = 1e-75
 
 PICKS = operators.names("Compress Gather GatherElements GatherND Slice")
 SUMS = operators.names("CumSum ReduceL1 ReduceL2 ReduceMean ReduceSum")
 EXTREMES = operators.names("ReduceMax ReduceMin")
-# These give larger magnitudes for larger inputs, so running one on its inputs' bounds gives its result's
-# bounds.
+# These operators give larger magnitudes for larger inputs. So running one on the bounds of its inputs gives
+# the bounds of its result.
 MONOTONE = (
     PICKS
     | SUMS
@@ -48,20 +52,20 @@ _MOST_ELEMENTS = 1 << 21
 
 
 def add(terms: Operands) -> Bounds:
-    """Bounds for a sum. Only terms that are never zero count towards its lower bound."""
-    steady = [term for term in terms if not term.may_be_zero and term.low.any()]
+    """Bounds for a sum. If some terms are never zero, only those count towards its lower bound."""
+    nonzero = [term for term in terms if not term.may_be_zero and term.low.any()]
     return Bounds(
         None,
-        reduce(np.hypot, (_wide(term.high) for term in terms)),
-        reduce(np.hypot, (_wide(term.low) for term in steady or terms)),
-        merge_errors({tensor: _wide(error) for tensor, error in term.errors.items()} for term in terms),
-        may_be_zero=not steady,
+        reduce(np.hypot, (_float64(term.high) for term in terms)),
+        reduce(np.hypot, (_float64(term.low) for term in nonzero or terms)),
+        merge_errors({tensor: _float64(error) for tensor, error in term.errors.items()} for term in terms),
+        may_be_zero=not nonzero,
     )
 
 
 def multiply(a: Bounds, b: Bounds) -> Bounds:
     size = max(np.size(a.value), np.size(b.value))
-    # A zero in a broadcast operand makes many elements zero at once.
+    # One zero in a broadcast operand zeroes many products at once, so use its bound for single elements.
     lows = [x.least if np.size(x.value) < size else x.low for x in (a, b)]
     errors = merge_errors(
         {tensor: _times(error, other.high) for tensor, error in x.errors.items()}
@@ -73,16 +77,16 @@ def multiply(a: Bounds, b: Bounds) -> Bounds:
 
 
 def divide(a: Bounds, b: Bounds) -> Bounds:
-    least = _wide(b.least)
+    least = _float64(b.least)
     errors = {
         tensor: np.where(error > 0, error / least / np.maximum(least - error, 0), 0)
         for tensor, error in b.errors.items()
     }
-    quotient = multiply(a, Bounds(b.value, 1 / least, 1 / _wide(b.high), errors))
+    quotient = multiply(a, Bounds(b.value, 1 / least, 1 / _float64(b.high), errors))
     if a.is_constant or b.is_constant:
         return quotient
-    # A computed divisor is usually a norm of the dividend, so assume that it is no smaller than on the
-    # sample.
+    # A computed divisor is usually a norm of the dividend, so assume that it stays above its smallest value
+    # on the sample, or above 1 if that is lower.
     usual = np.fmin(np.abs(b.value).min(), ONE)
     return replace(quotient, high=_times(a.high, 1 / np.maximum(least, usual)))
 
@@ -97,7 +101,7 @@ def batchnorm(node: onnx.NodeProto, operands: Operands) -> Bounds:
     trailing = (1,) * (x.value.ndim - 1 - parameters[0].value.ndim)
     gamma, beta, mean, variance = (p.map(lambda a: a.reshape(a.shape + trailing)) for p in parameters)
     epsilon = attribute(node, "epsilon", 1e-5)
-    high, low = (np.sqrt(_wide(size) + epsilon) for size in (variance.high, variance.least))
+    high, low = (np.sqrt(_float64(size) + epsilon) for size in (variance.high, variance.least))
     deviation = Bounds(ONE, high, low, {tensor: error / low for tensor, error in variance.errors.items()})
     centred = replace(add([x, mean]), value=x.value)
     return add([multiply(divide(centred, deviation), gamma), beta])
@@ -115,13 +119,13 @@ def matmul(a: Bounds, b: Bounds) -> Bounds:
 
 
 def gemm(node: onnx.NodeProto, operands: Operands) -> Bounds:
-    def scaled(x: Bounds, name: str) -> Bounds:
+    def scale_by(x: Bounds, name: str) -> Bounds:
         return multiply(x, exact(np.array(attribute(node, name, 1.0))))
 
     a, b = (
         _transpose(x) if attribute(node, f"trans{n}") else x for x, n in zip(operands, "AB", strict=False)
     )
-    return add([scaled(matmul(a, b), "alpha"), *(scaled(bias, "beta") for bias in operands[2:])])
+    return add([scale_by(matmul(a, b), "alpha"), *(scale_by(bias, "beta") for bias in operands[2:])])
 
 
 def convolution(node: onnx.NodeProto, operands: Operands) -> Bounds:
@@ -145,7 +149,10 @@ def _transpose(x: Bounds) -> Bounds:
 
 
 def _product(a: Bounds, b: Bounds, contract: Contraction, terms: int) -> Bounds:
-    """Bounds for a sum of `terms` products, added in quadrature. `contract` does the multiply and sum."""
+    """Bounds for a sum of `terms` products, as the root of the sum of their squares.
+
+    `contract` multiplies two arrays and sums the products, as the operator does.
+    """
 
     def total(x: tuple[np.ndarray, float], y: tuple[np.ndarray, float]) -> np.ndarray:
         return np.asarray(np.sqrt(contract(x[0], y[0])) * x[1] * y[1])
@@ -175,10 +182,10 @@ def _squares(array: np.ndarray) -> tuple[np.ndarray, float]:
 
 def _times(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """A product in which zero times infinity is zero."""
-    return np.where((a == 0) | (b == 0), 0, _wide(a) * b)
+    return np.where((a == 0) | (b == 0), 0, _float64(a) * b)
 
 
-def _wide(array: np.ndarray) -> np.ndarray:
+def _float64(array: np.ndarray) -> np.ndarray:
     return np.asarray(array, np.float64)
 
 
@@ -186,7 +193,7 @@ def concatenate(node: onnx.NodeProto, parts: Sequence[Bounds]) -> Bounds:
     parts = [part for part in parts if part.value.size]
     axis = attribute(node, "axis", 1) % parts[0].value.ndim
 
-    def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    def join(arrays: Sequence[np.ndarray]) -> np.ndarray:
         ranked = [part.with_rank(array) for part, array in zip(parts, arrays, strict=True)]
         shape = np.max([array.shape for array in ranked], axis=0)
         shapes = [(*shape[:axis], part.value.shape[axis], *shape[axis + 1 :]) for part in parts]
@@ -195,9 +202,9 @@ def concatenate(node: onnx.NodeProto, parts: Sequence[Bounds]) -> Bounds:
     tensors = dict.fromkeys(tensor for part in parts for tensor in part.errors)
     return Bounds(
         None,
-        joined([part.high for part in parts]),
-        joined([part.low for part in parts]),
-        {tensor: joined([part.errors.get(tensor, ZERO) for part in parts]) for tensor in tensors},
+        join([part.high for part in parts]),
+        join([part.low for part in parts]),
+        {tensor: join([part.errors.get(tensor, ZERO) for part in parts]) for tensor in tensors},
         may_be_zero=any(part.may_be_zero for part in parts),
     )
 
@@ -209,11 +216,11 @@ def transpose(node: onnx.NodeProto, x: Bounds) -> Bounds:
 def monotone(
     node: onnx.NodeProto, operands: Mapping[str, Bounds], outputs: Sequence[Value], executor: Executor
 ) -> list[Bounds]:
-    """Bounds for an operator in `MONOTONE`."""
     data = {name: operand for name, operand in operands.items() if is_float(operand.value)}
     indices = max((x.origin for name, x in operands.items() if name not in data), default=Origin.CONSTANT)
     x, op = operands[node.input[0]], node.op_type
-    # Indices that depend on an input's size count as variable here: a longer input reads more of a table.
+    # Treat the indices as arbitrary if they depend on the input's values. For a constant table, do so also if
+    # they depend on the input's size, since a longer input reads more of its rows.
     if op in PICKS and indices > (Origin.CONSTANT if x.origin == Origin.CONSTANT else Origin.SHAPE):
         return [_any_row(node, operands, outputs[0])]
     size = max(value.size for value in (x.value, *outputs))
@@ -224,7 +231,7 @@ def monotone(
                 rows = _any_row(node, operands, outputs[0])
                 return [replace(results[0], high=rows.high, errors=rows.errors)]
             return results
-        except (CannotRun, NodeFailed):  # onnxruntime has no float64 kernel for it
+        except (CannotRun, NodeFailed):  # onnxruntime can't run this operator in float64
             pass
     terms = x.value.size if op in SUMS - {"ReduceMean"} else 1
     anywhere = either([operand.across() for operand in data.values()])
@@ -252,11 +259,11 @@ def _run_on_bounds(
     parts, x = data.values(), operands[node.input[0]]
     tensors = dict.fromkeys(tensor for part in parts for tensor in part.errors)
     errors = {tensor: run([part.errors.get(tensor, ZERO) for part in parts]) for tensor in tensors}
-    copies = node.op_type in ("Expand", "Tile")  # all copies of an element are zero together
+    copies = node.op_type in ("Expand", "Tile")  # if an element is zero, so are all its copies
     highs = run([part.high for part in parts])
     lows = run([part.least if copies else part.low for part in parts], "ReduceMin")
-    mixes = node.op_type in SUMS and x.value.size >= MANY_TERMS * outputs[0].size
-    may_be_zero = any(part.may_be_zero for part in parts) and not mixes
+    sums_many = node.op_type in SUMS and x.value.size >= MANY_TERMS * outputs[0].size
+    may_be_zero = any(part.may_be_zero for part in parts) and not sums_many
     return [
         Bounds(None, high, low, {tensor: errors[tensor][at] for tensor in errors}, may_be_zero=may_be_zero)
         for at, (high, low) in enumerate(zip(highs, lows, strict=True))

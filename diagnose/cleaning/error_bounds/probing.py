@@ -1,7 +1,8 @@
-"""`Bounds` for operators with no formula, found by running them at the extremes of their operands.
+"""Finds `Bounds` for operators with no formula, by running them at the extremes of their operands.
 
-An error is how far a value moves when one tensor's tiny weights are zeroed. The runs use the model's own
-dtypes, so an error that is lost to rounding inside an operator disappears.
+`Bounds` give the largest and smallest magnitude of a value on any input, and its errors: how far it can move
+when each stored tensor's tiny weights are zeroed. The runs use the model's own dtypes, so an error that is
+lost to rounding inside an operator disappears.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,7 +26,8 @@ from layerlag.diagnose.execution.steps import Executor, Value
 Operands = Mapping[str, Bounds]
 # If a function is zero on the whole range of its operand, it is tried on a range this many times larger.
 _FAR = 256
-# A recurrent layer runs at two sequence lengths. An error that grows by more than _MOST_GROWTH has no bound.
+# A recurrent layer is run on _SHORT and on _LONG time steps. An error that is over _MOST_GROWTH times larger
+# in the long run is taken to be infinite.
 _SHORT, _LONG, _MOST_GROWTH = 64, 512, 32
 
 
@@ -49,6 +51,7 @@ def pointwise(node: onnx.NodeProto, operands: Operands, name: str, executor: Exe
         errors[tensor] = np.maximum(
             *(_distance(base, run(grid + sign * step))[:6].max(0) for sign in (1, -1))
         )
+    # A function that gives the same results at 1e4 and at 1e8, with either sign, saturates as Tanh does.
     ends = run(np.array([[1e4, -1e4], [1e8, -1e8]]).reshape(2, 2, *[1] * len(shape)))
     return Bounds(
         None,
@@ -73,8 +76,8 @@ def probe(node: onnx.NodeProto, operands: Operands, executor: Executor) -> list[
     for feeds in _extreme_inputs(operands):
         base = run(feeds)
         moves = _output_errors(run, operands, feeds, base, tensors)
-        # Any element may be the one that is large, as in a Softmax.
-        drawn = [
+        # On another input any element may be the largest, as in a Softmax, so all share one upper bound.
+        latest = [
             Bounds(
                 None,
                 np.asarray(np.fmax.reduce(size, None, initial=0)),
@@ -83,31 +86,31 @@ def probe(node: onnx.NodeProto, operands: Operands, executor: Executor) -> list[
             )
             for at, size in enumerate(map(magnitudes, base))
         ]
-        results = list(map(_widest, results, drawn)) if results else drawn
+        results = list(map(_widest, results, latest)) if results else latest
     return results
 
 
 def recurrent(node: onnx.NodeProto, operands: Operands, executor: Executor) -> list[Bounds]:
-    """Bounds for an RNN, GRU or LSTM, from one sequence long enough to show whether an error grows."""
+    """Bounds for an RNN, GRU or LSTM, from a short and a long sequence, to see whether an error grows."""
     proto = onnx.NodeProto()
     proto.CopyFrom(node)
-    proto.input[4:5] = [""] * len(proto.input[4:5])  # drop sequence_lens, which belongs to the sample
+    proto.input[4:5] = [""] * len(proto.input[4:5])  # sequence_lens doesn't fit the new sequences
     kept = {name: operands[name] for name in proto.input if name}
     for name in filter(None, proto.input[5:7]):
         kept[name] = replace(kept[name].across([1]), value=np.ascontiguousarray(kept[name].value[:, :1]))
     x = operands[proto.input[0]]
 
-    def over(steps: int) -> list[Bounds]:
+    def probe_steps(steps: int) -> list[Bounds]:
         sequence = replace(x.across([0, 1]), value=np.zeros((steps, 1, x.value.shape[2]), x.value.dtype))
         results = probe(proto, {**kept, proto.input[0]: sequence}, executor)
-        # The output with four axes has every step's state. Its lower bound is the median over the steps,
-        # because single values are near zero by chance.
+        # The output with four axes holds the state at every time step. Its lower bound is the median over
+        # those steps, because a single value may be near zero by chance.
         return [
             r.map(lambda a: a.max(0) if a.ndim else a, lambda a: np.median(a, 0)) if r.low.ndim == 4 else r
             for r in results
         ]
 
-    short = over(_SHORT)
+    short = probe_steps(_SHORT)
     if not any(error.any() for result in short for error in result.errors.values()):
         return short
     return [
@@ -120,7 +123,7 @@ def recurrent(node: onnx.NodeProto, operands: Operands, executor: Executor) -> l
                 for tensor, error in long.errors.items()
             },
         )
-        for early, long in zip(short, over(_LONG), strict=True)
+        for early, long in zip(short, probe_steps(_LONG), strict=True)
     ]
 
 
@@ -131,11 +134,11 @@ def _extreme_inputs(operands: Operands) -> Iterator[dict[str, Value]]:
         feeds = {name: x.value for name, x in operands.items()}
         for name, x in operands.items():
             if is_float(x.value) and not x.is_constant:
-                shares = random.random(x.value.shape, np.float32) - np.float32(0.5 * mixed)
-                shares = np.copysign(0.5, shares) + (shares if mixed else shares / 2)
+                fractions = random.random(x.value.shape, np.float32) - np.float32(0.5 * mixed)
+                fractions = np.copysign(0.5, fractions) + (fractions if mixed else fractions / 2)
                 if x.may_be_zero and not large:
-                    shares = np.maximum(shares, 0)
-                feeds[name] = _narrow(shares * (x.high if large else x.low), x.value.dtype)
+                    fractions = np.maximum(fractions, 0)
+                feeds[name] = _narrow(fractions * (x.high if large else x.low), x.value.dtype)
         yield feeds
 
 
@@ -182,7 +185,7 @@ def _distance(a: Value, b: Value) -> np.ndarray:
 
 
 def _at_least_one_bit(error: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Raises each nonzero error to the smallest subnormal, since any error can flip a last bit."""
+    """Raises each nonzero error to at least the smallest subnormal, since any error can flip a last bit."""
     return np.where(error > 0, np.maximum(error, np.float64(ml_dtypes.finfo(dtype).smallest_subnormal)), 0)
 
 

@@ -1,6 +1,7 @@
-"""Propagates `Bounds` through a graph node by node, while running it on one sample input.
+"""Propagates `Bounds` through a graph node by node, while running it on one input, the sample.
 
-This finds how far an output could move when a tensor is cleaned (has its tiny values set to zero). It enters
+`Bounds` give the range of a value's magnitude on any input, and its errors: how far it can move when each
+stored tensor is cleaned (has its values below a threshold set to zero). The propagation enters ONNX
 functions, both branches of an If, and loops, which it extrapolates to any number of trips (iterations).
 """
 
@@ -44,11 +45,12 @@ Scope = MutableMapping[str, Bounds]
 _NEARLY_HALF = 0.55
 
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
-# Takes a subgraph, the bounds of its inputs and `matches_sample`, and returns the bounds of its outputs.
+# A function that takes a subgraph, the bounds of its inputs and `matches_sample`, and returns the bounds of
+# its outputs. `matches_sample` is false inside a loop, where one trip's values are not typical of all.
 RunBody = Callable[[onnx.GraphProto, Sequence[Bounds], bool], list[Bounds]]
-# A loop is followed for the first number of trips, and then extrapolated to the second.
+# Bounds are propagated through _FOLLOWED_TRIPS trips of a loop, and then extrapolated to _MOST_TRIPS.
 _FOLLOWED_TRIPS, _MOST_TRIPS = 24, LARGEST_COUNT
-# A bound that changes by less than this fraction is steady: the change is only rounding.
+# If a bound changes by less than this fraction in one trip, the change is taken to be rounding.
 _NOISE = 1e-5
 
 
@@ -61,7 +63,8 @@ def unsafe_tensors(plan: Plan, feeds: Feeds, thresholds: Thresholds, tolerance: 
 class _Propagation:
     def __init__(self, plan: Plan, thresholds: Thresholds, limit: float) -> None:
         self._thresholds, self._limit = thresholds, limit
-        # An input with a default is planned as an input, so that nothing computed from it is a constant.
+        # A caller can replace an input's default value, so the default is treated as an input and not a
+        # constant.
         self._settable, self._stored = rules.settable_constants(plan.graph), plan.constants
         graph = replace(
             plan.graph,
@@ -92,7 +95,8 @@ class _Propagation:
             try:
                 self._propagate_node(step.proto, step.layer, scope, matches_sample=True)
             except (CannotRun, NodeFailed):
-                # This happens only with --allow-partial. The operands of such a layer must not change.
+                # A layer fails only under --allow-partial. Its effect is unknown, so every tensor that would
+                # change its operands is unsafe.
                 moved = [tensor for name in step.reads if name in scope for tensor in scope[name].errors]
                 self._mark_unbounded([*moved, *self._thresholds.keys() & plan.tensors(step)], step.layer)
             for name in step.writes:
@@ -165,7 +169,7 @@ class _Propagation:
         return self._constant(name, self._plan.constants)
 
     def _constant(self, name: str, constants: Constants) -> Bounds:
-        """The bounds of a constant. Its errors are the values that each threshold would zero."""
+        """The bounds of a constant. Its errors are how far cleaning each stored tensor changes it."""
         value, errors = constants.value(name), {}
         for tensor in constants.sources(name):
             if tensor in self._thresholds and tensor not in self._reasons:
@@ -210,7 +214,7 @@ class _Propagation:
 
 
 def _control_flow_bounds(node: onnx.NodeProto, operands: Mapping[str, Bounds], run: RunBody) -> list[Bounds]:
-    """The bounds of an If, Loop or Scan's outputs. The caller attaches the sample's values to them."""
+    """The bounds of an If, Loop or Scan's outputs. The caller fills in their `value` fields."""
     given = [operands.get(name) for name in node.input]
     if node.op_type == "If":
         branches = (run(attribute(node, name), [], True) for name in ("then_branch", "else_branch"))
@@ -220,14 +224,14 @@ def _control_flow_bounds(node: onnx.NodeProto, operands: Mapping[str, Bounds], r
         limit, counters = given[0], [from_sample(np.array(0, np.int64)), from_sample(np.array(True))]
         trips = float(limit.value.item()) if limit and limit.origin == Origin.CONSTANT else _MOST_TRIPS
         states = [operands[name] for name in node.input[2:]]
-        return _repeat(lambda now: run(body, [*counters, *now], False)[1:], states, trips)
+        return _loop_bounds(lambda now: run(body, [*counters, *now], False)[1:], states, trips)
     if len(body.input) != len(given):
         raise CannotRun("it is the batched Scan of opset 8")
     count = len(given) - attribute(node, "num_scan_inputs")
     axes = attribute(node, "scan_input_axes") or [0] * (len(given) - count)
     rows = [_any_slice(operands[name], axis) for name, axis in zip(node.input[count:], axes, strict=True)]
     states = [operands[name] for name in node.input[:count]]
-    results = _repeat(lambda now: run(body, [*now, *rows], False), states, _MOST_TRIPS)
+    results = _loop_bounds(lambda now: run(body, [*now, *rows], False), states, _MOST_TRIPS)
     stacked = attribute(node, "scan_output_axes") or [0] * (len(results) - count)
     return results[:count] + [
         x.across() if axis else x for x, axis in zip(results[count:], stacked, strict=True)
@@ -258,10 +262,10 @@ def _any_slice(x: Bounds, axis: int) -> Bounds:
     return replace(row, value=np.asarray(x.value.take(0, axis)), origin=Origin.SIGNAL)
 
 
-def _repeat(
+def _loop_bounds(
     trip: Callable[[Sequence[Bounds]], list[Bounds]], states: Sequence[Bounds], trips: float
 ) -> list[Bounds]:
-    """The bounds of a loop's states after any number of trips up to `trips`, then of its stacked outputs."""
+    """The bounds of a loop's states after up to `trips` trips, followed by those of its stacked outputs."""
 
     def advance(now: Sequence[Bounds]) -> list[Bounds]:
         return [either([old, fit_to(new, old.value)]) for old, new in zip(now, trip(now), strict=False)]
@@ -277,7 +281,10 @@ def _repeat(
 
 
 def _extrapolate(a: Bounds, b: Bounds, c: Bounds, trips: float) -> Bounds:
-    """Extends three successive bounds by `trips` more: geometrically if they accelerate, else linearly."""
+    """Extrapolates from the bounds of three successive trips to those after `trips` more.
+
+    The growth is taken to be geometric if it is speeding up, and otherwise linear.
+    """
 
     def extend(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> np.ndarray:
         pace = third - second

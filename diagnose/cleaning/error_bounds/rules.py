@@ -1,8 +1,9 @@
-"""Chooses how to find the `Bounds` of each operator's outputs: by a formula, or by running the operator.
+"""Chooses how to find the `Bounds` of each operator's outputs: by a formula, or by probing (running it).
 
-Input shapes and inputs with a default look constant on the sample (the one input that is run), but a caller
-can change them. That can make a zero factor nonzero or raise an exponent, so neither is treated as a
-constant.
+`Bounds` give the range of a value's magnitude on any input, and its errors: how far it can move when each
+stored tensor's tiny weights are zeroed. The sample is the one input that the graph is run on. Input shapes
+and inputs with a default look constant on the sample, but a caller can change them. That can make a zero
+factor nonzero or raise an exponent, so neither is treated as a constant.
 """
 
 import re
@@ -38,13 +39,14 @@ _KEEP_MAGNITUDE = operators.names("Abs Cast CastLike Dropout Identity Neg")
 _POOLS = operators.names("AveragePool GlobalAveragePool GlobalMaxPool MaxPool")
 # The integer inputs of these operators are masks and positions, and never select weights.
 _ATTENTION = re.compile("Attention|RotaryEmbedding")
-# An error of this relative magnitude changes the result of a step function, such as Floor, on some input.
+# A relative error above this is assumed to change the result of a step function, such as Floor, on some
+# input.
 _STEP_ERROR = 2.0**-22
 _POINTWISE = operators.COMPARISONS | operators.names(
     "Ceil Celu Clip Elu Erf Exp Floor Gelu HardSigmoid HardSwish LeakyRelu Log Max Min Mish Pow Reciprocal"
     " Relu Round Selu Shrink Sigmoid Sign Softplus Softsign Sqrt Swish Tanh ThresholdedRelu"
 )
-# The operators through which a flag usually takes effect.
+# The operators that usually read an on/off setting.
 _FLAG_READERS = operators.names("And Cast Expand If Mul Not Or Sub Where")
 _SELECTIONS = operators.names("Gather Slice Split")
 # These give a result of at least 1 when every operand is at least 1.
@@ -58,19 +60,19 @@ def output_bounds(
     origin = max((x.origin for x in operands.values()), default=Origin.CONSTANT)
     if standard_op(node) in operators.RANDOM:
         return [from_sample(outputs[0])]
-    moved = any(x.errors for x in operands.values())
-    if not moved and origin == Origin.CONSTANT:
+    has_errors = any(x.errors for x in operands.values())
+    if not has_errors and origin == Origin.CONSTANT:
         return [exact(value) for value in outputs]
     if standard_op(node) == "Pow" and not operands[node.input[1]].is_constant:
         # A small change of the exponent changes the power by any factor.
         return [replace(unbounded(outputs[0], operands.values()), high=np.asarray(np.inf))]
-    if not moved and origin == Origin.SHAPE:
+    if not has_errors and origin == Origin.SHAPE:
         if sizes := _size_arithmetic(node, operands, outputs, executor):
             return sizes
-    elif not moved and standard_op(node) == "Range":
+    elif not has_errors and standard_op(node) == "Range":
         return [_any_count(outputs[0], ZERO, origin)]
     if not any(is_float(x.value) and x.value.size for x in operands.values()) or not (
-        moved or any(is_float(value) and value.size for value in outputs)
+        has_errors or any(is_float(value) and value.size for value in outputs)
     ):
         return [_from_integers(node, operands, value, origin) for value in outputs]
     try:
@@ -96,7 +98,7 @@ def _from_integers(
     source = operands[node.input[0]]
     if source.value.dtype == np.bool_:
         return Bounds(value, ONE, ZERO, origin=Origin.SWITCH)
-    # Cast integers are treated like an input: pixels count as ordinary data, and a mask as a mask.
+    # Integers that are cast to floats are judged like a model input, to tell pixels from a mask.
     seen = from_sample(value)
     return replace(seen, high=np.maximum(seen.high, source.high.max(initial=0)))
 
@@ -111,14 +113,14 @@ def _with_origin(result: Bounds, node: onnx.NodeProto, operands: Mapping[str, Bo
     if origin == Origin.CONSTANT:
         return exact(result.value, result.errors)
     if op in _POINTWISE or op in operators.PRODUCTS or origin == Origin.SIGNAL:
-        # For an elementwise function, the probe has already found out whether it saturates.
+        # An elementwise function keeps the origin SWITCH if probing found that it saturates.
         return replace(result, origin=min(origin, result.origin) if op in _POINTWISE else Origin.SIGNAL)
     if op not in ("Add", "Sub", "Sum"):
         return replace(result, origin=origin)
-    # A sum such as 1 - gate may cancel. With a mask, all elements may be zero at once. With a saturating
-    # function, only some are.
-    one_by_one = all(x.low.any() for x in operands.values() if not x.is_constant)
-    return replace(result, low=result.low if one_by_one else ZERO, origin=origin, may_be_zero=True)
+    # A sum such as 1 - gate may cancel to zero. If the gate is a mask, all elements may do so at once. If it
+    # comes from a saturating function such as Sigmoid, only some do.
+    only_some_cancel = all(x.low.any() for x in operands.values() if not x.is_constant)
+    return replace(result, low=result.low if only_some_cancel else ZERO, origin=origin, may_be_zero=True)
 
 
 def _by_rule(
@@ -140,9 +142,10 @@ def _by_rule(
     varying = [name for name, x in operands.items() if x.errors or not x.is_constant or x.value.size > 1]
     if op in _POINTWISE and len(varying) == 1 and is_float(operands[varying[0]].value):
         result = probing.pointwise(node, operands, varying[0], executor)
-        # Signs are not tracked. If the sample's data is negative, Exp is assumed to reach at most 1.
+        # Bounds have no signs, so probing assumes that Exp may get a large positive operand. That is wrong in
+        # a softmax, so limit the result to 1, or to its largest value on the sample if that is higher.
         cap = np.fmax(outputs[0].max(), 1) if op == "Exp" and not _exceeds_sample(given[0]) else np.inf
-        return _flag_step_functions([replace(result, high=np.minimum(result.high, cap))], given)
+        return _allow_for_step_functions([replace(result, high=np.minimum(result.high, cap))], given)
     if op in ("Clip", "Max", "Min"):
         return [either(given)]
     if op in operators.RECURRENT:
@@ -150,7 +153,7 @@ def _by_rule(
     # An integer input may select which weights are read, and probing varies only the floats.
     if not _ATTENTION.search(op) and any(not is_float(x.value) and x.origin > Origin.SHAPE for x in given):
         return []
-    return _flag_step_functions(probing.probe(node, operands, executor), given)
+    return _allow_for_step_functions(probing.probe(node, operands, executor), given)
 
 
 def _exceeds_sample(x: Bounds) -> bool:
@@ -158,10 +161,11 @@ def _exceeds_sample(x: Bounds) -> bool:
     return x.origin != Origin.SIGNAL and x.high.max() > 2 * np.abs(x.value).max()
 
 
-def _flag_step_functions(results: list[Bounds], given: Sequence[Bounds]) -> list[Bounds]:
-    """Makes an error infinite if it is large in an operand but the probes saw no effect.
+def _allow_for_step_functions(results: list[Bounds], given: Sequence[Bounds]) -> list[Bounds]:
+    """Makes an error infinite if it is large in an operand but probing saw no effect on the result.
 
-    The operator is then a step function, such as ArgMax or Floor, and another input may lie on a step.
+    The operator is then a step function, such as ArgMax or Floor, and on another input the error could push
+    an operand across a step.
     """
     seen = {tensor for result in results for tensor, error in result.errors.items() if error.any()}
     missed = {
@@ -174,7 +178,6 @@ def _flag_step_functions(results: list[Bounds], given: Sequence[Bounds]) -> list
 
 
 def _by_formula(node: onnx.NodeProto, given: Sequence[Bounds]) -> Bounds | None:
-    """The bounds of an operator that has a formula of its own, or None."""
     x = given[0]
     match standard_op(node):
         case op if op in _KEEP_MAGNITUDE:
@@ -209,11 +212,11 @@ def _by_formula(node: onnx.NodeProto, given: Sequence[Bounds]) -> Bounds | None:
 def settable_constants(graph: Graph) -> set[str]:
     """The constants that a caller is expected to replace, because they are inputs with a default.
 
-    Some exporters list every weight as an input. In such a file only the tensors that look like flags
-    are taken to be settable: those that are all zeros or a single 1, and that switch something.
+    Some exporters list every weight as an input. In such a file, only the tensors that look like on/off
+    settings count: those that are all zeros or a single 1, and that one of _FLAG_READERS reads.
     """
     if graph.optional_inputs:
-        return set(graph.overridable)  # the same tensors, and the tiles of a large one
+        return set(graph.overridable)  # this also names the pieces of a large input that was split
     switching = {
         name
         for node in graph.nodes
@@ -229,22 +232,22 @@ def _is_flag(value: np.ndarray) -> bool:
 
 def shape_bounds(node: onnx.NodeProto, declared: InputSpec | None, value: np.ndarray) -> Bounds:
     """Bounds for a Shape or Size node. `declared` is the operand's shape, with None for a dynamic axis."""
-    is_open = np.array(True)
+    is_dynamic = np.array(True)
     if declared and declared.shape is not None:
         lengths = declared.shape[attribute(node, "start") : attribute(node, "end")]
-        is_open = np.array([length is None for length in lengths], bool)
-    if not is_open.any():
+        is_dynamic = np.array([length is None for length in lengths], bool)
+    if not is_dynamic.any():
         return exact(value)
-    if node.op_type == "Size" or is_open.shape != value.shape:
-        is_open = np.array(True)
-    high = np.where(is_open, np.maximum(value, LARGEST_COUNT), value)
-    return Bounds(value, high, np.where(is_open, ONE, value), origin=Origin.SHAPE)
+    if node.op_type == "Size" or is_dynamic.shape != value.shape:
+        is_dynamic = np.array(True)
+    high = np.where(is_dynamic, np.maximum(value, LARGEST_COUNT), value)
+    return Bounds(value, high, np.where(is_dynamic, ONE, value), origin=Origin.SHAPE)
 
 
 def _size_arithmetic(
     node: onnx.NodeProto, operands: Mapping[str, Bounds], outputs: Sequence[Value], executor: Executor
 ) -> list[Bounds] | None:
-    """Bounds for a node that reads only constants and shapes. None if the rules for floats apply."""
+    """Bounds for a node that reads only constants and shapes, or None if it does float arithmetic."""
     op, first = standard_op(node), operands.get(node.input[0])
     if first and op in ("Cast", "CastLike") and is_number(outputs[0]) and outputs[0].dtype != np.bool_:
         return [replace(first, value=outputs[0])]
@@ -270,7 +273,7 @@ def _any_count(value: Value, low: np.ndarray, origin: Origin) -> Bounds:
 def _selected_sizes(
     node: onnx.NodeProto, operands: Mapping[str, Bounds], outputs: Sequence[Value], executor: Executor
 ) -> list[Bounds]:
-    """Picks lengths out of a shape. The result is a constant if all the picked axes are fixed."""
+    """Bounds for lengths that are picked out of a shape. They are constant if the picked axes are fixed."""
     shape, feeds = operands[node.input[0]], {name: x.value for name, x in operands.items()}
     highs, lows = (
         executor.run(node, {**feeds, node.input[0]: np.array(shape.broadcast(bound), np.float64)}).outputs
