@@ -1,6 +1,6 @@
-"""Records the caller's thread settings and the memory layout of its arrays.
+"""Records the thread settings of the program that calls layerlag, and its input arrays' memory layouts.
 
-A worker process can't see either, because it has its own thread settings and gets copies of the arrays.
+The worker process that runs the model can't see either: it has its own settings, and gets copied arrays.
 """
 
 import os
@@ -24,7 +24,7 @@ class ArrayLayout:
     shape: Shape
     dtype: np.dtype
     strides: tuple[int, ...]
-    offset: int  # of the first value, in bytes past an aligned address
+    offset: int  # how many bytes the first value lies past a multiple of the item size
 
     @classmethod
     def of(cls, array: np.ndarray) -> "ArrayLayout":

@@ -14,7 +14,7 @@ from layerlag.kernels.fpmode import Flush, flush_mode
 
 class Fitted(NamedTuple):
     array: np.ndarray
-    conversions: tuple[str, ...] = ()
+    conversions: tuple[str, ...] = ()  # how the user's array differed, such as "float64" or "nhwc"
 
 
 def could_fit(array: np.ndarray, spec: InputSpec) -> bool:
@@ -78,9 +78,9 @@ def _memory_conversions(array: np.ndarray, spec: InputSpec) -> Iterator[str]:
 def _as_batches(
     array: np.ndarray, spec: InputSpec, options: ImageOptions
 ) -> tuple[np.ndarray, tuple[str, ...]] | None:
-    """The array with a new first axis that indexes batches, and its original layout if it was transposed.
+    """Splits the array into batches that fit the input, along a new first axis. Returns None if it can't.
 
-    Returns None if the array can't be made to fit the input.
+    The second result names the array's original layout if it had to be transposed, and is otherwise empty.
     """
     declared = spec.shape
     if declared is None:
@@ -115,7 +115,7 @@ def _interpretations(
     layout = (options.layout or "").lower()
     from_nhwc, from_nchw = (full.transpose(0, 3, 1, 2), ("nhwc",)), (full.transpose(0, 2, 3, 1), ("nchw",))
     first_is_colour, last_is_colour = full.shape[1] <= 4, full.shape[3] <= 4
-    # --layout comes first: an input with no fixed lengths accepts both layouts, but only one is right.
+    # Try what --layout says first, because an input with no fixed lengths would accept the wrong layout too.
     if layout == "nchw" and last_is_colour and not first_is_colour:
         yield from_nhwc
     if layout == "nhwc" and first_is_colour and not last_is_colour:
@@ -125,7 +125,7 @@ def _interpretations(
         yield from_nhwc
     if first_is_colour:
         yield from_nchw
-    # Try it as grey images with no channel axis, unless it could be a single colour image.
+    # Try the array as grey images with no channel axis, unless it could be a single colour image.
     if missing == 1 and not (last_is_colour and None in declared[1:]):
         yield array[:, None], ()
         yield array[..., None], ()

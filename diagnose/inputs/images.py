@@ -90,14 +90,15 @@ def decode(path: Path, mode: str) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as stored:
             image = ImageOps.exif_transpose(stored) or stored
-            # Such pixels may run to 1, to 255 or to billions, so any scaling could make the image black.
+            # The brightest value of such pixels may be 1, 255 or billions. A wrong guess could make the image
+            # black.
             if image.mode == "F" or (image.mode == "I" and stored.format == "TIFF"):
                 kind = "floating-point" if image.mode == "F" else "32-bit or signed integer"
                 raise LayerlagError(
                     f"{path} has {kind} pixels, whose range is unknown. "
                     "Save it with 8 or 16 bits, or give the pixels as a .npy array."
                 )
-            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale
+            if image.mode.startswith("I"):  # `convert` would clip 16-bit pixels to 255, so scale them here
                 image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
             return image.convert(mode)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
@@ -119,7 +120,7 @@ def _target_size(
     if spec.usual_shape and len(spec.usual_shape) > 2:
         usual = spec.usual_shape[-3:-1] if layout.channels_last else spec.usual_shape[-2:]
         return layout.height or usual[0], layout.width or usual[1]
-    # Where the model fixes one side only, as a text recogniser does, keep the aspect ratio.
+    # If the model fixes only one side, as an OCR model does its height, keep the aspect ratio.
     zoom = layout.height / height if layout.height else layout.width / width if layout.width else 1
     return layout.height or max(1, round(height * zoom)), layout.width or max(1, round(width * zoom))
 

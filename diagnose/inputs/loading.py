@@ -1,4 +1,7 @@
-"""Turns the user's arrays, files and folders into samples. A sample has one array for each model input."""
+"""Turns the user's arrays, files and folders into samples. A sample has one array for each model input.
+
+An input that the user gives no value for gets a synthetic one. A spec is an input's name, dtype and shape.
+"""
 
 import dataclasses
 import itertools
@@ -30,7 +33,7 @@ _ARRAY_FORMATS = ("npy", "npz", "mxnet", "safetensors", "torch")
 
 @dataclass(frozen=True)
 class GivenValues:
-    """The values of one sample by input name, with "" for a value that has no name. A Path is an image."""
+    """The values that the user gave, by input name or under "" if no input was named. A Path is an image."""
 
     label: str
     values: Mapping[str, np.ndarray | Path]
@@ -38,7 +41,7 @@ class GivenValues:
 
 
 def sources(given: Any, names: Collection[str], name: str = "") -> Iterator[GivenValues]:
-    """Yields each sample in `given`, which is for the input `name` if known. `names` lists all inputs."""
+    """Reads the values in `given`. `names` are the model's inputs, and `name` the one meant, if known."""
     if isinstance(given, str | os.PathLike):
         yield from _from_argument(os.fspath(given), names, name)
     elif isinstance(given, Mapping):
@@ -158,13 +161,12 @@ def _from_file(path: Path, names: Collection[str], name: str) -> GivenValues:
     return GivenValues(path.name, {name: next(iter(tensors.values())).load()})
 
 
-# For an input that is a list of tensors: the longest list accepted, and the length of a synthetic one.
+# An input that is a list of tensors may have up to _MOST_ELEMENTS, and a synthetic one has
+# _SYNTHETIC_ELEMENTS.
 _MOST_ELEMENTS, _SYNTHETIC_ELEMENTS = 1024, 2
 
 
 class _PartialSample(NamedTuple):
-    """Some or all of one sample's inputs."""
-
     label: str
     feeds: Mapping[str, Fitted]
 
@@ -178,8 +180,8 @@ def load_samples(
 ) -> Samples:
     """Makes one sample of each file or array. Values for different inputs are joined into one sample.
 
-    `check` raises SizeMismatch if the model can't run on inputs of some size. With it, the sizes that the
-    user left open are worked out.
+    `check` raises SizeMismatch if the model can't run on the arrays that it is given. If there is a `check`,
+    any input size that neither the model nor the user fixes is found by trying sizes until one runs.
     """
     image = image or ImageOptions()
     specs, inputs = _expand_sequences(specs, inputs)
@@ -188,7 +190,7 @@ def load_samples(
     unassigned = [] if inputs is None else sources(inputs, by_name)
     given = [_assign_to_input(source, by_name) for source in unassigned]
     if check:
-        return _at_a_size_that_runs(specs, given, stated, image, check)
+        return _make_samples_that_run(specs, given, stated, image, check)
     return _make_samples(specs, given, stated, image)
 
 
@@ -196,7 +198,7 @@ def _with_shapes(specs: Sequence[InputSpec], shapes: Mapping[str, Shape]) -> dic
     return {spec.name: dataclasses.replace(spec, shape=shapes.get(spec.name, spec.shape)) for spec in specs}
 
 
-def _at_a_size_that_runs(
+def _make_samples_that_run(
     specs: Sequence[InputSpec],
     given: Sequence[GivenValues],
     stated: Mapping[str, Shape],
@@ -207,7 +209,8 @@ def _at_a_size_that_runs(
     values = [item for source in given for item in source.values.items()]
     images = [name for name, value in values if isinstance(value, Path) and not image.resize]
     sized = {*stated, *(name for name, _ in values if name not in images)}
-    # An input with the same declared shape as a sized one gets its size, as a mask does from its tokens.
+    # An input needs no search if it has the same declared shape as one whose size is known. For example, an
+    # attention mask takes the size of the token ids.
     sized_shapes = [spec.shape for spec in specs if spec.name in sized and spec.shape]
     unsized = [s for s in specs if has_open_size(s) and s.name not in sized and s.shape not in sized_shapes]
     if not unsized:
@@ -257,7 +260,7 @@ def _make_samples(
 
 
 def _empty_inputs(sample: Sample, specs: Sequence[InputSpec]) -> list[str]:
-    """The inputs with no elements, except a decoder's cache, which is meant to be empty on the first call."""
+    """The inputs with no elements. States don't count, since a decoder's cache is meant to start empty."""
     empty = [spec.name for spec in specs if not sample.feeds[spec.name].size and role_of(spec) != "state"]
     if empty and not any(value.size for value in sample.feeds.values()):
         raise LayerlagError(
@@ -268,7 +271,6 @@ def _empty_inputs(sample: Sample, specs: Sequence[InputSpec]) -> list[str]:
 
 
 def _assign_to_input(source: GivenValues, specs: Mapping[str, InputSpec]) -> GivenValues:
-    """Finds the model input that a value without a name is meant for."""
     if "" not in source.values:
         return source
     value = source.values[""]
@@ -317,7 +319,10 @@ def _fit_value(value: np.ndarray | Path, spec: InputSpec, label: str, image: Ima
 
 
 def _join(parts: list[_PartialSample]) -> list[_PartialSample]:
-    """Joins values for different inputs into samples. If any two share an input, none are joined."""
+    """Joins values for different inputs into samples, such as the nth image with the nth mask.
+
+    Nothing is joined if two parts have sets of inputs that differ but overlap.
+    """
     columns = defaultdict(list)
     for part in parts:
         columns[frozenset(part.feeds)].append(part)
@@ -344,7 +349,6 @@ def _zip_columns(columns: list[list[_PartialSample]]) -> list[_PartialSample]:
 
 
 def _complete(part: _PartialSample, specs: Sequence[InputSpec], stated: Mapping[str, Shape]) -> Sample:
-    """Fills in synthetic values for the inputs that the user left out."""
     shapes = {**stated, **{name: feed.array.shape for name, feed in part.feeds.items()}}
     for spec in specs:
         if spec.name not in shapes:

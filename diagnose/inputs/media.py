@@ -1,4 +1,7 @@
-"""Reads text, image and audio files, and runs a model folder's own tokenizer or preprocessor on them."""
+"""Reads text, image and audio files, and turns them into samples (one array for each model input).
+
+The work is done by the tokenizer or preprocessor that comes in a Hugging Face or timm model folder.
+"""
 
 import logging
 import mimetypes
@@ -26,12 +29,13 @@ from layerlag.probes.arrays import as_array
 
 Kind = Literal["text", "image", "audio"]
 
-_BATCH, _MOST_LINES = 32, 256
+_BATCH, _MOST_LINES = 32, 256  # the texts in one batch, and the most lines that are used from one file
 _DEFAULT_TEXT = "The quick brown fox jumps over the lazy dog, and then it runs back into the forest."
 _SIDE, _SECONDS = 384, 3  # the size of the default image, and the length of the default audio
 # The first bytes of WAV, AIFF, FLAC, Ogg and MP3 files.
 _AUDIO_SIGNATURES = rb"(RIFF|RF64)....WAVE|FORM....AIF|fLaC|OggS|ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]"
-# Speech models take windows of this length, and attention over a longer recording needs gigabytes.
+# A recording is cut to this length, the window of models such as Whisper. Attention over a longer one needs
+# gigabytes.
 _MOST_SECONDS = 30
 _DEFAULT_NOTES: dict[Kind, str] = {
     "text": f'No text was given, so a default sentence is used. It is "{_DEFAULT_TEXT}" '
@@ -108,7 +112,8 @@ def _kind_of(path: Path, named_by_user: bool = True) -> Kind | None:
     """The kind of media in a file, or None. A file found in a folder is text only if it ends in .txt."""
     from layerlag.diagnose.inputs.images import is_image  # Pillow is slow to import
 
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # noqa: PTH113 - false for an overlong name
+    # Path.is_file would raise an error for a name that is too long.
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # noqa: PTH113
         return None
     if path.suffix.lower() == ".txt":
         return "text"
@@ -118,7 +123,10 @@ def _kind_of(path: Path, named_by_user: bool = True) -> Kind | None:
 
 
 def _is_text(path: Path) -> bool:
-    """Whether a file is plain text. Not if it is named like an array or image: that is a failed download."""
+    """Whether a file is plain text.
+
+    A text file that is named like an array or an image doesn't count: it is probably a download's error page.
+    """
     guessed = mimetypes.guess_type(path.name)[0] or "text/"
     head = read_head(path, 4096)
     is_plain = head and not re.search(rb"[\x00-\x08\x0e-\x1f]", head)
@@ -194,7 +202,8 @@ class Preprocessor:
     def samples(self, media: Sequence[Medium], needed: Collection[Kind], taken: Collection[Kind]) -> Samples:
         """Makes the samples to run. Sample n has the nth text batch, the nth image and the nth recording.
 
-        `taken` are the kinds that the model accepts. A `needed` kind that was not given gets its default.
+        `taken` are the kinds of media that the model accepts. A `needed` kind that was not given gets a
+        default.
         """
         for item in media:
             if item.kind not in taken:
@@ -253,7 +262,7 @@ class Preprocessor:
         return feeds
 
     def load(self, loader: str) -> Any:
-        """`loader` is the name of one of transformers' classes, such as AutoTokenizer."""
+        """Loads from the folder with transformers' class named `loader`, such as AutoTokenizer."""
         if loader not in self._loaded:
             kind = getattr(import_optional("transformers", "transformers", "hf"), loader)
             self._loaded[loader] = kind.from_pretrained(os.fspath(self.folder.parts[0].absolute()), **LOCAL)
@@ -301,7 +310,7 @@ def quietly(folder: ModelFolder) -> Iterator[None]:
 
 @contextmanager
 def library_errors(folder: ModelFolder, fault: str, step: str) -> Iterator[None]:
-    """Turns any exception that a library raises on a damaged or unusual folder into a LayerlagError."""
+    """Turns any exception from a library into a LayerlagError. `step` tells the user what to do next."""
     try:
         yield
     except (LayerlagError, MemoryError):

@@ -1,6 +1,7 @@
 """The options that describe inputs (--shape, --resize, --mean and others), and the shapes that they imply.
 
-An input's shape comes from the model, from --shape and from the other inputs.
+An input's shape comes from the model, from --shape, or from the other inputs. In a model's declared shape,
+None is a length that the model leaves open.
 """
 
 import math
@@ -28,7 +29,7 @@ class ImageOptions:
     """How pixels become an input: resized, put in BGR order if asked, then `(pixel - mean) * scale`."""
 
     resize: tuple[int, int] | None = None  # height, width
-    layout: str | None = None  # the model's: "nchw" or "nhwc"
+    layout: str | None = None  # the layout that the model takes: "nchw" or "nhwc"
     mean: float | Sequence[float] | None = None
     scale: float | Sequence[float] | None = None
     bgr: bool = False
@@ -64,7 +65,7 @@ def parse_factors(text: str, flag: str) -> tuple[float, ...]:
     return values
 
 
-# 32 ms at 16 kHz, the usual frame of a streaming audio model.
+# The usual frame of a streaming audio model, in audio samples. This is 32 ms at 16 kHz.
 _AUDIO_FRAME = 512
 # By rank, the shape that an error message suggests.
 _EXAMPLES = {1: (128,), 2: (1, 128), 3: (1, 80, 128), 4: (1, 3, 224, 224), 5: (1, 3, 16, 112, 112)}
@@ -82,18 +83,20 @@ def format_shape(shape: Sequence[int | None] | None) -> str:
     return ",".join("?" if length is None else str(length) for length in shape) or "()"
 
 
-def _spec_named(specs: Sequence[InputSpec], name: str, flag: str) -> InputSpec:
+def _spec_named(specs: Sequence[InputSpec], name: str) -> InputSpec:
     for spec in specs:
         if spec.name == name:
             return spec
-    raise LayerlagError(f"{flag} names {name!r}, and the model's inputs are {listed(s.name for s in specs)}.")
+    raise LayerlagError(
+        f"--shape names {name!r}, and the model's inputs are {listed(s.name for s in specs)}."
+    )
 
 
 def stated_shapes(specs: Sequence[InputSpec], shapes: Shapes) -> dict[str, Shape]:
     """The user's shapes by input name, checked against the model."""
     stated: dict[str, Shape] = {}
     for name, shape in _parse_shapes(shapes):
-        matches = [_spec_named(specs, name, "--shape")] if name else _inputs_matching(specs, shape, stated)
+        matches = [_spec_named(specs, name)] if name else _inputs_matching(specs, shape, stated)
         for spec in matches:
             stated[spec.name] = check_size(spec, _with_batch(spec, shape))
     return stated
@@ -104,7 +107,8 @@ def inferred_shape(spec: InputSpec, specs: Sequence[InputSpec], known: Mapping[s
     if spec.shape is not None and None not in spec.shape:
         return check_size(spec, tuple(length or 0 for length in spec.shape))
     alike = [known[other.name] for other in specs if other.name in known and other.shape == spec.shape]
-    # Reuse another input's shape. An empty one is a decoder's cache, and suits only other caches.
+    # Reuse the shape of an input that is declared alike. A shape with a 0 belongs to a decoder's empty cache,
+    # so only another state input may reuse it.
     alike = [shape for shape in alike if all(shape) or role_of(spec) == "state"]
     if spec.usual_shape or (alike and spec.shape):
         return check_size(spec, spec.usual_shape or alike[0])
@@ -142,7 +146,6 @@ def _unknown_shape_error(spec: InputSpec, needs_name: bool) -> UnknownShape:
 
 
 def check_size(spec: InputSpec, shape: Shape) -> Shape:
-    """Returns `shape`, or raises LayerlagError if an input of that shape would be too large."""
     size = math.prod(length or 1 for length in shape) * spec.dtype.itemsize
     if len(shape) > MAX_RANK or size > MAX_ACTIVATION_BYTES:
         raise LayerlagError(

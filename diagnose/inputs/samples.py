@@ -1,4 +1,7 @@
-"""Samples (one array for each model input), a guess at each input's purpose, and random values to suit it."""
+"""Defines a sample (one array for each model input), guesses each input's role, and makes random values.
+
+A role is what an input is for, such as a mask or a recurrent state. It decides which values suit the input.
+"""
 
 import re
 import zlib
@@ -57,7 +60,7 @@ _BY_NAME: tuple[tuple[Role, str], ...] = (
     ("state", r"states?|hidden|cell|caches?|past|memory|^(initial )?[hc][xn]?( in)?$"),
     ("position", r"positions?|pos"),
 )
-# These roles describe another input, so they apply only to an input that holds just a few numbers.
+# An input with one of these roles holds a setting or a length, so the name counts only if the input is small.
 _SMALL_BY_NAME: tuple[tuple[Role, str], ...] = (
     ("rate", r"sr|sampl(e|ing) ?rate"),
     ("length", r"len|lens|lengths?"),
@@ -81,11 +84,11 @@ def role_of(spec: InputSpec) -> Role:
 
 _SAMPLE_RATE = 16000
 # Synthetic token ids stay below this, so that they are valid in nearly any vocabulary.
-_TOKENS = 24
+_TOKEN_ID_LIMIT = 24
 
 
 def synthesise(spec: InputSpec, shapes: Mapping[str, Shape]) -> np.ndarray:
-    """Makes a value for one input. `shapes` covers all inputs, as a length input describes another one."""
+    """Makes a value for one input. `shapes` has every input's shape, since this one may hold a length."""
     shape = shapes[spec.name]
     if spec.dtype.hasobject:
         return np.full(shape, "text", object)
@@ -96,7 +99,8 @@ def synthesise(spec: InputSpec, shapes: Mapping[str, Shape]) -> np.ndarray:
 def generate_like(sample: Sample, seed: int, scale: float = 1.0) -> Sample:
     """A new sample whose floats have the mean and spread of `sample`'s, multiplied by `scale`.
 
-    Integer inputs are kept. So are shapes and factors: a tiny `speed` makes a speech model need gigabytes.
+    Integer inputs are copied unchanged. So are sizes and factors, if there are other inputs: a tiny `speed`,
+    for example, would make a speech model need gigabytes.
     """
     feeds = dict(sample.feeds)
     signals = [name for name, array in feeds.items() if _role(name, array) not in ("factor", "size")]
@@ -154,7 +158,7 @@ def _values_for_role(spec: InputSpec, shape: Shape, largest: Shape) -> np.ndarra
         return np.arange(shape[-1])
     is_segment_ids = any(word in spec.name.lower() for word in ("type", "segment"))
     is_tokens = role == "index" and len(shape) > 1 and not is_segment_ids
-    return generator.integers(1, _TOKENS, shape) if is_tokens else int(role == "size")
+    return generator.integers(1, _TOKEN_ID_LIMIT, shape) if is_tokens else int(role == "size")
 
 
 def _generator(name: str, seed: int) -> np.random.Generator:

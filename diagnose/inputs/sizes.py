@@ -1,7 +1,8 @@
-"""Works out an input size that a model runs at, where its file gives none or gives a wrong one.
+"""Finds an input size at which a model runs, if the model's file gives no size or a wrong one.
 
-The usual sizes for the kind of input are tried in turn. Where a layer's weights show whether a size was too
-large or too small, the search bisects towards the size that those weights need.
+The usual sizes for the kind of input are tried in turn. A failure may show that the size was too large or too
+small, as when a dense layer gets more values than its weights take (the error's `excess` is then above 1).
+The search then bisects towards the size that the layer needs.
 """
 
 import math
@@ -15,13 +16,13 @@ from layerlag.diagnose.inputs.samples import role_of
 from layerlag.diagnose.model.values import InputSpec, Shape, SizeMismatch
 from layerlag.kernels.errors import LayerlagError
 
-# Each list has the likeliest length first.
+# The usual lengths of an image's side, a token sequence, a spectrogram and a waveform, the likeliest first.
 _SIDES = (224, 112, 256, 128, 640, 320, 416, 512, 384, 299, 227, 160, 192, 96, 100, 300)
 _SMALL_SIDES = (64, 32, 48, 28, 24, 16, 12, 8)
 _TOKENS = (128, 77, 64, 32, 16, 256, 384, 512, 8, 1)
 _FRAMES = (128, 100, 256, 512, 3000, 1500, 80, 64, 40, 32, 16, 8, 1)
-_SAMPLES = (16000, 512, 1024, 32000, 48000, 160000, 480, 256, 128)
-# Heights and widths of lines of text, and of aligned faces, people and video frames.
+_WAVEFORMS = (16000, 512, 1024, 32000, 48000, 160000, 480, 256, 128)
+# The usual (height, width) of a line of text. _RECTANGLES adds those of face crops, people and video frames.
 _TEXT_LINES = ((48, 320), (32, 320))
 _RECTANGLES = (*_TEXT_LINES, (32, 100), (112, 96), (256, 128), (256, 192), (240, 320), (480, 640))
 _LONGEST_SIDE, _LONGEST_SEQUENCE = 2048, 1 << 20
@@ -36,24 +37,25 @@ class _Template(NamedTuple):
     usual: Sequence[int]
     longest: int = _LONGEST_SEQUENCE
 
-    def filled(self, lengths: Sequence[int]) -> Shape:
+    def fill(self, lengths: Sequence[int]) -> Shape:
         rest = iter(lengths)
         return tuple(length or next(rest) for length in self.shape)
 
-    def cube(self, length: int) -> Shape:
-        return self.filled([length] * len(self.shape))
+    def fill_all(self, length: int) -> Shape:
+        return self.fill([length] * len(self.shape))
 
 
 def has_open_size(spec: InputSpec) -> bool:
-    """Whether an input, other than a recurrent state, has an unknown dimension besides its batch size."""
+    """Whether an input has an unknown length besides its batch size. A recurrent state doesn't count."""
     return (spec.shape is None or None in spec.shape[1:]) and role_of(spec) != "state"
 
 
 class SizeSearch:
     """Searches for the shapes of the inputs `unsized`. `check` raises SizeMismatch for shapes that don't fit.
 
-    The shape of the main input is searched for, and the others follow it, as a mask follows its tokens.
-    `images` names the inputs that are given image files, and `layout` is the value of --layout.
+    Only one input, `main`, is searched. The others take their lengths from it, as an attention mask does from
+    the token ids. `images` names the inputs that are given image files, and `layout` is the value of
+    --layout.
     """
 
     def __init__(
@@ -74,10 +76,10 @@ class SizeSearch:
         """Returns a shape for each input. Raises LayerlagError, and says what was tried, if none fits."""
         templates = _templates(self.main, self._layout, self._is_image)
         for template in templates:
-            if self._fits(shape := template.cube(template.usual[0])):
+            if self._fits(shape := template.fill_all(template.usual[0])):
                 return self._shapes(shape)
         for template in templates:
-            is_worth_resizing = self.failures[template.cube(template.usual[0])].depends_on_size
+            is_worth_resizing = self.failures[template.fill_all(template.usual[0])].depends_on_size
             for shape in self._candidates(template) if is_worth_resizing else ():
                 if self._fits(shape):
                     return self._shapes(shape)
@@ -122,34 +124,36 @@ class SizeSearch:
     def _candidates(self, template: _Template) -> Iterator[Shape]:
         """Yields shapes to try. Each must have been tried before the next is asked for."""
         is_picture = template.shape.count(None) == 2
-        # If the failure doesn't say too large or too small, this may be a text recogniser of fixed height.
-        if is_picture and self.failures[template.cube(template.usual[0])].excess == 1:
-            yield from map(template.filled, _TEXT_LINES)
-        yield from self._narrowing(template)
+        # If the failure doesn't show whether the square was too large or too small, the model may be an OCR
+        # model, which needs a certain height.
+        if is_picture and self.failures[template.fill_all(template.usual[0])].excess == 1:
+            yield from map(template.fill, _TEXT_LINES)
+        yield from self._narrow_down(template)
         if not is_picture:
             return
-        yield from map(template.filled, _RECTANGLES)
-        squares = {n: self.failures.get(template.cube(n)) for n in range(1, template.longest)}
+        yield from map(template.fill, _RECTANGLES)
+        squares = {n: self.failures.get(template.fill_all(n)) for n in range(1, template.longest)}
         if too_large := [n for n, error in squares.items() if error and error.excess > 1]:
             # No square has as many values as the weights need, so fix a height and search for the width.
             heights = sorted(template.usual, key=lambda n: abs(math.log(n / too_large[0])))
             for height in (too_large[0], *heights[:_MOST_HEIGHTS]):
                 at = template.shape.index(None)
                 shape = (*template.shape[:at], height, *template.shape[at + 1 :])
-                yield from self._narrowing(template._replace(shape=shape))
+                yield from self._narrow_down(template._replace(shape=shape))
 
-    def _narrowing(self, template: _Template) -> Iterator[Shape]:
-        """Yields the usual lengths that earlier failures don't rule out, and then bisects what is left."""
+    def _narrow_down(self, template: _Template) -> Iterator[Shape]:
+        """Yields a shape for each usual length that no failure rules out, and then bisects the range left."""
         low, high = 0, template.longest
         for length in template.usual:
             if low < length < high:
-                yield (shape := template.cube(length))
+                yield (shape := template.fill_all(length))
                 excess = self.failures[shape].excess
                 low, high = length if excess < 1 else low, length if excess > 1 else high
         while (low, high) != (0, template.longest) and high - low > 1:
             length = max(math.isqrt(low * high), low + 1)
-            yield (shape := template.cube(length))
-            # With no hint either way, go larger: most often a layer's window was larger than its input.
+            yield (shape := template.fill_all(length))
+            # If the failure shows neither direction, go larger: usually a layer's kernel was larger than its
+            # input.
             low, high = (low, length) if self.failures[shape].excess > 1 else (length, high)
 
     def _shapes(self, main: Shape) -> dict[str, Shape]:
@@ -163,9 +167,9 @@ class SizeSearch:
             elif spec.usual_shape:
                 shapes[spec.name] = spec.usual_shape
             elif own.shape.count(None) == len(lengths):
-                shapes[spec.name] = own.filled(lengths)
+                shapes[spec.name] = own.fill(lengths)
             else:
-                shapes[spec.name] = own.cube(own.usual[0])
+                shapes[spec.name] = own.fill_all(own.usual[0])
         return shapes
 
 
@@ -187,10 +191,10 @@ def _templates(spec: InputSpec, layout: str | None, is_image: bool) -> list[_Tem
     if is_tokens:
         return [_Template(shape, _TOKENS)]
     if shape[1:] == (None, None):
-        forms = [((None, _MEL_BINS), _FRAMES), ((_MEL_BINS, None), _FRAMES), ((1, None), _SAMPLES)]
+        forms = [((None, _MEL_BINS), _FRAMES), ((_MEL_BINS, None), _FRAMES), ((1, None), _WAVEFORMS)]
         forms += [((_FRAMES[0], None), _FRAMES)]
         return [_Template((shape[0], *form), usual) for form, usual in forms]
-    return [_Template(shape, _SAMPLES if len(shape) < 3 or shape[1] in (1, 2) else _FRAMES)]
+    return [_Template(shape, _WAVEFORMS if len(shape) < 3 or shape[1] in (1, 2) else _FRAMES)]
 
 
 def _image_templates(shape: tuple[int | None, ...], layout: str | None) -> list[_Template]:
