@@ -59,13 +59,17 @@ def sites(model: Structure) -> list[Site]:
     regions = defaultdict[Step, list[Step]](list)
     for step in leaders:
         regions[leader(step)].append(step)
-    return [Site(steps, partial(_lift, steps=steps)) for steps in regions.values() if _may_gain(model, steps)]
+    found = (
+        Site(steps, partial(_lift, steps=steps), [step for step in steps if step.op_type in _CONVOLUTIONS])
+        for steps in regions.values()
+    )
+    return [site for site in found if _may_gain(model, site)]
 
 
-def _may_gain(model: Structure, steps: Sequence[Step]) -> bool:
+def _may_gain(model: Structure, site: Site) -> bool:
     """A lone convolution with one tap is a plain matrix product, which the blocked layout only slows."""
-    taps = [model.shape(step.proto.input[WEIGHT])[-1] for step in steps if step.op_type in _CONVOLUTIONS]
-    has_2d_neighbour = any(step.op_type in ("Squeeze", "Unsqueeze") for step in steps)
+    taps = [model.shape(step.proto.input[WEIGHT])[-1] for step in site.focus]
+    has_2d_neighbour = any(step.op_type in ("Squeeze", "Unsqueeze") for step in site.steps)
     return bool(taps) and (taps != [1] or has_2d_neighbour)
 
 
