@@ -146,7 +146,8 @@ class RewriteTrials:
             result += f" Outputs moved by {agreement.change:.1e} of their largest value."
         result += checking_remark(trial)
         step = None
-        if by_optimizer and (optimize := self._optimize):
+        # A model that was timed only in part gets the command too, since `optimize` rewrites all of it.
+        if (by_optimizer or (rewrite and not is_whole)) and (optimize := self._optimize):
             step = optimize.options.optimize_step(optimize.opened.source, DEFAULT_ENGINE).with_options(
                 change_precision=changes_precision,
                 tolerance=_LOOSEST.limit if agreement.change > 0.9 * OTHER_PRECISION.limit else None,

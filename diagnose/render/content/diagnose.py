@@ -7,7 +7,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from layerlag.diagnose.base.wording import counted, duration, listed, on_threads, sentences, shape, times
+from layerlag.diagnose.base.wording import (
+    counted,
+    duration,
+    on_threads,
+    sentences,
+    shape,
+    size_of,
+    times,
+)
 from layerlag.diagnose.render.blocks import Block, Fact, Facts, Gain, Number, Prose, Section, Table, Verdict
 from layerlag.diagnose.render.charts import BarChart
 from layerlag.diagnose.render.content import evidence
@@ -81,7 +89,7 @@ def _input_fact(report: Diagnosis) -> Fact:
     inputs = report.inputs
     source = inputs.shown + " (synthetic)" * (inputs.synthetic and "synthetic" not in inputs.shown)
     source += f", the worst of {len(inputs.sources)}" if inputs.sources[1:] and not report.steps else ""
-    shapes = listed(dict.fromkeys(map(shape, inputs.shapes.values())), 3)
+    shapes = size_of(inputs.shapes)
     return Fact("input", source + f", {shapes}" * bool(shapes))
 
 

@@ -140,6 +140,14 @@ def test_a_reported_cause_comes_first_with_its_gain_and_its_command(tmp_path, mo
     assert not has_the_slow_operator("net-fast.onnx")
 
 
+def test_a_model_that_was_timed_only_in_part_gets_the_command_and_no_promised_gain(tmp_path, monkeypatch):
+    monkeypatch.setattr("layerlag.diagnose.advice.trials.AdviceTrials.whole_model_fits", False)
+    model = priced(path := pyramid(tmp_path / "net.onnx"))
+    scripted_clock(monkeypatch, [0.25] * 20)
+    first, *_ = explain(model, {}, Caller(), False, optimize_arguments(path))[1]
+    assert (first.command, first.speedup) == (f"layerlag optimize {path} -o net-fast.onnx", None)
+
+
 def test_the_roofline_counts_work_and_adds_up(tmp_path):
     net = Net(1, 64, 28, 28)
     x = net.relu(net.conv("x", 64, 64, name="dense"))
