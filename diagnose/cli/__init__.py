@@ -1,1 +1,1 @@
-"""The `layerlag` command line. app.py lists the commands, and says which file holds each."""
+"""The `layerlag` command line. app.py is the entry point, and verbs.py lists the commands."""

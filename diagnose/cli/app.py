@@ -1,6 +1,6 @@
 """The `layerlag` program's entry point, and the one place that turns errors and signals into exit codes.
 
-It imports next to nothing at its top, so that Ctrl-C is handled before the slow imports begin.
+The slow imports are inside functions, so that they begin only after the handler for Ctrl-C is installed.
 """
 
 import os
@@ -14,14 +14,14 @@ _received: list[int] = []
 
 
 class _Interrupted(BaseException):
-    """Raised on an ending signal, so that `finally` clauses remove temporary files and stop the workers."""
+    """Raised on an _ENDING_SIGNALS signal, so that `finally` clauses remove files and stop subprocesses."""
 
 
 def main() -> None:
     try:
         try:
             for number in _ENDING_SIGNALS:
-                # A signal that the caller ignores must stay ignored, also for the program that `run` starts.
+                # An ignored signal (as under nohup) stays ignored, so that `layerlag run` passes that on.
                 if signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, _interrupt)
             sys.unraisablehook = _retry_interruption
@@ -29,7 +29,7 @@ def main() -> None:
 
             run_verb()
         finally:
-            # What is left is brief: a message, and stopping the workers at exit.
+            # Ignore signals from here on. All that remains is to print a message and stop the subprocesses.
             for number in _ENDING_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
     except BaseException as error:
@@ -38,13 +38,13 @@ def main() -> None:
             sys.exit(128 + _received[0])
         if not isinstance(error, Exception):
             raise
-        # Exit 1 means a finding, so a bug in layerlag must not exit 1, as Python would.
+        # Python would exit 1, but that code means that layerlag found a problem in the model.
         _print_error(_describe_error(error))
         sys.exit(2)
 
 
 def _interrupt(number: int, _frame: object) -> None:
-    """A second signal is ignored while the first is being handled, so that the cleanup is completed."""
+    """Raise _Interrupted, unless an earlier one is still being handled, whose cleanup must not be cut off."""
     _received.append(number)
     error = sys.exception()
     while error and not isinstance(error, _Interrupted):
@@ -54,7 +54,7 @@ def _interrupt(number: int, _frame: object) -> None:
 
 
 def _retry_interruption(unraisable: "sys.UnraisableHookArgs") -> None:
-    """Python prints and drops an exception from a finalizer, so raise it again a moment later."""
+    """Python discards an exception raised inside `__del__`. If it was _Interrupted, raise it again soon."""
     if isinstance(unraisable.exc_value, _Interrupted):
         signal.signal(signal.SIGALRM, _interrupt)
         signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS)
@@ -64,7 +64,7 @@ def _retry_interruption(unraisable: "sys.UnraisableHookArgs") -> None:
 
 def _describe_interruption() -> str:
     signal.setitimer(signal.ITIMER_REAL, 0)
-    # If that module has not been imported, nothing has been written.
+    # staging.py writes models. If it has not been imported, no model has been written.
     if written := getattr(sys.modules.get("layerlag.diagnose.base.staging"), "last_published", None):
         return f"Interrupted after {written} was written in full."
     return "Interrupted."

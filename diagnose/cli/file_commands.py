@@ -1,4 +1,4 @@
-"""The commands that only read files. They start quickly. Each function's docstring is part of its --help."""
+"""`layerlag scan` and `layerlag report`, which run no model. A command's docstring is part of its --help."""
 
 from pathlib import Path
 from typing import Annotated
@@ -30,13 +30,14 @@ def scan_command(
     fail_on: FailOn = fail_on_flag(FailOn.suspect),
 ) -> None:
     """A tensor with subnormals or many tiny values is a suspect: it may slow the model, or may be harmless.
-    `layerlag diagnose` runs the model, and tells which.
+    `layerlag diagnose` runs the model, and tells whether it really is slowed.
     """
     with progress_bar():
         report = scan(paths, graph=graph, jobs=jobs, scheduler=scheduler)
     Output(as_json, full).emit(report)
     if report.errors:
         raise LayerlagError("\n".join(error.message for error in report.errors))
+    # A skipped model gives exit code 2, unless a suspect tensor in another file already gives exit code 1.
     if not allow_partial and not (report.reaches("suspect") and report.reaches(fail_on.value)):
         require_complete(report, "--allow-partial")
     exit_on(report, fail_on)
@@ -48,7 +49,7 @@ def report_command(
     ],
     output: Output,
 ) -> None:
-    from layerlag.diagnose.report.loading import load_report  # `scan` doesn't need its imports
+    from layerlag.diagnose.report.loading import load_report  # imported here so that `scan` starts faster
 
     output.check(report)
     output.emit(load_report(report))

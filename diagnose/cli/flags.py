@@ -27,6 +27,7 @@ def flag(usage: str, text: str, section: str = "Options", default: Any = None, *
     """Declare an option, as the default of a command's parameter or of a field in a dataclass of flags.
 
     `usage` is the flag and the name of its value, as in "--steps N". A flag without a value is a switch.
+    `text` is its help, and `section` is its heading in --help. `limits` are typer's `min` and `max`.
     """
     names, _, value = usage.partition(" ")
     settings: dict[str, Any] = {"metavar": value or None, "help": text, "rich_help_panel": section, **limits}

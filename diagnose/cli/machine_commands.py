@@ -20,7 +20,7 @@ from layerlag.kernels.gpu.tunings import cached_tunings, tunings_to_json
 
 def machine_command(
     output: Output,
-    save: Path | None = flag("--save FILE", "Write a profile that --target accepts on any machine."),
+    save: Path | None = flag("--save FILE", "Write this CPU's figures, for use as --target elsewhere."),
     refresh: bool = flag("--refresh", "Measure again, instead of using the cached figures."),
 ) -> None:
     output.check(save=save)
@@ -45,10 +45,10 @@ def bench_command(
     engine: list[str] | None = flag("--engine E", f"The kernels to measure: {', '.join(BACKENDS)}."),
     threads: int = flag("--threads N", "Threads for each CPU kernel.", default=1, min=1, max=1024),
     merge_tuning: list[Path] | None = flag(
-        "--merge-tuning FILE", "First add this file's GPU tunings to the cache."
+        "--merge-tuning FILE", "Before measuring, add this file's tuned GPU kernel settings to the cache."
     ),
     export_tuning: Path | None = flag(
-        "--export-tuning FILE", "Afterwards, write the cached GPU tunings to this file."
+        "--export-tuning FILE", "After measuring, write the cached GPU kernel settings to this file."
     ),
 ) -> None:
     if (shape or graph) and not model:

@@ -1,7 +1,8 @@
 """The commands that run a model or a layer, and the flags that they share.
 
-The field names of the flags are the keywords of the Python functions. Each command's docstring is part of
-its --help. A command imports the code that only it needs, so that the others start sooner.
+An engine is a runtime, such as onnxruntime. The target is the CPU for which a slowdown is projected. Each
+field of the flag classes is named after the matching keyword of the Python API, as in `diagnose(shape=...)`.
+A command's docstring is part of its --help. Imports are inside a command if the others don't need them.
 """
 
 import os
@@ -34,14 +35,11 @@ from layerlag.diagnose.execution.options import (
 from layerlag.diagnose.formats.hub import is_hub_name, model_folder
 from layerlag.diagnose.opening import Request
 from layerlag.diagnose.report.diagnosis import Diagnosis
-from layerlag.diagnose.report.targets import DEFAULT_TARGET, resolve_target
+from layerlag.diagnose.report.targets import BUILT_IN, DEFAULT_TARGET, resolve_target
 from layerlag.kernels.errors import LayerlagError
 
 MODEL_HELP = "A model file, a model folder, an MXNet prefix, or hf:NAME for a model on the Hugging Face Hub."
-_TARGETS = (
-    "intel-avx512, intel-avx2, intel-icelake, intel-skylake, host (this CPU),"
-    " or a file from `layerlag machine --save`"
-)
+_TARGETS = f"{', '.join(BUILT_IN)}, host (this CPU), or a file from `layerlag machine --save`"
 
 ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 TARGET = flag(
@@ -52,7 +50,7 @@ ENGINES = flag(
 )
 THRESHOLD = flag(
     "--threshold X",
-    "When a layer is rerun in clamp mode, zero values below X.",
+    "When a layer is rerun without its tiny values (clamp mode), zero those smaller than X.",
     "Evidence",
     default=DEFAULT_THRESHOLD,
 )
@@ -96,15 +94,15 @@ class ModelFlags:
     layout: str | None = flag(
         "--layout nchw|nhwc", "The model's image layout, if its input shape doesn't show it.", "Images"
     )
-    mean: str | None = flag(
-        "--mean X[,X,X]", "Subtract this from the pixels, which are from 0 to 255.", "Images"
+    mean: str | None = flag("--mean X[,X,X]", "Subtract this from the pixel values (0 to 255).", "Images")
+    scale: str | None = flag(
+        "--scale X[,X,X]", "After --mean, multiply pixels by this, e.g. 1/255.", "Images"
     )
-    scale: str | None = flag("--scale X[,X,X]", "Then multiply the pixels by this, such as 1/255.", "Images")
     bgr: bool = flag("--bgr", "Put the channels in BGR order.", "Images")
     deploy: list[str] | None = flag(
         "--deploy E",
         f"The engine that you run the model in: {offered_for('models')}. "
-        "If you name several, the verdict is for the first.",
+        "If you name several, the report's conclusion is about the first.",
         "Deployment",
     )
     target: str = TARGET
@@ -125,17 +123,17 @@ class DiagnosisFlags(ModelFlags):
     backward: bool = flag("--backward", "Count a PyTorch module's backward pass too.", "Deployment")
     baseline: Path | None = flag(
         "--baseline FILE",
-        "Exit 1 if the model's counted work has grown since this baseline or report.",
+        "Exit 1 if the model's counted work (such as FLOPs) has grown since this baseline or report.",
         "Regression check",
     )
     max_growth: float = flag(
         "--max-growth X",
-        "The largest ratio by which that work may grow.",
+        "The largest ratio by which --baseline lets the counted work grow.",
         "Regression check",
         default=DEFAULT_MAX_GROWTH,
     )
-    thorough: bool = flag("--thorough", "Also try the changes that take long to time.", "Evidence")
-    exact: bool = flag("--exact", "Confirm the count with hardware traps (slow).", "Evidence")
+    thorough: bool = flag("--thorough", "Also try the speed-ups that are slow to measure.", "Evidence")
+    exact: bool = flag("--exact", "Confirm the count of subnormal operations in hardware (slow).", "Evidence")
     engines: list[str] | None = ENGINES
     threshold: float = THRESHOLD
     export: Path | None = flag(
@@ -157,7 +155,7 @@ def diagnose_command(
     fail_on: FailOn = fail_on_flag(FailOn.problem),
 ) -> None:
     """Subnormal operations are counted and their cost is projected for the --target CPU, so you can run this
-    on a machine that they don't slow. Give real inputs with --input; without any, random ones are used.
+    on a CPU that subnormals don't slow. Give real inputs with --input, or else random ones are used.
     """
     request = flags.request()
     output.check(model, request.graph, *request.options.files_read(), baseline=save_baseline)
@@ -165,7 +163,7 @@ def diagnose_command(
         report = diagnose_model(model, request.graph, request.options, request.module)
     output.emit(report)
     if save_baseline:
-        output.check(baseline=save_baseline)  # --export may have written to that path
+        output.check(baseline=save_baseline)  # check again, since --export may have just written there
         write_whole(save_baseline, read_baseline(report).to_json())
     _exit_on_diagnosis(report, fail_on, allow_partial)
 
@@ -219,7 +217,7 @@ def clean_command(
     output.check(model, destination, request.graph, *request.options.files_read())
     with progress_bar():
         report = clean_model(model, request, destination, threshold, tolerance, force)
-    output.check(*report.companions)  # the names of these files were not known earlier
+    output.check(*report.companions)  # the extra files that were written, such as external data
     output.emit(report)
     exit_on(report, fail_on)
 
@@ -230,7 +228,7 @@ def optimize_command(
     output: Output,
     name: str = flag(
         "--output,-o OUT",
-        "The ONNX file to write. For a model folder, any other name is a folder for ONNX loaders.",
+        "The ONNX file to write. If MODEL is a folder and OUT doesn't end in .onnx, write a model folder.",
         default=REQUIRED,
     ),
     tolerance: float | None = flag("--tolerance X", f"{_TOLERANCE_HELP}  [default: 1e-4]"),
@@ -254,7 +252,7 @@ def optimize_command(
     output.check(model, destination, f"{destination}.data", request.graph, *request.options.files_read())
     with progress_lines():
         report = optimize_model(model, request, destination, tolerance, change_precision, force)
-    output.check(*report.companions)  # the names of these files were not known earlier
+    output.check(*report.companions)  # the extra files that were written, such as external data
     output.emit(report)
 
 

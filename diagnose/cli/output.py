@@ -29,10 +29,10 @@ from layerlag.kernels.atomic import write_atomically
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.text import encode
 
-# For each flag: the noun for its file in error messages, and a pattern for the file's start. A flag replaces
-# only a file that matches, because a command also reads files that its command line doesn't name, such as
-# ONNX external data.
-_KINDS = {
+# For each flag that writes a file: what error messages call that file, and a pattern for how it starts. An
+# existing file is overwritten only if it is empty or matches the pattern. Any other file could be part of the
+# model, even if the command line doesn't name it, as with ONNX external data.
+_FILE_KINDS = {
     "--html": ("page", rb"<!doctype html>.*<title>layerlag "),
     "--trace": ("trace", rb'\{"traceEvents": \[.*"layerlag'),
     "--markdown": ("summary", rb"<!-- layerlag "),
@@ -72,7 +72,7 @@ class Output:
     def check(
         self, *others: str | PathLike[str] | None, save: Path | None = None, baseline: Path | None = None
     ) -> None:
-        """Refuse a bad output path before the slow work. `others` are the files that must not be replaced."""
+        """Raise an error if an output path is unusable, or is one of `others`, which must not be replaced."""
         flags = {"--save": save, "--html": self.html, "--trace": self.trace, "--markdown": self.markdown}
         flags["--save-baseline"] = baseline
         check_destinations(
@@ -80,8 +80,7 @@ class Output:
         )
 
     def emit(self, report: Report) -> None:
-        """Write the files that were asked for, and print the report."""
-        # The files come first, so that a reader that closes the pipe early doesn't lose them.
+        """Write the files that were asked for, and then print the report, even if a file failed."""
         try:
             self._write_files(report)
         finally:
@@ -91,7 +90,7 @@ class Output:
         text = report.to_json() + "\n" if self.as_json else _terminal_text(report, self.full)
         try:
             print(text, end="", flush=True)
-        except BrokenPipeError:  # as with `| head`; the exit code must still be the report's
+        except BrokenPipeError:  # as with `| head`. Discard the rest, so that the exit code is not affected.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def _write_files(self, report: Report) -> None:
@@ -156,7 +155,7 @@ def progress_lines() -> Iterator[None]:
     stages, finished, start = ["Starting"], threading.Event(), time.monotonic()
 
     def print_lines() -> None:
-        with suppress(OSError):  # nobody reads the pipe
+        with suppress(OSError):  # stderr may be a pipe that its reader has closed
             while not finished.wait(_SECONDS_BETWEEN_LINES):
                 print(
                     f"[{time.monotonic() - start:.0f} s] {printable(stages[-1])}", file=sys.stderr, flush=True
@@ -178,12 +177,13 @@ def check_destinations(destinations: Mapping[str, Path], others: Iterable[Path])
     """
     taken = list(others)
     for name, path in destinations.items():
-        if reason := _why_refused(path, taken, *_KINDS[name]):
+        if reason := _why_refused(path, taken, *_FILE_KINDS[name]):
             raise LayerlagError(f"{name} {path}: {reason}. Choose another file.")
         taken.append(path)
 
 
 def write_whole(path: Path, text: str) -> None:
+    """Write a file atomically. A pipe or a device, such as /dev/stdout, is written directly."""
     try:
         if _is_stream(path):
             path.write_bytes(encode(text))

@@ -1,4 +1,7 @@
-"""The command `layerlag run`. The function's docstring is part of its --help."""
+"""The command `layerlag run`, which counts a program's subnormal operations by trapping FP exceptions.
+
+The function's docstring is part of the command's --help.
+"""
 
 import sys
 from typing import Annotated
@@ -26,14 +29,14 @@ def run_command(
     ),
     budget: int = flag(
         "--budget N",
-        "Count exactly for the first N hardware traps, and then estimate from a sample.",
+        "Count exactly for the first N floating-point traps, and then estimate from a sample.",
         default=DEFAULT_BUDGET,
     ),
     ignore: list[str] | None = flag(
-        "--ignore NAME", "Assume that this child program does no arithmetic, if it can't be watched."
+        "--ignore NAME", "If layerlag can't count inside this child program, assume that its count is 0."
     ),
 ) -> None:
-    """It needs x86-64 Linux. It exits 2 if the program fails, or if some of it could not be watched."""
+    """This needs x86-64 Linux. The exit code is 2 if the program fails, or if part of it can't be counted."""
     output.check(target)
     stdout = sys.stderr.fileno() if output.as_json else None
     report = run(program, max_ops=max_ops, target=target, budget=budget, ignore=ignore or (), stdout=stdout)
@@ -42,5 +45,5 @@ def run_command(
         raise typer.Exit(2)
     if max_ops is not None:
         exit_on(report, FailOn.problem)  # a partial count that is already over the limit is enough to exit 1
-    if report.summary.basis in ("partial", "unwatched"):
+    if report.summary.basis in ("partial", "unwatched"):  # some or all of the program was not counted
         raise typer.Exit(2)

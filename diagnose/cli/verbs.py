@@ -1,4 +1,4 @@
-"""The list of commands, and the parser that runs one of them."""
+"""The list of layerlag's subcommands (verbs), and the argument parser that runs one of them."""
 
 import inspect
 import io
@@ -50,7 +50,7 @@ def run_verb() -> None:
 
 
 def _start_worker(module: str) -> None:
-    """Start the worker process now, so that it imports its libraries while this process imports its own."""
+    """Start the subprocess that will run the model, so that both processes do their imports in parallel."""
     from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
     from layerlag.diagnose.engines.worker import start_early
 
