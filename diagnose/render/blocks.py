@@ -1,9 +1,10 @@
 """The blocks that a report is shown as: sentences, lists and tables. charts.py has the charts.
 
 "The page" is the HTML report. A "summary" is the short form that the terminal and Markdown show by default.
+A "finding" is one thing that a command found in a model, with a severity and often a fix.
 
-Blocks hold users' text unescaped, so each output format must escape it. They are named tuples, which are
-quicker to define than dataclasses, because `scan` spends much of its time on imports.
+Blocks hold users' text unescaped, so each output format must escape it. Blocks are named tuples because those
+are quicker to define than dataclasses, and `layerlag scan` spends much of its time on imports.
 """
 
 import re
@@ -17,12 +18,12 @@ Tone = Literal["plain", "strong", "faint", "good", "warning", "bad", "heading"]
 
 
 class Verdict(NamedTuple):
-    """The main result. Every report has exactly one."""
+    """The report's conclusion, in a sentence or a few. Every report has exactly one."""
 
     text: str
     tone: Tone
     subject: str  # what the report is about, for the title of the page
-    names: Sequence[str] = ()  # the names and paths in the report, which must not be split at a space
+    names: Sequence[str] = ()  # the names and paths in the report; a line must not break inside one
 
 
 class Prose(NamedTuple):
@@ -37,20 +38,22 @@ class Code(NamedTuple):
 
 
 class Note(NamedTuple):
-    """A finding or a remark. Outside `Notes` and `Action`, it is shown as a warning."""
+    """A finding or a remark. A Note that is not inside `Notes` or an `Action` is shown as a warning."""
 
     severity: str
     text: str
-    code: str = ""  # only the page shows a finding's code and layers
+    code: str = (
+        ""  # the finding's identifier, such as "subnormal-weight"; only the page shows it and `layers`
+    )
     layers: Sequence[str] = ()
 
 
 class Notes(NamedTuple):
-    """A list of notes. To save space, the terminal cuts each to a line, and drops remarks before caveats."""
+    """A list of notes. A summary in the terminal cuts each to one line, and omits remarks before caveats."""
 
     caveats: Sequence[Note]  # these affect how far the verdict can be trusted
     remarks: Sequence[Note] = ()
-    max_rows: int = 20  # in a summary
+    max_rows: int = 20  # the most notes that a summary shows
 
     @property
     def rows(self) -> list[Note]:
@@ -62,7 +65,7 @@ class Gain(NamedTuple):
 
     ratio: float
     basis: Literal["measured", "projected"]
-    target: str | None = None
+    target: str | None = None  # the name of the CPU that a projected gain is for
     is_upper_bound: bool = False
 
     def __str__(self) -> str:
@@ -85,7 +88,7 @@ class Actions(NamedTuple):
 
 
 class Fact(NamedTuple):
-    """A labelled line. If it has a `figure`, the line starts with that, and the page prints it large."""
+    """A labelled line. `figure` is an optional number that precedes `text`, and is large on the page."""
 
     label: str
     text: str
@@ -113,7 +116,7 @@ class Number(str):
 
     @classmethod
     def of(cls, value: float | None, spec: str = ",", highlighted: bool = False) -> str:
-        """A number in the format `spec`. Here and below, None gives an empty cell."""
+        """A number in the format `spec`. In this method and the next three, None gives an empty cell."""
         return "" if value is None else cls(format(value, spec), value, highlighted and bool(value))
 
     @classmethod
@@ -134,8 +137,8 @@ class Number(str):
 class Table(NamedTuple):
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
-    max_rows: int | None = None  # in a summary
-    row_noun: str | None = None  # for a last line such as "and 3 more layers"
+    max_rows: int | None = None  # the most rows that a summary shows
+    row_noun: str | None = None  # what one row is: "layer" gives a last line such as "and 3 more layers"
     droppable: Sequence[str] = ()  # the columns to drop, in this order, if the terminal is too narrow
     detail: Sequence[str] = ()  # the columns that a summary never shows
     collapsed_as: str = ""  # if set, the page hides the table until the user clicks this text
@@ -146,7 +149,8 @@ class Table(NamedTuple):
     def visible(self, row_limit: int | None = None) -> tuple["Table", str]:
         """Return the part to show, without empty columns, and a line that counts the omitted rows.
 
-        A summary passes a `row_limit`. The full report passes None.
+        A summary passes a `row_limit`, which applies only to a table with `max_rows`. The full report passes
+        None, and gets every row and the `detail` columns too.
         """
         rows = self.rows
         if row_limit is not None and self.max_rows:
@@ -165,7 +169,7 @@ class Table(NamedTuple):
 
 
 class Section(NamedTuple):
-    """A group of blocks. A summary shows the blocks without the title and the introduction."""
+    """A group of blocks. A summary omits the introduction, and the title too unless `title_in_summary`."""
 
     id: str  # the anchor in the page
     title: str
@@ -179,7 +183,6 @@ Block = Verdict | Note | Section | TextBlock | Chart
 
 
 def flatten(blocks: Iterable[Block]) -> Iterator[Block]:
-    """Yield every block, including those inside sections."""
     for block in blocks:
         yield from flatten(block.blocks) if isinstance(block, Section) else [block]
 
@@ -207,7 +210,7 @@ def text_blocks(blocks: Iterable[Block], full: bool) -> Iterator[TextBlock]:
 
 
 def word_pattern(blocks: Iterable[Block], *phrases: str) -> re.Pattern[str]:
-    """Match one word. A name with spaces in it, or a match of one of `phrases`, counts as one word."""
+    """Return a regex for one word. Each of `Verdict.names`, and a match of any of `phrases`, is one word."""
     names = {printable(name).strip() for name in verdict_in(blocks).names if " " in name.strip()}
     longest_first = map(re.escape, sorted(names, key=len, reverse=True))
     return re.compile(f"(?:{'|'.join([*longest_first, *phrases, '[^ ]'])})+")

@@ -1,6 +1,6 @@
 """The charts of the HTML report, and their geometry.
 
-Positions are percentages of the plot, so that a chart fits any width.
+Positions and widths are percentages of the plot's size, so that a chart fits any window.
 """
 
 import math
@@ -12,15 +12,15 @@ from layerlag.diagnose.base.wording import duration, percent
 if TYPE_CHECKING:
     from layerlag.diagnose.report.explanation import RooflinePoint
 
-# Base-2 exponents in float32: of the smallest subnormal, of the smallest normal number, and of that number's
-# square root. A value below the last is "tiny": the product of two such values underflows.
+# In float32, the smallest subnormal is 2^-149 and the smallest normal number is 2^-126. A value below 2^-63
+# is called tiny: the product of two such values underflows.
 _SMALLEST, _NORMAL, _TINY = -149, -126, -63
 _MAX_COLUMNS = 200
 _TICK_INTERVALS = 4
 
 
 class Bar(NamedTuple):
-    style: str  # a class of page.css, such as "measured" or "projected"
+    style: str  # a CSS class in html/page.css, such as "measured" or "projected"
     value: float
     text: str
 
@@ -36,7 +36,6 @@ class BarChart(NamedTuple):
 
     @classmethod
     def of_times(cls, seconds: Mapping[str, float], title: str = "") -> "BarChart":
-        """One bar for each label's measured time."""
         return cls(
             [(label, [Bar("measured", time, duration(time))]) for label, time in seconds.items()], title
         )
@@ -50,20 +49,20 @@ class ColumnChart(NamedTuple):
 
 
 class RooflineChart(NamedTuple):
-    rows: Sequence[Bar]  # the time by limiting resource, drawn as one stacked bar above the plot
+    rows: Sequence[Bar]  # the time limited by compute, memory and overhead; stacked above the plot
     points: Sequence["RooflinePoint"]
     peak_gflops: float
     peak_gb_per_second: float
 
 
 class CauseCard(NamedTuple):
-    """One cause of subnormal operations, with a histogram of its values."""
+    """A tensor that causes subnormal operations, with a histogram of its values."""
 
-    share: str
+    share: str  # its percentage of the model's subnormal operations
     path: Sequence[str]  # the tensor, and then the layers that its values pass through
     description: str
-    layers: Sequence[str]
-    exponents: Mapping[int, int]
+    layers: Sequence[str]  # the layers that it slows
+    exponents: Mapping[int, int]  # how many of its values have each base-2 exponent
 
 
 class CauseCards(NamedTuple):
@@ -77,7 +76,7 @@ class Mark(NamedTuple):
     """A column or a dot in a plot."""
 
     x: float
-    y: float  # of the dot or the column's top, measured from the top of the plot
+    y: float  # the distance from the top of the plot to the dot, or to the column's top
     size: float  # a column's width, or a dot's radius in pixels
     style: str
     tooltip: str
@@ -87,8 +86,8 @@ class Plot(NamedTuple):
     marks: list[Mark]
     x_ticks: Mapping[float, str]  # the label at each position
     y_ticks: Mapping[float, str] = {}
-    zones: Sequence[float] = ()  # of a histogram: where the subnormal and the tiny values end
-    roof: Sequence[tuple[float, float]] = ()  # of a roofline: the three corners of the line
+    zones: Sequence[float] = ()  # in a histogram, the x positions where the subnormal and the tiny ranges end
+    roof: Sequence[tuple[float, float]] = ()  # in a roofline, the roof's left end, ridge and right end
 
 
 def percent_of(value: float, largest: float) -> float:
@@ -96,7 +95,7 @@ def percent_of(value: float, largest: float) -> float:
 
 
 def column_plot(chart: ColumnChart) -> Plot:
-    """Lay out the columns. Where several positions share a column, it shows the largest value."""
+    """Lay out the columns. A column that covers several positions shows their largest value."""
     first, last = min(at for at, _ in chart.rows), max(at for at, _ in chart.rows)
     per_column = (last - first) // _MAX_COLUMNS + 1
     width = 100 / ((last - first) // per_column + 1)
@@ -132,7 +131,7 @@ def histogram(exponents: Mapping[int, int]) -> Plot:
 
 
 def roofline(chart: RooflineChart) -> Plot | None:
-    """Both axes are logarithmic. Return None if nothing can be plotted."""
+    """Plot GFLOP/s against FLOPs per byte, on logarithmic axes. Return None if there is nothing to plot."""
     _, points, gflops, bandwidth = chart
     points = [p for p in points if all(value > 0 for value in (p.flops, p.bytes, p.gflops, p.seconds))]
     if not points or not (gflops > 0 and bandwidth > 0):

@@ -1,7 +1,7 @@
-"""Draws a report's summary as Markdown, for a pull request.
+"""Draws the short form of a report as Markdown, for a pull request.
 
-GitHub turns mentions, references, links and emoji codes into markup after it has parsed the Markdown, so
-escaping doesn't stop it. So everything but plain words and numbers is put in backticks.
+A layer or file name may look like @user, #123, a URL or :smile:. GitHub turns those into links and emoji even
+if they are escaped with backslashes. So everything but plain words and numbers is put in backticks.
 """
 
 import re

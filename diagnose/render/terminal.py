@@ -1,7 +1,8 @@
-"""Draws a report's blocks (see blocks.py) as lines for a terminal.
+"""Draws a report's blocks (its sentences, lists and tables; see blocks.py) as lines for a terminal.
 
-A summary, which is the report without --all, is shortened until it fits one screen. Names, sentences, code
-and tables are fitted into the terminal's width. A name may be shortened, but is never split across lines.
+A summary, which is the report without --all, is shortened until it fits one screen. The name of a layer or
+file may be shortened, but is never split across lines. An action is a problem or a piece of advice, with its
+fix. Caveats are notes that affect how far the report can be trusted, and remarks are the other notes.
 """
 
 import re
@@ -43,7 +44,7 @@ _STYLES = {
     "bad": "bold red",
     "heading": "bold cyan",
 }
-# The limits that are applied, one after another, until a summary fits the screen.
+# Changes to `_Limits`, which are applied one after another until a summary fits the screen.
 _TIGHTER_LIMITS = (
     *({"rows": _SCREEN_HEIGHT}, {"rows": 4}, {"remarks": 2}, {"rows": 3}, {"remarks": 0}, {"name": 48}),
     *({"rows": 2}, {"actions": 2}, {"actions": 1}, {"rows": 1}, {"name": 32}, {"rows": 0}),
@@ -54,7 +55,7 @@ _SHORT_NAME = 24  # names are cut to this width when a sentence must fit one lin
 _COLUMN_GAP = 2
 _MIN_COLUMN = 6
 _CODE_WORD = r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|\S)+"""
-# Matches an optional flag, and a word with any comment after it. These stay on one line if they fit.
+# Matches a piece of code to keep on one line: a word, with any flag before it and any comment after it.
 _FLAG_AND_WORD = re.compile(rf"(?:(--?[a-z][\w-]* )(?!-))?({_CODE_WORD}(?: +#.*)?)")
 _MULTILINE_COMMENT = re.compile(r"^# .*(?:\n# .*)+", re.MULTILINE)
 _CONTINUATION_INDENT = "  "
@@ -67,13 +68,13 @@ class _Line(NamedTuple):
 
 
 class _Limits(NamedTuple):
-    """How much is shown. None means no limit."""
+    """The most that is shown of each kind of thing. None means no limit."""
 
-    rows: int | None = None  # of each table
+    rows: int | None = None  # the number of rows in each table
     remarks: int | None = None
     caveats: int | None = None
     name: int | None = None  # the width of a name in a sentence
-    actions: int | None = None  # how many show their fix in full; each later action gets one line
+    actions: int | None = None  # how many actions are shown with their fix; each later one gets one line
 
 
 def render_text(report: Report, width: int, full: bool = False) -> str:
@@ -82,7 +83,6 @@ def render_text(report: Report, width: int, full: bool = False) -> str:
 
 
 def print_report(console: "Console", report: Report, full: bool = False) -> None:
-    """Print the report, in colour if the console supports it."""
     from rich.text import Text
 
     for line in _lay_out(report, console.width, full):
@@ -91,7 +91,7 @@ def print_report(console: "Console", report: Report, full: bool = False) -> None
 
 
 def _lay_out(report: Report, width: int, full: bool) -> list[_Line]:
-    """Return the lines. A summary is cut to fit, but keeps its verdict, facts and first action."""
+    """Return the lines. A summary is cut to fit, but keeps its conclusion, figures and first action."""
     blocks = report_blocks(report, full)
     word, shown = word_pattern(blocks, *_UNBREAKABLE), list(text_blocks(blocks, full))
     limits = _Limits()
@@ -104,8 +104,6 @@ def _lay_out(report: Report, width: int, full: bool) -> list[_Line]:
 
 
 class _Layout:
-    """One attempt to draw the blocks within given limits."""
-
     def __init__(self, width: int, word: re.Pattern[str], limits: _Limits) -> None:
         self._width, self._word, self._limits = width, word, limits
         self._full = limits == _Limits()
@@ -131,7 +129,7 @@ class _Layout:
         match block:
             case Prose(text, tone):
                 yield from self._paragraph(text, tone)
-            case Code(text):  # with no indent and no wrapping, so that Python can run it as it is pasted
+            case Code(text):  # not indented or wrapped, so that it can be pasted into Python
                 yield from (_Line(printable(line), "heading") for line in text.split("\n"))
             case Actions(actions):
                 for number, action in enumerate(actions, 1):
@@ -152,13 +150,13 @@ class _Layout:
                 self._hidden_notes = len(block.rows) - len(notes)
                 for note in notes:
                     tone = "faint" if note.severity == "note" else "plain"
-                    yield from self._brief(note.text, tone, f"{note.severity}: ")
+                    yield from self._line_or_paragraph(note.text, tone, f"{note.severity}: ")
 
     def _action(self, number: int, action: Action) -> Iterator[_Line]:
         text, gain, margin = action.note.text, action.gain, f"{number}. "
         if number > (self._limits.actions or number):
             self._was_shortened = True
-            yield from self._brief(f"For {gain}: {text}" if gain else text, "plain", margin)
+            yield from self._line_or_paragraph(f"For {gain}: {text}" if gain else text, "plain", margin)
             return
         yield from self._paragraph(text, "plain", margin)
         for step in [Prose(f"Gain: {gain}.", "good"), *action.steps] if gain else action.steps:
@@ -177,7 +175,7 @@ class _Layout:
         for number, line in enumerate(wrap(words, width)):
             yield _Line(line.rstrip(), tone, " " * text_width(margin) if number else margin)
 
-    def _brief(self, text: str, tone: Tone, margin: str) -> Iterator[_Line]:
+    def _line_or_paragraph(self, text: str, tone: Tone, margin: str) -> Iterator[_Line]:
         """Yield a whole paragraph in the full report, and at most one line in a summary."""
         if self._full:
             yield from self._paragraph(text, "plain", margin)
@@ -210,9 +208,9 @@ def _char_width(char: str) -> int:
 
 
 def shorten(name: str, width: int, head: int | None = None) -> str:
-    """Replace the middle of a long name with an ellipsis, after `head` columns.
+    """Cut a name to `width` columns: keep the first `head` columns, then an ellipsis, then the name's end.
 
-    By default most of what is kept is the end, which says the most about a path or a layer.
+    By default the end gets about two thirds of the width, since it says the most about a path or a layer.
     """
     if text_width(name) <= width:
         return name
@@ -229,7 +227,7 @@ def _prefix(text: str, width: int) -> str:
 
 
 def shorten_column(names: Sequence[str], width: int) -> list[str]:
-    """Shorten all names at the same place, chosen so that as many as possible stay distinct."""
+    """Cut the names to `width`, with the ellipsis at the position that keeps the most of them distinct."""
     if all(text_width(name) <= width for name in names):
         return list(names)
     prefix = commonprefix(list(names))  # noqa: RUF071 (names are not all paths)
@@ -241,7 +239,7 @@ def shorten_column(names: Sequence[str], width: int) -> list[str]:
 
 
 def wrap(words: Iterable[str], width: int, later_width: int | None = None) -> list[str]:
-    """Fill lines with words. A word that is wider than a line gets a line to itself."""
+    """Fill lines with words, never cutting one. `later_width` is the width of the lines after the first."""
     lines: list[str] = []
     for word in words:
         limit = later_width if later_width and lines[1:] else width
@@ -253,7 +251,7 @@ def wrap(words: Iterable[str], width: int, later_width: int | None = None) -> li
 
 
 def one_line(words: Sequence[str], width: int) -> str:
-    """Keep as many whole sentences as fit. If the first is too long, cut it after a clause or a word."""
+    """Return as many whole sentences as fit in `width`, or else the first one, cut at a clause or word."""
     short_words = [shorten(word, min(_SHORT_NAME, width - 1)) for word in words]
     ends = [index + 1 for index, word in enumerate(words[:-1]) if word.endswith(".")] + [len(words)]
     for choice in (*(words[:end] for end in reversed(ends)), short_words[: ends[0]]):
@@ -269,7 +267,7 @@ def one_line(words: Sequence[str], width: int) -> str:
 def code_lines(code: str, width: int, margin: int) -> Iterator[str]:
     """Wrap code so that it can still be pasted. The shell and Python both continue a line after a backslash.
 
-    No word is cut. A word that doesn't fit after the margin starts further left, and may overflow.
+    No word is cut. On a continuation line, a word that is too long is indented less, and may exceed `width`.
     """
     code = _MULTILINE_COMMENT.sub(lambda comment: comment[0].replace("\n#", ""), code)
     for line in map(printable, code.split("\n")):
@@ -316,7 +314,7 @@ def table_lines(table: Table, width: int | None) -> list[str]:
 
 
 def _narrow_columns(table: Table, widths: dict[int, int], width: int) -> dict[int, int]:
-    """Drop the droppable columns, and then narrow the widest columns of text. Numbers are never cut."""
+    """Fit `width` by dropping `table.droppable` columns, and then by narrowing text (not numeric) columns."""
 
     def excess() -> int:
         return sum(widths.values()) + _COLUMN_GAP * (len(widths) - 1) - width

@@ -1,6 +1,7 @@
 """Renders a report as a Chrome trace, which Perfetto opens.
 
-Reports hold medians, not timestamps, so the spans of each track are placed end to end, in order.
+A track is one row of the trace, and a span is one timed bar in it. Reports hold median times and no
+timestamps, so each track's spans are placed end to end. A replay is a timed run of one layer by itself.
 """
 
 import json
@@ -27,7 +28,8 @@ class _Span:
 def render_trace(report: Report) -> str:
     events = [_name_event("process_name", 0, f"layerlag {report.command}")]
     threads: dict[str, int] = {}
-    # Where each track ends, in whole nanoseconds. Perfetto would nest spans that overlap by a rounding error.
+    # Where each track ends so far, in whole nanoseconds. Spans are placed 1 ns apart, because Perfetto would
+    # nest two spans that overlap by a rounding error.
     ends: dict[str, int] = {}
     for span in _spans(report):
         if not span.seconds or not 0 < span.seconds < math.inf:

@@ -1,4 +1,8 @@
-"""The reports of `clean` and `optimize`, the two commands that write a model."""
+"""The sentences and tables in the reports of `clean` and `optimize`, the two commands that write a model.
+
+`clean` sets a model's tiny values to zero. `optimize` applies rewrites, which are changes to the graph that
+make it faster. With `full` false, a function builds the short form of the report.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -22,7 +26,7 @@ def clean_blocks(report: Cleaning, full: bool) -> Iterator[Block]:
     yield Verdict(engine + summary.verdict, verdict_tone(report), report.model, names)
     yield from findings.actions()
     figures = []
-    if full:  # a summary has these figures in its verdict
+    if full:  # the short form omits these figures, since the verdict's sentence already gives them
         figures = [_zeroed_fact(report.changes)]
         if summary.subnormal_ops_before is not None and summary.subnormal_ops_after is not None:
             figures.append(_count_fact(summary.subnormal_ops_before, summary.subnormal_ops_after))
@@ -115,7 +119,7 @@ def _before_and_after_facts(report: Optimization, full: bool) -> Iterator[Fact]:
     if full and summary.speedup and summary.interval and summary.interval[0] > 1:
         yield Fact("measured", f"speed-up against {summary.baseline}", times(summary.speedup))
     interval = f" (95% interval: {' to '.join(map(times, summary.interval))})" if summary.interval else ""
-    if len(report.sizes) < 2:  # otherwise a table has the times
+    if len(report.sizes) < 2:  # with several input sizes, `_sizes_section` shows the times instead
         threads = counted(report.sizes[0].threads if report.sizes else 1, "thread")
         yield Fact(
             "measured", f"{duration(before.seconds)} → {duration(after.seconds)} on {threads}{interval}"
@@ -151,13 +155,8 @@ def _sizes_section(sizes: Sequence[TimedSize]) -> Section:
         )
         for size in sizes
     ]
-    headings = (
-        f"input, on {counted(sizes[0].threads, 'thread')}",
-        "before",
-        "after",
-        "measured gain",
-        "interval",
-    )
+    threads = counted(sizes[0].threads, "thread")
+    headings = f"input, on {threads}", "before", "after", "measured gain", "interval"
     return Section("sizes", "Times at each input size", [Table(headings, rows, droppable=("interval",))])
 
 

@@ -1,6 +1,9 @@
-"""The reports of `diagnose`, `compare`, `demo` and `replay`: the verdict, what to do, and the facts.
+"""The sentences and tables in the reports of `diagnose`, `compare`, `demo` and `replay`.
 
-The tables and charts that support the verdict are in evidence.py.
+The verdict is a report's conclusion, and evidence.py builds the tables and charts that support it. A finding
+is one thing that was found, with the severity "problem", "suspect" (a possible problem), "advice" or "note".
+Its gain is the speed-up that its fix gives. The target is the CPU for which slowdowns are projected. A
+summary is the short form of a report, for which `full` is false.
 """
 
 from collections.abc import Iterator
@@ -26,7 +29,7 @@ from layerlag.diagnose.report.diagnosis import UNSETTLED, Comparison, Demo, Diag
 from layerlag.diagnose.report.targets import PROBLEM_SLOWDOWN
 
 _MAX_PAIRS = 3
-_SWAPS = "The worst layers were also run with each model's weights on each model's activations."
+_SWAPS_NOTE = "The worst layers were also run with each model's weights on each model's activations."
 
 
 def diagnose_blocks(report: Diagnosis, full: bool) -> Iterator[Block]:
@@ -40,14 +43,14 @@ def diagnose_blocks(report: Diagnosis, full: bool) -> Iterator[Block]:
     yield from _evidence_blocks(report, full)
     yield findings.notes(report.notes)
     if full:
-        yield from _details(report)
+        yield from _full_report_sections(report)
 
 
 def _verdict_text(report: Diagnosis) -> str:
-    """Join the problems that aren't about subnormals, the verdict on subnormals, and one more sentence.
+    """State each problem that isn't about subnormals, and then the verdict on subnormals.
 
-    That sentence is added only if there is no problem. It gives the first finding of severity "suspect", or
-    else the best gain, or else says that the model is at the hardware's limit.
+    If there is no problem, one more sentence may follow. It gives the first finding of severity "suspect", or
+    else the best gain, or else says that the model runs near the hardware's peak speed.
     """
     problems = [f for f in report.findings if f.severity == "problem" and f.kind != "subnormal"]
     parts = [*map(_first_sentence, problems), report.summary.verdict]
@@ -78,7 +81,7 @@ def _verdict_blocks(report: Diagnosis, text: str, subject: str) -> Iterator[Bloc
 
 
 def _finding_blocks(report: Diagnosis, full: bool) -> FindingBlocks:
-    # The first release stored the command in `next_command` and `fix`, but not in the finding's `command`.
+    # In reports that layerlag's first release saved, a finding has its shell command in `fix`, not `command`.
     findings = [
         replace(f, command=f.fix) if f.fix and f.fix == report.next_command else f for f in report.findings
     ]
@@ -126,7 +129,7 @@ def _time_facts(report: Diagnosis) -> Iterator[Fact]:
         engines.append(f"{duration(seconds)} in {engine}{flushed}")
     yield Fact("measured", ", ".join(engines), duration(summary.seconds))
     if summary.threads > 1 and summary.one_thread_seconds:
-        yield Fact("measured", "on one thread, as the layers were", duration(summary.one_thread_seconds))
+        yield Fact("measured", "on one thread, like the layers' times", duration(summary.one_thread_seconds))
     yield from evidence.step_time_facts(report)
     if summary.measured_slowdown or any(summary.engine_slowdowns.values()):
         return
@@ -138,16 +141,15 @@ def _time_facts(report: Diagnosis) -> Iterator[Fact]:
 
 
 def _evidence_blocks(report: Diagnosis, full: bool) -> Iterator[Block]:
-    """Show the subnormals first if they are a problem, and otherwise where the time goes."""
-    time, stalls = [evidence.time_breakdown(report, full)], evidence.subnormal_sections(report, full)
-    first, second = (stalls, time) if evidence.is_slowed(report) else (time, stalls)
+    """Lead with the subnormals if they are a problem, or else with the times. A summary stops there."""
+    time, subnormals = [evidence.time_breakdown(report, full)], evidence.subnormal_sections(report, full)
+    first, second = (subnormals, time) if evidence.is_slowed(report) else (time, subnormals)
     yield from first
     if full:
         yield from second
 
 
-def _details(report: Diagnosis) -> Iterator[Block]:
-    """Yield the sections that only the full report has."""
+def _full_report_sections(report: Diagnosis) -> Iterator[Block]:
     skipped = Table(("layer", "reason"), [(item.layer, item.reason) for item in report.skipped])
     yield Section("skipped", "Layers that were left out", [skipped])
     yield evidence.replays_section(report)
@@ -170,18 +172,19 @@ def _gain(report: Diagnosis, finding: Finding) -> Gain | None:
         return measured_gain(finding)
     if finding.kind == "subnormal":
         return _subnormal_gain(report, finding)
-    # The first release stored a speed-up only in the experiments. Use the last experiment with the finding's
-    # code.
+    # In reports that layerlag's first release saved, a finding has no `speedup`. Take it from the last timing
+    # experiment on the whole model that has the same `code` as the finding.
     experiments = report.explanation.experiments if report.explanation else []
     ratios = [item.speedup for item in experiments if (item.code, item.scope) == (finding.code, "model")]
     return Gain(ratios[-1], "measured") if ratios and ratios[-1] and ratios[-1] > 1 else None
 
 
 def _subnormal_gain(report: Diagnosis, finding: Finding) -> Gain:
-    """Return the fix's gain: as measured if subnormals slow this CPU, and otherwise on the target CPU.
+    """Return the fix's gain: measured if subnormals slow this CPU, and otherwise projected for the target.
 
-    Flush-to-zero removes every subnormal operation. Zeroing tiny weights removes only those that weights
-    cause. If some operations raise no trap, flushing may leave them, and each fix removes only its own kind.
+    Flush-to-zero removes every subnormal operation, but zeroing tiny weights removes only those that weights
+    cause. The exception is `untrapped_ops` (as in MKL's exp), which flush-to-zero may not remove. If there
+    are any, the gain is always projected, and only from the causes that this finding is about.
     """
     slowdown, removed = report.summary.projected_slowdown, 1.0
     is_partial = finding.code == "subnormal-weight" and any(cause.kind != "weight" for cause in report.causes)
@@ -209,14 +212,14 @@ def compare_blocks(report: Comparison, full: bool) -> Iterator[Block]:
     yield Facts([_input_fact(report), *_comparison_facts(report), *(_time_facts(report) if full else ())])
     yield evidence.engines_section(report)
     tables = [_pair_table(report, full), *_swap_tables(report, full)]
-    yield Section("swaps", "The slow model against the fast model", tables, _SWAPS if report.swaps else "")
+    yield Section("swaps", "The slow model against the fast model", tables, _SWAPS_NOTE * bool(report.swaps))
     if full:
         yield from _evidence_blocks(report, full)
     elif evidence.is_slowed(report):
         yield evidence.causes_section(report)
     yield findings.notes(report.notes)
     if full:
-        yield from _details(report)
+        yield from _full_report_sections(report)
 
 
 def demo_blocks(report: Demo, full: bool) -> Iterator[Block]:
@@ -256,7 +259,7 @@ def demo_blocks(report: Demo, full: bool) -> Iterator[Block]:
     if full:
         yield evidence.engines_section(report)
         yield findings.notes(report.notes[1:])
-        yield from _details(report)
+        yield from _full_report_sections(report)
 
 
 def _subject(report: Comparison) -> str:
@@ -278,7 +281,7 @@ def _comparison_facts(report: Comparison) -> Iterator[Fact]:
 
 
 def _pair_table(report: Comparison, full: bool) -> Table:
-    """Every layer, or in a summary, the layers whose counts differ the most."""
+    """List the two models' layers. A summary has those with the most extra subnormal operations."""
     differing = [pair for pair in report.pairs if pair.slow_ops != pair.fast_ops]
     pairs = report.pairs if full else sorted(differing, key=lambda pair: pair.fast_ops - pair.slow_ops)
     return Table(
@@ -293,7 +296,10 @@ def _pair_table(report: Comparison, full: bool) -> Table:
 
 
 def _swap_tables(report: Comparison, full: bool) -> Iterator[Table]:
-    """Show a layer run with each model's weights on each model's activations. A summary shows one layer."""
+    """Yield a table for each of the worst layers, or in a summary, only for the first.
+
+    It has the layer's figures for each model's weights (the rows) on each model's activations (the columns).
+    """
     for layer in list(dict.fromkeys(swap.layer for swap in report.swaps))[: None if full else 1]:
         rows = []
         for suffix, swaps in [("", report.swaps), *[(", tiny values zeroed", report.clamped_swaps)] * full]:

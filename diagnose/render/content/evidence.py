@@ -1,7 +1,9 @@
-"""The tables and charts of a diagnosis.
+"""The tables and charts in the report of `layerlag diagnose`.
 
-First come the subnormal operations by engine, layer, cause and step (one call of a model that is called
-repeatedly). Then come the replays (runs of one layer by itself), and then the other uses of the model's time.
+First come the subnormal operations by engine (a runtime, such as onnxruntime), layer, cause (a tensor with
+tiny values) and step (one call of a model that is called repeatedly). Then come the replays (runs of one
+layer by itself), and then the other uses of the model's time. A penalty is the time that subnormals add on a
+CPU. A summary is the short form of the report, for which `full` is false.
 """
 
 import math
@@ -39,7 +41,7 @@ def count_basis(report: Diagnosis) -> str:
 
 
 def subnormal_sections(report: Diagnosis, full: bool) -> Iterator[Block]:
-    """Yield the subnormals by layer, cause and step. The full report has its long layer table elsewhere."""
+    """Yield the subnormal operations by layer, cause and step. Only the full report has the steps."""
     by_layer = list(_layer_charts(report)) if full else [layer_table(report, full)]
     yield Section("time", "Time by layer", by_layer)
     yield causes_section(report)
@@ -48,14 +50,14 @@ def subnormal_sections(report: Diagnosis, full: bool) -> Iterator[Block]:
 
 
 def engines_section(report: Diagnosis) -> Section:
-    """Compare engines, if there are several: counts and times for those in --deploy, times for the rest."""
+    """Compare the engines' times if there are several, and the subnormal counts of those in --deploy."""
     rows, bars = [], []
     for row in report.deployments:
         name, count = row.engine + ", flushed" * row.flushed, Number.of(row.subnormal_ops, highlighted=True)
         figures = Number.of(row.lanes), Number.ratio(row.projected_slowdown), Number.time(row.seconds)
         rows.append((name, count, row.basis, *figures))
         penalty = report.target.penalty_seconds(row.target_ops or row.subnormal_ops)
-        # The penalty is for one core, and can't be added to a time on several.
+        # The penalty is projected for one thread, so don't show it beside a time on several threads.
         bars.append((name, _time_bars(row.seconds, penalty if report.summary.threads == 1 else 0)))
     deployed = {row.engine for row in report.deployments}
     for name, seconds in report.summary.engine_seconds.items():
@@ -95,7 +97,7 @@ def _layer_charts(report: Diagnosis) -> Iterator[Block]:
 
 
 def layer_table(report: Diagnosis, full: bool) -> Table:
-    """Every layer in order, or in a summary, the layers with the most subnormal operations."""
+    """List every layer in order. A summary lists only the layers with the most subnormal operations."""
     layers = list(enumerate(report.layers, 1))
     if not full:
         layers = [(number, layer) for number, layer in layers if layer.subnormal_ops]
@@ -195,7 +197,7 @@ def step_facts(report: Diagnosis) -> Iterator[Fact]:
 
 
 def step_time_facts(report: Diagnosis) -> Iterator[Fact]:
-    """The time of the prompt and of a token with --generate, or that of a step with --state."""
+    """With --generate, give the time of the prompt and of a later token. With --state, give a step's."""
     seconds = {step.step: step.seconds for step in report.steps if step.seconds is not None}
     later = [time for step, time in seconds.items() if step]
     if not later:
@@ -257,7 +259,7 @@ def no_difference_note(replays: Sequence[Replay], machine: Machine) -> str:
 
 
 def replay_table(replays: Sequence[tuple[str, Replay]], show_speedups: bool) -> Table:
-    """Each replay comes with the name of its layer, which may be empty."""
+    """`replays` holds pairs of a layer's name and a replay. If all names are "", that column is hidden."""
     rows = [
         (
             layer,
@@ -317,7 +319,8 @@ def rescaling_facts(report: Diagnosis) -> Iterator[Fact]:
 def time_breakdown(report: Diagnosis, full: bool) -> Block:
     """Show the time by network block and by operator.
 
-    With no breakdown, the summary lists the slowest layers and the full report shows nothing.
+    If the report has no `breakdown`, a summary lists the slowest layers instead, and the full report shows
+    nothing here. A network block is a main part of the model, such as one encoder layer.
     """
     if breakdown := report.breakdown:
         blocks = [*_share_blocks(breakdown), _inefficient_layers(breakdown)]
@@ -353,7 +356,7 @@ def _share_blocks(breakdown: Breakdown) -> Iterator[Block]:
 
 
 def _with_overhead(shares: Sequence[TimeShare], breakdown: Breakdown) -> list[tuple[str, float, float]]:
-    """Return (name, seconds, fraction of the model's time), largest first, with rows for overhead."""
+    """Return (name, seconds, share) for each of `shares` and each kind of engine overhead, largest first."""
     rows = [(item.name, item.seconds, item.share) for item in shares]
     overhead = [
         (f"({_OVERHEADS.get(item.kind, item.kind)})", item.seconds, item.share) for item in breakdown.overhead

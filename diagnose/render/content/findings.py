@@ -1,4 +1,8 @@
-"""Ranks a report's findings, and shows each as a warning, an action or a note."""
+"""Ranks a report's findings (the things that a command found), and decides how each is shown.
+
+The severities, from the highest, are "problem", "suspect" (a possible problem), "advice" and "note". A gain
+is the speed-up that a finding's fix gives. A summary is the report's short form, for which `full` is false.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -31,7 +35,11 @@ def measured_gain(finding: Finding) -> Gain | None:
 
 
 def rank_findings(findings: Iterable[Finding], gain_of: Callable[[Finding], Gain | None]) -> list[Finding]:
-    """Sort by gain, but put first a "problem" or "suspect" with no gain, as it puts the gains in doubt."""
+    """Sort the findings into four groups. Each group is sorted by gain, or else by severity.
+
+    First come problems and suspects with no known gain, since they may make the other gains unreliable. Then
+    come findings with a gain, then advice to switch to another runtime (`is_fallback`), and then the rest.
+    """
 
     def rank(finding: Finding) -> tuple[int, float]:
         if gain := gain_of(finding):
@@ -44,8 +52,8 @@ def rank_findings(findings: Iterable[Finding], gain_of: Callable[[Finding], Gain
 class FindingBlocks:
     """Shows each finding once.
 
-    A finding above the severity `note` is an action if it has a fix, and otherwise a warning. A summary has
-    at most three of each. All other findings go to the notes.
+    A finding above the severity "note" is an action (a numbered item with instructions) if it has a fix, and
+    otherwise a warning. A summary has at most three of each. All other findings are listed as notes.
     """
 
     def __init__(
@@ -62,7 +70,6 @@ class FindingBlocks:
         self._others = [finding for finding in ranked if finding not in (*self._fixable, *self._warnings)]
 
     def actions(self) -> Iterator[Block]:
-        """Yield the warnings, and then the actions."""
         yield from map(note_for, self._warnings)
         actions = []
         first_with_fix: dict[str | None, int] = {}
@@ -78,7 +85,7 @@ class FindingBlocks:
         yield Actions(actions)
 
     def notes(self, report_notes: Sequence[str] = ()) -> Section:
-        """The remaining findings, together with the notes of the report itself."""
+        """List the findings that `actions` does not show, together with `report_notes`."""
         caveats = [self._note(finding) for finding in self._others if _is_caveat(finding)]
         remarks = [self._note(finding) for finding in self._others if not _is_caveat(finding)]
         return notes_section(Notes([*caveats, *(Note("note", text) for text in report_notes)], remarks))
@@ -103,7 +110,10 @@ def as_sentence(text: str) -> str:
 
 
 def fix_steps(fix: str) -> Iterator[Prose | Code]:
-    """Split a fix into sentences and code. Code follows a colon, and starts a line or with "layerlag"."""
+    """Split a fix into sentences and code, as in "Run this: layerlag clean ...".
+
+    All the lines after one that ends in a colon are code too.
+    """
     prose, colon, code = fix.partition(":\n")
     for line in (prose + colon.strip()).split("\n"):
         sentence, found, command = line.partition(": layerlag ")
@@ -126,7 +136,7 @@ def _is_caveat(finding: Finding) -> bool:
 
 
 def _brief_text(finding: Finding) -> str:
-    """Shorten a finding of severity "advice". More severe findings explain the verdict, so stay whole."""
+    """Shorten "advice" to one sentence. A more severe finding is kept whole, as it explains the result."""
     if finding.severity != "advice":
         return finding.message
     if not finding.headline:

@@ -1,4 +1,8 @@
-"""The reports of `machine` and `bench`, and the section of other reports that describes this computer."""
+"""The sentences and tables in the reports of `machine` (this CPU's speed) and `bench` (kernel benchmarks).
+
+It also builds the section of other reports that describes this computer and the target, which is the CPU for
+which slowdowns are projected. A penalty is the extra time that an instruction takes on a subnormal.
+"""
 
 from collections.abc import Iterator, Sequence
 

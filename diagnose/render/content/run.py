@@ -1,4 +1,7 @@
-"""The report of `run`: how many subnormal operations a program made, where, and what they would cost."""
+"""The sentences and tables in the report of `layerlag run`, which counts a program's subnormal operations.
+
+A process is "watched" if layerlag can count in it. The target is the CPU for which the cost is projected.
+"""
 
 from collections.abc import Iterator
 
@@ -12,11 +15,8 @@ _MAX_TITLE = 120
 
 
 def run_blocks(report: RunReport, full: bool) -> Iterator[Block]:
-    summary, findings, program = (
-        report.summary,
-        FindingBlocks(report.findings, full),
-        " ".join(report.program),
-    )
+    summary, program = report.summary, " ".join(report.program)
+    findings = FindingBlocks(report.findings, full)
     yield Verdict(_verdict(summary), verdict_tone(report, bool(summary.subnormal_ops)), program[:_MAX_TITLE])
     yield Facts(list(_cost_facts(report)))
     yield from findings.actions()
@@ -31,14 +31,8 @@ def run_blocks(report: RunReport, full: bool) -> Iterator[Block]:
         )
         for place in report.places
     ]
-    headings = (
-        "counted" if summary.margin is None and not summary.vector_math_ops else "estimated",
-        "share",
-        "library",
-        "symbol",
-        "line",
-        "path",
-    )
+    basis = "counted" if summary.margin is None and not summary.vector_math_ops else "estimated"
+    headings = basis, "share", "library", "symbol", "line", "path"
     table = Table(headings, rows, _MAX_PLACES, "place", detail=("path",))
     yield Section("places", "Where the subnormal operations are", [table])
     yield findings.notes()

@@ -1,6 +1,8 @@
-"""The report of `scan`: one file's suspect tensors, or many files' totals and their trend during training.
+"""The sentences and tables in the report of `scan`, which counts the subnormals that model files store.
 
-A suspect is a tensor that stores subnormals or many tiny values, and so may slow the model.
+A suspect is a tensor that stores subnormals or many tiny values (below 1.08e-19), and so may slow the model.
+A trend is those counts over the checkpoints of one training run, and decay begins at the first checkpoint
+with a suspect. A summary is the short form of the report, for which `full` is false.
 """
 
 from collections.abc import Iterator, Sequence
@@ -38,7 +40,7 @@ def scan_blocks(report: Scan, full: bool) -> Iterator[Block]:
     tensors = [tensor for file in report.files for tensor in file.tensors]
     suspect_files = sorted((file for file in report.files if file.suspects), key=_totals, reverse=True)
     trend_limit = None if full else _MAX_TRENDS
-    # A summary shows a healthy training run only if nothing else was scanned.
+    # A summary shows a training run that has no suspects only if nothing else was scanned.
     trends = [t for t in report.trends if full or t.began_at or len(t.checkpoints) == len(report.files)]
     trends = trends[:trend_limit]
     yield _verdict(report, tensors)
@@ -100,7 +102,7 @@ def _findings_about(file: FileScan, findings: Sequence[Finding]) -> Iterator[Fin
 
 
 def _actions(report: Scan, suspect_files: Sequence[FileScan], full: bool) -> Iterator[Action]:
-    """Show only the fix for each suspect file, because the tables hold the rest of its findings."""
+    """Yield one fix for each file with suspects, or for only the worst file in a summary."""
     fixable = [finding for finding in report.findings if finding.severity == "suspect" and finding.fix]
     for file in suspect_files if full else suspect_files[:1]:
         for finding in islice(_findings_about(file, fixable), 1):
@@ -111,12 +113,12 @@ def _actions(report: Scan, suspect_files: Sequence[FileScan], full: bool) -> Ite
             yield Action(note, list(fix_steps(finding.fix or "")))
 
 
-def _summary_notes(report: Scan, files_of_interest: Sequence[FileScan]) -> Notes:
-    """Collect the files' notes. Add minor findings only if there is one file of interest, to stay short."""
+def _summary_notes(report: Scan, main_files: Sequence[FileScan]) -> Notes:
+    """Collect every file's notes, and the findings of severity "note" if `main_files` is a single file."""
     notes = [note.replace(file.path, Path(file.path).name) for file in report.files for note in file.notes]
     remarks = [
         Note("note", finding.message.replace(file.path, "It", 1))
-        for file in (files_of_interest if len(files_of_interest) == 1 else [])
+        for file in (main_files if len(main_files) == 1 else [])
         for finding in _findings_about(file, report.findings)
         if finding.severity == "note"
     ]
@@ -152,7 +154,11 @@ def _file_table(files: Sequence[FileScan]) -> Table:
 
 
 def _trend_section(trend: Trend, number: int, full: bool) -> Section:
-    """Show the counts by checkpoint. A summary keeps a spaced few, and the two where the decay began."""
+    """Show the counts by checkpoint.
+
+    In a long run, a summary keeps a few evenly spaced checkpoints, the first with a suspect, and the one
+    before that.
+    """
     points = trend.checkpoints
     folder = Path(commonpath([point.path for point in points]))
     title, largest = f"{len(points):,} checkpoints in {folder}", max(p.subnormal + p.tiny for p in points)

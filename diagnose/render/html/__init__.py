@@ -1,4 +1,4 @@
-"""Draws a report's blocks as one self-contained HTML page. Jinja escapes all text."""
+"""Draws a report's sentences, tables and charts (its blocks) as one self-contained HTML page."""
 
 import base64
 import hashlib
@@ -16,7 +16,7 @@ from layerlag.diagnose.report.base import Report
 
 
 def render_page(report: Report) -> str:
-    """Return the HTML. Blocks that are in no section go into the page's header, under the verdict."""
+    """Return the HTML. Blocks that are in no section go into the header, under the report's conclusion."""
     blocks, script = report_blocks(report, full=True), _read_asset("page.js")
     environment = Environment(
         loader=PackageLoader(__name__, "."),
@@ -41,7 +41,7 @@ def render_page(report: Report) -> str:
 
 
 def _finalize(value: object) -> object:
-    """Escape control characters in text, and round positions to keep the page small."""
+    """Jinja calls this on each value. It escapes control characters, and rounds floats to save space."""
     if isinstance(value, str) and not isinstance(value, Markup):
         return "\n".join(printable(line) for line in value.split("\n"))
     return f"{value:.6g}" if isinstance(value, float) else value

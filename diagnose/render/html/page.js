@@ -1,4 +1,5 @@
-// Sorts a table when a heading is clicked, and filters its rows by the text in its search box.
+// The script of the HTML report. It sorts a table when a heading is clicked, and filters the rows by the text in
+// the table's search box. The class "n" marks a column of numbers, which the search ignores.
 "use strict";
 
 const collator = new Intl.Collator(undefined, { numeric: true });
