@@ -1,4 +1,4 @@
-"""layerlag's own convolution kernels as engines. They run Conv nodes of one or two dimensions."""
+"""Wraps layerlag's own CPU and GPU convolution kernels as engines (runtimes) that run one 1-D or 2-D Conv."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ class KernelEngine(Engine):
         return cpu_label("BLAS" if self.backend == "im2col" else active_isa(), threads=1)
 
     def prepare(self, case: LayerCase, flush: bool) -> Runner:
-        self.device()  # raises LayerlagError for a missing engine, which must not pass as CannotRun
+        self.device()  # a missing GPU or driver must raise LayerlagError here, and not CannotRun below
         conv = as_convolution(case)
         try:
             kernel = backends.prepare(self.backend, conv, Settings(flush=flush))

@@ -1,4 +1,4 @@
-"""How code outside engines/ opens a model that runs as a torch module. This file imports no engine."""
+"""The interface for opening a model as a PyTorch module. Importing this file doesn't import torch."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -11,18 +11,19 @@ from typing import Any
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Samples, Shapes
 
-# Writes a copy of the model in which each named tensor's values below its threshold are zero, and returns
-# the files. With no path, it changes the module in memory.
+# A function that takes a threshold for each tensor to change, and a path. It writes a copy of the model with
+# the values below those thresholds set to zero, and returns the files written. With no path, it changes the
+# module in memory.
 SaveFile = Callable[[Mapping[str, float], Path | None], list[Path]]
-# The same for a model folder. It returns notes on the copy.
+# Like SaveFile, but it writes a copy of a model folder, and returns notes for the user.
 SaveFolder = Callable[[Mapping[str, float], Path], list[str]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleRequest:
-    """How the module is to be built and called. The fields mean what the options of those names mean."""
+    """How to build and call the module. Most fields hold the command-line option of the same name."""
 
-    factory: str | None = None  # the value of --module
+    factory: str | None = None  # the value of --module, FILE:FUNCTION, which names the code that builds it
     inputs: Inputs = None
     shape: Shapes = None
     image: ImageOptions = field(default_factory=ImageOptions)
@@ -30,13 +31,13 @@ class ModuleRequest:
     generate: int | None = None
     backward: bool = False
     optimizer: Any = None
-    drop_in: bool = False
+    drop_in: bool = False  # whether `optimize` is to write a model folder for ONNX loaders
 
 
 @dataclass(frozen=True)
 class OpenedModule:
     source: Source
-    samples: Samples
+    samples: Samples  # the inputs to run it on
     files: Sequence[Path] = ()  # the files that the module was loaded from
     save: SaveFile | None = None
     saved_names: Mapping[str, str] = field(default_factory=dict)  # each tensor's name in the saved file
@@ -49,5 +50,5 @@ def is_module(model: object) -> bool:
 
 
 def open_module(model: Any, request: ModuleRequest) -> AbstractContextManager[OpenedModule]:
-    """`model` is a module, a `ModelFolder`, the path of a factory's weights, or the path of a program."""
+    """`model` is a module, a `ModelFolder`, a weights file for `factory`, or a .pt2 or TorchScript file."""
     return import_module(".torch.opening", __package__).open_module(model, request)

@@ -1,8 +1,11 @@
-"""Code shared by the engines that run their own file formats, for which layerlag has no ONNX graph.
+"""Code shared by the runtimes (engines) that run their own file formats: LiteRT, ncnn and OpenVINO.
 
-Hardware traps count the stalls (instructions that take the CPU's slow path on a subnormal) in a run of the
-whole model, and then in each layer alone. The whole count is divided among the layers in proportion to their
-own counts.
+It counts each layer's stalls, which are instructions that take the CPU's slow path on a subnormal. A stall is
+counted by a trap: a floating-point exception that interrupts the run. Traps are slow, so their number is
+limited, and a count that reaches the limit is "capped". The whole model is counted first, and then its layers
+are run alone. The whole count is divided among the layers in proportion to their own counts.
+
+A value is tiny if it is below about 1e-19, so that the product of two such values underflows.
 """
 
 import math
@@ -41,35 +44,36 @@ from layerlag.kernels.fpmode import Flags
 from layerlag.probes.timing import cpu_clock
 from layerlag.probes.trap.counter import TrapCount
 
-# A layer's count can't be estimated from part of its input here, so the trap budget is this many times
-# larger.
+# Other engines estimate a large count from a sample of a layer's input. These engines can't, so they may use
+# this many times the traps that a TrapBudget allows.
 _TRAP_FACTOR = 10
 # The layers' counts account for the whole model's count if their sum is within this fraction of it.
-_CLOSE = 0.02
-# Operators that never stall.
-_FREE = names("Abs BitCast Cast Concat Gather Less Max Min Neg Reshape Shape Where")
+_SUM_TOLERANCE = 0.02
+_NEVER_STALL = names("Abs BitCast Cast Concat Gather Less Max Min Neg Reshape Shape Where")
 # Operators that can produce tiny values internally without any in their outputs. "" is an unknown operator.
-_OPAQUE = ("", "RNN", "Attention", "LpNormalization", "BatchNormalization", "Pow")
+_TINY_INSIDE = ("", "RNN", "Attention", "LpNormalization", "BatchNormalization", "Pow")
 _VIEWS = ("Reshape", "Shape")
-_LAYER_CYCLES = 2_500
+_LAYER_CYCLES = 2_500  # the fixed cost of starting a layer
 
 
 class EngineOverhead(NamedTuple):
-    """The cycles that an engine takes beyond those of an ideal kernel."""
+    """The CPU cycles that an engine takes beyond those of an ideal kernel. They go into projected times."""
 
     per_value: float  # for each value that a layer reads or writes
-    per_product: float = 0.0
+    per_product: float = 0.0  # for each multiply-add
 
 
 @dataclass(frozen=True)
 class CapturedRun:
     """The values of one run, from which each layer can be run again alone."""
 
-    values: Mapping[str, np.ndarray]  # every input and activation that the engine can show
-    alone: Callable[[WorkingLayer], Callable[[], object]]  # prepares one layer to run on those values
+    values: Mapping[str, np.ndarray]  # the model's inputs, and every activation that the engine exposes
+    prepare: Callable[[WorkingLayer], Callable[[], object]]  # returns a function that runs the given layer
 
 
 class LayerRecorder:
+    """Describes each layer of a captured run as an OperatorRun, and counts the layer's stalls."""
+
     def __init__(
         self,
         layers: Sequence[WorkingLayer],
@@ -80,19 +84,19 @@ class LayerRecorder:
     ) -> None:
         self._layers, self._run = layers, run
         tiny = {name for name, value in run.values.items() if holds_below(value, TINY)}
-        makers = {name: at for at, layer in enumerate(layers) for name in layer.operation.writes}
+        producers = {name: at for at, layer in enumerate(layers) for name in layer.operation.writes}
         stores_below = cache(_stores_below)
         self._operators: list[OperatorRun] = []
-        self._exposed: list[int] = []  # the layers that read or write a tiny value
+        self._with_tiny: list[int] = []  # the layers that can stall, and read or write a tiny value
         self._reading_subnormals: list[int] = []
         for at, layer in enumerate(layers):
             operation = layer.operation
             written = [name for name in operation.writes if name in run.values]
-            tiny_from = {makers[name] for name in tiny.intersection(layer.activations) & makers.keys()}
+            tiny_from = {producers[name] for name in tiny.intersection(layer.activations) & producers.keys()}
             made = [run.values[name] for name in written if name in tiny and not tiny_from]
             stored = [tensor for tensor in layer.stored.values() if stores_below(tensor, TINY)]
-            if operation.onnx_op not in _FREE and (stored or tiny & {*operation.reads, *written}):
-                self._exposed.append(at)
+            if operation.onnx_op not in _NEVER_STALL and (stored or tiny & {*operation.reads, *written}):
+                self._with_tiny.append(at)
                 if any(stores_below(tensor, 0.0) for tensor in stored) or any(
                     holds_subnormals(run.values[name]) for name in tiny.intersection(operation.reads)
                 ):
@@ -115,37 +119,41 @@ class LayerRecorder:
             )
 
     def operations(self, model: CpuRunner, budget: TrapBudget) -> list[OperatorRun]:
-        """The recorded operators. Their stalls add up to the hardware's count of `model`, the whole model."""
+        """Counts the stalls in `model`, the whole model, and returns the layers with their shares of them."""
         traps = _TRAP_FACTOR * (budget.shared or budget.each)
         whole = model.count(traps, traps)
-        if not can_trap():  # an engine may hide the FP flags, so also suspect layers with tiny values
-            for at in self._exposed or range(len(self._operators)) if whole.capped or self._exposed else ():
+        if not can_trap():
+            # Here `capped` means only that the run set an FP exception flag. An engine may hide those flags,
+            # so the layers with tiny values are marked as possibly stalling even if none was set.
+            for at in self._with_tiny or (range(len(self._operators)) if whole.capped else ()):
                 self._operators[at] = replace(self._operators[at], stalls=Stalls(at_least=True))
             return self._operators
         if not whole.total and not whole.capped:
-            for at in self._reading_subnormals if whole.met else ():
+            for at in self._reading_subnormals if whole.met else ():  # subnormals that caused no stall
                 self._operators[at] = replace(self._operators[at], flags=Flags.OPERAND)
             return self._operators
         if whole.capped:
-            traps = max(traps // max(len(self._exposed), 1), budget.each)
+            traps = max(traps // max(len(self._with_tiny), 1), budget.each)
         else:  # a layer run alone may use other kernels, which can trap more often
             traps = 2 * (whole.total + whole.free)
-        counts = {at: count for at in self._exposed if (count := self._alone(at, traps))}
+        counts = {at: count for at in self._with_tiny if (count := self._count_alone(at, traps))}
         for at, layer in enumerate(self._layers):
-            if whole.capped or sum(count.total for count in counts.values()) >= (1 - _CLOSE) * whole.total:
+            found = sum(count.total for count in counts.values())
+            if whole.capped or found >= (1 - _SUM_TOLERANCE) * whole.total:
                 break
-            if layer.operation.onnx_op in _OPAQUE and at not in counts and (count := self._alone(at, traps)):
+            may_stall = layer.operation.onnx_op in _TINY_INSIDE and at not in counts
+            if may_stall and (count := self._count_alone(at, traps)):
                 counts[at] = count
         for at, stalls in self._divide(whole, counts).items():
             self._operators[at] = replace(self._operators[at], stalls=stalls)
         return self._operators
 
-    def _alone(self, at: int, traps: int) -> TrapCount | None:
+    def _count_alone(self, at: int, traps: int) -> TrapCount | None:
         try:
-            run = self._run.alone(self._layers[at])
+            run = self._run.prepare(self._layers[at])
             runner = CpuRunner(lambda: [run()])
             if (count := runner.count(traps, traps)).total or count.free:
-                with trapped(1):  # OpenVINO would otherwise compile the layer again, for the untrapped mode
+                with trapped(1):  # with traps off, OpenVINO would have to compile the layer again
                     self._operators[at] = replace(self._operators[at], flags=runner.flags())
         except CannotRun:
             return None
@@ -154,23 +162,24 @@ class LayerRecorder:
     def _divide(self, whole: TrapCount, counts: Mapping[int, TrapCount]) -> dict[int, Stalls]:
         """Divides the whole count among the layers, in proportion to their counts when run alone.
 
-        Those need not add up to the whole, because a layer run alone is not fused with its neighbours.
+        Their own counts need not add up to the whole, since a layer run alone isn't fused with others.
         """
         parts = {at: count.total for at, count in counts.items() if count.total}
         summed = sum(parts.values())
         total = max(whole.total, summed) if whole.capped else whole.total
-        is_short = whole.capped and (not summed or any(c.capped for c in counts.values()) or summed < total)
-        if not total and not is_short:
+        at_least = whole.capped and (not summed or any(c.capped for c in counts.values()) or summed < total)
+        if not total and not at_least:
             return {}
-        # If no layer stalled alone, suspect first the layers with tiny values that could not be run alone.
-        untried = [at for at in self._exposed if at not in counts]
-        places = untried or self._exposed or range(len(self._operators))
+        # If no layer stalled when run alone, divide the count by FLOPs. Divide it among the layers with tiny
+        # values that could not be run alone, or else among all with tiny values, or else among all layers.
+        untried = [at for at in self._with_tiny if at not in counts]
+        places = untried or self._with_tiny or range(len(self._operators))
         parts = parts or {at: self._operators[at].load.flops or 1 for at in places}
-        estimated, traps = abs(summed - total) > _CLOSE * total, max(whole.total + whole.free, total)
+        estimated, traps = abs(summed - total) > _SUM_TOLERANCE * total, max(whole.total + whole.free, total)
         shares, seen, weight = {}, 0, sum(parts.values())
         for at, part in parts.items():
             ops = (seen + part) * total // weight - seen * total // weight
-            shares[at], seen = Stalls(ops, traps * part // weight, estimated, is_short), seen + part
+            shares[at], seen = Stalls(ops, traps * part // weight, estimated, at_least), seen + part
         return shares
 
 
@@ -179,7 +188,7 @@ def _stores_below(tensor: Tensor, threshold: float) -> bool:
 
 
 def _census(values: np.ndarray) -> Census:
-    """Counts values by kind. float16 subnormals don't count, since they widen to normal float32 numbers."""
+    """Counts subnormal, tiny and other values. A float16 subnormal is normal as float32, so isn't one."""
     counts = census(values) if values.dtype.kind not in "OSU" else Census()
     return replace(counts, subnormal=0) if values.dtype == np.float16 else counts
 
@@ -199,20 +208,24 @@ def _work(
     matrices = sum(tensor.size for tensor in stored if len(tensor.shape) > 1)
     like = "RNN" if operation.body else operation.onnx_op
     products = _multiply_adds(like, [*operands, (), ()], written[0].shape, matrices, channel_axis)
-    if operation.body:  # a loop's first operand may be a counter, so look at all its values
+    if operation.body:  # a loop's first operand may be a counter, so use its largest input or output
         products = max(products, *(_rows(value.shape) * matrices for value in [*read, *written]))
     weights = sum(tensor.size * tensor.dtype.itemsize for tensor in stored)
     touched = [*read, *written]
     flops = 2 * products or max(value.size for value in touched)
     if stored and max(stored, key=lambda tensor: tensor.size).dtype.kind in "iu":
-        products //= 4  # a lane holds four 8-bit integers
+        products //= 4  # a 32-bit SIMD lane does four 8-bit multiply-adds at once
     cycles = overhead.per_value * sum(value.size for value in touched) + overhead.per_product * products
     all_bytes = weights + sum(value.nbytes for value in touched)
     return OperatorWork(flops, products, all_bytes, weights, _LAYER_CYCLES + cycles)
 
 
 def _multiply_adds(like: str, operands: Sequence[Shape], out: Shape, matrices: int, axis: int) -> int:
-    """The layer's multiply-adds. An unknown layer gets 0, which can overstate a slowdown but not hide one."""
+    """The multiply-adds of a layer that works like the ONNX operator `like`, with `matrices` weights.
+
+    Any other kind of layer gets 0. That understates the model's time without subnormals, so it can overstate
+    a slowdown but never hide one.
+    """
     first, second = operands[:2]
     if like in ("Conv", "ConvTranspose") and len(image := out if like == "Conv" else first) > 1:
         return math.prod(image) // max(image[axis], 1) * math.prod(second)
@@ -229,7 +242,7 @@ def _rows(shape: Shape) -> int:
 
 @contextmanager
 def model_files(job: Job) -> Iterator[list[Path]]:
-    """Yields the model's file and then its weight files, as temporary copies if the job zeroes any values."""
+    """Yields the model's file and then its weight files, as temporary copies if `job` zeroes any weights."""
     checkpoint = job.model.checkpoint
     if not job.thresholds:
         yield [checkpoint.path, *checkpoint.companions]
@@ -239,7 +252,7 @@ def model_files(job: Job) -> Iterator[list[Path]]:
 
 
 class NativeFileInstance(Instance):
-    """A subclass implements `infer` and `capture_run`, and inherits counts and times for each layer."""
+    """A loaded model. Given `infer` and `capture_run` from a subclass, it counts and times each layer."""
 
     overhead: EngineOverhead
 
@@ -247,8 +260,8 @@ class NativeFileInstance(Instance):
         network = job.model.network
         assert network and network.native_graph
         self.job, self.inputs, self.native_graph = job, network.inputs, network.native_graph
-        self._alone: dict[str, Callable[[], object]] | None = None
-        self._observed: list[Mapping[str, float]] = []
+        self._layer_runs: dict[str, Callable[[], object]] | None = None
+        self._timings: list[Mapping[str, float]] = []
 
     @cached_property
     def layers(self) -> list[WorkingLayer]:
@@ -264,32 +277,32 @@ class NativeFileInstance(Instance):
         return recorder.operations(CpuRunner.of(self, feeds), budget)
 
     def measure_layers(self, feeds: Feeds, meter: Callable[[], float]) -> Mapping[str, float] | None:
-        if self._alone is None:
+        if self._layer_runs is None:
             captured = self.capture_run(feeds)
             try:
-                self._alone = {layer.operation.name: captured.alone(layer) for layer in self.layers}
+                self._layer_runs = {layer.operation.name: captured.prepare(layer) for layer in self.layers}
                 note = "Each layer was timed alone, so their times can add up to more than the model's."
             except CannotRun as error:
-                self._alone = {}
+                self._layer_runs = {}
                 note = f"The layers were not timed, because one of them doesn't run alone: {error}."
             self.notes = [*self.notes, note]
-        rises = {}
-        for name, run in self._alone.items():
+        growth = {}
+        for name, run in self._layer_runs.items():
             start = meter()
             run()
-            rises[name] = meter() - start
-        return rises
+            growth[name] = meter() - start
+        return growth
 
     def observe(self, feeds: Feeds) -> None:
-        self._observed.append(self.measure_layers(feeds, cpu_clock()) or {})
+        self._timings.append(self.measure_layers(feeds, cpu_clock()) or {})
 
     def profile(self) -> Profile | None:
-        seconds = {name: statistics.median(run[name] for run in self._observed) for name in self._observed[0]}
+        seconds = {name: statistics.median(run[name] for run in self._timings) for name in self._timings[0]}
         return Profile(seconds) if seconds else None
 
 
 def recipe_with(comment: str, example: str) -> str:
-    """The flush-to-zero recipe of an engine whose Python package has no option for it."""
+    """The snippet (recipe) that shows users how to turn on flush-to-zero in an engine that has no option."""
     return f"""\
 from layerlag.probes import flush_to_zero
 # {comment}
@@ -299,8 +312,8 @@ def flushed(call, *arguments):  # as in flushed({example})
     return call(*arguments)"""
 
 
-class _Wrapped(Instance):
-    """Runs a model through the `flushed` function that the recipe defines."""
+class _FlushedInstance(Instance):
+    """Runs a model through `flushed`, the function that the snippet from `recipe_with` defines."""
 
     def __init__(self, flushed: Callable[..., Any], inner: Instance) -> None:
         self._flushed, self._inner = flushed, inner
@@ -325,4 +338,4 @@ class NativeFileEngine(Engine):
     def load_by_recipe(self, job: Job) -> Iterator[Instance]:
         flushed = self.follow_recipe()["flushed"]
         with model_files(job) as files:
-            yield _Wrapped(flushed, flushed(self.instance, job, files))
+            yield _FlushedInstance(flushed, flushed(self.instance, job, files))

@@ -1,4 +1,8 @@
-"""ncnn on the CPU with its default options, which pack channels and may store weights as float16."""
+"""Runs ncnn models on the CPU, whole or layer by layer, with ncnn's default options.
+
+Those options interleave (pack) channels for SIMD, and may store weights as float16. ncnn calls a tensor a
+blob. An extractor is one run of the network, and computes each blob when that blob is asked for.
+"""
 
 import math
 import os
@@ -25,8 +29,8 @@ from layerlag.diagnose.model.network import WorkingLayer
 from layerlag.diagnose.model.values import Feeds, SizeMismatch
 from layerlag.kernels.text import decode
 
-# How `extract` returns a blob: as plain float32, or in the packed form that the next layer receives.
-_PLAIN, _AS_IT_IS = 0, 1
+# The forms in which an extractor can return a blob: plain float32, or packed as the next layer receives it.
+_PLAIN, _PACKED = 0, 1
 
 
 def _library() -> Any:
@@ -34,8 +38,8 @@ def _library() -> Any:
 
 
 @contextmanager
-def _with_own_reason() -> Iterator[None]:
-    """Adds to a CannotRun what ncnn printed. It returns only a status, and prints the reason to stderr."""
+def _ncnn_message_in_errors() -> Iterator[None]:
+    """Adds ncnn's stderr output to a CannotRun error, since ncnn's functions return only a status code."""
     with tempfile.TemporaryFile() as log:
         stderr = os.dup(2)
         os.dup2(log.fileno(), 2)
@@ -51,8 +55,8 @@ def _with_own_reason() -> Iterator[None]:
             os.close(stderr)
 
 
-class _Extracted(NativeFileInstance):
-    overhead = EngineOverhead(0.6)
+class _NcnnModel(NativeFileInstance):
+    overhead = EngineOverhead(per_value=0.6)
     notes = (
         "ncnn ran from its Python package, which doesn't flush subnormals. Other builds of ncnn may. "
         "To count your own program, use `layerlag run -- COMMAND`.",
@@ -64,7 +68,7 @@ class _Extracted(NativeFileInstance):
         self._net = self._ncnn.Net()
         self._net.opt.num_threads = job.threads
         values = str(files[1]) if files[1:] else self._ncnn.DataReaderFromEmpty()
-        with _with_own_reason():
+        with _ncnn_message_in_errors():
             if has_byte_order_mark(files[0]):  # ncnn would fail on the mark, which `read_text` drops
                 status = self._net.load_param_mem(read_text(files[0]))
             else:
@@ -73,7 +77,7 @@ class _Extracted(NativeFileInstance):
                 raise CannotRun("it can't load the model")
 
     def check_size(self, feeds: Feeds) -> None:
-        with _with_own_reason():
+        with _ncnn_message_in_errors():
             self.capture_run(feeds)
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
@@ -81,37 +85,37 @@ class _Extracted(NativeFileInstance):
             return [_array(_extract(extractor, name, _PLAIN)) for name in self.native_graph.outputs]
 
     def measure_layers(self, feeds: Feeds, meter: Callable[[], float]) -> Mapping[str, float]:
-        rises = {}
+        growth = {}
         with self._extractor(self._blobs(feeds)) as extractor:
             for layer in (layer.operation for layer in self.layers if layer.operation.writes):
                 start = meter()
-                _extract(extractor, layer.writes[0], _AS_IT_IS)
-                rises[layer.name] = meter() - start
-        return rises
+                _extract(extractor, layer.writes[0], _PACKED)
+                growth[layer.name] = meter() - start
+        return growth
 
     def capture_run(self, feeds: Feeds) -> CapturedRun:
         blobs = self._blobs(feeds)
         values = {name: _array(blob) for name, blob in blobs.items()}
         with self._extractor(blobs) as extractor:
-            extractor.set_light_mode(False)
+            extractor.set_light_mode(False)  # keeps the intermediate blobs
             for layer in self.layers:
                 _check_fit(layer, values)
                 for name in layer.operation.writes:
-                    blobs[name] = _extract(extractor, name, _AS_IT_IS).clone()
+                    blobs[name] = _extract(extractor, name, _PACKED).clone()
                     values[name] = _array(_extract(extractor, name, _PLAIN))
         return CapturedRun(values, lambda layer: partial(self._run_alone, blobs, layer))
 
     def _run_alone(self, blobs: Mapping[str, Any], layer: WorkingLayer) -> None:
         with self._extractor({name: blobs[name] for name in layer.activations}) as extractor:
-            _extract(extractor, layer.operation.writes[0], _AS_IT_IS)
+            _extract(extractor, layer.operation.writes[0], _PACKED)
 
     def _blobs(self, feeds: Feeds) -> dict[str, Any]:
         arrays = {name: x[0] if x.ndim > 1 and len(x) == 1 else x for name, x in feeds.items()}
-        if odd := [name for name, x in arrays.items() if not (0 < x.ndim <= 4 and x.size)]:
+        if invalid := [name for name, x in arrays.items() if not (0 < x.ndim <= 4 and x.size)]:
             raise CannotRun(
-                f"it takes one item of 1 to 4 axes, and {odd[0]} has the shape {feeds[odd[0]].shape}"
+                f"it takes one item of 1 to 4 axes, and {invalid[0]} has the shape {feeds[invalid[0]].shape}"
             )
-        # The copy gives each channel the alignment that the kernels expect.
+        # clone() gives each channel the memory alignment that ncnn's kernels expect.
         return {name: self._ncnn.Mat(np.ascontiguousarray(x)).clone() for name, x in arrays.items()}
 
     @contextmanager
@@ -134,7 +138,7 @@ def _array(blob: Any) -> np.ndarray:
 
 
 def _check_fit(layer: WorkingLayer, values: Mapping[str, np.ndarray]) -> None:
-    """Raises CannotRun if a layer's input doesn't fit its weights. Each value has a batch axis in front.
+    """Raises CannotRun if a layer's inputs don't fit its weights or each other. `values` have a batch axis.
 
     ncnn makes no such check, and would read past the end of the input or the weights.
     """
@@ -153,7 +157,7 @@ def _check_fit(layer: WorkingLayer, values: Mapping[str, np.ndarray]) -> None:
     elif operation.op in ("RNN", "GRU", "LSTM", "MultiHeadAttention"):
         fits = weight[1] == value.shape[-1]
     elif operation.op == "Gemm" and len(weight) == 2 and layer.stored[operation.reads[1]].dtype.kind == "f":
-        fits = bool(set(weight) & set(value.shape[1:]))  # either may be transposed
+        fits = bool(set(weight) & set(value.shape[1:]))  # either operand may be transposed
     else:
         return
     if not fits:
@@ -184,7 +188,7 @@ class Ncnn(NativeFileEngine):
 #   _MM_SET_DENORMALS_ZERO_MODE(_MM_DENORMALS_ZERO_ON);""",
         'extractor.extract, "out0"',
     )
-    instance = _Extracted
+    instance = _NcnnModel
 
     def device(self) -> str:
         return f"CPU, ncnn {_library().__version__}"

@@ -1,4 +1,9 @@
-"""ONNX code that engines share: one layer as a model, node names for profilers, and Conv's attributes."""
+"""ONNX code that several engines (the runtimes that layerlag runs models in) share.
+
+It exports a whole graph, maps the kernels in an engine's profile back to layers, makes a model of one layer,
+and reads Conv's attributes. A Job is a model to load with its inputs, and a LayerCase is one node with the
+values that it reads.
+"""
 
 import copy
 import re
@@ -21,7 +26,7 @@ _NUMBERED = re.compile(r"layerlag(\d+)")
 
 
 def numbered(graph: Graph) -> Graph:
-    """A copy in which each node has a unique name, because profilers identify nodes only by name."""
+    """A copy whose nodes are named layerlag0, layerlag1 and so on, since profilers need unique names."""
     nodes = []
     for index, node in enumerate(graph.nodes):
         proto = copy.deepcopy(node.proto)
@@ -44,7 +49,7 @@ class Export:
             self.model = onnx.shape_inference.infer_shapes(to_onnx(self.graph), data_prop=True)
         except (EncodeError, ValueError, onnx.shape_inference.InferenceError) as error:
             raise CannotRun(f"it can't be written as one ONNX file ({error})") from None
-        self._makers = {name: at for at, node in enumerate(graph.nodes) for name in node.proto.output}
+        self._producers = {name: at for at, node in enumerate(graph.nodes) for name in node.proto.output}
 
     def restore_layer_names(self, message: str) -> str:
         return _NUMBERED.sub(lambda name: self.graph.nodes[int(name[1])].layer, message)
@@ -52,7 +57,8 @@ class Export:
     def profile(self, timed: Iterable[tuple[Sequence[str], str, float]]) -> Profile:
         """Credits each kernel's time to a layer.
 
-        `timed` has each kernel's names, type and seconds. A fused kernel has the names of all its nodes.
+        `timed` has each kernel's names, type and seconds. A fused kernel has the names of all its nodes, and
+        is credited to the convolution or matrix product among them, or else to the first.
         """
         seconds: defaultdict[str, float] = defaultdict(float)
         fused, kernels, owner = {}, [], None
@@ -69,8 +75,10 @@ class Export:
         return Profile(dict(seconds), {k: v for k, v in fused.items() if k not in seconds}, kernels[::-1])
 
     def _node_indices(self, name: str) -> list[int]:
-        """The index of the node that a kernel is named after, directly or through one of its outputs."""
-        return [self._makers[name]] if name in self._makers else [*map(int, _NUMBERED.findall(name)[:1])]
+        """The index of the node whose name or output name a kernel has, as a list. It is empty if none."""
+        return (
+            [self._producers[name]] if name in self._producers else [*map(int, _NUMBERED.findall(name)[:1])]
+        )
 
 
 def explicit_pads(
@@ -93,7 +101,7 @@ def explicit_pads(
 
 
 def case_model(case: LayerCase) -> onnx.ModelProto:
-    """The layer as a model of its own, with its weights stored."""
+    """The layer as a model of its own, with its constants as initializers."""
     return make_model(
         [case.node],
         [describe_value(name, value, with_shape=True) for name, value in case.feeds.items()],
@@ -132,7 +140,7 @@ def describe_value(name: str, value: Any, with_shape: bool = False) -> onnx.Valu
 
 
 def as_convolution(case: LayerCase) -> Convolution:
-    """A Conv node in the form that layerlag's kernels take, with one row if it is 1-D. Raises CannotRun."""
+    """Converts a Conv for layerlag's kernels, or raises CannotRun. A 1-D Conv becomes 2-D, of height 1."""
     input, weight = case.operand(0), case.operand(1)
     if standard_op(case.node) != "Conv" or input is None or weight is None:
         raise CannotRun(f"it runs only Conv, not {case.node.op_type}")

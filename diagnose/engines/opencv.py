@@ -1,4 +1,4 @@
-"""OpenCV's dnn module, on its own CPU kernels."""
+"""Runs and profiles ONNX models on the CPU in OpenCV's dnn module."""
 
 import math
 import re
@@ -19,23 +19,24 @@ from layerlag.diagnose.model.graph import Graph, Producers, attribute, to_onnx, 
 from layerlag.diagnose.model.values import Feeds, Shape
 
 
-def _load() -> Any:
+def _library() -> Any:
     return import_optional("cv2", "OpenCV", "opencv")
 
 
 class _Net(Instance):
     def __init__(self, job: Job) -> None:
-        self._cv2, self._export = _load(), Export(job)
+        self._cv2, self._export = _library(), Export(job)
         self._cv2.setNumThreads(job.threads)
         graph = self._export.model.graph
-        _name_kernel_shapes(graph)
+        _add_kernel_shapes(graph)
         self._outputs = {value.name: _shape(value) for value in graph.output}
-        # OpenCV needs a shape for every value that the file describes, and a description of every output.
+        # OpenCV requires a shape in each value_info, so remove them all. It also requires a type and a shape
+        # on each output, so add any that is missing.
         del graph.value_info[:]
         for value in graph.output:
             value.type.tensor_type.elem_type = value.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
             value.type.tensor_type.shape.SetInParent()
-        self._fixed = _fixed_outputs(self._export.graph)
+        self._constants = _constant_outputs(self._export.graph)
         self._ticks: defaultdict[str, list[float]] = defaultdict(list)
         with self._refusals():
             data = np.frombuffer(self._export.model.SerializeToString(), np.uint8)
@@ -45,8 +46,8 @@ class _Net(Instance):
         with self._refusals():
             for spec in self._export.graph.inputs:
                 self._net.setInput(feeds[spec.name], spec.name)
-            computed = [name for name in self._outputs if name not in self._fixed]
-            values = self._fixed | dict(zip(computed, self._net.forward(computed), strict=True))
+            computed = [name for name in self._outputs if name not in self._constants]
+            values = self._constants | dict(zip(computed, self._net.forward(computed), strict=True))
         # OpenCV has no arrays of fewer than two dimensions, so restore the declared shapes.
         return [
             values[name].reshape(shape) if shape and values[name].size == math.prod(shape) else values[name]
@@ -70,7 +71,7 @@ class _Net(Instance):
         try:
             yield
         except self._cv2.error as error:
-            # OpenCV's messages are nested, and each level adds a source line and a function name.
+            # Remove the source lines and function names with which OpenCV wraps its error messages.
             noise = r"OpenCV\(.*?\) \S+ error: \(.*?\) |in function '.*?'|(?m:^> )|onnx_node!"
             text = " ".join(re.sub(noise, "", str(error)).split())
             text = f"its own check `{text}` fails" if "Assertion failed" in str(error) else text
@@ -84,13 +85,13 @@ import cv2
 # Nothing to turn on: on x86, Net.forward flushes by itself, on every thread that it uses."""
 
     def device(self) -> str:
-        return f"CPU, OpenCV {_load().__version__}"
+        return f"CPU, OpenCV {_library().__version__}"
 
     def load(self, job: Job) -> AbstractContextManager[Instance]:
         return nullcontext(_Net(job))
 
 
-def _fixed_outputs(graph: Graph) -> dict[str, Any]:
+def _constant_outputs(graph: Graph) -> dict[str, Any]:
     """Computes the outputs that depend on no input, such as prior boxes. OpenCV can't return those."""
     reached = {spec.name for spec in graph.inputs}
     for node in graph.nodes:
@@ -104,13 +105,13 @@ def _fixed_outputs(graph: Graph) -> dict[str, Any]:
     return dict(zip(names, ReferenceEvaluator(to_onnx(part)).run(None, {}), strict=True))
 
 
-def _name_kernel_shapes(graph: onnx.GraphProto) -> None:
+def _add_kernel_shapes(graph: onnx.GraphProto) -> None:
     """Gives each convolution a `kernel_shape`, which is optional in ONNX and required by OpenCV."""
     shapes = {value.name: _shape(value) for value in (*graph.input, *graph.value_info)}
     shapes |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
     for node in graph.node:
-        unnamed = node.op_type in ("Conv", "ConvTranspose") and not attribute(node, "kernel_shape")
-        if unnamed and (kernel := shapes.get(node.input[1], ())[2:]):
+        is_missing = node.op_type in ("Conv", "ConvTranspose") and not attribute(node, "kernel_shape")
+        if is_missing and (kernel := shapes.get(node.input[1], ())[2:]):
             node.attribute.append(onnx.helper.make_attribute("kernel_shape", kernel))
 
 

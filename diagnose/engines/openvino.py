@@ -1,7 +1,10 @@
-"""OpenVINO's CPU plugin, for an ONNX graph or for its own IR format (an .xml file with a .bin file).
+"""Runs a model in OpenVINO's CPU plugin, from ONNX or from OpenVINO's IR format (an .xml and a .bin file).
 
-It is forced to float32, since by default it would use bfloat16 on a CPU that has it. OpenVINO's tasks keep
-the floating-point mode that they start in, so a model is compiled once for each mode that it runs in.
+OpenVINO is forced to float32, since by default it would use bfloat16 on a CPU that has it.
+
+The FP mode is two settings: flush-to-zero, and whether subnormals trap (raise SIGFPE), which is how layerlag
+counts them. OpenVINO computes in tasks that keep the FP mode in force when they started, even on the calling
+thread. So a model is compiled once for each FP mode that it runs in.
 """
 
 import gc
@@ -34,16 +37,16 @@ from layerlag.diagnose.model.network import WorkingLayer
 from layerlag.diagnose.model.values import Feeds
 from layerlag.kernels.fpmode import Flush, get_flush
 
-_FIRST_TRAPS = 10_000
+_FIRST_RUN_TRAPS = 10_000
 
-# The names of the layers in a kernel, its type, and its seconds.
+# A profiled kernel: its own name followed by those of the layers in it, its type, and its time in seconds.
 Kernel = tuple[Sequence[str], str, float]
 _PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "RNN", "Attention")
 
 
 @cache
 def library() -> Any:
-    # Importing OpenVINO's converter, which nothing here needs, sends telemetry.
+    # Block the import of OpenVINO's model converter, which sends telemetry and which layerlag doesn't need.
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
     return import_optional("openvino", "OpenVINO", "openvino")
@@ -58,29 +61,29 @@ def _core_for(job: Job) -> Any:
 
 
 class ModeRequest(Instance):
-    """An inference request for one FP mode. OpenVINO's tasks keep the mode that they started in.
+    """A compiled model and its inference request, for one FP mode.
 
-    The mode includes whether subnormals trap, which is how stalls (slow subnormal instructions) are counted.
-    A request made with `armed` may run only while stalls are being counted, and any other request always
-    counts 0.
+    A request made with `traps` may be run only while traps are being counted. Any other request never traps,
+    so its count is always 0. `restore_names` puts the user's layer names into an error message.
     """
 
     def __init__(
-        self, compile_model: Callable[[], Any], feeds: Feeds, armed: bool, words: Callable[[str], str] = str
+        self, compile_model: Callable[[], Any], feeds: Feeds, traps: bool, restore_names: Callable[[str], str]
     ) -> None:
-        self._words = words
-        # Trapping turns off at a counter's limit, so each limit must last until the tasks have started.
-        with _refusals(words), trapped(sys.maxsize) if armed else nullcontext():
+        self._restore_names = restore_names
+        # `trapped(n)` turns traps off after n of them. The tasks must start with traps on, which happens
+        # during compilation or the first run, so both limits are high.
+        with _refusals(restore_names), trapped(sys.maxsize) if traps else nullcontext():
             self._request = compile_model().create_infer_request()
         ports = list(enumerate(self._request.model_inputs))
         self._inputs = {port.get_node().friendly_name: at for at, port in ports}
         self._inputs |= {name: at for at, port in ports for name in port.names}
-        with trapped(_FIRST_TRAPS) if armed else nullcontext():
+        with trapped(_FIRST_RUN_TRAPS) if traps else nullcontext():
             self.infer(feeds)
         self.reset()
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
-        with _refusals(self._words):
+        with _refusals(self._restore_names):
             given = {self._inputs[name]: feeds[name] for name in feeds.keys() & self._inputs}
             return self._request.infer(given).to_tuple()
 
@@ -98,17 +101,17 @@ class ModeRequest(Instance):
 class InEachMode(Instance):
     """A model with one request for each FP mode.
 
-    All requests are kept until the end, because a new one would take over the idle tasks of a released one.
+    No request is released early, because a new request would reuse its idle tasks, in the wrong FP mode.
     """
 
-    def __init__(self, compile_model: Callable[[], Any], words: Callable[[str], str] = str) -> None:
-        self._compile, self._words = compile_model, words
-        self._observed = Flush.OFF, False
+    def __init__(self, compile_model: Callable[[], Any], restore_names: Callable[[str], str] = str) -> None:
+        self._compile, self._restore_names = compile_model, restore_names
+        self._observed_mode = Flush.OFF, False
         self.requests: dict[tuple[Flush, bool], ModeRequest] = {}
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
         if (mode := (get_flush(), is_trapped())) not in self.requests:
-            self.requests[mode] = ModeRequest(self._compile, feeds, mode[1], self._words)
+            self.requests[mode] = ModeRequest(self._compile, feeds, mode[1], self._restore_names)
         return self.requests[mode].infer(feeds)
 
     def reset(self) -> None:
@@ -116,16 +119,16 @@ class InEachMode(Instance):
             request.reset()
 
     def observe(self, feeds: Feeds) -> None:
-        self._observed = get_flush(), is_trapped()
+        self._observed_mode = get_flush(), is_trapped()
         self.infer(feeds)
 
     def kernels(self) -> Iterator[Kernel]:
-        return self.requests[self._observed].kernels()
+        return self.requests[self._observed_mode].kernels()
 
 
 @contextmanager
-def _refusals(words: Callable[[str], str] = str) -> Iterator[None]:
-    """Turns OpenVINO's errors into CannotRun. `words` restores the user's layer names in the message."""
+def _refusals(restore_names: Callable[[str], str] = str) -> Iterator[None]:
+    """Turns OpenVINO's errors into CannotRun, or into MemoryError if it ran out of memory."""
     try:
         yield
     except Exception as error:  # each of OpenVINO's file readers has its own error class
@@ -133,19 +136,17 @@ def _refusals(words: Callable[[str], str] = str) -> Iterator[None]:
             raise MemoryError from None
         lines = [line.strip("- ") for line in str(error).splitlines() if " src/" not in line and line.strip()]
         causes = [line for line in lines if "No conversion rule" in line] or lines[-2:]
-        raise CannotRun(words(" ".join(causes))[:300].rstrip(". ")) from None
+        raise CannotRun(restore_names(" ".join(causes))[:300].rstrip(". ")) from None
 
 
 class IrModel(NativeFileInstance):
-    """A model in OpenVINO's own format."""
-
     overhead = EngineOverhead(0.2)
 
     def __init__(self, job: Job, files: Sequence[Path]) -> None:
         super().__init__(job)
         self._files, self._core = files, _core_for(job)
         self.compiled: list[InEachMode] = []
-        self._whole = self._runnable(self._read())
+        self._whole = self._in_each_mode(self._read())
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
         return self._whole.infer(feeds)
@@ -160,7 +161,7 @@ class IrModel(NativeFileInstance):
         layers = {layer.operation.name: layer.operation for layer in self.layers}
         seconds: defaultdict[str, float] = defaultdict(float)
         fused, kernels, owner = {}, [], next(reversed(layers), "")
-        # The order is reversed because a kernel that OpenVINO added counts towards the next one.
+        # Go backwards, so that a kernel with no layer (a reorder, say) is charged to the layer run after it.
         for names, kind, time in reversed([*self._whole.kernels()]):
             parts = [name for name in (*names[1:], names[0]) if name in layers]
             products = (name for name in parts if layers[name].onnx_op in _PRODUCTS)
@@ -179,23 +180,23 @@ class IrModel(NativeFileInstance):
         with _refusals():
             results = [library().op.Result(port) for port in shown.values()]
             model.add_results(results)
-        outputs = self._runnable(model).infer(feeds)[len(model.outputs) - len(results) :]
+        outputs = self._in_each_mode(model).infer(feeds)[len(model.outputs) - len(results) :]
         values = {**feeds, **dict(zip(shown, outputs, strict=True))}
-        return CapturedRun(values, partial(self._alone_on, values))
+        return CapturedRun(values, partial(self._prepare_layer, values))
 
     @cached_property
-    def _loose(self) -> tuple[Any, dict[str, Any]]:
-        """A copy of the model whose layers `_alone_on` disconnects one by one, and its nodes by name."""
+    def _scratch_copy(self) -> tuple[Any, dict[str, Any]]:
+        """A copy of the model that `_prepare_layer` cuts single layers out of, and its nodes by name."""
         return (model := self._read()), _nodes(model)
 
-    def _alone_on(self, values: Mapping[str, np.ndarray], layer: WorkingLayer) -> Callable[[], object]:
-        ov, node, feeds = library(), self._loose[1].get(layer.operation.name), {}
+    def _prepare_layer(self, values: Mapping[str, np.ndarray], layer: WorkingLayer) -> Callable[[], object]:
+        ov, node, feeds = library(), self._scratch_copy[1].get(layer.operation.name), {}
         if node is None or any(name not in values for name in layer.activations):
             raise CannotRun("it is not in the graph that OpenVINO reads")
         with _refusals():
             parameters = []
             for port, name in zip(node.inputs(), layer.operation.reads, strict=False):
-                # An integer may set a shape, so it must be a constant.
+                # An integer input may determine the output's shape, so give it as a constant.
                 if name in values and not port.get_element_type().is_real():
                     port.replace_source_output(ov.op.Constant(values[name].copy()).output(0))
                 elif name in values:
@@ -203,14 +204,15 @@ class IrModel(NativeFileInstance):
                     feeds[parameters[-1].friendly_name] = values[name]
                     port.replace_source_output(parameters[-1].output(0))
             model = ov.Model(node.outputs(), parameters)
-        # Not added to `compiled`: single layers always run trapped, so the next layer may reuse these tasks.
+        # This model need not be kept in `self.compiled`. Single layers always run with traps on, so the next
+        # layer can safely reuse its tasks.
         return partial(InEachMode(partial(self._core.compile_model, model, "CPU")).infer, feeds)
 
     def _read(self) -> Any:
         with _refusals():
             return self._core.read_model(*map(str, self._files))
 
-    def _runnable(self, model: Any) -> InEachMode:
+    def _in_each_mode(self, model: Any) -> InEachMode:
         self.compiled.append(InEachMode(partial(self._core.compile_model, model, "CPU")))
         return self.compiled[-1]
 
@@ -220,18 +222,16 @@ def _nodes(model: Any) -> dict[str, Any]:
     return {names.fresh(node.friendly_name): node for node in model.get_ordered_ops()}
 
 
-class _Exported(InEachMode):
-    """A model that OpenVINO gets as ONNX."""
-
+class _OnnxModel(InEachMode):
     def __init__(self, job: Job) -> None:
         self._export = Export(job)
-        super().__init__(partial(_compiled, job, self._export), self._export.restore_layer_names)
+        super().__init__(partial(_compile_onnx, job, self._export), self._export.restore_layer_names)
 
     def profile(self) -> Profile:
         return self._export.profile(self.kernels())
 
 
-def _compiled(job: Job, export: Export) -> Any:
+def _compile_onnx(job: Job, export: Export) -> Any:
     core = _core_for(job)
     return core.compile_model(core.read_model(export.model.SerializeToString()), "CPU")
 
@@ -253,13 +253,13 @@ model = core.compile_model("model.onnx", "CPU", {"CPU_DENORMALS_OPTIMIZATION": T
 
     @contextmanager
     def load(self, job: Job) -> Iterator[Instance]:
-        gc.collect()  # an earlier model's tasks, which keep their FP mode, end only when it is collected
+        gc.collect()  # ends the tasks of earlier models, which would be reused in their old FP mode
         if self._is_ir(job):
-            with model_files(job) as files, _released((model := IrModel(job, files)).compiled):
+            with model_files(job) as files, _releasing_at_exit((model := IrModel(job, files)).compiled):
                 model.threads = job.threads
                 yield model
         else:
-            with _released([exported := _Exported(job)]):
+            with _releasing_at_exit([exported := _OnnxModel(job)]):
                 exported.threads = job.threads
                 yield exported
 
@@ -276,7 +276,8 @@ model = core.compile_model("model.onnx", "CPU", {"CPU_DENORMALS_OPTIMIZATION": T
                         shutil.copyfile(file, folder / name)
 
             def follow() -> Any:
-                # The recipe sets neither the threads nor the precision, so give it a Core that has them.
+                # `recipe`, the flush-to-zero snippet that users are shown, makes its own Core. Substitute
+                # ours, which sets the thread count and the precision.
                 with patch.object(library(), "Core", return_value=_core_for(job)):
                     return self.follow_recipe(folder, "onnx" if export else "openvino")["model"]
 
@@ -287,7 +288,7 @@ model = core.compile_model("model.onnx", "CPU", {"CPU_DENORMALS_OPTIMIZATION": T
 
 
 @contextmanager
-def _released(models: list[InEachMode]) -> Iterator[None]:
+def _releasing_at_exit(models: list[InEachMode]) -> Iterator[None]:
     try:
         yield
     finally:
