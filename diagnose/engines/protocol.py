@@ -5,8 +5,8 @@ optional library only inside methods. A stall is an instruction that takes an In
 subnormal. Stalls are counted with traps: each floating-point exception interrupts the run, which is slow.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, chdir, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -298,9 +298,12 @@ class Engine:
     def load(self, job: Job) -> AbstractContextManager[Instance]:
         raise CannotRun("it runs only single layers")
 
-    def load_file(self, path: Path, feeds: Feeds, settings: RunSettings) -> AbstractContextManager[Instance]:
+    @contextmanager
+    def load_file(self, path: Path, feeds: Feeds, settings: RunSettings) -> Iterator[Instance]:
         """Loads an ONNX file as a user's program would."""
-        return self.load(Job(FileSource(path), feeds, threads=settings.threads))
+        with self.load(Job(FileSource(path), feeds, threads=settings.threads)) as instance:
+            instance.threads = settings.threads
+            yield instance
 
     def variants(self, source: Source, feeds: Feeds) -> Sequence[Variant]:
         """The changes that are worth trying on a model that is now loaded in this process."""

@@ -9,7 +9,7 @@ import pytest
 
 from layerlag.diagnose import LayerlagError, clean, diagnose
 from layerlag.diagnose.engines import registry
-from layerlag.diagnose.engines.protocol import Job
+from layerlag.diagnose.engines.protocol import Job, RunSettings
 from layerlag.diagnose.engines.worker import stop_workers
 from layerlag.diagnose.formats.source import FileSource
 from layerlag.probes import count_subnormal_ops
@@ -70,6 +70,13 @@ def test_clean_cures_what_only_the_engine_stalls_on(toy, tmp_path, monkeypatch):
     report = clean(path, tmp_path / "toy.onnx", net.feeds, deploy="toy")
     assert [change.tensor for change in report.changes] == ["only.w1"]
     assert report.summary.subnormal_ops_before > report.summary.subnormal_ops_after == 0
+
+
+def test_a_file_loaded_on_several_threads_says_so(tmp_path):
+    """Otherwise it would be timed by the CPU time of the calling thread alone."""
+    net = two_faults()
+    with toy_engine.ENGINE.load_file(net.save(tmp_path), net.feeds, RunSettings(threads=2)) as instance:
+        assert instance.threads == 2
 
 
 def test_an_engine_for_single_layers_gives_no_verdict(tmp_path):
