@@ -68,7 +68,7 @@ def optimize_blocks(report: Optimization, full: bool) -> Iterator[Block]:
 
 
 def _int8_section(finding: Finding, full: bool, has_other_code: bool) -> Section:
-    """A summary has room for the lines only if int8 gains, and if it shows no other code."""
+    """The note on int8. The short form prints its code only if int8 is faster and there is no other code."""
     text = finding.message if full else sentences(finding.message)[0]
     if full or ((finding.speedup or 0) > 1 and not has_other_code):
         return Section("int8", "int8", [Prose(f"note: {text}"), *fix_steps(finding.fix or "")])
