@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from layerlag.diagnose.base.wording import duration, times
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
@@ -9,7 +10,9 @@ from layerlag.diagnose.experiments.timing import Speedup
 from layerlag.diagnose.report.base import Finding, Kind
 from layerlag.diagnose.report.explanation import LEAST_SPEEDUP, Experiment
 from layerlag.diagnose.report.next_step import NextStep
-from layerlag.diagnose.rewrites.editor import Site
+
+if TYPE_CHECKING:  # it imports onnxruntime, and the advice on a torch module runs in the user's process
+    from layerlag.diagnose.rewrites.editor import Site
 
 # A change is reported as advice only if it saves this fraction of the whole model's time.
 WORTHWHILE = 1 - 1 / LEAST_SPEEDUP
@@ -48,13 +51,13 @@ class Proposal(Observation):
     """An observation with a change to try at `sites`, its places in the graph. With none, it is a note."""
 
     rewrite: str | None = None  # the rewrite that the sites belong to
-    sites: Sequence[Site] = ()
+    sites: Sequence["Site"] = ()
     change: str = ""  # such as "turning the blocked layout off", if not the rewrite's own phrase
     blocked_layout: bool = True  # whether the engine may use its blocked layout after the change
     untried: bool = False  # there was no time left to try the change, or too little to gain
     note_from: float | None = None  # report a note from this speed-up on, despite `only_if_gain`
 
-    def fixed_by(self, rewrite: str, sites: Sequence[Site], fix: str) -> "Proposal":
+    def fixed_by(self, rewrite: str, sites: Sequence["Site"], fix: str) -> "Proposal":
         """A copy with a rewrite to try. `fix` tells the user how to make the same change by hand."""
         return replace(self, rewrite=rewrite, sites=sites, fix=fix)
 

@@ -18,8 +18,6 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from layerlag.diagnose.execution.constants import Constants
-from layerlag.diagnose.execution.plan import infer_values
 from layerlag.diagnose.model.graph import Graph, Producers, subgraphs
 
 # Before this opset, ONNX has no operator that takes a variable number of draws from a table.
@@ -144,5 +142,9 @@ class _Fixer:
     @cached_property
     def _types(self) -> dict[str, int]:
         graph = self._graph
+        # These import onnxruntime, which only a worker process may load.
+        from layerlag.diagnose.execution.constants import Constants
+        from layerlag.diagnose.execution.plan import infer_values
+
         specs = [*graph.inputs, *infer_values(graph, Constants(graph.constants), graph.inputs).values()]
         return {spec.name: helper.np_dtype_to_tensor_dtype(spec.dtype) for spec in specs}

@@ -169,6 +169,9 @@ def test_the_callers_process_is_left_alone(tmp_path):
     script = """
 import os, sys
 from layerlag.diagnose import diagnose
+# For a torch module, the worker has the caller run functions from these.
+from layerlag.diagnose.advice import padding, torch_modules
+from layerlag.diagnose.execution import feedback
 from layerlag.diagnose.render.terminal import print_report
 from layerlag.kernels.fpmode import Flush, get_flush, set_flush
 environment = dict(os.environ)
