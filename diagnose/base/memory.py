@@ -55,6 +55,7 @@ def unfragmented_heap(weight_bytes: int) -> Iterator[None]:
     if not (_trim and _set_option and weight_bytes > _ROOM):
         yield
         return
+    value_cache.clear()
     release_heap()
     _set_option(_MMAP_THRESHOLD, 512 << 10)
     try:
@@ -72,6 +73,10 @@ class ValueCache:
         self._values: OrderedDict[tuple, Any] = OrderedDict()
         self._bytes = 0
 
+    def clear(self) -> None:
+        self._values.clear()
+        self._bytes = 0
+
     def get(self, key: tuple, make: Callable[[], Any]) -> Any:
         if key not in self._values:
             self._values[key] = value = make()
@@ -81,3 +86,7 @@ class ValueCache:
                 self._bytes -= getattr(self._values.popitem(last=False)[1], "nbytes", 0)
         self._values.move_to_end(key)
         return self._values[key]
+
+
+# The process has a single cache, because an analysis holds several plans at once.
+value_cache = ValueCache()

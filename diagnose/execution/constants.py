@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layerlag.diagnose.base.memory import ValueCache
+from layerlag.diagnose.base.memory import value_cache
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.steps import NodeFailed, Value
 from layerlag.diagnose.model.graph import Constant
@@ -24,10 +24,6 @@ Thresholds = Mapping[str, float]
 class _Derived:
     inputs: Sequence[str]
     compute: Callable[..., Value]
-
-
-# The process has a single cache, because an analysis holds several plans at once.
-_cache = ValueCache()
 
 
 class Constants:
@@ -77,7 +73,7 @@ class Constants:
 
     def value(self, name: str, thresholds: Thresholds | None = None) -> Value:
         applied = tuple(thresholds.get(tensor, 0.0) if thresholds else 0.0 for tensor in self._sources[name])
-        return _cache.get((self._identity, name, applied), lambda: self._make(name, thresholds, applied))
+        return value_cache.get((self._identity, name, applied), lambda: self._make(name, thresholds, applied))
 
     def _make(self, name: str, thresholds: Thresholds | None, applied: tuple[float, ...]) -> Value:
         definition = self._definitions[name]
