@@ -143,7 +143,7 @@ def affords_full_check(model_seconds: float, thorough: bool) -> bool:
 
 def checking_remark(trial: Experiment) -> str:
     """A sentence, with a leading space, if `optimize` checks the change more fully. Otherwise empty."""
-    remark = " The outputs were compared on this input only; `optimize` tries other values and sizes too."
+    remark = " The outputs agreed on this input; `optimize` checks them on more values and sizes."
     return remark * trial.checked_briefly
 
 

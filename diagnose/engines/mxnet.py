@@ -5,6 +5,7 @@ Its worker selects MXNet's NaiveEngine, so that MXNet computes on the thread who
 
 import json
 import os
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from layerlag.diagnose.base.memory import unfragmented_heap
 from layerlag.diagnose.engines.onnx_models import explicit_pads
 from layerlag.diagnose.engines.protocol import CannotRun, Engine, Instance, Job, LayerCase, Profile
 from layerlag.diagnose.engines.runner import CpuRunner
+from layerlag.diagnose.engines.worker import current_worker
 from layerlag.diagnose.formats.mxnet.lowering.network import tensors_by_variable
 from layerlag.diagnose.formats.mxnet.symbol import read_symbol, symbol_json
 from layerlag.diagnose.model.graph import reshaped
@@ -49,6 +51,8 @@ def _load() -> Any:
     if not find_spec("mxnet"):
         raise LayerlagError(f"MXNet is not installed. {_INSTALL}")
     _restore_alias()
+    if current_worker() == "mxnet":  # MXNet would spend a second on this optional import, which we don't use
+        sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
     try:
         import mxnet
     except (ImportError, AttributeError, OSError) as error:

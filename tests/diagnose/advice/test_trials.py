@@ -173,7 +173,7 @@ def test_advice_says_if_a_slow_model_was_checked_on_one_input(
     model = with_times(model, [EngineNode("", "Op", seconds, name) for name in ("clip0", "neg")])
     (finding,), (result,) = judge(model, [GAIN], *propose(model), path=path)
     assert finding.command and result.experiments[0].checked_briefly == is_brief
-    assert ("on this input only" in finding.message) == is_brief
+    assert ("agreed on this input" in finding.message) == is_brief
 
 
 @pytest.mark.parametrize("by_optimizer", [False, True])
