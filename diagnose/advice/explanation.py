@@ -32,7 +32,7 @@ _TRUE_IN_ANY_ENGINE = ("busy-machine", "dead-channels")
 _BUSY = Observation(
     "busy-machine",
     "The machine was busy, so times may be too high",
-    "Other programs kept using the CPU. The times leave out the waiting, and counts are not affected.",
+    "Other programs kept using the CPU. Times on one thread leave out the waiting. Counts are not affected.",
 )
 
 
@@ -55,7 +55,8 @@ def explain(
         ]
         buffers = run_settings.buffer_cost(trials)
         found += _unless_refused(run_settings.memory_pool(trials, buffers))
-        busy = trials.was_busy()
+        # More threads than CPUs wait for each other, which says nothing about other programs.
+        busy = model.threads <= run_settings.usable_cpus(model.machine) and trials.was_busy()
         sweep, on_threads = run_settings.thread_sweep(trials, caller, busy)
     gains = [each for each in found if each.saved]
     explained = {layer for each in gains for layer in (*each.layers, *each.experiments[-1].layers)}

@@ -199,7 +199,7 @@ def thread_sweep(
     Without --thorough, the model is timed only if there is such a setting.
     """
     machine = trials.model.machine
-    usable = _usable_cpus(machine)
+    usable = usable_cpus(machine)
     settings = {"the engine's default": machine.cores or 1, **caller.thread_settings}
     if trials.model.threads > 1:
         settings = {"the count given with --threads": trials.model.threads}
@@ -240,12 +240,12 @@ def thread_sweep(
     return sweep, [observed_in(trial, headline, description, fix, saved)]
 
 
-def _usable_cpus(machine: Machine) -> int:
+def usable_cpus(machine: Machine) -> int:
     return max(1, min(machine.allowed_cpus or 1, math.ceil(machine.cpu_quota or _MOST_THREADS)))
 
 
 def _has_quota(machine: Machine) -> bool:
-    return _usable_cpus(machine) < (machine.allowed_cpus or 1)
+    return usable_cpus(machine) < (machine.allowed_cpus or 1)
 
 
 def _shortest_sample(machine: Machine) -> float:

@@ -16,6 +16,7 @@ from layerlag.diagnose.advice.rewrite_trials import OptimizeArguments
 from layerlag.diagnose.advice.torch_modules import ModuleAdvice, ModuleProfile, advise_module, spatial_share
 from layerlag.diagnose.base.memory import release_heap
 from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.base.wording import times
 from layerlag.diagnose.diagnosis.replay import TO_SAVE_MEMORY, replay_affected, too_wide
 from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.protocol import CannotRun
@@ -43,6 +44,9 @@ from layerlag.diagnose.subnormals.counted_model import CheckedCount, CountedMode
 from layerlag.diagnose.subnormals.hardware_check import check_on_hardware
 from layerlag.diagnose.subnormals.untrapped import add_untrapped
 from layerlag.probes.machine import Machine
+
+# If a model takes this many times longer on several threads than on one, those threads mostly wait.
+_WAITING = 1.5
 
 
 @dataclass
@@ -118,6 +122,7 @@ def measure_further(case: CountedModel, options: Options, machine: Machine, meas
     codes = {finding.code for finding in in_torch.findings}
     measured.findings = [*in_torch.findings, *(item for item in measured.findings if item.code not in codes)]
     measured.notes += in_torch.notes
+    _doubt_gains_if_threads_wait(case.opened.engine, options.threads, measured)
     gains_here = any(finding.severity == "advice" for finding in measured.findings)
     if gains_here and case.run.is_problem(options.target) and not (options.flushed or measured.is_slowed):
         measured.notes.append(
@@ -127,6 +132,23 @@ def measure_further(case: CountedModel, options: Options, machine: Machine, meas
     if explanation := measured.explanation:
         experiments = in_torch.experiments + explanation.experiments
         measured.explanation = replace(explanation, experiments=experiments)
+
+
+def _doubt_gains_if_threads_wait(engine: str, threads: int, measured: Measurements) -> None:
+    """Turns advice into notes if the threads mostly wait, since the wall clock then times the waiting."""
+    if engine not in measured.threaded:
+        return
+    if (slowdown := measured.threaded[engine] / measured.times[engine].seconds) > _WAITING:
+        measured.findings = [
+            replace(each, severity="note", fix=None, speedup=None, command=None)
+            if each.severity == "advice" and each.code != "threads"
+            else each
+            for each in measured.findings
+        ]
+        measured.notes.append(
+            f"The model is {times(slowdown)} slower on {threads} threads than on one, so no gain that was "
+            "timed on them is given as advice. The threads wait for CPUs or for each other: try fewer."
+        )
 
 
 def _measure_graph(case: CountedModel, options: Options, machine: Machine, measured: Measurements) -> None:

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -104,10 +105,11 @@ def run_engine_on_layers(mx, cases):
 
 def run_engine_on_model(mx, path, data):
     def prepare(flush):
-        with ENGINE.load(Job(FileSource(path), {"data": data})) as instance:
-            return CpuRunner.of(instance, {"data": data}, flush)
+        instance = loaded.enter_context(ENGINE.load(Job(FileSource(path), {"data": data})))
+        return CpuRunner.of(instance, {"data": data}, flush)
 
-    return _in_both_modes(prepare)
+    with ExitStack() as loaded:
+        return _in_both_modes(prepare)
 
 
 def _in_both_modes(prepare, *arguments):

@@ -4,11 +4,15 @@ import os
 from pathlib import Path
 
 import psutil
+import pytest
 
 from layerlag.diagnose import diagnose
+from layerlag.diagnose.diagnosis.measuring import Measurements, _doubt_gains_if_threads_wait
 from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.execution.opened_model import OpenedModel
+from layerlag.diagnose.experiments.model_time import ModelTime
 from layerlag.diagnose.formats.source import FileSource
+from layerlag.diagnose.report.base import Finding
 
 from support.cli import run_here
 from support.networks import slope_net
@@ -38,3 +42,12 @@ def test_the_engine_starts_that_many_threads(tmp_path, monkeypatch):
     opened = OpenedModel(FileSource((net := slope_net()).save(tmp_path)))
     timed_as, running = opened.deployed().on_threads(24, flushed=False).call(threads_after_a_run, net.feeds)
     assert timed_as == 24 <= running
+
+
+@pytest.mark.parametrize(("threaded", "severity"), [(0.6, "advice"), (9.0, "note")])
+def test_a_gain_on_threads_that_mostly_wait_is_no_advice(threaded, severity):
+    gain = Finding(kind="layout", code="unfused-operators", severity="advice", message="Gains.", speedup=8.0)
+    measured = Measurements({"onnxruntime": ModelTime(1.0, None)}, {"onnxruntime": threaded}, findings=[gain])
+    _doubt_gains_if_threads_wait("onnxruntime", 4, measured)
+    assert [each.severity for each in measured.findings] == [severity]
+    assert bool(measured.notes) == (severity == "note")
