@@ -5,10 +5,13 @@ import onnx
 import pytest
 from onnx import parser
 
+from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.opened_model import OpenedModel
+from layerlag.diagnose.execution.plan import make_plan
 from layerlag.diagnose.experiments.loaded_model import ModelFiles
 from layerlag.diagnose.formats.onnx.saving import read_header, save
 from layerlag.diagnose.formats.source import FileSource
+from layerlag.diagnose.rewrites.registry import rewrite
 
 from support.priced import run
 
@@ -77,3 +80,15 @@ def test_the_random_operator_still_runs(tmp_path):
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "run.onnx"), 3
     onnxruntime.InferenceSession(files.write(graph), options)
     assert "RandomNormal" in [node.op_type for node in onnx.load(tmp_path / "run.onnx").graph.node]
+
+
+def test_no_rewrite_may_drop_a_random_operator(tmp_path):
+    nodes = "r = RandomNormal<shape = [3, 4]>() s = Shape(r) y = Expand(x, s)"
+    graph = opened(tmp_path, 13, "float", "float", nodes)[1]
+    with pytest.raises(CannotRun, match="random operator"):
+        rewrite("fold-shapes", graph, {"x": np.ones((1, 1), np.float32)}, 8)
+
+
+def test_a_random_loop_on_constants_is_not_a_constant(tmp_path):
+    graph = opened(tmp_path, *CASES["loop"])[1]
+    assert [step.op_type for step in make_plan(graph).steps] == ["Loop"]
