@@ -160,17 +160,21 @@ def tune(device: Device, shape: ConvShape) -> Tuning:
     """
     conv = Convolution.random(shape)
     expected = reference.convolve(conv)
+    failures: dict[Launch, str] = {}
 
     @cache
     def seconds(launch: Launch) -> float:
         try:
             kernel = prepare(device, conv, launch=launch)
             kernel.run()
-            if reference.relative_error(kernel.output(), expected) > reference.TOLERANCE:
-                return math.inf
-            return min(kernel.run() for _ in range(_TUNING_RUNS))
-        except DeviceError:
-            return math.inf
+            if (error := reference.relative_error(kernel.output(), expected)) <= reference.TOLERANCE:
+                return min(kernel.run() for _ in range(_TUNING_RUNS))
+            failures[launch] = (
+                f"The output has a relative error of {error:.2g}. Try another device or driver."
+            )
+        except DeviceError as refusal:
+            failures[launch] = str(refusal)
+        return math.inf
 
     best, previous = UNTUNED, None
     while best != previous:
@@ -180,9 +184,7 @@ def tune(device: Device, shape: ConvShape) -> Tuning:
             if seconds(candidate) < _MARGIN * seconds(best):
                 best = candidate
     if math.isinf(seconds(best)):
-        raise DeviceError(
-            f"No tile size for {shape} ran correctly on {device.label}. Try another device or driver."
-        )
+        raise DeviceError(f"No tile size for {shape} ran correctly on {device.label}. {failures[UNTUNED]}")
     return Tuning(device=device.label, shape=shape, launch=best, seconds=seconds(best))
 
 

@@ -45,7 +45,7 @@ def open_device() -> Device:
     version = _result(c_int, "cuDriverGetVersion")
     major, minor = version // 1000, version % 1000 // 10
     if major < nvrtc.major_version():
-        step = nvrtc.INSTALL_12 if major >= 12 else "Update it to 525 or later, or use the opencl engine."
+        step = nvrtc.INSTALL_12 if major >= 12 else "Update it to 580 or later, or use the opencl engine."
         raise DeviceError(
             f"The NVIDIA driver supports CUDA {major}.{minor}, so it can't run code from NVRTC "
             f"{nvrtc.major_version()}. {step}"
@@ -178,7 +178,9 @@ class _CudaDevice:
 
         @cache
         def repeats() -> int:
-            return min(math.ceil(_TIMED_SECONDS / max(self._seconds(graph(1)), 1e-9)), _MOST_REPEATS)
+            # A kernel's first launch is slow, because the GPU's caches are cold.
+            seconds = min(self._seconds(graph(1)) for _ in range(2))
+            return min(math.ceil(_TIMED_SECONDS / max(seconds, 1e-9)), _MOST_REPEATS)
 
         return lambda: self._seconds(graph(repeats())) / repeats()
 

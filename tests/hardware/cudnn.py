@@ -19,7 +19,7 @@ from layerlag.probes.timing import time_paired
 
 _DEVICE = "cuda"
 _CALLS_IN_GRAPH = 50
-_ROUNDS = 6
+_ROUNDS = 30
 _LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 
 torch.backends.cudnn.benchmark = True  # cuDNN times its algorithms for each shape, and takes the fastest
@@ -96,14 +96,17 @@ def _compare(ours, theirs, backends, expected):
             arms[name] = _device_timed(call)
         except RuntimeError as error:
             failures[name] = str(error)
-    timings = time_paired(arms, min_rounds=_ROUNDS, max_rounds=_ROUNDS)
+    # time_paired would repeat every arm up to 200 times if one reported microseconds. Each arm already
+    # averages many launches, so it reports milliseconds, which time_paired takes for seconds.
+    in_ms = {name: lambda arm=arm: 1000 * arm() for name, arm in arms.items()}
+    timings = time_paired(in_ms, min_rounds=_ROUNDS, max_rounds=_ROUNDS)
     outputs |= {name: kernel.output() for name, kernel in ours.items()}
     errors = {name: reference.relative_error(output, expected) for name, output in outputs.items()}
     in_cudnn = [name for name in arms if backends.get(name) == "Cudnn"]
     fastest = min(in_cudnn, key=timings.seconds, default=None)
     row = {
         "speed_over_cudnn": {name: timings.ratio(fastest, name).value for name in ours} if fastest else {},
-        "seconds": {name: timings.seconds(name) for name in arms},
+        "seconds": {name: timings.seconds(name) / 1000 for name in arms},
         "max_error": errors,
         "backends": backends,
     }

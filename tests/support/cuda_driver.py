@@ -39,11 +39,12 @@ class StandInDriver:
     largest_allocation = 1 << 26
     # How far the GPU's clock advances during each call from the host, each event and each kernel.
     call_ms, event_ms, kernel_ms = 0.01, 0.001, 0.004
+    cold_ms = 0.0  # added to the first launch of each program
 
     def __init__(self):
         self.memory, self.graphs, self.contexts, self.faults = {}, {}, [], []
         self.launched = None  # the blocks of the last launch, and the threads in each
-        self._images, self._objects, self._callbacks = {}, {}, []
+        self._images, self._objects, self._callbacks, self._warm = {}, {}, [], []
         # Like real handles, these don't fit in 32 bits.
         self._handles = itertools.count(0x7F00_0000_0000, 8)
         self._context, self._clock, self._busy = next(self._handles), 0.0, False
@@ -230,6 +231,9 @@ class StandInDriver:
 
     def _launch(self, program, grid, block, values, addresses):
         self.launched = grid, block
+        if not any(program is each for each in self._warm):
+            self._warm.append(program)
+            self._clock += self.cold_ms
         buffers = {address: self._opencl.upload(self.memory[address]) for address in addresses}
         self._opencl.bind(program, grid * block, block, [buffers.get(value, value) for value in values])()
         for address, buffer in buffers.items():

@@ -93,8 +93,8 @@ def test_the_host_code_computes_and_frees_all_that_it_took(driver):
 
 
 @pytest.mark.parametrize("kernel_ms", [0.002, 0.03, 5.0])
-def test_a_time_leaves_out_the_hosts_delay(driver, kernel_ms):
-    driver.kernel_ms, driver.call_ms = kernel_ms, 1.0
+def test_a_time_leaves_out_the_hosts_delay_and_the_slow_first_launch(driver, kernel_ms):
+    driver.kernel_ms, driver.call_ms, driver.cold_ms = kernel_ms, 1.0, 0.1
     kernel = backends.prepare("cuda", Convolution.random(DEPTHWISE))
     assert kernel.run() == pytest.approx(kernel_ms / 1000, rel=0.02)
 
@@ -115,7 +115,7 @@ def test_the_oldest_driver_of_nvrtcs_major_version_works(driver):
     ("version", "words"),
     [
         (12040, r'CUDA 12\.4, .* NVRTC 13\. .* install "\.\[cuda12\]"'),
-        (11080, r"CUDA 11\.8, .* 525 or later"),
+        (11080, r"CUDA 11\.8, .* 580 or later"),
     ],
 )
 def test_a_driver_that_is_too_old_is_named_as_the_cause(driver, monkeypatch, version, words):

@@ -54,10 +54,10 @@ def test_the_search_finds_the_fastest_launch_that_the_device_allows(monkeypatch)
     assert search(monkeypatch, max_work_group=16) == replace(BEST, work_group=16)
 
 
-@pytest.mark.parametrize("fault", ["wrong", "refused"])
-def test_a_faulty_candidate_is_never_chosen(monkeypatch, fault):
+@pytest.mark.parametrize(("fault", "cause"), [("wrong", "error of 0.001"), ("refused", "out of registers")])
+def test_a_faulty_candidate_is_never_chosen(monkeypatch, fault, cause):
     assert search(monkeypatch, **{fault: lambda launch: launch.filters >= 16}) == replace(BEST, filters=8)
-    with pytest.raises(DeviceError, match="ran correctly"):
+    with pytest.raises(DeviceError, match=f"ran correctly.*{cause}"):
         search(monkeypatch, **{fault: lambda launch: True})
 
 
