@@ -4,17 +4,17 @@ from importlib import import_module
 
 from layerlag.kernels.gpu.device import Device
 
-# Each is a module here, with the functions `open_device()` and `device_labels()`.
+# Each name is a module of this package, with the functions `open_device()` and `device_labels()`.
 DRIVERS = ("opencl", "cuda")
 
 
 def open_device(driver: str) -> Device:
-    """Open the device that `driver` computes on. Raises Unavailable if there is none."""
+    """Open the device of `driver`, which is one of DRIVERS. Raises Unavailable if there is no device."""
     return import_module(f"{__name__}.{driver}").open_device()
 
 
 def devices_by_engine() -> dict[str, list[str]]:
-    """Return the labels of each driver's devices. A missing or broken driver has an empty list."""
+    """Map each name in DRIVERS to its devices' labels. A missing or broken driver has an empty list."""
     return {name: _labels(name) for name in DRIVERS}
 
 

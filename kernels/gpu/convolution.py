@@ -1,4 +1,8 @@
-"""Prepares the convolution kernels on an OpenCL or CUDA device, and tunes their launch sizes."""
+"""Prepares the convolution kernels on an OpenCL or CUDA device, and tunes their launch sizes.
+
+The launch sizes (a `Launch`) are the work-group size, and the tile of outputs that one work-item computes.
+OpenCL's work-item, work-group and compute unit are CUDA's thread, block and multiprocessor.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -29,12 +33,14 @@ from layerlag.kernels.gpu.tunings import (
 # a sum in each work-item, and adds those once at the end.
 Reduction = Literal["barrier", "private"]
 
-# The kernels index with an int, and the number of work-items may be rounded up.
+# The largest array. Indices are 32-bit ints, and need a margin because the work-items are rounded up to whole
+# work-groups.
 _MOST_VALUES = 2**31 - 2**16
-# The bounds of an untuned work-group. A GPU runs at least 32 work-items together, so fewer leave lanes idle.
+# The range of default work-group sizes. A GPU runs 32 or more work-items together, so fewer leave lanes idle.
 _LEAST_WORK_GROUP, _MOST_WORK_GROUP = 32, 128
 _GROUPS_PER_UNIT = 2
-# One work-group sums each weight's gradient, so only a large group gives a GPU enough work-items.
+# The work-group sizes of the gradient kernel. It has only one work-group for each weight, so on a GPU the
+# groups must be large.
 _GPU_SUM_GROUP, _CPU_SUM_GROUP = 256, 64
 _TUNING_RUNS = 5
 # A candidate wins only below this fraction of the best time so far, so that noise can't displace the default.
@@ -70,7 +76,7 @@ def prepare_backward_filter(
     device: Device, task: BackwardFilter, settings: Settings = AS_IS, reduction: Reduction = "private"
 ) -> Kernel:
     shape, name = task.shape, "backward_filter"
-    work_group = _allowed(device, _GPU_SUM_GROUP if device.is_gpu else _CPU_SUM_GROUP)
+    work_group = _limit_work_group(device, _GPU_SUM_GROUP if device.is_gpu else _CPU_SUM_GROUP)
     label = verify_flush_mode(device, settings.flush)
     buffers = _upload(device, shape, (task.input, task.gradient), shape.weight_shape, settings.threshold)
     each_step = int(reduction == "barrier")
@@ -81,9 +87,9 @@ def prepare_backward_filter(
 
 
 def _source_for(device: Device, shape: ConvShape, kernel: str, **constants: int) -> str:
-    """On a GPU the shape is compiled in, which removes the integer divisions and lets the loops unroll.
+    """Return a kernel's source. For a GPU, the shape is a constant, so loops unroll and divisions are cheap.
 
-    A CPU's driver takes about a second for each compilation, so there one program serves every shape.
+    A CPU's driver takes about a second to compile, so for a CPU the kernel reads the shape at run time.
     """
     if not device.is_gpu:
         return source(kernel, **constants)
@@ -93,32 +99,34 @@ def _source_for(device: Device, shape: ConvShape, kernel: str, **constants: int)
 
 
 def _default_work_group(device: Device, items: int) -> int:
-    """Return the largest size that still gives each of the device's compute units several work-groups."""
+    """Return the largest default size that gives each compute unit two work-groups, or else the least."""
     size = _MOST_WORK_GROUP
     while size > _LEAST_WORK_GROUP and items < size * _GROUPS_PER_UNIT * device.compute_units:
         size //= 2
-    return _allowed(device, size)
+    return _limit_work_group(device, size)
 
 
-def _allowed(device: Device, work_group: int) -> int:
-    """Limit a work-group size to the largest power of two that the device takes."""
+def _limit_work_group(device: Device, work_group: int) -> int:
+    """Limit a work-group size to the largest power of two that the device accepts."""
     return min(work_group, 1 << (device.max_work_group.bit_length() - 1))
 
 
-def upload_clamped(device: Device, array: np.ndarray, threshold: float | None) -> Buffer:
-    """Upload a float32 array, and zero its values below `threshold` on the device."""
+def _upload_clamped(device: Device, array: np.ndarray, threshold: float | None) -> Buffer:
+    """Upload a float32 array, and on the device zero each value whose magnitude is below `threshold`."""
     buffer = device.upload(np.ascontiguousarray(array))
     if threshold is not None:
         program = device.compile(source("clamp_below"), "clamp_below", False)
         bound = floatbits.bound_bits(threshold, array.dtype)
-        device.bind(program, array.size, _allowed(device, _MOST_WORK_GROUP), [buffer, array.size, bound])()
+        device.bind(
+            program, array.size, _limit_work_group(device, _MOST_WORK_GROUP), [buffer, array.size, bound]
+        )()
     return buffer
 
 
 @dataclass(frozen=True)
 class _DeviceKernel:
-    host: Device
-    device: str
+    owner: Device
+    device: str  # the owner's label
     launch: Run
     result: Buffer
     result_shape: tuple[int, ...]
@@ -128,7 +136,7 @@ class _DeviceKernel:
 
     def output(self) -> np.ndarray:
         result = np.empty(self.result_shape, np.float32)
-        self.host.download(self.result, result)
+        self.owner.download(self.result, result)
         return result
 
     def flags(self) -> None:
@@ -146,7 +154,7 @@ def _upload(
         raise DeviceError(f"{shape} has too many values for the GPU kernels. Use a smaller batch.")
     return [
         device.upload(np.array(shape.fields(), np.int32)),
-        *(upload_clamped(device, operand, threshold) for operand in operands),
+        *(_upload_clamped(device, operand, threshold) for operand in operands),
         # The result starts as NaN, so that a value that the kernel fails to write can't look right.
         device.upload(np.full(result_shape, np.nan, np.float32)),
     ]
@@ -155,8 +163,8 @@ def _upload(
 def tune(device: Device, shape: ConvShape) -> Tuning:
     """Find the fastest launch sizes: start from the default, and vary one at a time until no change helps.
 
-    That tries about a sixth of all combinations, which matters because each costs a compilation. A candidate
-    is never chosen if the driver refuses it, or if its output differs from the float64 reference.
+    Trying every combination would be too slow, because each tile size needs a compilation. A candidate is
+    never chosen if the driver refuses it, or if its output differs from the float64 reference.
     """
     conv = Convolution.random(shape)
     expected = reference.convolve(conv)

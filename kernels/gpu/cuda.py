@@ -1,4 +1,7 @@
-"""The `cuda` back end, through the driver's C interface. It calls only functions that CUDA 12.0 has."""
+"""Runs and times kernels on an NVIDIA GPU, by calling the CUDA driver API through ctypes.
+
+It calls only functions that CUDA 12.0 has.
+"""
 
 import ctypes
 import math
@@ -25,7 +28,8 @@ _NO_GPU = (
     "The cuda engine found no NVIDIA GPU with a working driver. Install the driver, and check it with "
     "nvidia-smi."
 )
-# Recording two events takes the GPU microseconds, so a quick kernel is repeated to fill this many seconds.
+# The two events that time a kernel add microseconds themselves. So a quick kernel is launched several times
+# between them, for about this many seconds in all.
 _TIMED_SECONDS = 2e-4
 _MOST_REPEATS = 32
 
@@ -40,7 +44,7 @@ def device_labels() -> list[str]:
 
 @cache
 def open_device() -> Device:
-    """The first GPU that $CUDA_VISIBLE_DEVICES leaves visible."""
+    """Open the first GPU that $CUDA_VISIBLE_DEVICES leaves visible."""
     device = _devices()[0]
     version = _result(c_int, "cuDriverGetVersion")
     major, minor = version // 1000, version % 1000 // 10
@@ -79,7 +83,7 @@ def _result(kind: Any, function: str, *arguments: Any) -> Any:
 
 
 def _devices() -> list[int]:
-    nvrtc.library_path()  # a missing extra is reported before a missing driver
+    nvrtc.library_path()  # raises if NVRTC is not installed, which is reported before a missing driver
     if _driver().cuInit(0) in (_NO_DEVICE, _STUB_LIBRARY):
         raise Unavailable(_NO_GPU)
     _call("cuInit", 0)  # reports any other error
@@ -94,7 +98,7 @@ def _label(device: int) -> str:
 
 @contextmanager
 def _current(context: int) -> Iterator[None]:
-    """Make `context` current on the calling thread, and restore the caller's afterwards."""
+    """Make `context` current on the calling thread, and restore the previous context afterwards."""
     _call("cuCtxPushCurrent_v2", context)
     try:
         yield
@@ -103,7 +107,7 @@ def _current(context: int) -> Iterator[None]:
 
 
 class _Resource:
-    """A handle of the driver's, which the function `release` frees when this object's last reference goes."""
+    """Owns a driver handle. The driver function named `release` frees it when this object is collected."""
 
     def __init__(self, context: int, handle: int, release: str) -> None:
         self.handle = handle
@@ -167,7 +171,7 @@ class _CudaDevice:
         return self._programs[source, flush]
 
     def bind(self, program: Program, items: int, work_group: int, arguments: Sequence[Buffer | int]) -> Run:
-        """The events and the launches between them are one graph, so the GPU never waits for Python."""
+        """The timing events and the launches are one CUDA graph, so Python's delays are not in the time."""
 
         @cache
         def graph(repeats: int) -> _Resource:

@@ -1,4 +1,7 @@
-"""The interface to an OpenCL or CUDA device, a test of its flush-to-zero mode, and its peak rate."""
+"""The interface to an OpenCL or CUDA device, and measurements of its flush-to-zero mode and peak FLOP/s.
+
+A device "flushes" if it treats subnormal floats as zero. That is an option of each compilation (`flush`).
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
@@ -10,7 +13,7 @@ from layerlag.kernels.conv.backends import Unavailable
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.gpu.sources import source
 
-# Opaque handles, for the device that made them. A buffer is freed when its last reference goes.
+# Opaque handles, valid only on the device that made them. A buffer is freed when it is garbage-collected.
 Buffer = Any
 Program = Any
 # Runs a kernel, waits for it, and returns the seconds of one launch on the device's own clock.
@@ -33,27 +36,27 @@ class Device(Hashable, Protocol):
     def download(self, buffer: Buffer, into: np.ndarray) -> None: ...
 
     def compile(self, source: str, kernel: str, flush: bool) -> Program:
-        """Compile a kernel, or return the program from an earlier call with the same source and mode."""
+        """Compile a kernel, or return the program from an earlier call with the same `source` and `flush`."""
 
     def bind(self, program: Program, items: int, work_group: int, arguments: Sequence[Buffer | int]) -> Run:
         """Prepare a launch of at least `items` work-items.
 
-        To time a kernel, a device may launch it several times, so a second launch must change nothing.
+        To time a kernel, a device may launch it several times, so every launch must give the same output.
         """
 
 
-# The factors of two test products, as bits so that the host's flush-to-zero mode can't zero them.
+# The factors of two test products. They are written as bits, so the host's flush-to-zero can't zero them.
 # 2^-130 × 2^20 has a subnormal operand, and 2^-70 × 2^-70 has a subnormal result.
 _LEFT = np.array([1 << 19, (127 - 70) << 23], np.uint32)
 _RIGHT = np.array([(127 + 20) << 23, (127 - 70) << 23], np.uint32)
 
 
 @cache
-def flushes(device: Device, asked: bool) -> bool:
-    """Whether the device zeroes subnormal operands and results. `asked` is whether it is told to."""
+def _flushes(device: Device, flush: bool) -> bool:
+    """Whether a kernel that is compiled with `flush` zeroes both subnormal operands and subnormal results."""
     products = np.ones(2, np.uint32)
     buffers = [device.upload(array) for array in (_LEFT, _RIGHT, products)]
-    device.bind(device.compile(source("multiply"), "multiply", asked), 2, 1, [*buffers, 2])()
+    device.bind(device.compile(source("multiply"), "multiply", flush), 2, 1, [*buffers, 2])()
     device.download(buffers[-1], products)
     return not products.any()
 
@@ -61,15 +64,15 @@ def flushes(device: Device, asked: bool) -> bool:
 def verify_flush_mode(device: Device, flush: bool) -> str:
     """Test the device's flush mode, since a driver may ignore the request, and return the device's label.
 
-    Raises Unavailable if `flush` is set and the device doesn't flush. If it always flushes, the label says
-    so.
+    Raises Unavailable if `flush` is set and the device doesn't flush. If the device flushes even when it is
+    not asked to, the label says so.
     """
-    if flush and not flushes(device, True):
+    if flush and not _flushes(device, True):
         raise Unavailable(f"{device.label} can't turn on flush-to-zero. Choose another device.")
-    return f"{device.label}, which always flushes" if flushes(device, False) else device.label
+    return f"{device.label}, which always flushes" if _flushes(device, False) else device.label
 
 
-_CHAINS = 96
+_CHAINS = 96  # independent sequences of multiply-adds in each work-item
 _WORK_GROUP = 64
 _GROUPS_PER_UNIT = 32
 _LONG_ENOUGH = 0.005  # seconds; long enough that a launch's overhead doesn't matter

@@ -1,8 +1,8 @@
 """Compiles CUDA source with NVIDIA's NVRTC library, which needs no GPU.
 
-A driver runs machine code from an NVRTC of its own major version or of an older one. So the oldest installed
-NVRTC is used, whether an extra or PyTorch installed it. cuda-bindings can't be used for this: each of its
-releases serves one major version, and PyTorch decides which release is installed.
+A driver runs machine code from an NVRTC of its own major version or of an older one. So of the NVRTC packages
+that pip has installed, for layerlag or for PyTorch, the oldest is used. It is called through ctypes, because
+each release of NVIDIA's cuda-bindings works with one major version, and PyTorch pins that release.
 """
 
 import ctypes
@@ -32,7 +32,7 @@ def library_path() -> Path:
 @cache
 def _library() -> ctypes.CDLL:
     path = library_path()
-    # NVRTC opens this library by name, and the loader doesn't search its folder.
+    # NVRTC later opens its builtins library by name, which fails unless that is already loaded.
     for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
         ctypes.CDLL(str(builtins))
     library = ctypes.CDLL(str(path))
@@ -52,7 +52,7 @@ def major_version() -> int:
 
 
 def architectures() -> list[int]:
-    """The compute capabilities that this NVRTC knows, such as 90 for 9.0."""
+    """The compute capabilities that this NVRTC can compile for, such as 90 for 9.0."""
     count = c_int()
     _call("nvrtcGetNumSupportedArchs", byref(count))
     capabilities = (c_int * count.value)()
@@ -61,7 +61,7 @@ def architectures() -> list[int]:
 
 
 def compile_for(source: str, capability: int, flush: bool) -> bytes:
-    """Compile to machine code if NVRTC knows the GPU, and otherwise to PTX for the nearest older GPU.
+    """Compile to machine code if NVRTC supports `capability`, or else to PTX for the nearest lower one.
 
     Machine code is preferred because a driver refuses PTX from an NVRTC that is newer than itself.
     """

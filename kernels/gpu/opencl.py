@@ -1,4 +1,4 @@
-"""The `opencl` back end, through pyopencl."""
+"""Runs and times kernels on an OpenCL device, through pyopencl."""
 
 import os
 import warnings
@@ -115,7 +115,8 @@ class _OpenclDevice:
     def bind(self, program: Program, items: int, work_group: int, arguments: Sequence[Buffer | int]) -> Run:
         def run() -> float:
             with self._translate_errors("run a kernel"):
-                for index, argument in enumerate(arguments):  # other launches share the program
+                # Another launch of the same program may have changed its arguments since the last run.
+                for index, argument in enumerate(arguments):
                     program.set_arg(index, np.int32(argument) if isinstance(argument, int) else argument)
                 sizes = (round_up(items, work_group),), (work_group,)
                 event = self._cl.enqueue_nd_range_kernel(self._queue, program, *sizes)

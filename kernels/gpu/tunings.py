@@ -1,4 +1,4 @@
-"""Launch sizes for the GPU kernels, and the JSON file in which the tuner's choices are cached or exported."""
+"""Launch sizes for the GPU kernels, and the JSON file that caches or exports the autotuner's choices."""
 
 import fcntl
 import json
@@ -14,7 +14,7 @@ from layerlag.kernels.cache import cache_folder
 from layerlag.kernels.conv.operands import ConvShape
 from layerlag.kernels.errors import LayerlagError
 
-# Increase this when a change to the kernels makes old results meaningless.
+# Increase this when a change to the kernels makes stored tunings useless.
 VERSION = 1
 
 
@@ -25,7 +25,7 @@ class Launch:
     Each work-item computes a tile of `filters` by `pixels` outputs. The depthwise kernel ignores `filters`.
     """
 
-    work_group: int | None = None  # with None, it is chosen from the sizes of the layer and the device
+    work_group: int | None = None  # work-items in a group; None picks a size to suit the layer and device
     filters: int = 4
     pixels: int = 2
 
@@ -36,7 +36,7 @@ TILE_FILTERS = (4, 8, 16, 32)
 TILE_PIXELS = (1, 2, 4, 8)
 
 
-# The default: a tile small enough for any device's registers.
+# The default launch. Its tile is small enough for any device's registers.
 UNTUNED = Launch()
 
 
@@ -87,7 +87,7 @@ def save_tunings(tunings: Iterable[Tuning], *, keep_faster: bool = False) -> Non
 
 
 def nearest(tunings: Iterable[Tuning], device: str, shape: ConvShape) -> Tuning | None:
-    """Return the tuning for this device and kind of kernel whose shape is closest, by ratios of sizes."""
+    """Return the tuning with the most similar shape, for this device and kernel (depthwise or dense)."""
 
     def distance(tuning: Tuning) -> tuple[float, bool]:
         return math.dist(_log_sizes(tuning.shape), _log_sizes(shape)), tuning.shape != shape
@@ -107,7 +107,7 @@ def read_tunings(path: Path) -> list[Tuning]:
         content = json.loads(path.read_bytes())
         if (version := content["version"]) == VERSION:
             tunings = msgspec.convert(content["tunings"], list[Tuning])
-            # Require a round trip, since otherwise a misspelt key would silently get its default.
+            # Writing the tunings must give the same JSON. Otherwise a misspelt key would be ignored.
             if json.loads(tunings_to_json(tunings)) != content:
                 raise ValueError
             return tunings

@@ -1,7 +1,8 @@
-/* The gradient of a depthwise filter. A work-group of WORK_GROUP items, a power of two, sums one weight.
+/* The gradient of a depthwise filter. `gradient` is the gradient of the convolution's output. Each work-group
+ * computes the gradient of one weight, and has WORK_GROUP work-items, which must be a power of two.
  *
- * With REDUCE_EACH_STEP the group adds up its products after every step, which takes barriers each time.
- * Without it, each work-item keeps a private sum and the group adds those up once.
+ * With REDUCE_EACH_STEP the group adds up its products in every iteration, which needs barriers each time.
+ * Without it, each work-item keeps a private sum, and the group adds those up once at the end.
  */
 
 /* Sums `value` over the work-group. Only the first work-item gets the whole sum. */
@@ -11,7 +12,7 @@ FUNCTION float group_sum(SHARED_POINTER float *partial, float value) {
         BARRIER();
         if (ITEM_IN_GROUP < reach) partial[ITEM_IN_GROUP] += partial[ITEM_IN_GROUP + reach];
     }
-    BARRIER(); /* wait for the last step's reads before a later call overwrites `partial` */
+    BARRIER(); /* the last iteration must finish reading `partial` before a later call overwrites it */
     return partial[ITEM_IN_GROUP];
 }
 
@@ -26,7 +27,7 @@ KERNEL backward_filter(GLOBAL const Shape *shape, INPUT input, INPUT gradient, O
     for (int first = 0; first < terms; first += WORK_GROUP) {
         int term = first + ITEM_IN_GROUP, pixel = term % pixels, plane = term / pixels * s.channels + channel;
         int offset = tap_offset(s, pixel / s.out_width, pixel % s.out_width, ky, kx);
-        /* Two separate conditional loads need no branch, so the loads of several steps can overlap. */
+        /* Unlike one `if` around both loads, these compile without a branch, so iterations can overlap their loads. */
         float value = ((term < terms) & (offset >= 0)) ? input[plane * s.height * s.width + offset] : 0.0f;
         float product = value * (term < terms ? gradient[plane * pixels + pixel] : 0.0f);
         sum += REDUCE_EACH_STEP ? group_sum(partial, product) : product;

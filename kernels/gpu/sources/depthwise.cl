@@ -1,7 +1,8 @@
-/* Depthwise convolution on NCHW arrays. A work-item computes PIXELS pixels, one below the other.
+/* Depthwise convolution on NCHW arrays. A work-item computes PIXELS output pixels, one below the other.
  *
- * Their windows overlap, so it loads each input once, and adds it to every pixel whose window has it. With a fixed shape
- * the loops unroll, and the compiler decides which pixels those are.
+ * The input windows of those pixels overlap, so the work-item loads each input value once, and uses it for every pixel
+ * whose window contains it. If the shape is a compile-time constant (see dialect.cl), the loops unroll and the
+ * `in_window` test costs nothing at run time.
  */
 KERNEL depthwise(GLOBAL const Shape *shape, INPUT input, INPUT weight, INPUT bias, OUTPUT output) {
     const Shape s = READ_SHAPE(shape);

@@ -31,32 +31,33 @@
 #define OUTPUT GLOBAL float *RESTRICT
 #define UNROLLED _Pragma("unroll")
 
-/* In the order of ConvShape.fields(). */
+/* The fields must stay in the order in which ConvShape.fields() returns them in Python. */
 typedef struct {
     int batch, channels, height, width, filters, groups, out_height, out_width;
     int kernel_y, kernel_x, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left;
 } Shape;
 
-/* FIXED_SHAPE lists the fields of the only shape that this program will run. */
+/* If a program is compiled for a single shape, FIXED_SHAPE lists the values of that shape's fields. */
 #ifdef FIXED_SHAPE
 #define READ_SHAPE(shape) {FIXED_SHAPE}
 #else
 #define READ_SHAPE(shape) *(shape)
 #endif
 
-/* WINDOW_STEPS is about the number of loop steps for one pixel of that shape. Too many take too long to compile. */
+/* WINDOW_UNROLLED unrolls a loop over the filter's window, unless that would take too long to compile. WINDOW_STEPS is
+ * about the number of iterations for each output pixel. */
 #if defined(FIXED_SHAPE) && WINDOW_STEPS <= 128
 #define WINDOW_UNROLLED UNROLLED
 #else
 #define WINDOW_UNROLLED
 #endif
 
-/* False for a position in the padding. A negative number becomes a large one when it is cast. */
+/* Whether a position is in the image and not in its padding. The casts make a negative index fail the test too. */
 FUNCTION bool in_plane(const Shape s, int row, int column) {
     return ((unsigned)row < (unsigned)s.height) & ((unsigned)column < (unsigned)s.width);
 }
 
-/* The offset in an input plane that kernel position (ky, kx) reads for output (y, x), or -1 if it is in the padding. */
+/* The offset within an input channel that filter position (ky, kx) reads for output (y, x), or -1 in the padding. */
 FUNCTION int tap_offset(const Shape s, int y, int x, int ky, int kx) {
     int row = y * s.stride_y - s.pad_top + ky * s.dilation_y;
     int column = x * s.stride_x - s.pad_left + kx * s.dilation_x;

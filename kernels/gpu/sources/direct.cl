@@ -1,6 +1,6 @@
-/* Direct convolution on NCHW arrays. A work-item computes FILTERS filters, as float4s, at PIXELS pixels.
+/* Direct convolution on NCHW arrays. A work-item computes one block of FILTERS output channels, four to a float4, at
+ * PIXELS output pixels. Those pixels lie far apart, so that neighbouring work-items touch neighbouring addresses.
  *
- * A work-item's pixels lie far apart, so that neighbouring work-items touch neighbouring addresses.
  * weight is [group][block][kernel_y][kernel_x][channel][FILTERS] and bias is [group][block][FILTERS].
  */
 #define FOURS (FILTERS / 4)

@@ -1,5 +1,5 @@
-/* Measures the peak rate of multiply-adds, with enough independent CHAINS to fill a GPU's pipeline or a CPU's
- * vectors. */
+/* The host times this to find the peak rate of multiply-adds. Each work-item runs CHAINS independent sequences of them,
+ * which is enough to fill a GPU's pipeline or a CPU's vector units. */
 KERNEL peak(INPUT seeds, OUTPUT output, int steps) {
     const float scale = seeds[CHAINS], shift = seeds[CHAINS + 1];
     float values[CHAINS];
