@@ -25,7 +25,8 @@ def write_record(file: FileScan, checked: Container[str], engine: str, used_defa
 
     An earlier record is always replaced, since its hash could still match and keep it in force.
     """
-    names = [tensor.name for tensor in file.suspects if tensor.name in checked]
+    # A suspect that such a record covers is marked as checked instead.
+    names = [t.name for t in file.tensors if (t.suspect or t.checked) and t.name in checked]
     if names or (used_defaults and file.suspects) or record_path(Path(file.path)).exists():
         record = {
             "version": 1,

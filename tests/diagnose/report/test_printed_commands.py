@@ -85,7 +85,7 @@ def test_the_steps_keep_the_target_and_accept_the_same_missing_layers():
 @pytest.mark.parametrize("name", sorted(path.name for path in MODELS.glob("*-*")))
 def test_the_steps_for_every_real_model(name):
     folder = real_model(name)
-    verbs = ["scan", "diagnose"] if any(file.graph for file in scan(folder).files) else ["scan"]
+    verbs = ["scan"] if name.startswith(("pt-", "st-")) else ["scan", "diagnose"]  # those have no graph
     commands = follow(*(shlex.join(["layerlag", verb, str(folder)]) for verb in verbs))
     if name in ("mx-mobileface-v2", "mx-mobileface-v3"):  # subnormals slow these two on Intel CPUs
         assert "clean" in {command.split()[1] for command in commands}
@@ -93,6 +93,7 @@ def test_the_steps_for_every_real_model(name):
 
 def test_the_record_of_harmless_values_holds_only_for_the_file_that_was_run():
     assert clean(harmless_net().save(Path()), "out.onnx").harmless == ["shift.w1"]
+    assert clean("net.onnx", "out.onnx", force=True).harmless == ["shift.w1"]  # with the record in force
     assert scan("out.onnx").findings[0].code == "checked-values"
     harmless_net().conv("another").save(Path(), "out.onnx")
     assert scan("out.onnx").reaches("suspect")
