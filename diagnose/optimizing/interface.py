@@ -22,7 +22,8 @@ _SEQUENCES = {
     "decoder_input_ids": "decoder_sequence_length",
 }
 # Shapes are inferred with these unlikely lengths, to find the same axes in the outputs.
-_MARKERS = {"batch": 1009, "batch_size": 1009, "sequence_length": 23, "decoder_sequence_length": 29}
+_MARKERS = {"batch": 1009, "batch_size": 1009, "image_batch_size": 1013}
+_MARKERS |= {"sequence_length": 23, "decoder_sequence_length": 29}  # these must fit a table of positions
 
 
 def bare_interface(graph: Graph) -> onnx.ModelProto:
@@ -64,13 +65,12 @@ def _shared_axis_names(graph: Graph, feeds: Feeds) -> dict[Axis, str]:
     if not feeds.keys() <= {*KINDS, *_SEQUENCES}:
         return dict.fromkeys(batch, "batch")
     names = dict.fromkeys(batch, "batch_size")
+    if {"input_ids", "pixel_values"} <= feeds.keys():  # CLIP compares any number of texts and images
+        names |= {axis: "image_batch_size" for axis in batch if axis[0] == "pixel_values"}
     for axes in groups:
-        kinds = {_SEQUENCES.get(name) for name, _ in axes} - {*names.values()}
-        names |= {
-            (name, axis): _SEQUENCES[name]
-            for name, axis in axes
-            if axis == 1 and _SEQUENCES.get(name, "") in kinds
-        }
+        taken = set(names.values())
+        usual = {(name, axis): _SEQUENCES[name] for name, axis in axes if axis == 1 and name in _SEQUENCES}
+        names |= {axis: name for axis, name in usual.items() if name not in taken}
     return names
 
 

@@ -242,7 +242,8 @@ def _with_guard(graph: Graph, tests: Mapping[str, int], output: InputSpec) -> Gr
     """Adds the dot product of `zeros(1 + failed tests)` and `[1]` to the output.
 
     The product is 0 if every test gives its result. Otherwise the lengths differ, and the engine raises an
-    error. No optimiser can remove the guard, since the output depends on it.
+    error. No optimiser can remove the guard, since the output depends on it. The constant comes first, or a
+    quantiser would take it for a layer's weights.
     """
     nodes = [replace(node, proto=copy.deepcopy(node.proto)) for node in graph.nodes]
     for node in nodes:
@@ -255,7 +256,7 @@ def _with_guard(graph: Graph, tests: Mapping[str, int], output: InputSpec) -> Gr
         helper.make_node("Abs", ["guard.errors"], ["guard.counts"]),
         helper.make_node("ReduceSum", ["guard.counts"], ["guard.length"]),
         helper.make_node("ConstantOfShape", ["guard.length"], ["guard.zeros"]),
-        helper.make_node("MatMul", ["guard.zeros", "guard.vector"], ["guard.sum"]),
+        helper.make_node("MatMul", ["guard.vector", "guard.zeros"], ["guard.sum"]),
         helper.make_node("Cast", ["guard.sum"], ["guard.zero"], to=element_type),
         helper.make_node(add, ["guard.unguarded", "guard.zero"], [output.name]),
     ]

@@ -14,7 +14,7 @@ from onnx import helper
 
 from layerlag.diagnose.formats.hub import ModelFolder
 from layerlag.diagnose.formats.onnx.saving import read_header
-from layerlag.diagnose.inputs.media import KINDS, Kind, Medium, Preprocessor, quietly
+from layerlag.diagnose.inputs.media import KINDS, Kind, Medium, Preprocessor, library_errors, quietly
 from layerlag.diagnose.model.values import Feeds
 from layerlag.kernels.errors import LayerlagError
 
@@ -33,7 +33,7 @@ _ENGINES = {
     "opencv": (
         "cv2",
         "net = cv2.dnn.readNetFromONNX({path})",
-        "for name, array in feeds.items():\n    net.setInput(array, name)\noutput = net.forward({output})",
+        "for name, array in feeds.items():\n    net.setInput(array, name)\n\noutput = net.forward({output})",
     ),
 }
 _NUMPY, _PILLOW = "import numpy as np", "from PIL import Image"
@@ -56,9 +56,9 @@ class _Code:
 
 def usage_lines(folder: ModelFolder, file: Path, engine: str, sample: Feeds) -> str:
     """`folder` is the written folder, and `file` its ONNX model. `sample` is an input that it takes."""
-    graph, code = read_header(file).graph, _Code()
+    graph = read_header(file).graph
     inputs = {value.name: value.type.tensor_type for value in graph.input}
-    made = _preprocess(code, folder, inputs)
+    code, made = _preprocessing(folder, inputs)
     feeds = {name: _feed(code, name, kind, made, sample) for name, kind in inputs.items()}
     if plain := [name for name, text in feeds.items() if text == f"inputs[{literal(name)}]"]:
         code.add(f"feeds = {{name: inputs[name] for name in {literal(plain)}}}")
@@ -80,16 +80,15 @@ def literal(value: str | Sequence[str]) -> str:
     return json.dumps(value, ensure_ascii=False) if value.isprintable() else repr(value)
 
 
-def _preprocess(code: _Code, folder: ModelFolder, inputs: Mapping[str, onnx.TypeProto.Tensor]) -> Feeds:
-    """Adds the lines that define `inputs`, if the folder has a preprocessor. Returns what it makes."""
-    preprocessor = Preprocessor(folder)
-    kinds = list(dict.fromkeys(KINDS[name] for name in inputs if name in KINDS))
-    with suppress(LayerlagError), quietly(folder):  # the user's arrays may have stood in for a broken one
-        made = preprocessor.samples([], kinds, kinds).samples[0].feeds if kinds else {}
-        if made:
+def _preprocessing(folder: ModelFolder, inputs: Mapping[str, onnx.TypeProto.Tensor]) -> tuple[_Code, Feeds]:
+    """The lines that define `inputs`, and the arrays that they make. Both are empty with no preprocessor."""
+    preprocessor, code = Preprocessor(folder), _Code()
+    if kinds := list(dict.fromkeys(KINDS[name] for name in inputs if name in KINDS)):
+        # If the user gave arrays, the folder's preprocessor may be missing or broken.
+        with suppress(LayerlagError), quietly(folder), library_errors(folder, "can't preprocess", ""):
             _add_preprocessing(code, preprocessor, kinds, inputs)
-        return made
-    return {}
+            return code, preprocessor.samples([], kinds, kinds).samples[0].feeds
+    return _Code(), {}
 
 
 def _add_preprocessing(

@@ -65,6 +65,9 @@ def test_a_sentence_model_keeps_its_pooling_and_leaves_the_transformers_weights_
     assert operators(model).count("Transpose") == 2 * 4 and "IsNaN" not in operators(model)
     assert {entry.key: entry.value for entry in model.metadata_props} == {"layerlag.engine": "onnxruntime"}
 
+    # The result is itself a model folder. As it has no torch weights, its ONNX model is optimized.
+    assert optimize(out, tmp_path / "again").output is None and not (tmp_path / "again").exists()
+
 
 def test_a_language_model_in_bfloat16_takes_any_length_and_padding_on_the_left(tmp_path):
     config = transformers.LlamaConfig(**folders.SIZES, **folders.TOKENS, num_key_value_heads=1)
