@@ -99,18 +99,19 @@ def nonfinite_values(sample: Sample) -> list[CheckInput]:
 
 
 def other_sizes(
-    specs: Sequence[InputSpec], sample: Sample, growth: float = math.inf
+    specs: Sequence[InputSpec], sample: Sample, growth: float = math.inf, few: bool = False
 ) -> Iterator[Iterator[CheckInput]]:
     """Yields groups of alternative inputs. The caller uses the first in each group that the model accepts.
 
     An open axis is tried longer, at an odd length, shorter, far longer, at 1 and at 0; a batch at n + 2, 1
     and 0. "Far longer" is at least twice as long, and otherwise at most `growth` times as long.
+    With `few`, a batch grows only to n + 1, and "longer" is tried only if "far longer" is refused.
     """
     batch, groups = open_axes(specs, sample.feeds)
     for axes in filter(None, (batch, *groups)):
         name, axis = axes[0]
         n = sample.feeds[name].shape[axis]
-        kinds: list[Sequence[int]] = [(n + 2,)]
+        kinds: list[Sequence[int]] = [(n + 1 if few else n + 2,)]
         if axes is not batch:
             x = sample.feeds[name]
             room = min(
@@ -120,7 +121,8 @@ def other_sizes(
             while longest > n * growth and longest > 2 * n:
                 longest = max(longest // 2, 2 * n)
             far = [length for length in (longest >> by for by in range(5)) if length > n + STRIDE]
-            kinds = [(n + STRIDE, 2 * n, n + 8), (n + 5, n + 1), (n // 2, n - STRIDE), far]
+            longer, odd, shorter = (n + STRIDE, 2 * n, n + 8), (n + 5, n + 1), (n // 2, n - STRIDE)
+            kinds = [(*far, *longer), odd, shorter] if few else [longer, odd, shorter, far]
         for lengths in kinds:
             yield _at_lengths(sample, axes, [length for length in lengths if 1 < length != n])
         yield from (_at_lengths(sample, axes, [length]) for length in (1, 0) if length != n)

@@ -5,6 +5,7 @@ The quantised model is thrown away. It is made by running the lines that the not
 
 import math
 import pickle
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -33,12 +34,20 @@ from layerlag.kernels.errors import LayerlagError
 
 # Below the first size int8 has nothing to save. Above the second, the quantiser takes minutes and gigabytes.
 _FEWEST_WEIGHTS, _MOST_WEIGHTS = 1 << 16, 200_000_000
-_MOST_SECONDS = 60  # for the quantiser
+# The static quantiser's time grows with the square of the number of nodes.
+_MOST_STATIC_NODES = 1000
+_MOST_CPU_SECONDS = 30
 # Calibration and the comparison of outputs take up to this many inputs, and about this long for each pass.
 _MOST_INPUTS, _SECONDS_OF_A_PASS = 8, 0.5
 _BUDGET = Budget(least_gain=1.05, least_seconds=0.2, most_seconds=0.6)
 
 _IMPORT = "import onnx, onnxruntime.quantization as q"
+# The child process starts with these lines, which define `model` and `inputs`.
+_CHILD = f"""\
+import pickle, resource, sys
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_CPU, ({_MOST_CPU_SECONDS}, {2 * _MOST_CPU_SECONDS}))
+model, inputs = pickle.load(sys.stdin.buffer)"""
 _PREPARE = """\
 q.quant_pre_process(onnx.load(model), "int8-prepared.onnx", skip_symbolic_shape=True)
 model = "int8-prepared.onnx\""""
@@ -64,9 +73,9 @@ def int8_note(attempt: Attempt, candidate: Candidate, file: Path) -> list[Findin
     announce("Trying onnxruntime's int8 quantiser")
     try:
         work = _multiply_adds(trials.structure(candidate))
-        if not work:
-            return []
         is_static = work["Conv"] > work["MatMul"]
+        if not work or (is_static and len(graph.nodes) > _MOST_STATIC_NODES):
+            return []
         form = f"{'static' if is_static else 'dynamic'} int8"
         count = max(min(int(_SECONDS_OF_A_PASS / trials.seconds), _MOST_INPUTS), 1)
         inputs = [each.feeds for each in trials.given[:count]]
@@ -151,16 +160,11 @@ def _measure(attempt: Attempt, graph: Graph, lines: str, inputs: Sequence[Feeds]
     """Runs the lines, and returns the speed-up and the error of their result. Raises CannotRun."""
     files = attempt.original.files
     with scratch_folder() as folder, files.load(graph) as before:
-        code = "\n".join(
-            [_IMPORT, "import pickle, sys", "model, inputs = pickle.load(sys.stdin.buffer)", lines]
-        )
-        command, given = [sys.executable, "-c", code], (str(before.path), inputs)
-        try:
-            done = subprocess.run(
-                command, input=pickle.dumps(given), capture_output=True, cwd=folder, timeout=_MOST_SECONDS
-            )
-        except subprocess.TimeoutExpired:
-            raise CannotRun(f"it took over {_MOST_SECONDS} s") from None
+        command = [sys.executable, "-c", "\n".join([_CHILD, _IMPORT, lines])]
+        given = pickle.dumps((str(before.path), inputs))
+        done = subprocess.run(command, input=given, capture_output=True, cwd=folder)
+        if done.returncode == -signal.SIGXCPU:
+            raise CannotRun(f"it was stopped after {_MOST_CPU_SECONDS} s of CPU time")
         if done.returncode:
             reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200].rstrip(".")
             raise CannotRun(reason or "it crashed")

@@ -25,6 +25,9 @@ from layerlag.diagnose.optimizing.interface import interface_for
 from layerlag.diagnose.optimizing.size_guards import SizeGuards
 from layerlag.kernels.errors import LayerlagError
 
+# A module takes long to run on an input of more values than this, so it is tried at fewer sizes.
+_LARGE_INPUT = 100_000
+
 
 @dataclass(frozen=True)
 class Export:
@@ -95,8 +98,9 @@ def _probes(reference: Reference, sample: Sample) -> dict[tuple[Axis, ...], list
     """For each group of axes whose length the module lets vary, inputs at other lengths that it takes."""
     reference.accepted(given_inputs([sample]))
     batch, groups = open_axes([], sample.feeds)
+    few = sum(x.size for x in sample.feeds.values()) > _LARGE_INPUT
     found = {
-        tuple(axes): reference.first_accepted(other_sizes(_declared(sample, axes), sample))
+        tuple(axes): reference.first_accepted(other_sizes(_declared(sample, axes), sample, few=few))
         for axes in filter(None, (batch, *groups))
     }
     return {axes: some for axes, some in found.items() if any(each.kind != "empty" for each in some)}
