@@ -37,19 +37,19 @@ _inferred: dict[tuple, list[_Labelled]] = {}  # the answers of `_ask_onnx`
 class SmallTensors:
     """The contents of small tensors, such as shapes, as far as they follow from shapes and constants.
 
-    Equal symbols stand for equal numbers. The symbols in `lengths` stand for lengths, which are never
-    negative.
+    Equal symbols stand for equal numbers.
     """
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._unused = plan, count(SYMBOL_LIMIT - 1, -1)
         self._values: dict[str, np.ndarray] = {}
         self._symbolic: set[str] = set()
-        self.lengths: set[int] = set()
+        # The symbols that stand for the length of an axis, each with its value on the sample input.
+        self.lengths: dict[int, int | None] = {}
 
-    def new_length(self) -> int:
-        self.lengths.add(code := next(self._unused))
-        return code
+    def new_length(self, in_sample: int | None) -> int:
+        self.lengths[symbol := next(self._unused)] = in_sample
+        return symbol
 
     def get(self, name: str) -> np.ndarray | None:
         """The tensor's contents, perhaps with symbols. None if unknown, or if a constant looks like one."""
@@ -139,8 +139,8 @@ class ShapeInference:
         if guess is not None and seen is not None and len(guess) == len(seen):
             self.of[name] = tuple(
                 length
-                if length is not None and (length == sample or length in self.tensors.lengths)
-                else self.tensors.new_length()
+                if length is not None and self.tensors.lengths.get(length, length) == sample
+                else self.tensors.new_length(sample)
                 for length, sample in zip(guess, seen, strict=True)
             )
 
@@ -174,9 +174,14 @@ class ShapeInference:
         inputs = (name and (types[name], fingerprint(known.get(name))) for name in step.proto.input)
         if (key := (self._opset, step.node.operator, *inputs)) not in _inferred:
             _inferred[key] = _ask_onnx(step, self._opset, types, known)
-        named = {label: symbol for symbol, label in labels.items()}
+        lengths: dict[int | str, int | None] = {label: symbol for symbol, label in labels.items()}
+        if step.op_type == "Einsum" and not all(map(self._is_fixed, step.reads)):
+            # Einsum broadcasts, but ONNX copies each length from the first operand that has the axis. So a
+            # length that may be 1 is accepted only if all operands have it.
+            shared = set.intersection(*(set(shape or ()) for shape in shapes.values()))
+            lengths = {label: n if n in shared else None for label, n in [*lengths.items(), (1, 1)]}
         return {
-            name: [named.get(n) if isinstance(n, str) else n for n in shape]
+            name: [lengths.get(n, None if isinstance(n, str) else n) for n in shape]
             for name, shape in zip(step.writes, _inferred[key], strict=True)
             if shape is not None
         }

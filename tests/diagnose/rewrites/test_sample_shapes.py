@@ -2,9 +2,12 @@
 
 import numpy as np
 import onnx
+import pytest
 
 from layerlag.diagnose.execution.steps import Executor
 from layerlag.diagnose.formats.source import file_source
+from layerlag.diagnose.model.graph import to_onnx
+from layerlag.diagnose.rewrites.registry import rewrite
 from layerlag.diagnose.rewrites.structure import structure_of
 
 from support.rewritten import OpenNet, run
@@ -37,3 +40,21 @@ def test_equal_layers_run_once_for_all_candidates(tmp_path, monkeypatch):
     graph, feeds = graph_of(net, tmp_path), net.feeds({"n": 1, "h": 13, "w": 17})
     assert [structure_of(graph, feeds, 8).shape(x) for _ in range(2)] == [(1, 8, 13, 17)] * 2
     assert ran == ["Conv", "Relu"]
+
+
+@pytest.mark.parametrize(
+    ("op", "settings", "first", "sizes"),
+    [
+        ("Einsum", {"equation": "ij,ij->ij"}, "n", [{"n": 1, "m": 1, "w": 3}, {"n": 1, "m": 2, "w": 3}]),
+        ("Einsum", {"equation": "ij,ij->ij"}, 1, [{"m": 1, "w": 3}, {"m": 2, "w": 3}]),
+        # onnxruntime ignores the shape of an empty operand, such as a decoder's cache on its first call.
+        ("Concat", {"axis": 1}, "n", [{"n": 1, "m": 2, "w": 0}]),
+    ],
+)
+def test_a_length_is_not_taken_from_the_first_operand_alone(tmp_path, op, settings, first, sizes):
+    net = OpenNet(first, "w")
+    net.inputs["other"] = ("m", 3)
+    values = "x", net.add(op, "x", "other", **settings)
+    rows = [net.add("Gather", net.add("Shape", value), 0) for value in values]
+    graph = rewrite("share-duplicates", graph_of(net, tmp_path, *rows), net.feeds(sizes[0]), 8)
+    assert run(to_onnx(graph), net.feeds(sizes[-1])) == [1, 2]
