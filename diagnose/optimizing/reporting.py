@@ -112,7 +112,7 @@ def report_of(attempt: Attempt, written: Written | None) -> Optimization:
         changes=[*cleaning.changes, *draft.cleaning.changes],
         before=_state(timings, "before", attempt.original.graph, cleaning.before),
         after=_state(timings, "after", draft.candidate.graph, draft.cleaning.after),
-        proven=[*written.agreement.summary(), *checked, *_fixed_draws(attempt.original.graph)],
+        proven=[*written.agreement.summary(), *checked, *_fixed_draws(draft.candidate.graph)],
         notes=[
             *attempt.original.notes,
             *_cautions(attempt, draft.candidate),
