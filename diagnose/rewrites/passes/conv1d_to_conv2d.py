@@ -1,21 +1,26 @@
-"""lift-convolutions: writes 1-D convolutions as 2-D ones, which onnxruntime runs in its blocked layout.
+"""lift-convolutions: writes 1-D convolutions as 2-D ones, which onnxruntime runs in a faster layout.
 
     Conv1d(x, W)  =  Squeeze(Conv2d(Unsqueeze(x), Unsqueeze(W))),  with a new axis of height 1
 
-A ConvTranspose has no blocked kernel. With a stride of s, it becomes a Conv with s times the filters, one set
-for each output position modulo s, whose outputs are then interleaved and cropped. Its kernel size must be a
-multiple of s, because padding the weights with zeros would carry a NaN to outputs that never read it.
+To add that axis is to "lift" a value or a step (an operator). The faster layout is the blocked one (NCHWc),
+which stores the channels in blocks of one SIMD vector. The weights must be constants.
 
-A blocked kernel computes a whole vector of filters, even for a layer with one, such as a vocoder's last. That
-layer becomes a pointwise convolution with one filter for each tap, whose outputs are shifted and summed.
+onnxruntime has no blocked ConvTranspose. So one with a stride of s becomes a Conv with s times the filters,
+one set for each phase (output position modulo s), whose outputs are then interleaved and cropped. It must
+have explicit pads, no groups and no dilation. Its kernel size must be a multiple of s, because padding the
+weights with zeros would carry a NaN to outputs that never read it.
 
-A site is a region: convolutions together with the elementwise steps between and after them. The values inside
-a region keep the new axis, because every Squeeze converts a value out of the blocked (NCHWc) layout.
+A blocked Conv computes a whole vector of filters even if the layer has only one, like a vocoder's last layer.
+Such a layer becomes a 1×1 Conv with a filter for each tap (kernel position). Its outputs are shifted and
+summed.
 
-Two steps would also leave that layout: a LeakyRelu that is not fused into a convolution, and an Add with one
-operand that is not blocked. That operand, or the LeakyRelu's input, goes through a depthwise convolution with
-weights of 1. Its result is blocked, and onnxruntime fuses a LeakyRelu into it. It also takes over a constant
-scale and shift ahead of the LeakyRelu.
+Convolutions are lifted in regions, together with the elementwise steps between and after them. The values
+inside a region keep the new axis, because every Squeeze converts a value out of the blocked layout.
+
+Two other steps would leave that layout: a LeakyRelu that is not fused into a convolution, and an Add with one
+operand that is not blocked. So the LeakyRelu's input, or that operand, goes through a depthwise 1×1 Conv with
+weights of 1. The Conv's result is blocked, and onnxruntime fuses a LeakyRelu into it. If a constant scale and
+shift come just before the LeakyRelu, they become that Conv's weights and bias.
 """
 
 from collections import defaultdict
@@ -35,14 +40,14 @@ from layerlag.diagnose.rewrites.structure import Structure
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _HEIGHT = 2  # the index of the new axis
-_FOLLOWERS = ELEMENTWISE.keys() - {"Dropout"} | {"BatchNormalization", "Concat"}
-_END = 2**63 - 1
-# onnxruntime keeps the result of these blocked if all of their activations are.
+_JOINS_REGION = ELEMENTWISE.keys() - {"Dropout"} | {"BatchNormalization", "Concat"}
+_END = 2**63 - 1  # makes a Slice run to the end of its axis
+# onnxruntime keeps the result of these operators blocked if all of their non-constant inputs are blocked.
 _KEEPS_BLOCKED = {"Add", "BatchNormalization", "Concat", "HardSigmoid", "Relu", "Sigmoid", "Sum", "Tanh"}
 
 
 def sites(model: Structure) -> list[Site]:
-    leaders: dict[Step, Step] = {}  # following these links from any step of a region leads to the same step
+    leaders: dict[Step, Step] = {}  # a union-find forest, with one tree for each region
 
     def leader(step: Step) -> Step:
         while leaders[step] is not step:
@@ -52,7 +57,7 @@ def sites(model: Structure) -> list[Site]:
 
     for step in model.plan.steps:
         earlier = [x for name in step.activations if (x := model.plan.producers.get(name)) in leaders and x]
-        if _starts_region(model, step) or (earlier and _follows(model, step)):
+        if _starts_region(model, step) or (earlier and _can_join(model, step)):
             leaders[step] = step
             for other in earlier:
                 leaders[leader(other)] = step
@@ -67,7 +72,7 @@ def sites(model: Structure) -> list[Site]:
 
 
 def _may_gain(model: Structure, site: Site) -> bool:
-    """A lone convolution with one tap is a plain matrix product, which the blocked layout only slows."""
+    """False for a lone convolution with one tap: it is a matrix product, which the blocked layout slows."""
     taps = [model.shape(step.proto.input[WEIGHT])[-1] for step in site.focus]
     has_2d_neighbour = any(step.op_type in ("Squeeze", "Unsqueeze") for step in site.steps)
     return bool(taps) and (taps != [1] or has_2d_neighbour)
@@ -86,8 +91,8 @@ def add_height_attributes(editor: Editor, step: Step) -> None:
 
 def _starts_region(model: Structure, step: Step) -> bool:
     if step.op_type in operators.ACTIVATIONS:
-        return any(_is_conv1d(model, x) for x in model.readers(step.writes[0])) and _follows(model, step)
-    return _is_conv1d(model, step) or _moves_height(model, step, "Squeeze")
+        return any(_is_conv1d(model, x) for x in model.readers(step.writes[0])) and _can_join(model, step)
+    return _is_conv1d(model, step) or _is_on_height_axis(model, step, "Squeeze")
 
 
 def _is_conv1d(model: Structure, step: Step) -> bool:
@@ -97,7 +102,7 @@ def _is_conv1d(model: Structure, step: Step) -> bool:
     return len(kernel) == 1 and (step.op_type == "Conv" or _has_whole_phases(step, kernel[0]))
 
 
-def _moves_height(model: Structure, step: Step, op_type: str) -> bool:
+def _is_on_height_axis(model: Structure, step: Step, op_type: str) -> bool:
     """Whether the step is a Squeeze or Unsqueeze of the height alone, as other rewrites and exporters add."""
     if step.op_type != op_type:
         return False
@@ -107,13 +112,13 @@ def _moves_height(model: Structure, step: Step, op_type: str) -> bool:
     return ranks == {3, 4} and axes in ([_HEIGHT], [-2])
 
 
-def _follows(model: Structure, step: Step) -> bool:
-    """Whether the step computes the same with a height axis in its operands."""
-    if step.op_type not in _FOLLOWERS or len(step.writes) != 1:
-        return _moves_height(model, step, "Unsqueeze")
+def _can_join(model: Structure, step: Step) -> bool:
+    """Whether the step can join a region: it computes the same when its operands have a height axis."""
+    if step.op_type not in _JOINS_REGION or len(step.writes) != 1:
+        return _is_on_height_axis(model, step, "Unsqueeze")
     if step.op_type == "Concat" and step.attribute("axis") not in (1, -2):
         return False
-    # A mean belongs to a normalisation, whose steps the engine fuses only if they stay next to each other.
+    # A step that reads a mean is part of a normalisation, which onnxruntime fuses only if it is left whole.
     if any(model.producer(name, "ReduceMean") for name in step.activations):
         return False
     ranks = {None if (lengths := model.fixed(name)) is None else len(lengths) for name in step.reads}
@@ -121,8 +126,8 @@ def _follows(model: Structure, step: Step) -> bool:
 
 
 def _lift(editor: Editor, steps: Sequence[Step]) -> None:
-    model, lifted = editor.model, dict[str, str]()  # the name of each value's form with a height axis
-    blocked: dict[str, str] = {}  # the same, for those forms that the engine holds in the blocked layout
+    model, lifted = editor.model, dict[str, str]()  # maps each value to its lifted version
+    blocked: dict[str, str] = {}  # maps a value to a lifted version that is in the blocked layout
     for step in steps:
         source, result = step.proto.input[0], step.writes[0]
         if step.op_type == "Squeeze":
@@ -184,7 +189,7 @@ def _as_conv_and_shuffle(editor: Editor, step: Step) -> None:
         editor.transform(step, BIAS, lambda bias: bias.repeat(stride))
     phases = add("Conv", *editor.node(step).input, kernel_shape=[1, taps], pads=[0, taps - 1] * 2)
     shuffled = add("Transpose", add("Reshape", phases, [0, filters, stride, 0]), perm=[0, 1, 3, 2])
-    # One Reshape could not work out the new length for an empty batch.
+    # A single Reshape would need a -1 for the new length, which it can't work out for an empty batch.
     rows = add("Unsqueeze", add("Flatten", shuffled, axis=2), [1, 2])
     editor.replace(step, "Slice", add("Reshape", rows, [-1, filters, 1, 0]), [start], [-end or _END], [3])
 
@@ -234,7 +239,7 @@ def _keep_blocked(editor: Editor, step: Step, blocked: dict[str, str]) -> bool:
         chain = model.once(_channel_scales).get(inputs[0])
         source = chain.source if chain else inputs[0]
         if model.producer(source, "Conv") and model.only_reader(source) and model.only_reader(inputs[0]):
-            return True  # the engine fuses all of it into that convolution
+            return True  # onnxruntime fuses the scale, the shift and the LeakyRelu into that Conv
         is_convolved = any(reader.op_type in _CONVOLUTIONS for reader in model.readers(result))
         if is_wanted := is_convolved and source in blocked and can_convolve(source):
             editor.set_input(step, 0, depthwise(blocked[source], chain))
@@ -248,5 +253,5 @@ def _keep_blocked(editor: Editor, step: Step, blocked: dict[str, str]) -> bool:
 
 
 def _channel_scales(model: Structure) -> dict[str, Affine]:
-    """The chains of scales and shifts by channel of a 1-D signal, under the names of their results."""
+    """Each run of steps that scales and shifts a 3-D value per channel, by the name of its result."""
     return {chain.result: chain for chain in model.once(chains) if chain.is_along(-2)}
