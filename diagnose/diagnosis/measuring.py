@@ -104,10 +104,11 @@ def time_in(
     announce(f"Timing in {engine.engine}")
     try:
         timer = time_flushed if flushed else partial(time_model, affected=case.run.subnormal_ops > 0)
-        time = engine.call(timer, case.run.feeds)
+        with engine:  # unloads it before the next load
+            time = engine.call(timer, case.run.feeds)
         if threads > 1:
-            threaded = engine.on_threads(threads, flushed).with_job(timed=False)
-            measured.threaded[engine.engine] = threaded.call(seconds_of, case.run.feeds, flushed)
+            with engine.on_threads(threads, flushed).with_job(timed=False) as threaded:
+                measured.threaded[engine.engine] = threaded.call(seconds_of, case.run.feeds, flushed)
         measured.times[engine.engine] = time
     except CannotRun as error:
         measured.notes.append(f"The whole model was not timed in {engine.engine}: {error}.")

@@ -98,7 +98,7 @@ class Deployment(AbstractContextManager["Deployment"]):
             return function(self.instance(feeds), feeds, *args, **kw)
 
         def attempt(fallback_reason: str) -> tuple[T, Sequence[str]]:
-            job = self._job_elsewhere(feeds, fallback_reason)
+            job = replace(self._job, feeds=feeds, fallback_reason=fallback_reason)
             return self._send(partial(_load_and_call, self.engine, job, function, args, kw))
 
         result, self.notes = call_with_fallback(self.engine, attempt, lasting)
@@ -116,10 +116,8 @@ class Deployment(AbstractContextManager["Deployment"]):
             return function((self.instance(feeds), feeds), (other.instance(its_feeds), its_feeds))
 
         def attempt(fallback_reason: str) -> T:
-            jobs = (
-                self._job_elsewhere(feeds, fallback_reason),
-                other._job_elsewhere(its_feeds, fallback_reason),
-            )
+            sides = (self._job, feeds), (other._job, its_feeds)
+            jobs = [replace(job, feeds=given, fallback_reason=fallback_reason) for job, given in sides]
             return self._send(partial(_beside, function, self.engine, *jobs))
 
         return call_with_fallback(self.engine, attempt)
@@ -134,12 +132,6 @@ class Deployment(AbstractContextManager["Deployment"]):
 
         return call_with_fallback(self.engine, attempt)
 
-    def _job_elsewhere(self, feeds: Feeds, fallback_reason: str) -> Job:
-        """The job for another process. It carries this process's graph, if layers were left out of that."""
-        graph = self._graph_for(feeds) if load_engine(self.engine).simulated else None
-        lowered = graph if graph and graph.skipped else None
-        return replace(self._job, feeds=feeds, fallback_reason=fallback_reason, lowered=lowered)
-
     def _send(self, work: Callable[[], T]) -> T:
         """A thread pool keeps its size and FP mode, so a job with one gets a new process where it can."""
         if self._is_live:
@@ -150,9 +142,9 @@ class Deployment(AbstractContextManager["Deployment"]):
 
     @property
     def _is_here(self) -> bool:
-        return self._job.threads == 1 and (
-            load_engine(self.engine).simulated or current_worker() == self.engine
-        )
+        """onnxruntime, the simulated engine, has a thread pool for each session, and so can stay here."""
+        is_served_here = current_worker() == self.engine and self._job.threads == 1
+        return load_engine(self.engine).simulated or is_served_here
 
     @property
     def _is_live(self) -> bool:

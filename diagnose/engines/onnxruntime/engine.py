@@ -125,6 +125,7 @@ session = onnxruntime.InferenceSession("model.onnx", options)"""
             else:
                 path = sessions.write_model(job.graph(), folder, overridable=True)
                 options = sessions.session_options(threads=job.threads, memory_pool=job.threads > 1)
+                options.add_session_config_entry("session.force_spinning_stop", "1")  # as in `load_file`
                 yield SessionInstance(sessions.open_session(path, options))
 
     @contextmanager

@@ -1,8 +1,5 @@
 """--threads applies to the times of whole models, and to nothing that is counted."""
 
-import os
-from pathlib import Path
-
 import psutil
 import pytest
 
@@ -36,12 +33,12 @@ def threads_after_a_run(instance, feeds):
     return instance.threads, psutil.Process().num_threads()
 
 
-def test_the_engine_starts_that_many_threads(tmp_path, monkeypatch):
-    tests = Path(__file__).parents[2]  # the worker imports the function above
-    monkeypatch.setenv("PYTHONPATH", f"{tests.parent}{os.pathsep}{tests}", prepend=os.pathsep)
+def test_the_engine_starts_that_many_threads(tmp_path):
     opened = OpenedModel(FileSource((net := slope_net()).save(tmp_path)))
-    timed_as, running = opened.deployed().on_threads(24, flushed=False).call(threads_after_a_run, net.feeds)
-    assert timed_as == 24 <= running
+    before = psutil.Process().num_threads()
+    with opened.deployed().on_threads(24, flushed=False) as engine:
+        timed_as, running = engine.call(threads_after_a_run, net.feeds)
+    assert timed_as == 24 and running - before >= 20  # unrelated threads may have ended meanwhile
 
 
 @pytest.mark.parametrize(("threaded", "severity"), [(0.6, "advice"), (9.0, "note")])
