@@ -9,7 +9,7 @@ from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.live_source import ModuleSource
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.execution.opened_model import OpenedModel
-from layerlag.diagnose.experiments.agreement import Reference
+from layerlag.diagnose.experiments.agreement import SAME_ARITHMETIC, Reference
 from layerlag.diagnose.experiments.check_inputs import Axis, CheckInput, given_inputs, open_axes, other_sizes
 from layerlag.diagnose.experiments.loaded_model import (
     DeployedModel,
@@ -27,6 +27,9 @@ from layerlag.kernels.errors import LayerlagError
 
 # A module takes long to run on an input of more values than this, so it is tried at fewer sizes.
 _LARGE_INPUT = 100_000
+# Probes are compared relative to each output's largest value, which rarely needs the slow measurement of
+# rounding noise. The full check of the written file compares them element by element.
+_PROBE_TOLERANCE = replace(SAME_ARITHMETIC, changes_precision=True)
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Export:
     graph: Graph
     notes: list[str]  # on the sizes that the module takes and the export refuses
     reference: Reference  # the module, with its outputs on `sizes`
-    sizes: list[CheckInput]  # inputs of other sizes, on which the export agrees with the module
+    sizes: list[CheckInput]  # inputs of other sizes, that both the module and the export take
 
 
 def exported(module: OpenedModel, sample: Sample, files: ModelFiles) -> Export:
@@ -70,7 +73,7 @@ def exported(module: OpenedModel, sample: Sample, files: ModelFiles) -> Export:
                     sizes += taken
                     if cause := guards.why_fixed(group):
                         fixed[group] = f"the module's code depends on that length at {cause}"
-                    elif taken and not reference.check(model, taken).holds:
+                    elif taken and not reference.check(model, taken, _PROBE_TOLERANCE).holds:
                         fixed[group] = "the export differs from the module at other lengths"
             if not fixed:
                 return Export(graph, [*notes, *guards.notes()], reference, sizes)

@@ -47,6 +47,8 @@ class LiveModule:
     # Only for a module that layerlag built from a model folder: each tensor's name in the folder's files.
     names: Mapping[str, str] | None = None
     _traces: dict[int, Trace] = field(default_factory=dict)
+    # The last job's weights, if it changed their rounding. A check runs many inputs with the same ones.
+    rounded: dict[tuple, dict[str, np.ndarray]] = field(default_factory=dict)
 
     def borrow(self) -> AbstractContextManager[Snapshot]:
         """Readies the module for runs, and restores all of its state when the block ends."""
@@ -209,7 +211,13 @@ def load_instance(job: Job, source: ModuleSource) -> Iterator[Instance]:
     """Gives the module the job's weights until the block ends."""
     live = LIVE[source.captured]
     tensors = live.tensors()
-    with temporary_values(tensors, _changed_values(job, source, tensors)), live.borrow() as snapshot:
+    key = job.rounding_seed, source.weights, *job.thresholds.items()
+    values = live.rounded.pop(key, None)
+    live.rounded.clear()
+    values = values or _changed_values(job, source, tensors)
+    if job.rounding_seed:
+        live.rounded[key] = values
+    with temporary_values(tensors, values), live.borrow() as snapshot:
         instance = ModuleInstance(live, snapshot, tensors)
         if job.threads > 1:
             instance.threads = job.threads
