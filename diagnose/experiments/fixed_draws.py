@@ -1,9 +1,11 @@
 """Makes a model with random operators give the same outputs on every run, so it can be checked and timed.
 
-A seed is not enough, because an engine's generator advances from one run to the next. Instead, added nodes
-replace the result of each random operator by fixed draws of the same shape and distribution. The operator
-itself still runs, so its time is still measured. The n-th random operator of any model gets the same draws,
-and rewrites keep the random operators and their order.
+A draw is one random number. A seed is not enough, because a runtime's generator advances from one run to the
+next. Instead, added nodes replace the result of each random operator by numbers from a stored table, with the
+same shape and distribution. The operator itself still runs, so its time is still measured.
+
+The table of the n-th random operator is generated from the seed n. An optimised model keeps the original's
+random operators in their order, so both models get the same draws.
 """
 
 import copy
@@ -20,16 +22,16 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from layerlag.diagnose.model.graph import Graph, Producers, subgraphs
 
-# Before this opset, ONNX has no operator that takes a variable number of draws from a table.
+# Older opsets lack the operators that cut a table to a variable length, so their models stay random.
 LEAST_OPSET = 9
-# The draws repeat after this many. It is a prime, so that the rows of a tensor get different draws.
+# The length of a table, which is repeated to fill a tensor. It is a prime, so that the tensor's rows differ.
 _PERIOD = 4099
-# Each iteration of a Loop starts this much further on in the draws. The loop may wait for a certain draw.
+# Each iteration of a Loop starts this much further on in the table. If all iterations got the same draws, a
+# loop that ends on a certain draw might never end.
 _LOOP_STRIDE = 1531
 
 
 def with_fixed_draws(graph: Graph) -> Graph:
-    """The graph with fixed draws. A graph without random operators is returned as it is."""
     if not graph.random_nodes:
         return graph
     fixer = _Fixer(graph)
@@ -51,7 +53,7 @@ def copy_with_fixed_draws(path: Path, graph: Graph, destination: Path) -> None:
 
 
 class _Fixer:
-    """Adds the nodes for fixed draws. They compute in float32, and hold their constants themselves."""
+    """Adds the nodes for fixed draws. Their constants are Constant nodes, which a function can hold too."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._opset = graph, graph.opsets.get("", 0)
@@ -82,18 +84,18 @@ class _Fixer:
         given = {a.name: helper.get_attribute_value(a) for a in node.attribute if not a.ref_attr_name}
         random = np.random.default_rng(next(self._seeds))
         table = random.uniform(given.get("low", 0), given.get("high", 1), _PERIOD)
-        # Adding these zeros to the result keeps the engine from removing the random operator.
+        # Adding these zeros to the result keeps the runtime from removing the random operator as unused.
         zeros = add("Sub", drawn := self._as_float(node.output[-1]), drawn)
         if op.startswith("RandomNormal"):
             table = random.normal(given.get("mean", 0), abs(given.get("scale", 1)), _PERIOD)
-        elif op == "Multinomial":  # the largest logit after adding Gumbel noise is a sample
+        elif op == "Multinomial":  # argmax(logits + Gumbel noise) is a sample of the distribution
             table, logits = random.gumbel(size=_PERIOD), self._as_float(node.input[0])
             zeros = add("Add", add("Reshape", zeros, [0, -1, 1]), add("Reshape", logits, [0, 1, -1]))
-        result = add("Add", zeros, self._repeated(table.astype(np.float32), zeros, iteration))
+        result = add("Add", zeros, self._tile_table(table.astype(np.float32), zeros, iteration))
         if op == "Multinomial":
             result = add("ArgMax", result, axis=2, keepdims=0)
             given.setdefault("dtype", TensorProto.INT32)
-        elif op == "Bernoulli":  # ONNX defines it with Greater, and onnxruntime runs that definition
+        elif op == "Bernoulli":  # ONNX defines it as uniform > p, and onnxruntime follows that
             result = add("Greater", result, self._as_float(node.input[0]))
         elif op == "Dropout":
             ratio = self._as_float(node.input[1]) if node.input[1] else np.float32(0.5)
@@ -108,7 +110,7 @@ class _Fixer:
         add(*operation, result, output=original.output[0])
         return self._added
 
-    def _repeated(self, table: np.ndarray, like: str, iteration: str) -> str:
+    def _tile_table(self, table: np.ndarray, like: str, iteration: str) -> str:
         """The table, repeated or cut to fill the shape of the value `like`."""
         add, start = self._add, self._add("Identity", [0])
         if iteration and self._opset >= 10:

@@ -1,7 +1,8 @@
 """Finds the values that share one set of channels, and so can only be widened or narrowed together.
 
 A group's width is its number of channels. A step is one operator, and a linear layer is a convolution or
-matrix product with a constant weight.
+matrix product with a constant weight. A channelwise step treats each channel separately. The fields of
+`ChannelGroup` define consumers and exits.
 """
 
 import math
@@ -35,12 +36,12 @@ class ChannelGroup:
     """The steps around one set of channels. A residual Add joins the groups of its two inputs."""
 
     width: int
-    axis: int  # of the channels, counted from the last axis, as broadcasting does
+    axis: int  # the axis of the channels, as a negative index
     producers: list[Step] = field(default_factory=list)  # linear layers whose filters compute the channels
-    channelwise: list[Step] = field(default_factory=list)  # steps that treat each channel separately
+    channelwise: list[Step] = field(default_factory=list)
     consumers: list[Step] = field(default_factory=list)  # linear layers that sum over the channels
     entries: list[Step] = field(default_factory=list)  # steps whose input comes from outside the group
-    exits: list[str] = field(default_factory=list)  # values that are needed outside, at the full width
+    exits: list[str] = field(default_factory=list)  # values read outside the group, at the full width
     routes: list[Route] = field(default_factory=list)  # filled in by `with_routes`
 
     @property
@@ -93,7 +94,7 @@ def with_routes(model: Structure, group: ChannelGroup) -> ChannelGroup:
 
 
 def single_layer_group(model: Structure, step: Step) -> ChannelGroup | None:
-    """A group of one layer's output, which its readers get back at full width. None for a grouped layer."""
+    """A group that holds only this layer's output, as an exit. None for a grouped convolution."""
     if model.linear_layers[step].groups > 1:
         return None
     axis = model.channel_axis(step)
@@ -107,7 +108,7 @@ def has_channels(model: Structure, name: str, group: ChannelGroup) -> bool:
 
 
 def _add_linear_layer(model: Structure, step: Step, owners: dict[str, ChannelGroup]) -> list[ChannelGroup]:
-    """Add the layer to its input's and output's groups, and return them. `owners` has each value's group."""
+    """Adds the layer to its input's and output's groups, and returns them. `owners` maps value to group."""
     layer, data = model.linear_layers[step], step.proto.input[0]
     depthwise = layer.is_depthwise(model.shape(step.proto.input[WEIGHT]))
     if layer.groups > 1 and not depthwise:
@@ -128,7 +129,7 @@ def _add_linear_layer(model: Structure, step: Step, owners: dict[str, ChannelGro
 def _groups_of_channelwise_step(
     model: Structure, step: Step, owners: dict[str, ChannelGroup]
 ) -> list[ChannelGroup]:
-    """The groups of the step's inputs. Empty if it mixes channels, or an input belongs to no group."""
+    """The groups of the step's inputs. Empty if the step mixes channels, or an input is in no group."""
     found = list(dict.fromkeys(owners[name] for name in step.activations if name in owners))
     if not found or len(step.writes) != 1:
         return []
@@ -158,7 +159,7 @@ def _merge(absorbed: ChannelGroup, group: ChannelGroup, owners: dict[str, Channe
 
 
 def _routes(model: Structure, value: str, axis: int, readers: list[Step]) -> list[Route]:
-    """All routes from `value` through these readers. Empty if any path needs the value's present width."""
+    """All routes from `value` through these readers. Empty if any path would break at another width."""
     positions = np.arange(model.shape(value)[axis])[:, None]
     found: list[Route] = []
     for reader in readers:

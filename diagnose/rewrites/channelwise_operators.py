@@ -15,7 +15,8 @@ import numpy as np
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.rewrites.structure import Structure
 
-# Evaluates a step on its inputs. For pruning, an input has one number per channel: NaN if the channel varies.
+# A rule evaluates a step on its inputs. In pruning, an input holds the value of each constant channel, and
+# NaN for each channel that varies with the model's input.
 Rule = Callable[[Step, Sequence[np.ndarray]], np.ndarray]
 _MOST_STEPS = 16
 
@@ -73,7 +74,7 @@ def _pad(step: Step, inputs: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def only_zeros(x: np.ndarray) -> np.ndarray:
-    """The result of an operator that maps 0 to 0, and makes any other constant vary by position."""
+    """The rule for zero padding: a channel of zeros stays zero, and any other one varies (NaN)."""
     return np.where(x == 0, 0.0, np.nan)
 
 
@@ -90,7 +91,6 @@ def mish_gate(x: np.ndarray) -> np.ndarray:
 _erf = np.vectorize(math.erf, otypes=[float])
 _identity = _unary(lambda x: x)
 
-# These work along any axis, and broadcast their operands.
 ELEMENTWISE: dict[str, Rule] = {
     "Abs": _unary(np.abs),
     "Add": lambda _step, inputs: inputs[0] + inputs[1],
@@ -137,7 +137,7 @@ PLANEWISE: dict[str, Rule] = {
 
 
 def is_planewise(model: Structure, step: Step, axis: int) -> bool:
-    """Whether the step is in PLANEWISE, `axis` (negative) is its axis 1, and any channel count suits it."""
+    """Whether the step is in PLANEWISE, and works for any number of channels on `axis` (negative)."""
     x, *others = step.proto.input
     rank = len(model.fixed(x) or ())
     if step.op_type not in PLANEWISE or rank + axis != 1 or step.activations != [x] or x in others:
@@ -159,7 +159,7 @@ def is_planewise(model: Structure, step: Step, axis: int) -> bool:
 
 
 def roots(model: Structure, rules: Mapping[str, Rule]) -> list[str]:
-    """The float32 values that these operators read. In float16, equivalent formulas round differently."""
+    """The float32 values that these operators read. Equal formulas differ visibly in float16."""
     read = (name for step in model.steps(*rules) for name in step.activations)
     return [name for name in dict.fromkeys(read) if model.dtype(name) == np.float32]
 

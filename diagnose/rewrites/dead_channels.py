@@ -1,5 +1,8 @@
 """Finds the channels of a `ChannelGroup` that are constant or unread, whatever the input.
 
+A group is the steps (operators) and values that share one set of channels. A route is a path from the group
+to a layer that sums over the channels. A filter or input channel is dead if all its weights are zero.
+
 A constant channel's value is called its level. After a padded depthwise convolution, a constant channel has
 one level in the interior and others along the border, depending on which kernel taps fall on padding.
 
@@ -28,15 +31,16 @@ from layerlag.diagnose.rewrites.structure import Structure
 from layerlag.kernels.floatbits import TINY
 
 # The levels of each value and route. Each channel is a column, which is NaN if the channel depends on the
-# input. There is one row, or after a padded depthwise convolution one row for each kind of position.
+# input. There is one row, or after a padded depthwise convolution one for each kind of position (the
+# interior, each edge, each corner).
 Levels = Mapping[str | Route, np.ndarray]
 _MOST_POSITIONS = 100
-# A combination of basis channels may differ from the channel that it replaces by about one rounding.
+# The relative error that `basis_channels` allows, which is about one rounding in float32.
 _PRECISION = 1e-7
 # A channel is small if its magnitude is below this. Dropping a tiny term could then visibly change it.
 _SMALL = 1e-10
-# A filter hides its small input channels if its weight on another channel is at least this fraction of
-# theirs.
+# A filter hides its small input channels if its largest weight on the other channels is at least this
+# fraction of its largest weight on the small ones.
 _HIDING_WEIGHT = 1e-3
 # A mask of the small channels of a value, and the axis of its channels, counted from the last.
 _Channels = tuple[np.ndarray, int]
@@ -115,7 +119,8 @@ def _operand(model: Structure, step: Step, name: str, group: ChannelGroup, level
 
 
 def _depthwise(model: Structure, step: Step, group: ChannelGroup, level: np.ndarray) -> np.ndarray:
-    # Borders are tracked for one padded layer only, because another layer has other kinds of position.
+    # Border levels are tracked only for the group's first padded layer, because the rows of another layer's
+    # levels would stand for different positions.
     padded = (other for other in group.channelwise if other.op_type == "Conv" and is_padded(other))
     has_border = next(padded, None) is step and np.nan_to_num(level).any()
     if has_border and (gains := _border_gains(model, step)) is not None:
@@ -127,7 +132,7 @@ def _depthwise(model: Structure, step: Step, group: ChannelGroup, level: np.ndar
 
 
 def _border_gains(model: Structure, step: Step) -> np.ndarray | None:
-    """The sum of each filter's taps that miss the padding, with a row for each kind of position."""
+    """For each kind of position, the sum of each filter's weights that fall on input and not padding."""
     weight = model.constant(step.proto.input[WEIGHT]).astype(np.float64)
     field = receptive_field(step, weight.shape)
     lengths = model.fixed(step.proto.input[0]) or (None,) * weight.ndim
@@ -237,7 +242,7 @@ def _small_outputs(model: Structure, step: Step, name: str, small: np.ndarray, a
 
 
 def _small_filters(model: Structure, step: Step, small_inputs: np.ndarray) -> np.ndarray:
-    """The mask of the filters that read almost only small inputs, and have no bias to hide them."""
+    """The mask of the filters that give almost all their weight to small inputs, and have a small bias."""
     largest = _largest_taps(model, step)
     on_small, on_others = (
         largest.max(axis=2, where=mask.reshape(len(largest), 1, -1), initial=0).ravel()

@@ -1,4 +1,7 @@
-"""Collects edits to the steps (operators) of a graph, and builds the changed graph. Weights load lazily."""
+"""Collects edits to the steps (operators) of a graph, and builds the changed graph.
+
+A changed weight is stored as a function, and is computed only when it is loaded.
+"""
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -32,7 +35,7 @@ _FORMER_ATTRIBUTES = {
 
 
 class Editor:
-    """Records edits to a graph's steps. A new node is reported under the layer of the step that it is for.
+    """Records edits to a graph's steps. A node that is added for a step gets that step's layer name.
 
     Callers write nodes in the form of the newest opset, and the editor converts them for an older model.
     """
@@ -40,7 +43,7 @@ class Editor:
     def __init__(self, model: Structure) -> None:
         self.model, graph = model, model.plan.graph
         self.overridable = set(graph.overridable)  # the weights that are also listed as graph inputs
-        # For each linear layer that pruning has narrowed, a mask of the input channels that it still has.
+        # For each layer whose input channels have been pruned, a mask of the channels that remain.
         self.inputs_left: dict[Step, np.ndarray] = {}
         self._own: dict[Step, NodeProto] = {}  # the edited copy of a step's node
         self._before: dict[Step, list[NodeProto]] = {}
@@ -62,7 +65,6 @@ class Editor:
         self.transform(step, BIAS, change)
 
     def store(self, value: np.ndarray | Constant) -> str:
-        """Add a constant to the graph, and return its name."""
         name = next(self._names)
         self._constants[name] = value if isinstance(value, Constant) else Constant(lambda: value)
         return name
@@ -92,11 +94,10 @@ class Editor:
         self._own[step].name = step.proto.name
 
     def replace_with_value(self, step: Step, value: Operand) -> None:
-        """Replace the step's node by an Identity of `value`. `tidied` removes the Identity later."""
+        """Replace the step's node by an Identity of `value`. `structure.tidied` removes that later."""
         self.replace(step, "Identity", value)
 
     def bypass(self, step: Step) -> None:
-        """Make the step return its input unchanged."""
         self.replace_with_value(step, step.activations[0])
 
     def add_before(self, step: Step, op_type: str, *inputs: Operand, **attributes: Any) -> str:
@@ -145,14 +146,14 @@ class Editor:
         nodes = Producers(nodes).needed_for([*plan.graph.outputs, *unread])
         read = {name for node in nodes for name in node.reads}.union(plan.graph.outputs)
         read.update(plan.graph.optional_inputs)
-        # Arithmetic on the file's tensors is not folded, so that reports can name them and `clean` can edit
-        # them.
+        # Nodes that read only constants are not steps. They are copied, and not replaced by their results,
+        # so that the file's own tensors stay in the graph for reports to name and `layerlag clean` to edit.
         on_constants = Producers(plan.graph.nodes).needed_for(name for name in read if name in plan.constants)
         read.update(name for node in on_constants for name in node.reads)
         read.difference_update(name for node in on_constants for name in node.proto.output)
         constants = {name: constant for name, constant in self._constants.items() if name in read}
         for name in sorted(name for name in read - constants.keys() if name in plan.constants):
-            constants[name] = Constant(self._loader(name))  # the plan computed it, and no node does
+            constants[name] = Constant(self._loader(name))  # a derived constant that no node computes
         listed = frozenset(self.overridable & constants.keys())
         return replace(plan.graph, nodes=on_constants + nodes, constants=constants, overridable=listed)
 
@@ -202,7 +203,7 @@ class Site:
 
     steps: Sequence[Step]
     edit: Callable[[Editor], None]
-    focus: Sequence[Step] = ()  # the steps whose time the edit could save; empty means all of `steps`
+    focus: Sequence[Step] = ()  # the steps whose time the edit could save, if not all of `steps`
 
 
 def rewritten(model: Structure, sites: Iterable[Site]) -> Graph:

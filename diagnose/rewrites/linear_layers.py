@@ -1,4 +1,8 @@
-"""A common view of Conv, ConvTranspose, Gemm and MatMul layers, and the sparsity of their weights."""
+"""Describes linear layers in one common form, and the sparsity of their weights.
+
+A linear layer is a step (operator) that is a Conv, ConvTranspose, Gemm or MatMul with a constant weight. A
+filter is the part of the weight that computes one output channel.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,15 +16,16 @@ from layerlag.kernels.census import census
 
 WEIGHT, BIAS = 1, 2  # indices of a linear layer's inputs
 Pattern = Literal["dense", "channels", "blocks", "2:4", "scattered"]
-# A weight is sparse from this fraction of zeros: just under the 50% of 2:4, the least that a kernel can use.
+# A weight with at least this fraction of zeros is sparse. It is just under the 50% of 2:4 sparsity (two zeros
+# in every four values), which is the lowest sparsity that any kernel gains from.
 SPARSE_FROM = 0.45
 _BLOCK = 4
 
 
 @dataclass(frozen=True)
 class LinearLayer:
-    filter_axis: int  # of the weight
-    channel_axis: int  # of the activations
+    filter_axis: int  # the weight's axis of output channels
+    channel_axis: int  # the axis of the channels in the layer's input and output
     groups: int = 1
 
     def filters_first(self, weight: np.ndarray) -> np.ndarray:
@@ -71,7 +76,7 @@ class ReceptiveField:
         return self == ReceptiveField.pointwise(len(self.kernel))
 
     def place_in(self, other: "ReceptiveField") -> tuple[slice, ...] | None:
-        """Where this kernel lies within the kernel of `other`, or None if it doesn't for every input size."""
+        """Where this kernel lies within the kernel of `other`. None unless it fits at every input size."""
         if self == other:
             return tuple(slice(0, length) for length in self.kernel)
         if isinstance(self.pads, str) or isinstance(other.pads, str) or self.strides != other.strides:
@@ -103,7 +108,7 @@ class WeightZeros:
 
 
 def vanishing(values: np.ndarray) -> np.ndarray:
-    """The mask of the values that are zero or tiny."""
+    """The mask of the values whose magnitude is below 2⁻⁶³."""
     bound = floatbits.bound_bits(floatbits.TINY, values.dtype)
     return floatbits.magnitude_bits(values) < bound
 
@@ -113,7 +118,7 @@ def weight_zeros(weight: np.ndarray, groups: int) -> WeightZeros:
     filters, inputs = weight.shape[:2]
     counts = census(weight)
     share = (counts.zero + counts.subnormal + counts.tiny) / weight.size
-    if share < 0.999 / max(filters, inputs * groups):  # too few to fill one channel
+    if share < 0.999 / max(filters, inputs * groups):  # too few zeros to fill one channel
         return WeightZeros(share, np.zeros(filters, bool), np.zeros(inputs * groups, bool), "dense")
     zero = vanishing(weight).reshape(filters, inputs, -1)
     dead_filters = zero.all(axis=(1, 2))
@@ -127,7 +132,8 @@ def weight_zeros(weight: np.ndarray, groups: int) -> WeightZeros:
 
 
 def _pattern(zero: np.ndarray, live: np.ndarray) -> Pattern:
-    # Pruning tools zero runs of four along the inputs, along the filters, or in the order of storage.
+    """`zero` is the mask of a weight's zeros, and `live` is that mask without the all-zero channels."""
+    # Pruning tools work on runs of four weights: along the inputs, along the filters, or in stored order.
     along_inputs, stored = _runs(zero.swapaxes(1, 2)), _runs(zero.reshape(len(zero), -1))
     share = np.count_nonzero(live) / live.size
     if share < 0.7 and any(runs.size and runs.min() >= 2 for runs in (along_inputs, stored)):

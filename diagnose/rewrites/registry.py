@@ -31,13 +31,13 @@ from layerlag.diagnose.rewrites.structure import Structure, structure_of
 
 @dataclass(frozen=True)
 class Rewrite:
-    """Calling a rewrite returns its sites, the places where it applies. The caller times what they gain."""
+    """Calling a rewrite returns its sites, the places where it applies. The caller measures any gain."""
 
     sites: Callable[[Structure], list[Site]]
     phrase: str  # for a report, as in "1.3× faster by ..."
     changes_precision: bool = False  # the outputs change, so the user must allow it
-    only_removes_work: bool = False  # it is kept unless timing shows that it slows the model
-    changes_nan: bool = False  # it regroups operators that make arbitrary numbers out of a NaN
+    only_removes_work: bool = False  # keep the rewrite without a measured gain, unless it is slower
+    changes_nan: bool = False  # outputs may differ from the original's if the input holds a NaN
 
     def __call__(self, model: Structure) -> list[Site]:
         return self.sites(model)
@@ -127,6 +127,6 @@ REWRITES: dict[str, Rewrite] = {
 
 
 def rewrite(name: str, graph: Graph, feeds: Feeds, lanes: int) -> Graph:
-    """Apply the rewrite at all of its sites. `feeds` is any valid input: the result holds for every input."""
+    """Applies the rewrite at all its sites. `feeds` is a sample, but the result suits every input."""
     model = structure_of(graph, feeds, lanes)
     return rewritten(model, REWRITES[name](model))

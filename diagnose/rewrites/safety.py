@@ -2,7 +2,8 @@
 
 Most rewrites are identities over the real numbers, and change only the rounding. These functions find the
 places where that is not harmless. They look at the graph's steps (operators) and weights, never at an input's
-values. A shift is an added constant, and a gain is a constant factor.
+values. A shift is an added constant, and a gain is a constant factor. An epsilon is a tiny shift that keeps a
+value away from 0. A singularity is an input at which an operator jumps or is undefined, such as 0 for Log.
 """
 
 import math
@@ -20,10 +21,10 @@ from layerlag.diagnose.rewrites.structure import Structure
 LARGEST_SHIFT = 256.0
 # A shift below this fraction of another shift is an epsilon, which their float32 sum would lose.
 _EPSILON_RATIO = 1e-3
-# If a channel's largest weight is below this, smaller weights that still matter may have underflowed.
+# If the largest weight on an input channel is below this, smaller ones that matter may have underflowed.
 _UNDERFLOW = 1e-30
-# A trained layer's gain is below the first limit. The gains above it are huge if their product passes the
-# second.
+# Gains up to _ORDINARY_GAIN are normal in a trained model. If the product of all the larger ones exceeds
+# _MOST_GAIN, the model has a huge gain.
 _ORDINARY_GAIN, _MOST_GAIN = 1e3, 1e7
 
 _NAN_TESTS = operators.COMPARISONS | {"IsInf", "IsNaN"}
@@ -31,7 +32,7 @@ _NAN_TESTS = operators.COMPARISONS | {"IsInf", "IsNaN"}
 _SINGULAR = _NAN_TESTS | operators.names(
     "Acos Acosh Asin Atanh Ceil Floor Log Mod NonZero Reciprocal ReduceLogSum Round Sign Sqrt ThresholdedRelu"
 )
-# These map 0 and the values near it to the same ordinary number.
+# These give practically the same nonzero result for 0 and for any tiny value.
 HIDES_ZERO = operators.names("Exp LogSoftmax Sigmoid Softmax Softplus")
 _NORMALIZES = operators.names("GroupNormalization InstanceNormalization LayerNormalization")
 # These never compute a finite number from an infinity.
@@ -58,7 +59,7 @@ def needs_exact_rounding(model: Structure, value: str) -> bool:
 
 
 def needs_exact_zeros(model: Structure, value: str) -> bool:
-    """Whether zeros in all of the value's channels stay zeros up to a Log, a divisor or a normalisation."""
+    """Whether the value, if all zeros, could reach a singularity or a normalisation still as zeros."""
     return value in model.once(_zeros_before_singularities)
 
 
@@ -86,7 +87,7 @@ def loses_shift(first: np.ndarray, second: np.ndarray) -> bool:
 def leaves_range(model: Structure, source: str, old: np.ndarray, new: np.ndarray, groups: int = 1) -> bool:
     """Whether the weights `new`, which replace `old` in multiplying `source`, overflow or underflow.
 
-    Both have the shape (filters, inputs, *kernel). Underflow is harmless on inputs of ordinary magnitude.
+    Both have the shape (filters, inputs, *kernel). Underflow counts only if `source` may be huge.
     """
     if not np.isfinite(new).all():
         return True
@@ -101,7 +102,7 @@ def leaves_range(model: Structure, source: str, old: np.ndarray, new: np.ndarray
 
 def may_be_huge(model: Structure, value: str) -> bool:
     """Whether some channels of the value may be so large that even a tiny weight on them matters."""
-    return has_huge_gain(model) or value in model.once(_unscaled_values)
+    return has_huge_gain(model) or value in model.once(_unbounded_values)
 
 
 def has_huge_gain(model: Structure) -> bool:
@@ -150,7 +151,10 @@ def _before_max_pools(model: Structure) -> set[str]:
 
 
 def _read_by(model: Structure, op_types: Set[str]) -> set[str]:
-    # After a layer that sums over its channels, one NaN more or less among them makes no difference.
+    """The values that reach one of these operators without passing a layer that sums over channels.
+
+    Such a layer's output is NaN if any input channel is, so it hides which of the channels were NaN.
+    """
     return model.upstream_of(
         lambda step: step.activations if step.op_type in op_types else [],
         until=lambda step: _sums_channels(model, step),
@@ -166,12 +170,12 @@ def _sums_channels(model: Structure, step: Step) -> bool:
 
 
 def _hides_rounding(model: Structure, step: Step) -> bool:
-    """Whether the step's output is as likely to hit a singular point whichever way its input is rounded."""
-    if step in model.linear_layers:  # a filter with weights of both signs gives any sign anyway
+    """Whether rounding the step's input differently makes its output no likelier to hit a singularity."""
+    if step in model.linear_layers:  # with weights of both signs, the output's sign was never guaranteed
         filters = model.filters(step)
         rest = tuple(range(1, filters.ndim))
         return bool(np.all((filters.min(rest) < 0) == (filters.max(rest) > 0)))
-    if step.op_type in ("ReduceMean", "ReduceSum"):  # a sum of squares
+    if step.op_type in ("ReduceMean", "ReduceSum"):  # a sum of squares can't round to below 0
         square = model.producer(step.proto.input[0], "Mul", "Pow")
         return bool(
             square and len(square.activations) == 1 and (square.op_type == "Pow" or not square.constants)
@@ -179,10 +183,10 @@ def _hides_rounding(model: Structure, step: Step) -> bool:
     return step.op_type in {*HIDES_ZERO, *_NORMALIZES, "ReduceL2"}
 
 
-def _unscaled_values(model: Structure) -> set[str]:
-    """The model's inputs, which may be in any unit, and the results of Exp and division.
+def _unbounded_values(model: Structure) -> set[str]:
+    """The values that may have any magnitude, such as the model's inputs and the results of Exp or Div.
 
-    What is computed from them counts too, until a layer sums over the channels or normalises them.
+    What is computed from them counts too, until a step sums over the channels, normalises or saturates.
     """
     values = {name for name in model.values if name not in model.plan.producers}
     for step in model.plan.steps:
@@ -222,7 +226,7 @@ def _constant_factors(model: Structure, step: Step) -> list[np.ndarray]:
 
 
 def _positive_lengths(model: Structure) -> set[int]:
-    """The symbols of the variable lengths that are at least 1 whenever the model runs without an error."""
+    """The axis lengths that are at least 1 in any successful run. A negative id names a varying length."""
     positive, lengths = set[int](), model.lengths.of
     for step in model.steps("AveragePool", "Conv", "ConvTranspose", "MaxPool"):
         positive.update(lengths.get(step.writes[0], ())[2:])
@@ -231,7 +235,7 @@ def _positive_lengths(model: Structure) -> set[int]:
             padding = np.reshape(step.attribute("pads") or [0, 0] * len(kernel[2:]), (2, -1)).sum(axis=0)
             axes = zip(lengths.get(step.proto.input[0], ())[2:], kernel[2:], padding, strict=False)
             positive.update(length for length, taps, padded in axes if taps and padded < taps)
-    # Shape inference gives a new symbol to the outputs of these steps, though they are no shorter.
+    # The output lengths of these steps may get new ids, but they are positive if the inputs' lengths are.
     for step in model.steps("Concat", "Resize", *ELEMENTWISE):
         inputs = [lengths.get(name) for name in step.activations]
         if step.op_type == "Resize":

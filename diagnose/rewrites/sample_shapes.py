@@ -1,8 +1,9 @@
 """Finds the type and shape of every value on one sample input, by running steps (operators) in onnxruntime.
 
-ONNX's own inference fails on many real models. Running every step would cost a whole inference for each
-candidate graph, so a value is computed only if its contents can affect a shape. Any other step runs on arrays
-of ones, and only once for each combination of operator and input shapes.
+ONNX's own shape inference fails on many real models, and running the whole model after every rewrite would be
+slow. So a value is really computed only if its contents can affect a shape. Any other step runs on arrays of
+ones, once for each combination of operator and input shapes. An InputSpec (a dtype and a shape) stands for a
+value whose contents don't matter.
 """
 
 from collections.abc import Hashable, Mapping, Sequence, Set
@@ -26,14 +27,14 @@ _BY_SHAPES |= operators.names(
     " LogSoftmax Max MaxPool Min Mish Mul Neg PRelu Pow Reciprocal Softmax Softplus Sqrt Sub Sum"
     " Transpose Where"
 )
-# These need the contents of all their inputs but the first.
+# The output shapes of these depend on the contents of every input but the first, such as axes or bounds.
 _BY_SETTINGS = operators.names(
     "Expand Gather Pad ReduceL2 ReduceMax ReduceMean ReduceSum Reshape Resize Slice Split Squeeze Tile"
     " Unsqueeze Upsample"
 )
 _READS_NO_CONTENTS = operators.names("RandomNormalLike RandomUniformLike Shape Size")
-_LARGEST_REMEMBERED = 64  # elements
-# For each executor, the outputs of earlier runs. An output whose contents are not needed is an InputSpec.
+_LARGEST_REMEMBERED = 64  # the most elements of an array that is cached or is part of a cache key
+# For each executor (the object that runs single nodes), a cache of the outputs of earlier runs.
 _remembered = WeakKeyDictionary[Executor, dict[Hashable, Sequence[Value]]]()
 
 
@@ -88,7 +89,7 @@ def _outputs(
 def remembered_run(
     plan: Plan, step: Step, inputs: Mapping[str, Value], kept: Sequence[bool]
 ) -> Sequence[Value]:
-    """The step's outputs, each as an InputSpec unless it is `kept`. An input may be an InputSpec too."""
+    """Runs the step or returns cached outputs. An output whose flag in `kept` is false is an InputSpec."""
     fingerprints = [fingerprint(inputs[name]) if name else "" for name in step.proto.input]
     key, remembered = (step.node.operator, *kept, *fingerprints), _remembered.setdefault(plan.executor, {})
     if key in remembered:
@@ -98,7 +99,7 @@ def remembered_run(
         InputSpec("", x.dtype, x.shape) if isinstance(x, np.ndarray) and not is_kept else x
         for x, is_kept in zip(plan.executor.run(step.proto, values).outputs.values(), kept, strict=True)
     ]
-    # Draws are remembered at any size, so that the lengths that depend on them stay the same.
+    # Random numbers are cached at any size, so that a shape that depends on them is the same on every call.
     is_small = step.op_type in operators.RANDOM or all(map(fingerprint, outputs))
     if is_small and None not in fingerprints and not step.node.has_subgraph:
         remembered[key] = outputs
@@ -106,7 +107,7 @@ def remembered_run(
 
 
 def fingerprint(value: Value) -> Hashable | None:
-    """A key that equal inputs share, or None for a value that is too large to remember."""
+    """A key that equal values share. None for anything but an InputSpec or a small numeric array."""
     if isinstance(value, InputSpec):
         return value.dtype, value.shape
     is_small = (
@@ -116,7 +117,7 @@ def fingerprint(value: Value) -> Hashable | None:
 
 
 def _ones(spec: InputSpec) -> np.ndarray:
-    """Zeros would crash an integer division."""
+    """A stand-in for a value. It holds ones because zeros would crash an integer division."""
     return np.full(
         [length or 0 for length in spec.shape or ()], "1" if spec.dtype.hasobject else 1, spec.dtype
     )

@@ -1,7 +1,8 @@
 """Finds the ranks and lengths that hold for every input that a model declares, not only for one sample input.
 
-ONNX's own inference is run one step (operator) at a time, and completed where it gives up, mostly at computed
-shapes. A number that depends on the input is represented by a symbol: a unique integer below `SYMBOL_LIMIT`.
+A length is the size of one axis. ONNX's own inference is run one step (operator) at a time. This module fills
+in what that leaves unknown, mostly where the graph computes a shape, and checks the results against the
+sample. A number that depends on the input is represented by a symbol: a unique integer below `SYMBOL_LIMIT`.
 """
 
 import math
@@ -21,17 +22,18 @@ from layerlag.diagnose.model import operators
 from layerlag.diagnose.model.values import InputSpec
 from layerlag.diagnose.rewrites.sample_shapes import fingerprint, remembered_run
 
-# Symbols start here so that they survive a cast to int32.
+# Symbols count down from here, so that they still fit if the graph casts a shape to int32.
 SYMBOL_LIMIT = -(1 << 30)
 _LARGEST = 64  # the most elements in a tensor whose contents are tracked
 _MOVES = operators.names("Cast Concat Gather Reshape Slice Squeeze Unsqueeze")
 _ARITHMETIC = operators.names("Add Div Mul Sub")
-# The input whose length sets the rank of the output.
+# For each operator, the index of the input whose number of elements sets the rank of the output.
 _RANK_INPUT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Squeeze": 1, "Unsqueeze": 1}
-_ONE_RANK = operators.names("Flatten Gemm NonZero Shape Size") | operators.RECURRENT
+# The output of these operators has the same rank whatever the inputs are.
+_FIXED_RANK = operators.names("Flatten Gemm NonZero Shape Size") | operators.RECURRENT
 _Guess = list[int | None]
 _Labelled = tuple[int | str, ...] | None  # a shape with a name for each varying length, or None if unknown
-_inferred: dict[tuple, list[_Labelled]] = {}  # the answers of `_ask_onnx`
+_inferred: dict[tuple, list[_Labelled]] = {}  # a cache for `_ask_onnx`
 
 
 class SmallTensors:
@@ -52,7 +54,7 @@ class SmallTensors:
         return symbol
 
     def get(self, name: str) -> np.ndarray | None:
-        """The tensor's contents, perhaps with symbols. None if unknown, or if a constant looks like one."""
+        """The contents, which may hold symbols. None if unknown, or for a constant in the symbols' range."""
         if name not in self._plan.constants:
             return self._values.get(name)
         value = self.known(name)
@@ -72,7 +74,7 @@ class SmallTensors:
             self._symbolic.add(name)
 
     def follow(self, step: Step, dtype: np.dtype, shape: tuple[int, ...]) -> None:
-        """Record the contents of the step's one output, which has this shape for every input."""
+        """Works out and records the contents of the step's only output, whose `shape` never varies."""
         name, is_integer = step.writes[0], dtype in (np.int32, np.int64)
         known = {read: self.known(read) for read in step.reads}
         is_random = step.op_type in operators.RANDOM or step.op_type == "Dropout"
@@ -104,7 +106,7 @@ class SmallTensors:
 
 
 class ShapeInference:
-    """`of` holds the shape of each activation whose rank is certain, with symbols for varying lengths."""
+    """`of[name]` is a non-constant value's shape, with symbols. A value of uncertain rank is absent."""
 
     def __init__(self, plan: Plan, sampled: Mapping[str, InputSpec], opset: int) -> None:
         self._plan, self._sampled, self._opset = plan, sampled, opset
@@ -113,7 +115,8 @@ class ShapeInference:
         for spec in plan.graph.inputs:
             self._record(spec.name, None if spec.shape is None else list(spec.shape))
         for step in plan.steps:
-            # A subgraph's declared shapes can't be trusted: they are often those of the exporter's sample.
+            # Operators from other domains are skipped. So are subgraphs, whose declared shapes are often
+            # just those of the input that the model was exported with.
             if step.op_type == step.proto.op_type and not step.node.has_subgraph:
                 self._follow(step)
 
@@ -134,7 +137,7 @@ class ShapeInference:
             self.tensors.follow(step, self._sampled[name].dtype, self.of[name])
 
     def _record(self, name: str, guess: _Guess | None) -> None:
-        """Store an inferred shape. A length that the sample contradicts becomes a new symbol."""
+        """Stores an inferred shape. A length that is unknown, or wrong for the sample, gets a new symbol."""
         seen = self._sampled[name].shape if name in self._sampled else None
         if guess is not None and seen is not None and len(guess) == len(seen):
             self.of[name] = tuple(
@@ -154,17 +157,17 @@ class ShapeInference:
         return math.prod(self.of[name]) <= _LARGEST
 
     def _onnx_inference(self, step: Step) -> dict[str, _Guess]:
-        """Asks ONNX once for each combination of operator, input types and known contents."""
+        """The output shapes that ONNX infers, cached by operator, input types and known contents."""
         try:
             specs = {
                 x: self._plan.constants.spec(x) if x in step.constants else self._sampled[x]
                 for x in step.reads
             }
         except KeyError:
-            return {}  # a sequence
+            return {}  # the step reads a sequence, not a tensor
         shapes = {name: self._lengths(name) for name in step.reads}
         known = {name: value for name in step.reads if (value := self.tensors.known(name)) is not None}
-        # Symbols are named by their order in this step, so that similar steps share one answer.
+        # Symbols are labelled 0, 1, ... within this step, so that similar steps share one cache entry.
         symbols = dict.fromkeys(n for shape in shapes.values() for n in shape or () if n < 0)
         labels = {symbol: str(index) for index, symbol in enumerate(symbols)}
         types: dict[str, tuple[np.dtype, _Labelled]] = {
@@ -189,7 +192,7 @@ class ShapeInference:
     def _keeps_rank(self, step: Step) -> bool:
         """Whether the step's output has the same rank for every input."""
         op, inputs = step.op_type, [name for name in step.proto.input if name]
-        if op in _ONE_RANK or (op in ("Conv", "ConvTranspose") and inputs[1] in step.constants):
+        if op in _FIXED_RANK or (op in ("Conv", "ConvTranspose") and inputs[1] in step.constants):
             return True
         if op == "GatherND" or (op == "Squeeze" and len(inputs) + len(step.proto.attribute) == 1):
             return False
@@ -231,7 +234,7 @@ def _ask_onnx(
         schema, imports = onnx.defs.get_schema(step.op_type, opset), [helper.make_opsetid("", opset)]
         outputs = infer_node_outputs(schema, step.proto, inputs, data, opset_imports=imports)
     except (KeyError, onnx.defs.SchemaError, InferenceError, onnx.checker.ValidationError):
-        outputs = {}  # an operator that only the engine knows
+        outputs = {}  # ONNX doesn't know the operator, or rejects its inputs
     tensors = [outputs.get(name, onnx.TypeProto()).tensor_type for name in step.writes]
     return [
         tuple(axis.dim_value if axis.HasField("dim_value") else axis.dim_param for axis in tensor.shape.dim)

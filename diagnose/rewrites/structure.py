@@ -1,4 +1,8 @@
-"""Prepares a graph for rewriting, and answers questions about its steps (operators), shapes and constants."""
+"""Prepares a graph for rewriting, and answers questions about its steps (operators), shapes and constants.
+
+A step's activations are its non-constant inputs, and a length is the size of one axis. A linear layer is a
+convolution or matrix product with a constant weight. A Plan lists the steps in the order in which they run.
+"""
 
 import copy
 import math
@@ -81,13 +85,13 @@ class Structure:
         return ShapeInference(self.plan, self.values, self.opset)
 
     def once(self, analysis: Callable[..., _Result], *steps: Step) -> _Result:
-        """Run an analysis of this graph or of some of its steps, or return its earlier result."""
+        """Returns `analysis(self, *steps)`, which is computed only on the first call."""
         if (key := (analysis, *steps)) not in self._analyses:
             self._analyses[key] = analysis(self, *steps)
         return self._analyses[key]
 
     def fixed(self, value: str) -> tuple[int | None, ...] | None:
-        """The value's shape, with None for each length that varies with the input. None if its rank can."""
+        """The value's shape, with None for each length that may vary. None if even its rank may vary."""
         lengths = self.shape(value) if value in self.plan.constants else self.lengths.of.get(value)
         return None if lengths is None else tuple(length if length >= 0 else None for length in lengths)
 
@@ -95,7 +99,6 @@ class Structure:
         return [step for step in self.plan.steps if step.op_type in op_types]
 
     def producer(self, value: str, *op_types: str) -> Step | None:
-        """The step that writes `value`, if it is one of these operators."""
         step = self.plan.producers.get(value)
         return step if step and step.op_type in op_types else None
 
@@ -185,7 +188,7 @@ class Structure:
 def structure_of(graph: Graph, feeds: Feeds, lanes: int) -> Structure:
     """Prepares the graph for rewriting. `feeds` is the sample input.
 
-    The graph is tidied first, so that Identity nodes left by an earlier rewrite hide no pattern.
+    The graph is tidied first, so that Identity nodes left by an earlier rewrite don't hide a pattern.
     """
     executor = None if graph.functions else _executor(frozenset(graph.opsets.items()))
     graph = tidied(graph)
@@ -200,14 +203,14 @@ def structure_of(graph: Graph, feeds: Feeds, lanes: int) -> Structure:
 
 @lru_cache(maxsize=1)
 def _executor(opsets: frozenset[tuple[str, int]]) -> Executor:
-    """Successive rewrites share one executor, because opening its sessions costs more than running them."""
+    """An Executor runs single nodes. It is shared, because opening its onnxruntime sessions is slow."""
     return Executor(dict(opsets))
 
 
 def tidied(graph: Graph) -> Graph:
     """The graph without its Identity nodes, and without the nodes and constants that no output depends on.
 
-    Inputs and outputs keep their names, and every node keeps its layer.
+    Inputs and outputs keep their names, so an Identity that copies an input to an output stays.
     """
     live = Producers(graph.nodes).needed_for(graph.outputs)
     made = {name for node in live for name in node.writes}

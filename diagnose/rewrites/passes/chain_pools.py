@@ -2,7 +2,7 @@
 
     MaxPool(x, a + b - 1)  =  MaxPool(MaxPool(x, a), b)
 
-So pools of 5, 9 and 13 become three pools of 5. Each needs a stride of 1, no dilation, an odd size and the
+So pools of 5, 9 and 13 become three pools of 5. Each pool needs stride 1, no dilation, an odd size and the
 padding that keeps its input's size, and must return no indices. onnxruntime's max pool gives a result for a
 NaN that depends on the order of its comparisons, so outputs near a NaN may differ.
 """

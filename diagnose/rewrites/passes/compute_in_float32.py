@@ -1,8 +1,8 @@
 """Two rewrites that compute in float32 what a CPU often runs more slowly in a narrower type.
 
-- dequantize: a dynamically quantised Conv or MatMul reads its unquantised input, with the weight (integers -
-  zero point) · scale. The weight, its scale and its zero point must be constants.
-- widen-half: float16 steps run in float32. The model's inputs and outputs keep their types.
+- dequantize: a dynamically quantised Conv or MatMul becomes a float one, which reads the unquantised input.
+  Its weight is (integers - zero point) · scale, and those three must be constants.
+- widen-half: float16 steps (operators) run in float32. The model's inputs and outputs keep their types.
 
 Both change the rounding of the outputs.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from onnx import TensorProto
 
 from layerlag.diagnose.execution.steps import Step
-from layerlag.diagnose.model.graph import Constant, subgraphs
+from layerlag.diagnose.model.graph import Constant
 from layerlag.diagnose.rewrites.editor import Editor, Site, attributes
 from layerlag.diagnose.rewrites.structure import Structure
 
@@ -64,7 +64,6 @@ def _fused_sites(model: Structure) -> Iterator[Site]:
 
 
 def _inputs(step: Step, count: int) -> list[str]:
-    """The step's inputs, padded with empty names to `count`."""
     return [*step.proto.input, *[""] * count][:count]
 
 
@@ -105,10 +104,10 @@ def float16_sites(model: Structure) -> list[Site]:
 
 def _can_widen(model: Structure, step: Step) -> bool:
     types = [model.dtype(name) for name in (*step.reads, *step.writes)]
-    if np.dtype(np.float16) not in types or np.dtype(object) in types or any(subgraphs(step.proto)):
+    if np.dtype(np.float16) not in types or np.dtype(object) in types or step.node.has_subgraph:
         return False
     if step.op_type == "Clip" and len([name for name in step.proto.input if name]) < 3:
-        return False  # an omitted bound is the largest finite number of the type
+        return False  # an omitted bound defaults to the type's largest number, which would change
     names_type = any(entry.name in _TYPE_ATTRIBUTES for entry in step.proto.attribute)
     standard = step.proto.domain in ("", "ai.onnx") and step.op_type != "BitCast"
     return standard and not names_type

@@ -1,4 +1,6 @@
-"""einsum-as-matmul: writes an Einsum as Transpose, Reshape and MatMul, whose weight the engine can prepack.
+"""einsum-as-matmul: writes an Einsum as Transpose, Reshape and MatMul, whose weight the runtime can prepack.
+
+    Einsum(A, B)  =  MatMul(A as (batch, rows, summed), B as (batch, summed, columns)),  transposed as needed
 
 The Einsum must have two float operands of known rank and sum over at least one shared axis. It may not take a
 diagonal, sum over an axis of one operand alone, or broadcast a summed axis.
@@ -16,7 +18,7 @@ from layerlag.diagnose.rewrites.structure import Structure
 
 @dataclass(frozen=True)
 class _Product:
-    """An equation's terms, and its letters grouped by their role in the MatMul. Digits name `...` axes."""
+    """An Einsum equation, with its letters grouped by their role in the MatMul. Digits replace `...`."""
 
     terms: Sequence[str]
     result: str
@@ -24,7 +26,7 @@ class _Product:
     rows: str
     summed: str
     columns: str
-    lengths: dict[str, int]  # of the letters whose length is fixed
+    lengths: dict[str, int]  # the length of each letter's axis, where that is the same for every input
 
     def size(self, letters: str) -> int | None:
         return math.prod(self.lengths.get(letter, 0) for letter in letters) or None
@@ -62,7 +64,7 @@ def _product(model: Structure, step: Step) -> _Product | None:
     ]
     fixed = [*zip(left + right, (n for name in names for n in model.fixed(name) or ()), strict=True)]
     if not summed or any(seen[0][c] != seen[1][c] or {(c, 1), (c, None)} <= {*fixed} for c in summed):
-        return None  # Einsum broadcasts an axis that it sums over, and MatMul doesn't
+        return None  # Einsum can broadcast an axis that it sums over, and MatMul can't
     form = _Product(
         (left, right),
         result,
@@ -72,7 +74,7 @@ def _product(model: Structure, step: Step) -> _Product | None:
         columns="".join(letter for letter in result if letter not in left),
         lengths={letter: length for letter, length in fixed if length},
     )
-    # Axes are merged only by fixed lengths, since Reshape can't work out a -1 in an empty batch.
+    # Only axes of fixed lengths are merged, because Reshape can't work out a -1 when the batch is empty.
     merges = len(summed) > 1 or len(form.columns) > 1
     return None if merges and not form.size(summed + form.columns) else form
 

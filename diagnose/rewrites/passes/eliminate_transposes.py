@@ -1,9 +1,9 @@
 """Two rewrites that remove a Transpose.
 
-- cancel-transposes: Transpose⁻¹(f(Transpose(x))) = f(x), where f is made of elementwise steps, Softmax and
-  MatMul over the channels, and nothing else reads the transposed values. A MatMul becomes a 1×1 Conv. Conv
-  refuses an empty plane, so where one is possible a 3-D MatMul becomes Wᵀ·x, and a 4-D one keeps its
-  transposes.
+- cancel-transposes: Transpose⁻¹(f(Transpose(x))) = f(x), where f is made of elementwise steps (operators),
+  Softmax and MatMul over the channels, and nothing else reads the transposed values. A MatMul becomes a 1×1
+  Conv. But Conv refuses a height or width of 0. Where that may occur, a MatMul of a 3-D value becomes Wᵀ·x
+  instead, and one of a higher rank is not rewritten.
 - shuffle-as-gather: a channel shuffle (Reshape, Transpose, Reshape) becomes one Gather along the channels.
 """
 
@@ -19,7 +19,7 @@ from layerlag.diagnose.rewrites.channelwise_operators import ELEMENTWISE
 from layerlag.diagnose.rewrites.editor import Editor, Site
 from layerlag.diagnose.rewrites.structure import Structure
 
-LONGEST_STRETCH = 24  # the most steps (operators) between the two transposes
+LONGEST_STRETCH = 24  # the most steps in one rewritten region, with its transposes
 
 
 def sites(model: Structure) -> list[Site]:
@@ -33,7 +33,6 @@ def sites(model: Structure) -> list[Site]:
 
 
 def undoes(model: Structure, closing: Step, opening: Step) -> bool:
-    """Whether the Transpose `closing` is the inverse of `opening`."""
     return _permutation(model, closing) == list(np.argsort(_permutation(model, opening)))
 
 

@@ -5,8 +5,9 @@ expand-powers writes Pow and LRN with products and square roots. LRN needs a fix
     Pow:  x^1.75 = x · √x · √√x, and likewise for any constant multiple of ¼ from -8 to 8
     LRN:  x · (bias + alpha / size · Σ x²) ^ -beta, where the sum over channels adds shifted copies of x²
 
-expand-softmax writes a Softmax over many rows of two classes as 1 / (1 + e^(other - own)). That gives 0 where
-Softmax may give a subnormal, so the result must not reach a Log, a divisor or a huge factor.
+expand-softmax writes a Softmax over many rows of two classes as 1 / (1 + e^(other - own)). `own` is the
+class's logit. This gives 0 where Softmax may give a subnormal, so the rewrite is skipped if the result
+reaches a Log or a divisor, or if the model multiplies by huge constants.
 """
 
 import math
@@ -20,9 +21,9 @@ from layerlag.diagnose.rewrites import safety
 from layerlag.diagnose.rewrites.editor import Editor, Site
 from layerlag.diagnose.rewrites.structure import Structure
 
-# onnxruntime has vector kernels for these exponents, and looks for them in LayerNorm and GELU.
+# These exponents are not expanded. onnxruntime runs them fast, and needs them to recognise LayerNorm or GELU.
 _FAST = (2, 3)
-_HIGHEST = 8  # the largest exponent that is expanded
+_LARGEST_EXPONENT = 8
 _LOWEST_FLOAT = float(np.finfo(np.float32).min)
 _FEWEST_ROWS = 256
 _OTHER_LESS_OWN = np.array([[-1, 1], [1, -1]], np.float32)  # maps a row (a, b) to (b - a, a - b)
@@ -44,7 +45,7 @@ def _exponent(model: Structure, step: Step) -> float | None:
 
 
 def _is_in_quarters(exponent: float) -> bool:
-    return 0 < abs(exponent) <= _HIGHEST and exponent * 4 % 1 == 0
+    return 0 < abs(exponent) <= _LARGEST_EXPONENT and exponent * 4 % 1 == 0
 
 
 def _can_expand_lrn(model: Structure, step: Step) -> bool:
@@ -54,7 +55,7 @@ def _can_expand_lrn(model: Structure, step: Step) -> bool:
 
 
 def _write_power(write: Callable[..., str], x: str, exponent: float) -> str:
-    """Write x to a multiple of ¼, in an order in which no step overflows unless the result does."""
+    """Adds nodes that raise x to a multiple of ¼. No node overflows unless the result does."""
     if exponent <= -1:
         return _write_power(write, write("Reciprocal", x), -exponent)
     if exponent == 1:
@@ -71,7 +72,7 @@ def _pow(editor: Editor, step: Step) -> None:
     exponent = editor.model.constant(step.proto.input[1]).item()
     if exponent <= -1:
         x = write("Reciprocal", x)
-    if exponent % 1:  # `pow` treats -inf as +inf, but Sqrt gives NaN. So turn -inf, alone, into +inf.
+    if exponent % 1:  # `pow` treats -inf as +inf, but Sqrt gives NaN. This Max changes only -inf, to +inf.
         x = write("Max", x, write("Sub", _LOWEST_FLOAT, x))
     power = _write_power(write, x, abs(exponent))
     # Sqrt keeps the sign of -0, and `pow` doesn't.

@@ -1,12 +1,14 @@
 """expand-resize: writes a cubic or linear Resize of the last two axes with vectorised operators.
 
 - Enlarging by a whole factor f: a depthwise convolution computes the f² output pixels that lie between the
-  same input pixels, and DepthToSpace arranges them. The height and width may vary, but not be 0.
+  same input pixels, and DepthToSpace arranges them. The height and width may vary, but not be 0. A linear
+  Resize needs an even f and half-pixel coordinates.
 - Any other cubic Resize of a fixed size: along each axis, a Gather picks each output's input pixels, and a
   MatMul weights them.
 
-The weights are onnxruntime's own response to impulses, so no interpolation formula is repeated here. An
-output reads only the pixels that Resize reads for it, so a NaN spreads no further than before.
+The input must be 4-D and float32. The weights are found by running the Resize in onnxruntime on impulses
+(images with a single 1), so no interpolation formula is repeated here. An output reads only the pixels that
+Resize reads for it, so a NaN spreads no further than before.
 """
 
 from collections.abc import Callable
@@ -22,7 +24,7 @@ from layerlag.diagnose.rewrites.structure import Structure
 _SCALES, _SIZES = 2, 3  # indices of Resize's inputs
 # How many input pixels an output reads on each side of its position.
 _REACH = {"cubic": 2, "linear": 1}
-# Finding the weights takes memory in proportion to the square of the length.
+# The largest height or width for the Gather form. Finding its weights takes memory for the length squared.
 _LONGEST_AXIS = 1024
 # In these coordinate modes, enlarging by a whole factor uses the same weights at every pixel.
 _PERIODIC = ("asymmetric", "half_pixel", "pytorch_half_pixel")
@@ -75,7 +77,7 @@ def _factors(model: Structure, step: Step) -> list[float]:
 
 
 def _resize(model: Structure, step: Step, planes: np.ndarray, lengths: tuple[int, int]) -> np.ndarray:
-    """Run the step on some planes. `lengths` is their new size, if the step takes sizes and not scales."""
+    """Runs the Resize on some 2-D planes. `lengths` is their new size, if it takes sizes and not scales."""
     values = {name: model.constant(name) for name in step.constants} | {step.proto.input[0]: planes[None]}
     if any(step.proto.input[_SIZES:]):
         values[step.proto.input[_SIZES]] = np.array([1, len(planes), *lengths], np.int64)
@@ -99,14 +101,18 @@ def _as_weighted_rows(editor: Editor, step: Step) -> None:
 
 
 def _short_length(before: int, after: int) -> int:
-    """A short input length that this scale still changes. onnxruntime skips a plane that keeps its shape."""
+    """A short length for the axis that is not being measured, which is resized from `before` to `after`.
+
+    The scale must still change that length, because onnxruntime just copies a plane that keeps its shape.
+    """
     return before if before == after else min(before, -(-before // min(after, abs(after - before))) + 1)
 
 
 def _taps(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The columns and values of each row's nonzero weights, with equally many for every row.
 
-    A row with fewer repeats its columns and divides their weights, because 0 × infinity would be NaN.
+    A row with too few repeats some columns and divides their weights among the copies. Filling the row with
+    zero weights would not do, because 0 × infinity is NaN.
     """
     most = np.count_nonzero(matrix, axis=1).max()
     indices = np.array([np.resize(np.flatnonzero(row), most) for row in matrix], np.int64)
@@ -117,7 +123,7 @@ def _taps(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _as_convolution(editor: Editor, step: Step, factor: int) -> None:
     model, x, write = editor.model, step.proto.input[0], partial(editor.add_before, step)
     channels, reach = model.shape(x)[1], _REACH[step.attribute("mode")]
-    # This many output pixels lie before the centre of the first input pixel.
+    # `leading` output pixels lie before the centre of the first input pixel.
     taps, leading = 2 * reach, 0 if _coordinates(step) == "asymmetric" else factor // 2
     impulses = np.eye(taps * taps, dtype=np.float32).reshape(-1, taps, taps)
     centre = slice((reach - 1) * factor + leading, reach * factor + leading)

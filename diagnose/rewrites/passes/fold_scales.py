@@ -1,15 +1,18 @@
 """fold-scales: folds BatchNorm, and other constant scales and shifts, into a neighbouring linear layer.
 
+A linear layer is a convolution or matrix product. A backward fold goes into the layer before the scale, and a
+forward fold into the layer after it.
+
     backward:  (W·x + b)·s + t  =  (s·W)·x + (s·b + t)
     forward:   W·(x·s + t) + b  =  (W·s)·x + (W·t + b)
 
-The new weights must neither overflow nor underflow, and the new bias must not swallow an epsilon. The shift
-stays as an Add where the layer has no bias, and in a forward fold also where the layer pads or the shift is
-large.
+The new weights must neither overflow nor underflow, and the new bias must not round away an epsilon (a tiny
+added constant). The shift stays as an Add if the layer can't have a bias. In a forward fold it also stays if
+the layer pads or the shift is large.
 
-Consecutive steps that only scale and shift, by one number or per channel, are first merged into a chain: one
-`x * scale + shift`. A chain ends where merging would lose digits that the separate steps keep: after a large
-shift, and before an epsilon. Steps whose rounding must stay exact belong to no chain.
+Consecutive steps (operators) that only scale and shift, by one number or per channel, are first merged into a
+chain: one `x * scale + shift`. A chain ends where merging would lose digits: after a large shift, and before
+an epsilon. A step is left out if a change in its rounding could matter to a later Log, divisor or comparison.
 """
 
 from dataclasses import dataclass
@@ -26,11 +29,12 @@ from layerlag.diagnose.rewrites.passes.fuse_activations import activations
 from layerlag.diagnose.rewrites.passes.fuse_layer_norm import norms
 from layerlag.diagnose.rewrites.structure import Structure
 
-# A larger shift probably removes a large mean, and summing before that would round the signal away.
+# A larger shift probably subtracts a large mean. Folded forward, it would apply only after the layer's sum,
+# by when the mean has rounded the signal away.
 _LARGEST_FORWARD_SHIFT = 32.0
-# A shift that stays as an Add is divided by its scale. Past this ratio the channel is almost constant.
+# In a forward fold, a shift that stays becomes an Add of shift / scale. This is the largest such ratio.
 _LARGEST_RATIO = 1e6
-# A larger factor could overflow in a weight, although the layer's output does not.
+# Folding a larger scale or shift could make a weight overflow, even where the layer's output does not.
 _LARGEST = 1e12
 
 
@@ -44,7 +48,6 @@ class Affine:
     axis: int | None  # the axis on which scale and shift vary, counted from the last; None for scalars
 
     def can_precede(self, other: "Affine") -> bool:
-        """Whether this chain and the one after it may be merged."""
         if not self.is_along(other.axis) or np.abs(self.shift).max() > safety.LARGEST_SHIFT:
             return False
         return not safety.loses_shift(self.shift * other.scale, other.shift)
@@ -66,7 +69,6 @@ class Affine:
 
     @property
     def scales(self) -> bool:
-        """Whether the chain multiplies by anything but 1."""
         return not np.allclose(self.scale, 1, rtol=1e-7, atol=0)
 
     @property
@@ -180,7 +182,7 @@ def _column(values: np.ndarray, rank: int) -> np.ndarray:
 
 
 def chains(model: Structure) -> list[Affine]:
-    """All chains, without the steps of activations and LayerNorms, which the engine must find whole."""
+    """All chains, except within activation functions and LayerNorms, which onnxruntime must find intact."""
     formulas = [formula for formula, _ in model.once(activations)] + [n.formula for n in model.once(norms)]
     in_formulas = {step for formula in formulas for step in formula.steps}
     ending_in: dict[str, Affine] = {}
@@ -197,7 +199,8 @@ def chains(model: Structure) -> list[Affine]:
 def _is_in_range(model: Structure, chain: Affine) -> bool:
     if not np.all(np.abs([chain.scale, chain.shift]) < _LARGEST):
         return False
-    scale = chain.scale[None]  # the scale is viewed as one filter; a scale of exactly 0 is not an underflow
+    # The scale is checked as if it replaced a filter of ones. A scale of exactly 0 is not an underflow.
+    scale = chain.scale[None]
     return not safety.leaves_range(model, chain.source, 1.0 * (scale != 0), scale)
 
 

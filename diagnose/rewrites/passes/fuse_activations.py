@@ -1,9 +1,10 @@
-"""fuse-activations: replaces an activation that is written in parts by the form that runs fastest.
+"""fuse-activations: replaces an activation function made of several operators by its fastest form.
 
     x · clip(x + 3, 0, 6) / 6  =  x · HardSigmoid(x),  and likewise for clamps, leaky ReLU, SiLU, GELU, Mish
 
-The formula must be in float32 with scalar constants. It must match the activation over the whole range of
-float32, and on NaN and infinity: `where(x > 0, x, 0)` removes a NaN, so it is not a Relu.
+A formula is a set of steps (operators) that computes a function of one value, its root. It is recognised by
+evaluating it at test points. It must be in float32 with scalar constants, and match the activation over the
+whole range of float32 and on NaN and infinity: `where(x > 0, x, 0)` removes a NaN, so it is not a Relu.
 """
 
 import math
@@ -41,8 +42,8 @@ _FAST = ("Abs", "Clip", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu")
 _ARITHMETIC = {"Add", "Div", "Mul", "Sub"}
 # The relative error of a few roundings of a constant to float32.
 _TOLERANCE = 1e-6
-_TAIL_FROM = 64
-# Inputs on which the replacement is run beside the original.
+_TAIL_FROM = 64  # from this |x| on, a formula must match even where its result is near 0
+# The replacement and the original are both run in onnxruntime on these inputs, and compared.
 _EXTREMES = np.outer([1, -1], [np.nan, np.inf, np.finfo("f").max, 1e30, 1e15, 1e4, 1e-30, 0]).astype("f")
 # Adds a node from an operator, its inputs and its attributes, and returns the node's output.
 Write = Callable[..., str]
@@ -58,7 +59,7 @@ _MISH_LINEAR = 20.0
 @dataclass(frozen=True)
 class Activation:
     values: np.ndarray  # the activation's values at the test points
-    write: Callable[[Write, str], str]
+    write: Callable[[Write, str], str]  # adds the fastest form's nodes for an input, and returns the output
     factor: float = 1.0  # the original formula equals this times what `write` computes
 
 
@@ -98,8 +99,8 @@ def activations(model: Structure) -> list[tuple[Formula, Activation]]:
         plausible = [
             found for found in traced if _is_nonlinear(model, found) and _is_plausible(*found.result)
         ]
-        # Prefer the longest formula that needs no factor. Otherwise take the shortest: fold-scales can then
-        # fold the multiplications that follow it into a neighbouring layer.
+        # Prefer the longest formula whose `factor` is 1. Otherwise take the shortest, so that another
+        # rewrite (fold-scales) can fold the multiplications after it into a neighbouring layer's weights.
         whole = [found for found in plausible if _is_one(_factor_for(found.result[-1]))]
         for found in whole[::-1] + plausible:
             if taken.isdisjoint(found.steps):
@@ -144,7 +145,7 @@ def _operands(model: Structure, formula: Formula, last: Step, x: np.ndarray) -> 
 def _probe(model: Structure, formula: Formula) -> np.ndarray:
     """Sorted test points over the whole range of float32, including the formula's constants and kinks.
 
-    A kink is where a step's input crosses 0, another input or an attribute.
+    A kink is a point where a step's first input crosses 0, another input, or an attribute such as a bound.
     """
     numbers = [model.constant(name).item() for step in formula.steps for name in step.constants]
     positive = np.concatenate([[0], _GRID, [abs(number) for number in numbers if abs(number) < _MAX]])
@@ -167,9 +168,10 @@ def _match(model: Structure, formula: Formula) -> Activation | None:
         x, last = _probe(model, formula), formula.steps[-1]
         y = _RULES[last.op_type](last, _operands(model, formula, last, x))
         for activation in _candidates(x, y) if np.isfinite(y).all() else ():
-            # Where x·gate(x) is near 0, allow for rounding in the gate, but only while |x| < _TAIL_FROM.
-            passed = np.minimum(np.abs(x), 1) * min(abs(activation.factor), np.abs(y).max())
-            allowed = np.abs(y) + passed * np.where(np.abs(x) < _TAIL_FROM, 1, _TOLERANCE**2)
+            # In x·gate(x), as in SiLU, the gate's rounding error is large relative to a result near 0. So
+            # an absolute error is allowed too, but only while |x| < _TAIL_FROM.
+            absolute = np.minimum(np.abs(x), 1) * min(abs(activation.factor), np.abs(y).max())
+            allowed = np.abs(y) + absolute * np.where(np.abs(x) < _TAIL_FROM, 1, _TOLERANCE**2)
             if np.all(np.abs(activation.values - y) <= _TOLERANCE * allowed):
                 return activation
     return None
@@ -180,7 +182,6 @@ def _is_one(factor: float) -> bool:
 
 
 def _is_fastest(formula: Formula, activation: Activation) -> bool:
-    """Whether the formula is already written in its fastest form."""
     written: list[str] = []
 
     def note(op_type: str, *_inputs: Any, **_attributes: Any) -> str:
@@ -211,7 +212,7 @@ def _is_plausible(left: float, middle: float, right: float) -> bool:
 
 
 def _factor_for(right: float) -> float:
-    """The `factor` of a function whose value at the largest float is `right`. It is 1 if that is bounded."""
+    """The slope of a function that is `right` at the largest float32, or 1 for a bounded function."""
     return right / _MAX if abs(right) > math.sqrt(_MAX) else 1.0
 
 

@@ -1,9 +1,13 @@
 """Two rewrites that change how filters are divided among convolutions without groups.
 
-- merge-siblings: narrow convolutions of one input with the same geometry, such as a detector's heads, become
-  one convolution followed by slices. Separately, each leaves vector lanes unused.
-- split-filters: a convolution and its activation, whose output is only sliced along the channels, become one
-  convolution for each slice. Slice and Split would make onnxruntime leave its blocked (NCHWc) layout.
+    Concat(Conv(x, W₁), Conv(x, W₂))  =  Conv(x, Concat(W₁, W₂))
+
+- merge-siblings: convolutions with few filters, such as a detector's heads, become one convolution followed
+  by slices. They need the same input, kernel size, stride, dilation and padding. Run separately, each would
+  leave SIMD lanes unused.
+- split-filters: a convolution and its activation function, whose output is only sliced along the channels,
+  become one convolution for each slice. Slice and Split would make onnxruntime convert the value out of its
+  fast blocked (NCHWc) layout. Each slice needs at least two vectors of channels.
 """
 
 from collections import defaultdict

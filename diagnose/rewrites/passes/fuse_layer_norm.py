@@ -1,8 +1,9 @@
-"""fuse-norms: rewrites a LayerNorm or RMSNorm that is written in parts, so that onnxruntime fuses it.
+"""fuse-norms: rewrites a LayerNorm or RMSNorm made of several operators, so that onnxruntime fuses it.
 
     (x - mean(x)) / √(variance(x) + ε) · scale + shift,  or for RMSNorm the same without subtracting the mean
 
-The formula must be in float32, normalise a last axis of fixed length, and match on random rows at any scale.
+A formula is a set of steps (operators) that computes a function of one value, its root. It must be in float32
+and normalise a last axis of fixed length. It is recognised by evaluating it on random rows of many scales.
 """
 
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ _ARITHMETIC = {
 }
 _RMS_NORM = ("Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul")
 _LAYER_NORM = ("ReduceMean", "Sub", *_RMS_NORM, "Add")
-_SHORTEST = 5  # the fewest steps (operators) in a norm
+_FEWEST_STEPS = 5
 # The magnitudes of the random rows that a formula is tried on. `_fit` needs the first to be 0 and the last 1.
 _ROW_SCALES = np.array([[0, 1e-30, 1e-20, 1e-14, 1e-8, 1e-5, 1e-3, 0.1, 1e3, 1e12, 1]]).T
 
@@ -37,7 +38,7 @@ _ROW_SCALES = np.array([[0, 1e-30, 1e-20, 1e-14, 1e-8, 1e-5, 1e-3, 0.1, 1e3, 1e1
 @dataclass(frozen=True)
 class Norm:
     formula: Formula
-    centred: bool
+    centred: bool  # true for a LayerNorm, false for an RMSNorm
     epsilon: float
     scale: np.ndarray
     shift: np.ndarray
@@ -47,7 +48,7 @@ def sites(model: Structure) -> list[Site]:
     return [
         Site(norm.formula.steps, partial(_replace, norm=norm))
         for norm in model.once(norms)
-        if not _is_fused(norm) and not safety.needs_exact_rounding(model, norm.formula.output)
+        if not _has_usual_form(norm) and not safety.needs_exact_rounding(model, norm.formula.output)
     ]
 
 
@@ -64,7 +65,7 @@ def norms(model: Structure) -> list[Norm]:
             continue
         rows = np.random.default_rng(0).normal(0.5, 1, (len(_ROW_SCALES), width)) * _ROW_SCALES
         for formula in reversed([*formulas(model, root, rows, rules, partial(_vector, model, root))]):
-            is_candidate = len(formula.steps) >= _SHORTEST and taken.isdisjoint(formula.steps)
+            is_candidate = len(formula.steps) >= _FEWEST_STEPS and taken.isdisjoint(formula.steps)
             if is_candidate and (norm := _fit(model, rows, formula)):
                 taken.update(formula.steps)
                 chosen.append(norm)
@@ -85,8 +86,7 @@ def _fit(model: Structure, rows: np.ndarray, formula: Formula) -> Norm | None:
     """The norm that gives the formula's results on `rows`, if there is one."""
     y, added = formula.result, (step.constants for step in formula.steps if step.op_type == "Add")
     scalars = [model.constant(name) for names in added for name in names if set(model.shape(name)) <= {1}]
-    # One added constant is the epsilon and one is the shift. Merging a third into the shift could round it
-    # away.
+    # A norm adds two constants, epsilon and the shift. A third could round away if merged into the shift.
     shifts = sum(bool(step.constants) for step in formula.steps if step.op_type in ("Add", "Sub"))
     if y.shape != rows.shape or not np.all(np.abs(y) < np.finfo(np.float32).max) or shifts > 2:
         return None
@@ -100,8 +100,8 @@ def _fit(model: Structure, rows: np.ndarray, formula: Formula) -> Norm | None:
     return None
 
 
-def _is_fused(norm: Norm) -> bool:
-    """Whether the norm already has the operators that onnxruntime looks for."""
+def _has_usual_form(norm: Norm) -> bool:
+    """Whether the norm is already made of the operators that onnxruntime recognises and fuses."""
     usual = _LAYER_NORM if norm.centred else _RMS_NORM
     return any(
         norm.formula.has_operators(*usual, *more) for more in ((), ("Sub",) if norm.centred else ("Add",))

@@ -1,18 +1,19 @@
-"""Two rewrites that fuse several linear layers into one.
+"""Two rewrites that fuse several linear layers (convolutions or matrix products) into one.
 
 merge-branches adds parallel branches into the widest kernel among them, as RepVGG does for deployment.
 
     Conv(x, W₁) + Conv(x, W₂) + scale · x  =  Conv(x, W₁ + W₂ + scale · I)
 
 The branches need the same input, stride and groups, in float32, and each kernel must lie within the widest.
-Their biases must add up without losing an epsilon.
+Adding up their biases must not round away an epsilon (a tiny bias beside a large one).
 
 merge-series multiplies out two linear layers that have nothing between them.
 
     W₂·(W₁·x + b₁) + b₂  =  (W₂·W₁)·x + (W₂·b₁ + b₂)
 
-Both must be the same operator, in float32 and without groups, and the second must be pointwise. The product
-must be no larger than the two weights, stay in range, and lose no epsilon in its bias.
+Both must be the same operator, in float32 and without groups, and the second must be pointwise (1×1). The
+new weight must have no more values than the two old ones together, and must not overflow or underflow. The
+new bias must not round away an epsilon.
 """
 
 import math
@@ -70,13 +71,14 @@ def _is_sum(step: Step) -> bool:
 
 
 def _can_reorder(model: Structure, total: str) -> bool:
-    # Separate branches can make NaN out of an infinity that the merged kernel passes on.
+    # An infinite input can give NaN in separate branches (inf - inf) but infinity in the merged kernel. A max
+    # pool would show the difference, because it skips a NaN and keeps an infinity.
     is_sensitive = safety.needs_exact_rounding(model, total) or safety.is_max_pooled(model, total)
     return model.dtype(total) == np.float32 and not is_sensitive
 
 
 def _terms(model: Structure, step: Step, steps: list[Step]) -> Iterator[str]:
-    """The terms of a sum, looking through nested sums that nothing else reads. Appends those to `steps`."""
+    """The terms of a sum. A nested sum that nothing else reads is expanded, and appended to `steps`."""
     waiting = list(step.proto.input)
     while waiting:
         producer = model.producer(name := waiting.pop(0), "Add", "Sum")
@@ -188,7 +190,7 @@ def _saves_work(model: Structure, first: Step, second: Step) -> bool:
 
 def _can_multiply_out(model: Structure, first: Step, second: Step) -> bool:
     bias, output = model.bias(first), second.writes[0]
-    # Two layers make NaN out of an infinity, and their product passes the infinity on.
+    # Max pools matter for the reason that `_can_reorder` gives.
     if safety.needs_exact_rounding(model, output) or safety.is_max_pooled(model, output):
         return False
     if np.abs(bias).max() > safety.LARGEST_SHIFT:

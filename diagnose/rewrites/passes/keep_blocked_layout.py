@@ -1,9 +1,10 @@
 """Three rewrites that keep float32 feature maps in onnxruntime's blocked (NCHWc) layout.
 
-onnxruntime converts a feature map out of that layout and back for every operator that has no blocked kernel.
+That layout stores the channels in blocks of one SIMD vector. onnxruntime converts a feature map out of it and
+back for every operator that has no blocked kernel.
 
 - keep-blocked: a per-channel scale and shift ahead of a convolution becomes a BatchNormalization, and a mean
-  over a plane that can't be empty becomes a GlobalAveragePool.
+  over the height and width becomes a GlobalAveragePool, if neither of them can be 0.
 - spread-gates: a squeeze-and-excite gate of shape (N, C, 1, 1) is resized to its feature map, whose size must
   be fixed. Mul has a blocked kernel only for inputs of equal shape.
 - expand-prelu: a PReLU is written with Relu and per-channel factors.
@@ -12,8 +13,8 @@ onnxruntime converts a feature map out of that layout and back for every operato
     short forms:   slope · x + (1 - slope) · Relu(x),  with one of the two factors applied first
 
 Each per-channel factor is a BatchNormalization. A short form is faster, because its first factor folds into a
-preceding convolution. It is used only where its rounding and its result for an infinity do no harm. With one
-slope for all channels, the PReLU becomes a LeakyRelu.
+preceding convolution. But it rounds differently, and may turn an infinity into NaN, so it is used only where
+no later operator is sensitive to that. With one slope for all channels, the PReLU becomes a LeakyRelu.
 """
 
 from collections.abc import Iterator, Sequence
@@ -34,19 +35,19 @@ from layerlag.diagnose.rewrites.editor import Editor, Site
 from layerlag.diagnose.rewrites.passes.fold_scales import Affine, chains
 from layerlag.diagnose.rewrites.structure import Structure
 
-# A formula of these operators is linear on each side of zero, unless it shifts or multiplies two activations.
+# A function of x that is made of these operators is linear on each side of zero, unless it adds a constant or
+# multiplies two non-constant values. So its results at -1 and 1 show whether it is a PReLU.
 _PRELU_RULES = {
     name: ELEMENTWISE[name] for name in ("Abs", "Add", "Max", "Min", "Mul", "Neg", "PRelu", "Relu", "Sub")
 }
 _KINKED = {"Abs", "Max", "Min", "PRelu", "Relu"}
-# Past this slope, the two terms of the short forms cancel and lose their last digits.
+# The largest slope that is rewritten. Above it, the two terms of a short form nearly cancel and lose digits.
 _STEEPEST = 16.0
-# The short forms never divide by less than this.
-_LEAST = 1e-3
+_SMALLEST_DIVISOR = 1e-3
 
 
 def sites(model: Structure) -> list[Site]:
-    scales = [chain for chain in model.once(chains) if _is_unblocked(model, chain)]
+    scales = [chain for chain in model.once(chains) if _should_be_batchnorm(model, chain)]
     means = [step for step in model.steps("ReduceMean") if _is_global_pool(model, step)]
     return [
         *(Site(chain.steps, partial(_as_batchnorm, chain=chain)) for chain in scales),
@@ -60,7 +61,7 @@ def _channels(model: Structure, value: str) -> int | None:
     return lengths[1] if len(lengths) == 4 and model.dtype(value) == np.float32 else None
 
 
-def _is_unblocked(model: Structure, chain: Affine) -> bool:
+def _should_be_batchnorm(model: Structure, chain: Affine) -> bool:
     is_done = [step.op_type for step in chain.steps] == ["BatchNormalization"]
     if is_done or not _channels(model, chain.source) or not chain.is_along(-3):
         return False
@@ -112,7 +113,7 @@ def prelu_sites(model: Structure) -> list[Site]:
 
 
 def _prelus(model: Structure) -> Iterator[Formula]:
-    """Every PReLU, whether it is one operator or the parts that Keras and others export."""
+    """Every PReLU, whether it is one operator or several, as Keras and others export it."""
     taken: set[Step] = set()
     for root in roots(model, _PRELU_RULES):
         lengths = model.fixed(root) or ()
@@ -128,7 +129,7 @@ def _prelus(model: Structure) -> Iterator[Formula]:
 
 
 def _by_channel(model: Structure, root: str, step: Step, name: str) -> np.ndarray | None:
-    """A constant that a PReLU may contain: a per-channel factor, or a zero. Otherwise None."""
+    """The constant `name`, if a PReLU may contain it: a per-channel factor, or zeros. Otherwise None."""
     if not broadcasts_into(model, name, root) or name in step.overridable:
         return None
     shape, value = model.shape(name), model.constant(name).astype(np.float64).ravel()
@@ -157,10 +158,10 @@ def _expand_prelu(editor: Editor, formula: Formula) -> None:
     )
     if not np.ptp(slope):
         result = write("LeakyRelu", x, alpha=float(slope[0]))
-    elif may_be_short and slope.max() < 1 - _LEAST:
+    elif may_be_short and slope.max() < 1 - _SMALLEST_DIVISOR:
         x = scaled(x, 1 - slope)
         result = write("Add", scaled(x, slope / (1 - slope)), write("Relu", x))
-    elif may_be_short and slope.min() > _LEAST:
+    elif may_be_short and slope.min() > _SMALLEST_DIVISOR:
         x = scaled(x, slope)
         result = write("Add", scaled(write("Relu", x), (1 - slope) / slope), x)
     else:

@@ -3,10 +3,15 @@
 - prune-channels: channels that are constant or unread are removed from the layers that compute and read them.
   dead_channels.py finds those channels, and decides when tiny weights count as zeros.
 - prune-filters: a layer computes only its nonzero filters, and its output is then restored to the old width.
-  This works where a residual connection fills the dead channels again.
+  This works even where a residual Add puts values into the same channels, so that they can't be removed.
 - pad-channels: channel counts are rounded up. The new channels are copies, and each reader divides a
   channel's weights among its copies: w·x = w/2·x + w/2·x. Model outputs keep their width. float16 is left
   alone, because the division would round visibly.
+
+A group is the steps (operators) and values that share one set of channels, and its width is their number. Its
+consumers are the layers that sum over the channels, and a route is a path to one. Its exits are the values
+that other steps read. A level is a constant channel's value. The basis channels are a few constant channels
+that are kept, because all the other constant channels are linear combinations of them.
 """
 
 from collections.abc import Callable
@@ -38,7 +43,7 @@ from layerlag.diagnose.rewrites.linear_layers import BIAS, WEIGHT
 from layerlag.diagnose.rewrites.structure import Structure
 from layerlag.kernels.conv.operands import round_up
 
-# onnxruntime has special kernels for inputs with up to this many channels, such as images.
+# Up to this many channels, as in an image, are not padded, because onnxruntime has special kernels for them.
 _NARROW = 4
 
 
@@ -54,8 +59,9 @@ def filter_sites(model: Structure) -> list[Site]:
 
 
 def narrowing(model: Structure, group: ChannelGroup) -> tuple[int, Site | None]:
-    """The group's number of dead channels, and a site (an edit) if removing them saves a whole vector."""
-    # A layer that reads a Concat is narrowed with the groups that feed the Concat, so skip its own group.
+    """The group's number of constant or unread channels, and the edit that removes some, if any can go."""
+    # A layer that reads a Concat loses its input channels when the groups that feed the Concat are pruned. So
+    # the group that starts at the Concat's output is skipped.
     if model.once(_indirect_consumers) & {*group.entries}:
         return 0, None
     return _narrowing(model, with_routes(model, group))
@@ -69,7 +75,7 @@ def _indirect_consumers(model: Structure) -> set[Step]:
 def _narrowing(model: Structure, group: ChannelGroup) -> tuple[int, Site | None]:
     if not (group.routes or group.exits) or any(model.fixed(name) is None for name in group.exits):
         return 0, None
-    # A dead channel is NaN where its input is NaN, and a model that tests for NaN would notice it missing.
+    # Even a filter of zeros gives NaN for a NaN input. A model that tests for NaN would notice its removal.
     if any(safety.is_tested_for_nan(model, name) for name in group.values):
         return 0, None
     levels = constant_levels(model, group)
@@ -108,7 +114,7 @@ def padding_site(model: Structure, group: ChannelGroup) -> Site:
 
 
 def is_convolved(group: ChannelGroup) -> bool:
-    """Whether a convolution reads the group. onnxruntime already pads what a convolution writes."""
+    """Whether a convolution reads the group. onnxruntime itself pads a convolution's outputs."""
     return any(step.op_type == "Conv" for step in (*group.channelwise, *group.consumers))
 
 
@@ -132,7 +138,7 @@ def _narrow(editor: Editor, group: ChannelGroup, kept: np.ndarray, levels: Level
     for route in group.routes:
         _narrow_route(editor, route, renamed, kept, levels[route])
     for name in group.exits:
-        # Restore the old width: each dropped channel becomes a channel of zeros plus its constant.
+        # Restore the old width. Each dropped channel is filled with zeros, and then its level is added.
         step, rank = editor.model.plan.producers[name], len(editor.model.shape(name))
         pads = [int(index == 2 * rank + group.axis) for index in range(2 * rank)]
         indices = np.where(kept, np.cumsum(kept) - 1, np.count_nonzero(kept)).astype(np.int64)

@@ -1,15 +1,16 @@
 """Two rewrites that give convolutions the shapes that onnxruntime has vector kernels for.
 
-point-as-matmul applies where the input's map is a single point for every input, as in a generator's first
-layer. The layer must have no groups, padding or dilation:
+point-as-matmul applies to a ConvTranspose whose input always has a height and width of 1, as in the first
+layer of an image generator. The layer must have no groups, padding or dilation:
 
     ConvTranspose(x, W)  =  Reshape(MatMul(Flatten(x), Flatten(W)))
 
 regroup-filters writes grouped convolutions as depthwise 2-D ones, with up to three changes:
 
 - repeat: a depthwise layer with several filters per channel gets a copy of the channel for each filter.
-- split: a layer with k inputs per group becomes the sum of k depthwise layers. Layer j reads input j of each
-  group. (Merging groups with block-diagonal weights would carry a NaN from one group into the others.)
+- split: a float32 layer with k input channels per group, where k is less than the SIMD width, becomes the sum
+  of k depthwise layers. The j-th of them reads channel j of each group. (One convolution with block-diagonal
+  weights would instead carry a NaN from one group into the others.)
 - lift: a 1-D layer becomes a 2-D layer of height 1.
 """
 

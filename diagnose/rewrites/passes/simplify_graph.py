@@ -1,12 +1,14 @@
 """Three rewrites that remove needless work from a graph and change none of its arithmetic.
 
-- unlist-weights: removes the weights from the graph's inputs, where old exporters list them, so that an
-  engine may fold and prepack them. It skips a model whose inputs with defaults are for the caller to set.
+- unlist-weights: removes the weights from the graph's inputs, where old exporters list them, so that a
+  runtime may fold and prepack them. It skips a model that lists them on purpose, for the caller to override.
 - fold-shapes: replaces arithmetic on shapes by a constant, where the result is the same for every input. A
   Reshape's computed target also becomes a constant if 0 and -1 can stand for all of its varying lengths.
-- share-duplicates: computes only once what several steps compute from the same inputs. The steps need the
-  same operator and attributes, and constants with the same bytes. Random operators and steps with subgraphs
-  or several outputs are never shared. Steps that compute the same lengths from different tensors are shared.
+- share-duplicates: where several steps (operators) compute the same result, only the first is kept. They need
+  the same operator, attributes and inputs, or else shape inference must show that their results are equal, as
+  for the batch size of two tensors. Random steps, and those with subgraphs or several outputs, always stay.
+
+In an inferred shape, a number below SYMBOL_LIMIT is a symbol for a length that varies with the input.
 """
 
 from collections import defaultdict
@@ -49,7 +51,7 @@ def _constant_target(model: Structure, step: Step) -> np.ndarray | None:
     target = [
         0 if n < SYMBOL_LIMIT and kept.get(axis) == n else n for axis, n in enumerate(symbolic.tolist())
     ]
-    # Reshape can't work out a -1 if another length may be zero.
+    # A remaining symbol must become -1, which Reshape can't work out if another length varies and may be 0.
     if min(target) < SYMBOL_LIMIT and sum(length <= 0 for length in target) > 1:
         return None
     return np.maximum(np.array(target, np.int64), -1)
@@ -60,7 +62,7 @@ def _reshape(editor: Editor, step: Step, target: np.ndarray) -> None:
 
 
 def duplicate_sites(model: Structure) -> list[Site]:
-    """One site for all duplicates, because sharing a step makes duplicates of the steps that follow it."""
+    """All duplicates form one edit, because sharing a step can turn its readers into duplicates too."""
     firsts = defaultdict[tuple, list[Step]](list)
     by_contents: dict[tuple, Step] = {}
     same: dict[str, str] = {}

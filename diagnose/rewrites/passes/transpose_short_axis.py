@@ -1,8 +1,11 @@
-"""turn-short-axes: swaps the last two axes around steps that slice and join a short last axis.
+"""turn-short-axes: swaps the last two axes around steps (operators) that slice a short last axis.
+
+    f(x)  =  Transpose(g(Transpose(x))),  where g is f with the last two axes swapped
 
 A detector's box decoding is the usual case. Along the last axis, onnxruntime copies two or four numbers at a
 time. With the axes swapped, it copies whole rows. A region of Slice, Split, Concat and elementwise steps
-qualifies if it slices or joins the last axis at least twice.
+qualifies if it slices or joins the last axis at least twice. On the sample input, its values must have at
+most 8 columns and at least 256 rows.
 """
 
 from collections.abc import Sequence
@@ -54,7 +57,7 @@ def _can_transpose(model: Structure, step: Step) -> bool:
 
 
 def _transpose(editor: Editor, steps: Sequence[Step]) -> None:
-    """Runs the steps with the last two axes swapped, and swaps each output back. Unread swaps are dropped."""
+    """Runs the steps with the last two axes swapped, and swaps back each output that others read."""
     model = editor.model
     rank = len(model.shape(steps[0].writes[0]))
     swapped = [*range(rank - 2), rank - 1, rank - 2]

@@ -2,8 +2,8 @@
 
     (q - zero) · scale  =  ((q + 128) - (zero + 128)) · scale
 
-x86 multiplies unsigned activations by signed weights in one instruction, and has none for two signed factors.
-All the nodes that int8 values connect are rewritten together. None of those values may be an input or an
+x86 has an instruction that multiplies uint8 by int8, but most x86 CPUs have none for two int8 factors.
+Nodes that pass int8 values to each other are rewritten together. None of those values may be an input or an
 output of the model. The weights of convolutions and matrix products keep their type.
 
 The outputs are the same on a CPU with VNNI. On any other, the fast kernel's 16-bit sums can saturate, so this
@@ -21,9 +21,9 @@ from layerlag.diagnose.rewrites.editor import Editor, Site
 from layerlag.diagnose.rewrites.structure import Structure
 
 _PRODUCTS = operators.names("QGemm QLinearConv QLinearMatMul")
-_WEIGHT, _WEIGHT_ZERO = 3, 5
-# For each operator, the inputs that hold zero points or fill values. None may be omitted, since
-# the default of 0 would not be shifted by 128.
+_WEIGHT, _WEIGHT_ZERO = 3, 5  # the indices of the weight and its zero point among those operators' inputs
+# For each operator, the indices of the inputs that hold zero points or fill values. A node must give all of
+# them, because an omitted one defaults to 0 and would not be shifted by 128.
 _ZERO_POINTS = {
     **dict.fromkeys(("DequantizeLinear", "Pad", "QuantizeLinear"), (2,)),
     **dict.fromkeys(("QLinearAdd", "QLinearConv", "QLinearMatMul", "QLinearMul"), (2, 5, 7)),
