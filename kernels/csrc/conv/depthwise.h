@@ -64,9 +64,7 @@ TARGET ALWAYS_INLINE void depthwise_line(const Shape *s, Line line, Columns colu
     for (int64_t x = 0; x < s->out_width; x += SPAN) {
         int64_t left = x * columns.stride - s->pad_left, count = least(s->out_width - x, SPAN);
         if (count == SPAN && left >= 0 && left + reach < s->width) depthwise_tile(line, columns, x, left, SPAN, false);
-        else
-            UNROLLED for (int pixels = 1; pixels <= SPAN; pixels++)
-                if (count == pixels) depthwise_tile(line, columns, x, left, pixels, true);
+        else WITH_CONSTANT(pixels, count, SPAN, depthwise_tile(line, columns, x, left, pixels, true));
     }
 }
 

@@ -132,13 +132,11 @@ TARGET ALWAYS_INLINE void multiply_tiles(Slab *slab, const Region *region, int v
     const Pixel *pixels = region->pixels, *stop = pixels + region->count;
     const int full = TILE_ROWS(vectors);
     for (; stop - pixels >= full; pixels += full) multiply_tile(slab, pixels, full, vectors);
-    UNROLLED for (int rows = 1; rows < full; rows++)
-        if (stop - pixels == rows) multiply_tile(slab, pixels, rows, vectors);
+    WITH_CONSTANT(rows, stop - pixels, full - 1, multiply_tile(slab, pixels, rows, vectors));
 }
 
 TARGET static __attribute__((noinline)) void multiply_region(Slab *slab, const Region *region) {
-    UNROLLED for (int vectors = 1; vectors <= VECTORS; vectors++)
-        if (slab->vectors == vectors) multiply_tiles(slab, region, vectors);
+    WITH_CONSTANT(vectors, slab->vectors, VECTORS, multiply_tiles(slab, region, vectors));
 }
 
 /* Lists the runs of a slab that has `channels` channels. */

@@ -11,8 +11,29 @@
 typedef float Vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
 
 #define AT(address) (*(Vector *)(address))
-/* A tile's loops must unroll fully for its accumulators to live in registers. */
+
+/* A tile's loops must unroll fully for its sums to live in registers. WITH_CONSTANT serves that: if `value` is from 1
+ * to `most` (at most 8), it runs `statement` with `name` as a compile-time constant of that value. */
+#if defined(__clang__)
+/* Given a count, Clang unrolls each nested loop by it before the bounds are known, and compiles for minutes. And it
+ * would unroll a loop over the constants too late to keep the sums in registers. */
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#define WITH_CONSTANT(...)                                                                                  \
+    do {                                                                                                    \
+        IF_EQUAL(1, __VA_ARGS__) IF_EQUAL(2, __VA_ARGS__) IF_EQUAL(3, __VA_ARGS__) IF_EQUAL(4, __VA_ARGS__) \
+        IF_EQUAL(5, __VA_ARGS__) IF_EQUAL(6, __VA_ARGS__) IF_EQUAL(7, __VA_ARGS__) IF_EQUAL(8, __VA_ARGS__) \
+    } while (0)
+#define IF_EQUAL(constant, name, value, most, statement) \
+    if (constant <= (most) && (value) == constant) {     \
+        const int name = constant;                       \
+        statement;                                       \
+    }
+#else
 #define UNROLLED _Pragma("GCC unroll 32")
+#define WITH_CONSTANT(name, value, most, statement)     \
+    UNROLLED for (int name = 1; name <= (most); name++) \
+        if ((value) == name) statement
+#endif
 
 /* sum += a * b. Left to itself, GCC copies sums between registers, or reorders a tile's products and spills them. */
 #if defined(FMA3)
