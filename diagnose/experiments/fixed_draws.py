@@ -115,15 +115,16 @@ class _Fixer:
         add, start = self._add, self._add("Identity", [0])
         if iteration and self._opset >= 10:
             start = add("Mod", add("Mul", iteration, [_LOOP_STRIDE]), [_PERIOD])
-        end = add("Add", start, add("Size", like))
+        # Reshape gives 0 a special meaning, so an empty axis gets the length 1, which broadcasts to 0.
+        lengths, true = add("Shape", like), numpy_helper.from_array(np.array([True]))
+        lengths = add("Add", lengths, add("Cast", add("Equal", lengths, [0]), to=TensorProto.INT64))
+        end = add("Add", start, add("Size", add("ConstantOfShape", lengths, value=true)))
         values = add("Tile", table, add("Add", add("Div", end, [_PERIOD]), [1]))
         if self._opset >= 10:
             values = add("Slice", values, start, end)
         else:
-            true = numpy_helper.from_array(np.array([True]))
             values = add("Compress", values, add("ConstantOfShape", end, value=true))
-        keeps_zero_lengths: dict[str, Any] = {"allowzero": 1} if self._opset >= 14 else {}
-        return add("Reshape", values, add("Shape", like), **keeps_zero_lengths)
+        return add("Reshape", values, lengths)
 
     def _as_float(self, value: str) -> str:
         return self._add("Cast", value, to=TensorProto.FLOAT)
@@ -148,5 +149,7 @@ class _Fixer:
         from layerlag.diagnose.execution.constants import Constants
         from layerlag.diagnose.execution.plan import infer_values
 
-        specs = [*graph.inputs, *infer_values(graph, Constants(graph.constants), graph.inputs).values()]
+        constants = Constants(graph.constants)
+        inferred = infer_values(graph, constants, graph.inputs).values()
+        specs = [*graph.inputs, *map(constants.spec, graph.constants), *inferred]
         return {spec.name: helper.np_dtype_to_tensor_dtype(spec.dtype) for spec in specs}

@@ -67,6 +67,20 @@ def test_the_draws_repeat_and_resemble_the_operators_own(tmp_path, case):
     assert first.std(axis=0).mean() == pytest.approx(real.std(axis=0).mean(), rel=0.15)
 
 
+@pytest.mark.parametrize("case", ["opset 9", "dropout", "seeded"])
+def test_an_empty_input_can_be_checked(tmp_path, case):
+    _, graph, files = opened(tmp_path, *CASES[case])
+    with files.load(graph) as model:
+        assert model.outputs({"x": np.ones((2, 0), np.float32)})[0].shape == (2, 0)
+
+
+def test_draws_like_a_constant_have_its_type(tmp_path):
+    nodes = "c = Constant<value = double[1,2] {1, 2}>() y = RandomNormalLike(c)"
+    _, graph, files = opened(tmp_path, 13, "float", "double", nodes)
+    with files.load(graph) as model:
+        assert model.outputs({"x": np.ones((1, 1), np.float32)})[0].dtype == np.float64
+
+
 def test_a_dropout_for_inference_is_not_random(tmp_path):
     nodes = f"{TRAINING.replace('{1}', '{0}')} y = Dropout(x, r, t)"
     assert not opened(tmp_path, 13, "float", "float", nodes)[1].random_nodes
