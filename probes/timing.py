@@ -97,10 +97,21 @@ def cpu_clock() -> Callable[[], float]:
 
 
 def time_paired(
-    arms: Mapping[str, Arm], *, budget: float = 0.25, min_rounds: int = _FEWEST_ROUNDS, max_rounds: int = 40
+    arms: Mapping[str, Arm],
+    *,
+    budget: float = 0.25,
+    min_rounds: int = _FEWEST_ROUNDS,
+    max_rounds: int = 40,
+    by_wall_clock: bool = False,
 ) -> Timings:
-    """Warm each arm up, then time rounds until they have taken `budget` seconds."""
-    for samples, spent in _rounds([*arms.values(), next(iter(arms.values()))], warm=len(arms)):
+    """Warm each arm up, then time rounds until the seconds that the arms return add up to `budget`.
+
+    With `by_wall_clock`, the budget is of elapsed time. That suits an arm which takes much longer than the
+    time that it returns, such as the launch of a small GPU kernel.
+    """
+    start = time.perf_counter()
+    for samples, returned in _rounds([*arms.values(), next(iter(arms.values()))], warm=len(arms)):
+        spent = time.perf_counter() - start if by_wall_clock else returned
         if len(samples[0]) >= min_rounds and (spent >= budget or len(samples[0]) >= max_rounds):
             break
     return Timings(dict(zip(arms, samples[:-1], strict=True)), samples[-1])

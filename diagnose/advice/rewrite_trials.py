@@ -201,7 +201,8 @@ class RewriteTrials:
                 self._model.seconds, self._trials.thorough
             )
             if gains and is_full:
-                agreement = trials.check(candidate, model, tolerance).required()
+                with self._trials.waiting_for_own_threads():
+                    agreement = trials.check(candidate, model, tolerance).required()
         trials.structures = {start: trials.structure(start)}
         return speedup, agreement, gains and not is_full
 

@@ -17,7 +17,7 @@ from layerlag.diagnose.base.wording import counted, duration, times
 from layerlag.diagnose.engines.protocol import CannotRun, Instance, RunSettings
 from layerlag.diagnose.experiments.agreement import require_agreement
 from layerlag.diagnose.experiments.loaded_model import LoadedModel, LocalModel
-from layerlag.diagnose.experiments.timing import Speedup, time_several
+from layerlag.diagnose.experiments.timing import Flushing, Speedup, time_several
 from layerlag.diagnose.inputs.caller import ArrayLayout, Caller
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.report.explanation import BufferCost, ThreadTiming
@@ -254,18 +254,19 @@ def _shortest_sample(machine: Machine) -> float:
 
 def _time_thread_counts(trials: AdviceTrials, counts: Sequence[int]) -> tuple[Timings, float]:
     """The times by thread count, and the largest change in the outputs."""
+    flush = trials.model.flushing is Flushing.ON
     with ExitStack() as stack:
-        models = [stack.enter_context(trials.load(settings=RunSettings(threads=count))) for count in counts]
+        model = trials.load()
+        models = [stack.enter_context(model.with_threads(count, flush)) for count in counts]
         error = max(
             (require_agreement(models[0], each, trials.feeds).change for each in models[1:]), default=0.0
         )
         shortest = _shortest_sample(trials.model.machine)
         timed = {
-            str(count): WallClockModel(model, shortest) for count, model in zip(counts, models, strict=True)
+            str(count): WallClockModel(each, shortest) for count, each in zip(counts, models, strict=True)
         }
         seconds = 0 if shortest else 1.0 if trials.thorough else 0.1
-        # Flush-to-zero would reach only the calling thread, and so would favour fewer threads.
-        return time_several(timed, trials.feeds, seconds, flush=False), error
+        return time_several(timed, trials.feeds, seconds, flush), error
 
 
 def _thread_timing(timings: Timings, threads: int) -> ThreadTiming:

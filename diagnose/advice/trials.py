@@ -5,7 +5,8 @@ step is one operator of the graph.
 """
 
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -82,6 +83,16 @@ class AdviceTrials:
     def was_busy(self) -> bool:
         """Whether this thread has spent much of its time waiting for a CPU."""
         return time.perf_counter() - self._wall_start > _BUSY * (cpu_clock()() - self._cpu_start)
+
+    @contextmanager
+    def waiting_for_own_threads(self) -> Iterator[None]:
+        """Hides the block from `was_busy`, because this thread is idle there even on an idle machine."""
+        wall, cpu = time.perf_counter(), cpu_clock()()
+        try:
+            yield
+        finally:
+            self._wall_start += time.perf_counter() - wall
+            self._cpu_start += cpu_clock()() - cpu
 
     def load(self, graph: Graph | None = None, settings: RunSettings | None = None) -> OnnxModel:
         """Loads `graph`, or by default the profiled graph."""

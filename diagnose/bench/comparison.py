@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -90,7 +89,7 @@ def compare(
     Each timed call does its work `repeats` times, and the results give the time of one repetition.
     """
     arms = {"baseline": baseline[1]} | {str(index): variant.arm for index, variant in enumerate(variants)}
-    timings = time_paired(arms, budget=_BUDGET * _timed_share(arms.values()), min_rounds=_FEWEST_ROUNDS)
+    timings = time_paired(arms, budget=_BUDGET, min_rounds=_FEWEST_ROUNDS, by_wall_clock=True)
 
     def case(arm: str, variant: Variant) -> Case:
         seconds, speedup = timings.seconds(arm) / repeats, timings.ratio("baseline", arm)
@@ -119,12 +118,3 @@ def compare(
 
 def mean_speedup(cases: Iterable[Case]) -> float:
     return statistics.geometric_mean(case.speedup for case in cases)
-
-
-def _timed_share(arms: Iterable[Arm]) -> float:
-    """Run each function once, and return the seconds that they report divided by the wall-clock time.
-
-    The rest of the time is overhead, such as starting threads, which must fit in the time budget too.
-    """
-    start = time.perf_counter()
-    return sum(arm() for arm in arms) / (time.perf_counter() - start)

@@ -17,7 +17,7 @@ from typing import Literal
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.wording import counted, times
 from layerlag.diagnose.diagnosis.diagnosis import diagnose_case, summarise
-from layerlag.diagnose.diagnosis.measuring import Measurements
+from layerlag.diagnose.diagnosis.measuring import Measurements, deployed_with_ifs
 from layerlag.diagnose.engines.protocol import CannotRun, Profile
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, require
 from layerlag.diagnose.execution.opened_model import OpenedModel
@@ -76,16 +76,16 @@ def compare_sources(
         )
     diagnosis = diagnose_case(slow, options, machine)
     flush = options.flushed and not diagnosis.summary.subnormal_ops
-    slow_time, fast_time, ratio = _side_by_side(slow, fast, flush)
+    slow_time, fast_time, ratio = _side_by_side(slow, fast, flush, profiled=True)
     fast_measured = Measurements({other.engine: fast_time} if fast_time else {})
     fast_profile = fast_time.profile if fast_time else None
-    if options.threads > 1 and fast_time:
+    if fast_time and (options.threads > 1 or any(deployed_with_ifs(x, other.engine) for x in (slow, fast))):
         slow_time, fast_time, ratio = _side_by_side(slow, fast, flush, options.threads)
-        fast_measured = (
-            replace(fast_measured, threaded={other.engine: fast_time.seconds})
-            if fast_time
-            else Measurements()
-        )
+        if fast_time:
+            times_by_engine = fast_measured.threaded if options.threads > 1 else fast_measured.with_ifs
+            times_by_engine[other.engine] = fast_time.seconds
+        else:
+            fast_measured = Measurements()
     with fast.deployed() as engine:
         fast_checked = add_untrapped(check_on_hardware(fast, engine, options), options)
     slow_ops, fast_ops = diagnosis.summary.subnormal_ops, fast_checked.case.run.subnormal_ops
@@ -179,15 +179,18 @@ def _rename_inputs(sample: Sample, opened: OpenedModel, other: OpenedModel) -> S
 
 
 def _side_by_side(
-    slow: CountedModel, fast: CountedModel, flush: bool, threads: int = 1
+    slow: CountedModel, fast: CountedModel, flush: bool, threads: int = 1, profiled: bool = False
 ) -> tuple[ModelTime | None, ModelTime | None, Ratio | None]:
+    """Each model's time, and their ratio. With `profiled`, the fast model's layers are timed too."""
     a, b = slow.run, fast.run
     same_work = len(a.plan.graph.skipped) == len(b.plan.graph.skipped)
     if same_work and slow.opened.engine == fast.opened.engine:  # two engines don't share a process
         announce("Timing the two side by side")
-        first, second = (
-            each.on_threads(threads, flush) for each in (slow.deployed(), fast.deployed(timed=threads == 1))
-        )
+        if profiled:
+            models = [slow.deployed(), fast.deployed(timed=True)]
+        else:
+            models = [deployed_with_ifs(each, slow.opened.engine) or each.deployed() for each in (slow, fast)]
+        first, second = (each.on_threads(threads, flush) for each in models)
         with suppress(CannotRun), first, second:
             return first.call_beside(partial(time_side_by_side, flush=flush), a.feeds, second, b.feeds)
     return None, None, None

@@ -16,7 +16,7 @@ from layerlag.diagnose.advice.rewrite_trials import OptimizeArguments
 from layerlag.diagnose.advice.torch_modules import ModuleAdvice, ModuleProfile, advise_module, spatial_share
 from layerlag.diagnose.base.memory import release_heap
 from layerlag.diagnose.base.progress import announce
-from layerlag.diagnose.base.wording import times
+from layerlag.diagnose.base.wording import duration, times
 from layerlag.diagnose.diagnosis.replay import TO_SAVE_MEMORY, replay_affected, too_wide
 from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.protocol import CannotRun
@@ -37,6 +37,7 @@ from layerlag.diagnose.experiments.model_time import (
     time_model,
 )
 from layerlag.diagnose.experiments.timing import Flushing
+from layerlag.diagnose.model.graph import standard_op
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.diagnosis import Replay
 from layerlag.diagnose.report.explanation import LEAST_SPEEDUP, Explanation, PaddingWaste
@@ -53,6 +54,9 @@ _WAITING = 1.5
 class Measurements:
     times: dict[str, ModelTime] = field(default_factory=dict)  # in each engine, on one thread
     threaded: dict[str, float] = field(default_factory=dict)  # the seconds in each engine, with --threads
+    # For a model with If nodes, `times` is of only the branches that the input takes. This has the seconds of
+    # the model with its If nodes, on one thread.
+    with_ifs: dict[str, float] = field(default_factory=dict)
     replays: dict[str, list[Replay]] = field(default_factory=dict)
     explanation: Explanation | None = None
     padding: PaddingWaste | None = None
@@ -65,18 +69,17 @@ class Measurements:
         return any(time.slowdown and time.slowdown.low >= LEAST_SPEEDUP for time in self.times.values())
 
     def flushing(self, options: Options) -> Flushing:
-        can_switch = options.threads == 1  # a thread pool keeps its FP mode
-        return (
-            Flushing.ON
-            if options.flushed
-            else Flushing.BOTH
-            if self.is_slowed and can_switch
-            else Flushing.OFF
-        )
+        if options.flushed:
+            return Flushing.ON
+        # Timing both modes needs one thread, since a thread pool keeps the mode that it started in.
+        return Flushing.BOTH if self.is_slowed and options.threads == 1 else Flushing.OFF
 
     def seconds_in(self, engine: str) -> float | None:
         """The whole model's time, on the user's number of threads."""
-        return self.threaded.get(engine, self.times[engine].seconds) if engine in self.times else None
+        return self.threaded.get(engine, self.on_one_thread(engine)) if engine in self.times else None
+
+    def on_one_thread(self, engine: str) -> float:
+        return self.with_ifs.get(engine, self.times[engine].seconds)
 
 
 def engines_starting(case: CountedModel, options: Options) -> AbstractContextManager[None]:
@@ -101,17 +104,47 @@ def check_and_time(case: CountedModel, options: Options) -> tuple[CheckedCount, 
 def time_in(
     case: CountedModel, engine: Deployment, measured: Measurements, threads: int = 1, flushed: bool = False
 ) -> None:
-    announce(f"Timing in {engine.engine}")
+    name, feeds = engine.engine, case.run.feeds
+    announce(f"Timing in {name}")
+
+    def seconds_on(model: Deployment, count: int) -> float:
+        with model.on_threads(count, flushed).with_job(timed=False) as loaded:
+            return loaded.call(seconds_of, feeds, flushed)
+
     try:
         timer = time_flushed if flushed else partial(time_model, affected=case.run.subnormal_ops > 0)
-        with engine:  # unloads it before the next load
-            time = engine.call(timer, case.run.feeds)
+        with engine:  # unloads the model before it is loaded again below
+            time = engine.call(timer, feeds)
+        if whole := deployed_with_ifs(case, name):
+            try:
+                measured.with_ifs[name] = seconds = seconds_on(whole, 1)
+                outcome = f"takes {duration(seconds)}"
+            except CannotRun as error:  # a branch that is not taken may hold an operator that doesn't load
+                whole, outcome = None, f"does not run there: {error}"
+            measured.notes.append(
+                f"In {name}, the layers were timed with each If replaced by the branch that this input "
+                f"takes. That graph needs {duration(time.seconds)} on one thread, and the model with its If "
+                f"nodes {outcome}."
+            )
         if threads > 1:
-            with engine.on_threads(threads, flushed).with_job(timed=False) as threaded:
-                measured.threaded[engine.engine] = threaded.call(seconds_of, case.run.feeds, flushed)
-        measured.times[engine.engine] = time
+            measured.threaded[name] = seconds_on(whole or engine, threads)
+        measured.times[name] = time
     except CannotRun as error:
-        measured.notes.append(f"The whole model was not timed in {engine.engine}: {error}.")
+        measured.notes.append(f"The whole model was not timed in {name}: {error}.")
+
+
+def deployed_with_ifs(case: CountedModel, engine: str) -> Deployment | None:
+    """The model with its If nodes, if `case.deployed(engine)` replaces them by the branches that are taken.
+
+    onnxruntime optimises less across the edge of a branch, so the user's file can be twice as slow.
+    """
+    opened = case.opened
+    if engine != DEFAULT_ENGINE or opened.model.checkpoint.format != "onnx" or case.run.plan.graph.skipped:
+        return None
+    graph = opened.lowered(case.run.feeds).graph
+    if all(standard_op(node.proto) != "If" for node in graph.nodes):
+        return None
+    return Deployment(engine, opened.source, lambda _: graph)
 
 
 def measure_further(case: CountedModel, options: Options, machine: Machine, measured: Measurements) -> None:
@@ -139,7 +172,7 @@ def _doubt_gains_if_threads_wait(engine: str, threads: int, measured: Measuremen
     """Turns advice into notes if the threads mostly wait, since the wall clock then times the waiting."""
     if engine not in measured.threaded:
         return
-    if (slowdown := measured.threaded[engine] / measured.times[engine].seconds) > _WAITING:
+    if (slowdown := measured.threaded[engine] / measured.on_one_thread(engine)) > _WAITING:
         measured.findings = [
             replace(each, severity="note", fix=None, speedup=None, command=None)
             if each.severity == "advice" and each.code != "threads"

@@ -27,7 +27,7 @@ def with_step_times(report: Diagnosis, case: CountedModel, options: Options) -> 
                 seconds = engine.call(time_calls_of_one_run, case.run.feeds, options.flushed)
     except CannotRun as error:
         return replace(report, notes=[*report.notes, f"The steps were not timed: {error}."])
-    rate = len(seconds[1:]) / sum(seconds[1:]) if options.generate else None
+    rate = len(seconds[1:]) / sum(seconds[1:]) if options.generate and seconds[1:] else None
     return replace(
         report,
         steps=[replace(step, seconds=seconds[step.step]) for step in report.steps],

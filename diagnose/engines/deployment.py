@@ -76,7 +76,7 @@ class Deployment(AbstractContextManager["Deployment"]):
 
     def on_threads(self, threads: int, flushed: bool) -> "Deployment":
         """The same model on `threads` threads, for timing. With `flushed`, all have flush-to-zero on."""
-        return self.with_job(threads=threads, by_recipe=flushed and threads > 1)
+        return self.with_job(threads=threads, by_recipe=flushed and threads > 1, for_timing=True)
 
     def call(
         self,

@@ -66,6 +66,7 @@ class Job:
     # For each tensor of the model's file to change: the magnitude below which its values become zero.
     thresholds: Mapping[str, float] = field(default_factory=dict)
     timed: bool = False  # whether its layers' times will be asked for
+    for_timing: bool = False  # whether the whole model's time will be, so that speed matters more than memory
     low_memory: bool = False  # whether its activations are so large that memory matters more than speed
     threads: int = 1
     by_recipe: bool = False  # whether to load it after the engine's code for turning on flush-to-zero

@@ -125,3 +125,15 @@ def test_a_budget_buys_rounds_beyond_the_decision():
 def test_the_cpu_stopwatch_reads_the_threads_clock(monkeypatch):
     monkeypatch.setattr(timing, "cpu_clock", lambda: iter([1.0, 1.5]).__next__)
     assert timing.cpu_stopwatch(lambda: None)() == 0.5
+
+
+def test_a_wall_clock_budget_covers_the_time_that_an_arm_does_not_report(monkeypatch):
+    now = [0.0]
+
+    def launch():
+        now[0] += 0.01
+        return 2e-4
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    assert len(time_paired({"a": launch}, budget=0.2, by_wall_clock=True).samples["a"]) == 10
+    assert len(time_paired({"a": launch}, budget=0.2).samples["a"]) == 40

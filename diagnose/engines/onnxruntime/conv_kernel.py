@@ -14,7 +14,12 @@ from onnx import helper, numpy_helper
 
 from layerlag.diagnose.base.staging import scratch_folder
 from layerlag.diagnose.engines.onnx_models import describe_value, make_model
-from layerlag.diagnose.engines.onnxruntime.sessions import Session, open_session, session_options
+from layerlag.diagnose.engines.onnxruntime.sessions import (
+    Session,
+    open_session,
+    session_options,
+    stop_spinning_after_runs,
+)
 from layerlag.kernels.conv.operands import Convolution, aligned_zeros
 
 
@@ -47,8 +52,7 @@ class OnnxruntimeConv:
         inputs = [describe_value(nodes[0].input[0], input, with_shape=True)]
         opsets = {opset.domain: opset.version for opset in self._model.opset_import}
         options = session_options(optimise=False, threads=self._threads)
-        # onnxruntime's threads would otherwise keep spinning, on cores that the compared kernel needs.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        stop_spinning_after_runs(options)
         return open_session(make_model(nodes, inputs, self._model.graph.initializer, opsets), options)
 
 

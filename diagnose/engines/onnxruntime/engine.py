@@ -32,6 +32,15 @@ from layerlag.diagnose.model.values import Feeds
 from layerlag.kernels.conv.operands import Convolution
 
 
+def _options(job: Job, memory_pool: bool) -> Any:
+    options = sessions.session_options(threads=job.threads, memory_pool=memory_pool)
+    # After the first run, this option allocates an extra buffer that holds all the activations.
+    options.enable_mem_pattern = memory_pool and not job.low_memory
+    if job.for_timing:
+        sessions.stop_spinning_after_runs(options)
+    return options
+
+
 class SessionInstance(Instance):
     def __init__(self, session: sessions.Session) -> None:
         self._session, self._inputs = session, [spec.name for spec in session.get_inputs()]
@@ -78,9 +87,7 @@ class _ProfiledInstance(SessionInstance):
 
     def __init__(self, job: Job, folder: Path) -> None:
         self._graph, self._optimised = numbered(job.graph()), folder / "optimised.onnx"
-        options = sessions.session_options(threads=job.threads)
-        # After the first run, this option allocates an extra buffer that holds all the activations.
-        options.enable_mem_pattern = not job.low_memory
+        options = _options(job, memory_pool=True)
         profiler.start_profiling(options, folder)
         options.optimized_model_filepath = str(self._optimised)
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "unread")
@@ -124,9 +131,7 @@ session = onnxruntime.InferenceSession("model.onnx", options)"""
                 yield _ProfiledInstance(job, folder)
             else:
                 path = sessions.write_model(job.graph(), folder, overridable=True)
-                options = sessions.session_options(threads=job.threads, memory_pool=job.threads > 1)
-                options.add_session_config_entry("session.force_spinning_stop", "1")  # as in `load_file`
-                yield SessionInstance(sessions.open_session(path, options))
+                yield SessionInstance(sessions.open_session(path, _options(job, job.for_timing)))
 
     @contextmanager
     def load_file(self, path: Path, feeds: Feeds, settings: RunSettings) -> Iterator[Instance]:
@@ -136,8 +141,7 @@ session = onnxruntime.InferenceSession("model.onnx", options)"""
         options.enable_mem_reuse = settings.memory_pool
         if settings.threads > 1:
             options.add_session_config_entry("session.set_denormal_as_zero", f"{settings.flush_workers:d}")
-            # Threads that keep spinning after their run would slow the model that is timed next.
-            options.add_session_config_entry("session.force_spinning_stop", "1")
+            sessions.stop_spinning_after_runs(options)
         session = sessions.open_session(path, options)
         instance = _BoundInstance(session, feeds) if settings.reuse_outputs else _FileInstance(session)
         instance.threads = settings.threads
@@ -148,7 +152,7 @@ session = onnxruntime.InferenceSession("model.onnx", options)"""
         from unittest.mock import patch
 
         # `recipe`, the code that we show users, makes its own SessionOptions. Swap in ours, to set threads.
-        options = sessions.session_options(threads=job.threads)
+        options = _options(job, memory_pool=True)
         with scratch_folder() as folder, patch.object(onnxruntime, "SessionOptions", wraps=lambda: options):
             sessions.write_model(job.graph(), folder, overridable=True)
             yield SessionInstance(self.follow_recipe(folder)["session"])

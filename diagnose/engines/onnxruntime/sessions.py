@@ -43,6 +43,11 @@ def session_options(
     return options
 
 
+def stop_spinning_after_runs(options: Any) -> None:
+    """By default a session's threads busy-wait between runs, which slows whatever is timed next."""
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+
+
 def open_session(model: onnx.ModelProto | Path, options: Any = None, without: Sequence[str] = ()) -> Session:
     """`without` names optimisation passes to skip. Raises CannotRun where the runtime rejects the model."""
     source = str(model) if isinstance(model, Path) else model.SerializeToString()

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -18,7 +19,9 @@ from layerlag.diagnose.advice.trials import AdviceTrials
 from layerlag.diagnose.engines.protocol import EngineNode
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.experiments.model_time import fit_profile
+from layerlag.diagnose.experiments.timing import Flushing
 from layerlag.diagnose.inputs.caller import Caller
+from layerlag.diagnose.optimizing.trials import Trials
 from layerlag.diagnose.rewrites.editor import Site
 from layerlag.diagnose.rewrites.registry import REWRITES
 
@@ -275,6 +278,42 @@ def test_waiting_for_a_cpu_marks_the_machine_busy(model, tmp_path, monkeypatch, 
     with monkeypatch.context() as patch:
         patch.setattr(trials_module.time, "perf_counter", wall.__next__)
         assert AdviceTrials(model, tmp_path, thorough=False).was_busy() == busy
+
+
+def test_waiting_for_the_threads_of_a_check_is_not_a_busy_machine(tmp_path, monkeypatch):
+    only_rewrite(monkeypatch, swap("Neg", "Mul", np.float32(-1)))
+    net = Net(1, 8, 8, 8)
+    net.add("Neg", "x")
+    model, waited = profiled(path := net.save(tmp_path / "net.onnx")), []
+    check = Trials.check
+
+    def check_on_threads(*arguments):
+        waited.append(100.0)
+        return check(*arguments)
+
+    monkeypatch.setattr(Trials, "check", check_on_threads)
+    monkeypatch.setattr(trials_module, "cpu_clock", lambda: lambda: 0.0)
+    clock = SimpleNamespace(perf_counter=lambda: sum(waited), process_time=lambda: 0.0)
+    monkeypatch.setattr(trials_module, "time", clock)
+    scripted_clock(monkeypatch, [GAIN])
+    trials = AdviceTrials(model, tmp_path, thorough=False)
+    proposals = [replace(each, expected_saving=model.seconds) for each in propose(model)]
+    RewriteTrials(trials, optimize_arguments(path)).run(proposals)
+    assert waited and not trials.was_busy()
+
+
+@pytest.mark.parametrize("flushing", [Flushing.OFF, Flushing.ON])
+def test_a_sweep_runs_worker_threads_in_the_users_fp_mode(model, tmp_path, monkeypatch, flushing):
+    modes = set()
+
+    def seconds(timed, _):
+        modes.add(timed.model.settings.flush_workers)
+        return model.seconds
+
+    fake_clock(monkeypatch, seconds)
+    swept = replace(model, flushing=flushing, machine=replace(MACHINE, allowed_cpus=2))
+    thread_sweep(AdviceTrials(swept, tmp_path, thorough=True), Caller())
+    assert modes == {flushing is Flushing.ON}
 
 
 @pytest.mark.parametrize(("gflops", "named"), [(0.1, False), (10.0, True)])

@@ -1,17 +1,27 @@
-"""--threads applies to the times of whole models, and to nothing that is counted."""
+"""A whole model is timed as the user runs it. --threads changes nothing that is counted."""
 
+from pathlib import Path
+
+import numpy as np
+import onnx
 import psutil
 import pytest
 
 from layerlag.diagnose import diagnose
+from layerlag.diagnose.diagnosis import measuring
+from layerlag.diagnose.diagnosis.comparison import compare_sources
+from layerlag.diagnose.diagnosis.diagnosis import diagnose_source
 from layerlag.diagnose.diagnosis.measuring import Measurements, _doubt_gains_if_threads_wait
+from layerlag.diagnose.engines.onnxruntime import sessions
 from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.execution.opened_model import OpenedModel
+from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.experiments.model_time import ModelTime
 from layerlag.diagnose.formats.source import FileSource
 from layerlag.diagnose.report.base import Finding
 
 from support.cli import run_here
+from support.explained import MACHINE, Net
 from support.networks import slope_net
 
 
@@ -48,3 +58,31 @@ def test_a_gain_on_threads_that_mostly_wait_is_no_advice(threaded, severity):
     _doubt_gains_if_threads_wait("onnxruntime", 4, measured)
     assert [each.severity for each in measured.findings] == [severity]
     assert bool(measured.notes) == (severity == "note")
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_model_with_an_if_is_timed_as_the_user_runs_it(tmp_path, monkeypatch, threads):
+    def branch(op):
+        node = onnx.helper.make_node(op, ["x"], [op], op)
+        return onnx.helper.make_graph([node], op, [], [onnx.helper.make_tensor_value_info(op, 1, None)])
+
+    def open_session(model, options=None, *rest):
+        session = really_open(model, options, *rest)
+        if isinstance(model, Path) and model.name == "model.onnx":
+            nodes = onnx.load(model, load_external_data=False).graph.node
+            session.is_as_served = any(n.op_type == "If" for n in nodes) and options.enable_cpu_mem_arena
+        return session
+
+    net, really_open = Net(1, 8, 8, 8), sessions.open_session
+    positive = net.add("Greater", net.add("ReduceMax", "x", keepdims=0), np.array(0, "f"))
+    net.add("If", positive, then_branch=branch("Neg"), else_branch=branch("Abs"))
+    source, options = FileSource(net.save(tmp_path / "net.onnx")), Options(threads=threads)
+    monkeypatch.setattr(sessions, "open_session", open_session)
+    monkeypatch.setattr(measuring, "seconds_of", lambda x, *_: 7.0 * x.threads**0.5 * x._session.is_as_served)
+    report = diagnose_source(source, options, MACHINE)
+    assert report.summary.seconds == 7 * threads**0.5 and report.summary.one_thread_seconds < 1
+    assert [note for note in report.notes if "with its If nodes takes 7" in note]
+    assert not [note for note in report.notes if "threads wait" in note]
+    comparison = compare_sources(source, source, options, MACHINE)
+    assert comparison.fast_summary.seconds == comparison.paired_seconds[1]
+    assert comparison.fast_summary.seconds != comparison.fast_summary.one_thread_seconds
