@@ -17,8 +17,6 @@ from layerlag.kernels import floatbits
 from layerlag.kernels.census import count_small
 from layerlag.kernels.fpmode import Flush, flush_mode
 
-# In float32, a magnitude of at most this rounds to zero.
-_ROUNDS_TO_ZERO = 2.0**-150
 # A product above this is assumed not to stall, since only a rare cancellation could make a sum of such
 # products subnormal.
 _SAFE_PRODUCT = 2.0**-116
@@ -87,10 +85,10 @@ def count_lanewise(x: np.ndarray, w: np.ndarray, lanes: int) -> int:
     The terms are added in order, and each vector holds `lanes` neighbouring values of the last axis.
     """
     total, sums = 0, np.zeros(())
-    for x_step, w_step in zip(x, w.astype(np.float64), strict=True):
-        total += count_vectors(stalls(Operation.FMA, x_step, w_step, sums), lanes)
-        sums = x_step * w_step + sums
-        sums[np.abs(sums) <= _ROUNDS_TO_ZERO] = 0
+    with flush_mode(Flush.OFF), np.errstate(all="ignore"):
+        for x_step, w_step in zip(x, w.astype(np.float64), strict=True):
+            total += count_vectors(stalls(Operation.FMA, x_step, w_step, sums), lanes)
+            sums = (x_step * w_step + sums).astype(np.float32)
     return total
 
 

@@ -290,7 +290,8 @@ def simulate_run(
     values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
     failures: dict[Step, str] = {}
     exposed: set[Step] = set()
-    room = 0 if thresholds or is_tight() else _KEPT_BYTES
+    # A later walk may reuse an output only if it would compute the same one.
+    room = 0 if thresholds or plan.graph.random_nodes or is_tight() else _KEPT_BYTES
     for call, _ in Walk(plan, feeds, stage, thresholds, on_skip=failures.__setitem__):
         arrays = {name: value for name, value in call.outputs.items() if isinstance(value, np.ndarray)}
         values.update({name: InputSpec(name, value.dtype, value.shape) for name, value in arrays.items()})

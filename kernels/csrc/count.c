@@ -18,17 +18,17 @@
 
 enum { TILE = 16, MOST_LANES = 64, STEPS_PER_TEST = 8 };
 
-#define ROUNDS_TO_ZERO 0x1p-150
 /* A product above this is assumed not to stall, since only a rare cancellation could make a sum of such products
  * subnormal. */
 #define SAFE_PRODUCT 0x1p-116
-/* A sum above LARGE_SUM × SAFE_PRODUCT (more, if `scale` is below 1) is assumed to stay normal for the rest of its
- * segment. */
+/* A sum is "large" above LARGE_SUM × SAFE_PRODUCT (more, if `scale` is below 1). It is then assumed to stay normal for
+ * the rest of its segment, unless a product can cancel it exactly (see may_cancel). */
 #define LARGE_SUM 0x1p30
 #define LEAST_NORMAL_BITS 0x00800000u
+#define FRACTION_BITS 0x007fffffu
 #define INFINITY_BITS 0x7f800000u
 
-/* A set of the rows of a tile, with one bit for each. */
+/* A set of the rows of a tile, with one bit for each row. */
 typedef uint32_t Rows;
 
 typedef struct {
@@ -39,24 +39,24 @@ typedef struct {
     /* An FMA multiplies each segment's sum by this and adds it to the result. 0 means that there is no such FMA. */
     double scale;
     double *tile;                     /* the rows as [tiles][depth][TILE] */
-    /* The least_magnitude of each segment: for each tile of rows, and for the current `lanes` columns. */
+    /* The least_magnitude of each segment: in each tile of rows, and in the "panel" (the current `lanes` columns). */
     double *tile_least, *panel_least;
     /* For each tile and step: which rows have an "ordinary" (nonzero and finite) value, and which a subnormal one. */
     Rows *ordinary, *subnormal;
+    /* For each tile and step: 2 to the power of the most trailing zero bits in any normal value's significand. */
+    uint32_t *roundness;
     Rows *stalled;                    /* for each step of one segment, the rows that stall in any lane */
     int64_t count;
 } Product;
 
 typedef double Block[MOST_LANES][TILE];
 
-/* Wraps a float32 value, which is held in a double, for the stall rule. */
+/* Converts a float32 value, which is held in a double, to the stall rule's operand type. */
 ALWAYS_INLINE Single single(double value) {
     union { double value; uint64_t bits; } binade = {value};
     binade.bits &= 0x7ffull << 52;
     return (Single){value, binade.value < SINGLE_LEAST_NORMAL ? SINGLE_LEAST_NORMAL / 2 : binade.value};
 }
-
-ALWAYS_INLINE double round_underflow_to_zero(double value) { return fabs(value) > ROUNDS_TO_ZERO ? value : 0; }
 
 ALWAYS_INLINE uint32_t magnitude_bits(float value) {
     union { float value; uint32_t bits; } given = {value};
@@ -88,16 +88,22 @@ ALWAYS_INLINE void find_least(const Product *p, const float *source, Py_ssize_t 
         *least++ = least_magnitude(p, source + k, count, at_most(p->depth - k, p->restart));
 }
 
-/* Copies `count` rows into tile `t`, which must start as zeros, and fills in its `ordinary` and `subnormal` sets. */
+/* Copies `count` rows into tile `t`, which must start as zeros, and fills in its `ordinary`, `subnormal` and
+ * `roundness`. */
 ALWAYS_INLINE void pack(const Product *p, Py_ssize_t t, Py_ssize_t count) {
     const Py_ssize_t depth = p->depth;
     Rows *restrict ordinary = p->ordinary + t * depth, *restrict subnormal = p->subnormal + t * depth;
+    uint32_t *restrict roundness = p->roundness + t * depth;
     for (int r = 0; r < count; r++) {
         const float *row = p->rows + (t * TILE + r) * depth;
         for (Py_ssize_t k = 0; k < depth; k++) p->tile[(t * depth + k) * TILE + r] = row[k];
         for (Py_ssize_t k = 0; k < depth; k++) {
             ordinary[k] |= (Rows)is_ordinary(row[k]) << r;
             subnormal[k] |= (Rows)is_subnormal(row[k]) << r;
+            uint32_t bits = magnitude_bits(row[k]);
+            uint32_t significand = bits < LEAST_NORMAL_BITS ? 1 : bits | LEAST_NORMAL_BITS;
+            uint32_t lowest_bit = significand & -significand;
+            roundness[k] = lowest_bit > roundness[k] ? lowest_bit : roundness[k];
         }
     }
 }
@@ -114,9 +120,10 @@ ALWAYS_INLINE Rows stalling_rows(const double *restrict x, double w, const doubl
     return rows;
 }
 
+/* Each sum is rounded to float32, because its rounding error decides whether a later product cancels it to zero. */
 ALWAYS_INLINE void multiply_add(const double *restrict x, double w, double *restrict sums) {
 #pragma GCC unroll 1
-    for (int r = 0; r < TILE; r++) sums[r] = round_underflow_to_zero(x[r] * w + sums[r]);
+    for (int r = 0; r < TILE; r++) sums[r] = (float)(x[r] * w + sums[r]);
 }
 
 ALWAYS_INLINE Rows rows_below(const double *sums, double limit) {
@@ -131,11 +138,23 @@ ALWAYS_INLINE Rows with_subnormal_factor(Rows ordinary, Rows subnormal, float w)
     return (subnormal & -(Rows)is_ordinary(w)) | (ordinary & -(Rows)is_subnormal(w));
 }
 
+/* Whether a product of the column `w` and a tile's rows could cancel a large sum to zero, as the weights 0.3 and -0.3
+ * do on an input of ones. An FMA doesn't round its product, so the product would have to fit in a float32 exactly. That
+ * needs 23 trailing zero bits in the two significands together. */
+ALWAYS_INLINE bool may_cancel(const uint32_t *roundness, const float *w, Py_ssize_t steps) {
+    int found = 0;
+    for (Py_ssize_t k = 0; k < steps; k++) {
+        uint32_t bits = magnitude_bits(w[k]);
+        found |= (bits >= LEAST_NORMAL_BITS) & !(bits * roundness[k] & FRACTION_BITS);
+    }
+    return found;
+}
+
 /* Counts the stalls of one segment, for one tile of rows and the `lanes` columns at `w`. `at` is the index of its first
  * step in the [tiles][depth] arrays.
  *
- * A sum is simulated until it is above `large`, and is left in `sums`. From there on, only a subnormal factor can make
- * its FMA stall.
+ * A sum is simulated only until it is above `large`, since from there on only a subnormal factor can make its FMA
+ * stall. `sums` receives the final sums, of which those that were above `large` are incomplete.
  */
 ALWAYS_INLINE int64_t count_segment(const Product *p, Py_ssize_t at, const float *w, Py_ssize_t steps, int lanes,
                                     double large, Block sums) {
@@ -146,17 +165,19 @@ ALWAYS_INLINE int64_t count_segment(const Product *p, Py_ssize_t at, const float
     Py_ssize_t end = steps; /* in the steps from here on, every row that can stall already does */
     for (int lane = 0; lane < lanes; lane++, w += p->depth) {
         while (!p->scale && end && stalled[end - 1] == ordinary[end - 1]) end--;
-        Rows small = nonzero;
+        const bool stops_early = large < INFINITY && !may_cancel(p->roundness + at, w, end);
+        Rows small = nonzero; /* the rows whose sums have not been seen above `large` */
         Py_ssize_t k = 0;
         for (int simulated = 0; k < end && small; k++) {
-            if (large < INFINITY && !(ordinary[k] & small)) {
+            if (stops_early && !(ordinary[k] & small)) {
                 stalled[k] |= with_subnormal_factor(ordinary[k], subnormal[k], w[k]);
             } else if (w[k] != 0) {
                 const double *x = p->tile + (at + k) * TILE;
-                if (stalled[k] != ordinary[k]) stalled[k] |= stalling_rows(x, w[k], sums[lane]);
+                stalled[k] |= ~small & with_subnormal_factor(ordinary[k], subnormal[k], w[k]);
+                if (small & ordinary[k] & ~stalled[k]) stalled[k] |= small & stalling_rows(x, w[k], sums[lane]);
                 multiply_add(x, w[k], sums[lane]);
                 bool is_due = ++simulated < STEPS_PER_TEST || simulated % STEPS_PER_TEST == 0;
-                if (is_due && large < INFINITY) small &= rows_below(sums[lane], large);
+                if (is_due && stops_early) small &= rows_below(sums[lane], large);
             }
         }
         for (; k < end; k++) stalled[k] |= with_subnormal_factor(ordinary[k], subnormal[k], w[k]);
@@ -183,15 +204,15 @@ ALWAYS_INLINE void count_block(Product *p, Py_ssize_t t, Py_ssize_t column, Py_s
     for (int lane = 0; p->addends && lane < lanes; lane++)
         for (int r = 0; r < TILE && t * TILE + r < p->row_count; r++)
             results[lane][r] = p->addends[(t * TILE + r) * p->column_count + column + lane];
-    /* Whether the FMA that applies `scale` could stall on a subnormal `scale` or result, so that no segment may be
-     * skipped. */
-    bool pending = p->scale && (single_tiny(p->scale) || holds_tiny(results, lanes));
-    bool ordinary = false; /* set once a skipped segment has made the results too large to be subnormal */
+    /* Whether `scale` or a result is subnormal. The FMA that applies `scale` can then stall even after a segment of
+     * large values, so that segment is not skipped. */
+    bool scaling_may_stall = p->scale && (single_tiny(p->scale) || holds_tiny(results, lanes));
+    bool results_are_large = false; /* set once a skipped segment has made the results too large to be subnormal */
     for (Py_ssize_t s = 0; s < segments; s++) {
         double x = p->tile_least[t * segments + s], w = p->panel_least[s];
         if (x == INFINITY || w == INFINITY) continue;
-        if (!pending && x >= SINGLE_LEAST_NORMAL && w >= SINGLE_LEAST_NORMAL && x * w >= safe) {
-            ordinary = true;
+        if (!scaling_may_stall && x >= SINGLE_LEAST_NORMAL && w >= SINGLE_LEAST_NORMAL && x * w >= safe) {
+            results_are_large = true;
             continue;
         }
         Py_ssize_t k = s * p->restart, steps = at_most(p->depth - k, p->restart);
@@ -202,12 +223,12 @@ ALWAYS_INLINE void count_block(Product *p, Py_ssize_t t, Py_ssize_t column, Py_s
         if (!p->scale) continue;
         Rows stalled = 0;
         for (int lane = 0; lane < lanes; lane++) {
-            for (int r = 0; ordinary && r < TILE; r++) results[lane][r] = 1;
+            for (int r = 0; results_are_large && r < TILE; r++) results[lane][r] = 1;
             stalled |= stalling_rows(sums[lane], p->scale, results[lane]);
             multiply_add(sums[lane], p->scale, results[lane]);
         }
         p->count += __builtin_popcount(stalled);
-        pending = single_tiny(p->scale) || holds_tiny(results, lanes);
+        scaling_may_stall = single_tiny(p->scale) || holds_tiny(results, lanes);
     }
 }
 
@@ -230,14 +251,15 @@ VARIANTS(count_product, (Product * p), (p))
 static bool run(Product *p) {
     size_t depth = p->depth, segments = (p->depth + p->restart - 1) / p->restart;
     size_t tiles = (p->row_count + TILE - 1) / TILE;
-    size_t doubles = tiles * (TILE * depth + segments) + segments, sets = (2 * tiles + 1) * depth;
+    size_t doubles = tiles * (TILE * depth + segments) + segments, sets = (3 * tiles + 1) * depth;
     p->tile = calloc(doubles * sizeof(double) + sets * sizeof(Rows), 1);
     if (!p->tile) return false;
     p->tile_least = p->tile + tiles * TILE * depth;
     p->panel_least = p->tile_least + tiles * segments;
     p->ordinary = (Rows *)(p->tile + doubles);
     p->subnormal = p->ordinary + tiles * depth;
-    p->stalled = p->subnormal + tiles * depth;
+    p->roundness = p->subnormal + tiles * depth;
+    p->stalled = p->roundness + tiles * depth;
     int mode = get_flush_mode(), flags = get_fp_flags();
     set_flush_mode(0);
     DISPATCH(count_product)(p);

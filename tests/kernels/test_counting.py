@@ -120,3 +120,21 @@ def test_least_magnitudes_skip_zeros():
     values = np.array([[0, -1e-40, 2], [0, 3, -0.5]], np.float32)
     assert counting.least_magnitudes(values, 1).tolist() == [np.inf, float(np.float32(1e-40)), 0.5]
     assert counting.least_magnitudes(values[1]) == 0.5
+
+
+@pytest.mark.parametrize("isa", available_isas())
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize(("x", "w"), [(1, 0.3), (0.3, 2), (6, 0.625), (0.3, 0.7)])
+@pytest.mark.parametrize("later", [1e-20, 1e-40])
+def test_a_large_sum_may_cancel_before_the_tiny_products(isa, lanes, x, w, later):
+    """0.3 × 0.7 is inexact and leaves its rounding error. Products of 1e-40 are free only on a zero sum."""
+    rows = np.float32([[x, x, *[later] * 12]] * 17 + [[0, 0, *[later] * 12]] + [[1, 1, *[later] * 12]])
+    columns = np.float32([[w, -w, *[later] * 12]] * 17)
+    with using_isa(isa):
+        assert counting.count_fmas(rows, columns, lanes, 128) == count_one_by_one(rows, columns, lanes, 128)
+
+
+@pytest.mark.parametrize(("first", "expected"), [(1, 5), (0.3, 0)])
+def test_a_lanewise_sum_cancels_only_if_its_products_are_exact(first, expected):
+    x, w = np.float32([first, first, *[1e-20] * 5]), np.float32([0.7, -0.7, *[1e-20] * 5])
+    assert counting.count_lanewise(x[:, None], w[:, None], 8) == expected

@@ -12,6 +12,7 @@ from layerlag.diagnose.execution.steps import Executor
 from layerlag.diagnose.formats.source import FileSource
 from layerlag.diagnose.subnormals.analysis import choose_analysis
 from layerlag.diagnose.subnormals.causes import trace_causes
+from layerlag.diagnose.subnormals.counted_model import simulate_run
 from layerlag.kernels.floatbits import clamp
 
 from support.networks import Net, decayed, hardware_count, host_target, normal, slope_net
@@ -128,3 +129,10 @@ def test_the_ocr_models_causes_are_what_the_hardware_sees_removed():
         (tensor,) = (node.attribute[0].t for node in model.graph.node if node.output[0] == cause.tensor)
         tensor.CopyFrom(numpy_helper.from_array(clamp(numpy_helper.to_array(tensor), 1e-8)))
         assert 1 - hardware_count(model, feeds) / before == pytest.approx(cause.removed_alone, abs=0.03)
+
+
+@pytest.mark.parametrize("op", ["Relu", "RandomNormalLike"])
+def test_outputs_are_kept_for_later_runs_unless_the_model_is_random(op, tmp_path):
+    net = Net(normal(1, 16, 4, 4)).add("first", op).conv("conv")
+    plan = OpenedModel(FileSource(net.save(tmp_path))).plan(net.feeds)
+    assert len(simulate_run(plan, net.feeds, 8).results) == (op == "Relu")
