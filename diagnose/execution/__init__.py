@@ -1,4 +1,1 @@
-"""Runs an ONNX graph one layer at a time, within a memory budget, the way that onnxruntime would.
-
-This simulation is the only code outside engines/ that imports a particular engine.
-"""
+"""Runs an ONNX graph one layer at a time, within a memory budget, the way that onnxruntime would."""

@@ -1,6 +1,6 @@
 """The values of a graph's constants: the tensors stored in the model's file, and those computed from them.
 
-A value can be asked for cleaned, that is, with the tiny values of the stored tensors set to zero.
+With `Thresholds`, a value is computed from cleaned tensors: those with their tiny values set to zero.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,8 @@
 """Calls a model repeatedly for `--state` or `--generate`, and counts or times each step (each call).
 
 The worst step has the most stalls, which are instructions that take an Intel CPU's slow path on a subnormal.
-These functions run in the process that holds the model, which may be the user's, so they import no engine.
+The CPU counts them by trapping each one. A state is an input that is fed from the previous call's output.
+This code may run in the user's own process, so it imports no engine (runtime) such as onnxruntime.
 """
 
 import math
@@ -22,8 +23,7 @@ from layerlag.diagnose.model.values import Feeds
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flush, flush_mode
 
-# If the hardware counted no stalls, about this many of the uncounted steps that meet subnormals are
-# diagnosed.
+# Some steps meet subnormals but are not counted. If no counted step stalls, about this many are diagnosed.
 _MOST_UNRANKED = 12
 # Counting one stall costs one trap. These limit the traps for all the steps together, and for one step.
 _MOST_TRAPS, _MOST_IN_A_STEP = 5_000_000, 500_000
@@ -51,7 +51,7 @@ def with_later_steps(
     steps: int,
     next_inputs: Callable[[Feeds, Sequence[np.ndarray]], Feeds] | None = None,
 ) -> Samples:
-    """Replaces each sample (one set of inputs) by the inputs of its first call and of its worst call.
+    """Replaces each sample (one set of inputs) by the inputs of its first and worst calls.
 
     `state` maps each input to the output that feeds it, and `outputs` gives the names of all outputs.
     """
@@ -107,6 +107,7 @@ def _count_steps(instance: Instance, _feeds: Feeds, feedback: Feedback) -> list[
             counts.append(None if counted.capped and not counted.total else counted.total)
             cost = counted.total + counted.free
             traps = max(traps - cost, _MOST_IN_A_STEP)
+            # Skip enough steps that the remaining traps last to the end, if each count costs this much.
             due = step + math.ceil((feedback.steps - step) * cost / traps)
         else:
             counts.append(None if runner.flags() else 0)

@@ -1,4 +1,7 @@
-"""Opens a model for one engine, prepares its inputs, and makes the plan that runs it on a given input."""
+"""Opens a model for one engine (runtime), and prepares its inputs and its plan.
+
+A plan lists the ONNX operators that run for one input, after the folding that the engine would do.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -123,7 +126,7 @@ class OpenedModel:
         """The plan for inputs of these shapes, with both branches of every If. The latest plan is cached."""
         shapes = shapes_of(feeds)
         if self._latest is None or self._latest[0] != shapes:
-            plan = self._planned(self.network.lower(shapes))
+            plan = self._make_plan(self.network.lower(shapes))
             check_activation_sizes(plan.graph, plan.constants, feeds)
             self._latest = shapes, plan
         return self._latest[1]
@@ -132,12 +135,12 @@ class OpenedModel:
         """The plan for this input, with each If replaced by the branch that the input takes."""
         plan = self.lowered(feeds)
         graph = inline_branches(plan.graph, feeds, plan.executor)
-        return plan if graph is plan.graph else self._planned(graph, plan.executor)
+        return plan if graph is plan.graph else self._make_plan(graph, plan.executor)
 
     def deployed(self) -> Deployment:
         return Deployment(self.engine, self.source, lambda feeds: self.plan(feeds).graph)
 
-    def _planned(self, graph: Graph, executor: Executor | None = None) -> Plan:
+    def _make_plan(self, graph: Graph, executor: Executor | None = None) -> Plan:
         return make_plan(tiled(graph) if self._tiles else graph, folds_weights(self.engine), executor)
 
 
@@ -150,16 +153,16 @@ def open_for_engine(
         opened.check_runs_in(name)
     if opened.network.native_graph:
         require([opened.engine])
-    # --flushed applies the printed recipe for flush-to-zero, which must then be for the engine that runs.
-    is_away = options.flushed and opened.home_engine != opened.engine
-    return OpenedModel(source, opened.engine, tiles) if is_away else opened
+    # --flushed runs `recipe`, the code that turns on flush-to-zero, so that must be for the engine in use.
+    needs_reopening = options.flushed and opened.home_engine != opened.engine
+    return OpenedModel(source, opened.engine, tiles) if needs_reopening else opened
 
 
 def with_cached_steps(source: Source, options: Options) -> Samples:
     """Implements `--generate` for an exported decoder whose key-value cache is among its inputs and outputs.
 
-    Generates tokens from the prompts in `options.inputs`, and returns the inputs of the first and worst
-    calls.
+    Generates tokens from each prompt. Returns the inputs of the first call, and of the one that subnormals
+    slow most.
     """
     opened, prompts = open_for_engine(source, options), options.inputs
     feeds = prompts.samples[0].feeds

@@ -1,7 +1,8 @@
 """How ONNX Runtime runs a graph: which operators it fuses, in which layout, and which run on integers.
 
 The runtime itself is asked for its optimised graph, so that its rules need no copy here. The blocked layout
-(NCHWc, which keeps the channels in vector-sized blocks) depends on the CPU, so it is predicted.
+(NCHWc, which keeps the channels in vector-sized blocks) depends on the CPU, so it is predicted. A step is one
+operator of a plan, and `lanes` is the number of floats in a vector.
 """
 
 import math
@@ -36,9 +37,9 @@ from layerlag.diagnose.model.graph import (
 from layerlag.diagnose.model.values import InputSpec
 from layerlag.kernels.counting import holds_below
 
-_LARGEST_SHOWN = 1024
+_LARGEST_VISIBLE_CONSTANT = 1024
 
-_NARROWEST_BLOCK = 8  # the layout exists for AVX2 and AVX-512
+_NARROWEST_BLOCK = 8  # the blocked layout exists only for AVX2 and AVX-512
 _CHANNEL_ALIGNMENT = 4
 # The vector size of the elementwise kernels, which are compiled for SSE whatever the CPU offers.
 NARROW_BYTES = 16
@@ -55,7 +56,7 @@ def as_optimised(graph: Graph, constants: Constants) -> Graph:
     """The graph after the runtime's fusions and eliminations, or unchanged if the runtime rejects it.
 
     Weights are declared as inputs, so that they are not loaded and keep their names. The runtime therefore
-    folds nothing into them, and `plan.fold` does that.
+    can't fold BatchNorm or scales into them. `plan.fold` does that afterwards.
     """
     ahead: list[Node] = []
     running: list[Node] = []
@@ -88,10 +89,12 @@ def as_optimised(graph: Graph, constants: Constants) -> Graph:
 def _may_show(spec: InputSpec, constants: Constants) -> bool:
     """Whether the runtime may see a constant's value. Its fusion rules need scalars and short tensors.
 
-    A non-scalar with values near zero is hidden: if it were folded, it could not be named as a cause.
+    A non-scalar with values near zero is hidden: once folded, it could not be blamed for a slowdown.
     """
     size = math.inf if spec.shape is None else math.prod(length or 0 for length in spec.shape)
-    return size == 1 or (size <= _LARGEST_SHOWN and not holds_below(constants.value(spec.name), SMALL))
+    return size == 1 or (
+        size <= _LARGEST_VISIBLE_CONSTANT and not holds_below(constants.value(spec.name), SMALL)
+    )
 
 
 def _new_constants(result: onnx.GraphProto, shown: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -164,7 +167,7 @@ def _fuses(step: Step, last: str | None, layout: Layout) -> bool:
         return False
     if last in _SUMS:
         return step.op_type in _ANY_LAYOUT
-    return last == "Conv" or (last, step.op_type) == ("Relu", "Clip")  # the engine merges those two
+    return last == "Conv" or (last, step.op_type) == ("Relu", "Clip")  # Relu and Clip become one Clip
 
 
 def _blocked_channels(step: Step, plan: Plan, layout: Layout, lanes: int) -> int:

@@ -18,7 +18,7 @@ from layerlag.kernels.errors import LayerlagError
 # The square root of the smallest normal float32. The product of two values above it cannot underflow.
 DEFAULT_THRESHOLD = 1.08e-19
 DEFAULT_MAX_GROWTH = 1.10
-DEFAULT_TOLERANCE = 1e-6  # of `clean`
+DEFAULT_TOLERANCE = 1e-6  # the default of `layerlag clean --tolerance`
 _MAX_STEPS = 1_000_000
 _MAX_THREADS = 256
 
@@ -57,7 +57,7 @@ class Options:
     # For `optimize`: whether the result is a model folder for ONNX loaders, and not one file.
     drop_in: bool = False
     measure: bool = True  # if false, nothing is timed
-    threads: int = 1  # for timing whole models; stalls are always counted on one thread
+    threads: int = 1  # for timing whole models; subnormal operations are always counted on one thread
     # The user's original flags, for the commands that a report suggests running next. They are saved here
     # because loading the inputs overwrites `inputs`, `shape` and `image`.
     repeated: Mapping[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""A plan is a graph as an engine would run it: with constants computed in advance, and BatchNorm folded.
+"""Makes a plan: a graph as a runtime would run it, with constants computed ahead and BatchNorm folded.
 
 Each step of a plan is one operator. Folding matters because it can itself produce subnormal weights. In this
 file a product is a convolution or MatMul, and its chain is the steps after it that may be folded into it.
@@ -27,7 +27,7 @@ from layerlag.diagnose.model.values import Feeds, InputSpec, SizeMismatch, Skipp
 _AFFINE = operators.names("Add BatchNormalization Mul")
 _BETWEEN = operators.VIEWS | {"Cast"}
 
-# Shape inference reads the values of shapes, scales and pads, and only the shapes of weights.
+# Shape inference gets the values of constants up to this size, such as pads, and only the others' shapes.
 _LARGEST_SHAPE_CONSTANT = 64
 # An activation of more bytes than this is large, because experiments on a layer hold a dozen copies of it.
 _WIDE_BYTES = 64 << 20
@@ -40,14 +40,14 @@ class Plan:
     constants: Constants
     executor: Executor
     folds: bool  # whether BatchNorm and scales are folded into weights
-    unseen: frozenset[str] = frozenset()  # tensors of failed steps; never named as causes, nor cleaned
+    unseen: frozenset[str] = frozenset()  # tensors never to blame or zero, as those of failed steps
 
     @cached_property
     def producers(self) -> dict[str, Step]:
         return {name: step for step in self.steps for name in step.writes}
 
     def tensors(self, step: Step) -> list[str]:
-        """The stored tensors that a step's constants come from."""
+        """The tensors in the model's file that a step's constants come from."""
         return list(dict.fromkeys(tensor for name in step.reads for tensor in self.constants.sources(name)))
 
     def leading_to(self, targets: Iterable[Step]) -> "Plan":
@@ -131,11 +131,11 @@ def fold(steps: Sequence[Step], graph: Graph, constants: Constants) -> list[Step
     for step in (step for step in steps if step not in absorbed):
         kept: list[Step] = []
         while not kept and _has_filters(step, constants) and (chain := _chain(step, readers)):
-            survivors = _survivors(_chain_model(step, chain, graph, constants, values))
-            if survivors is None:
+            left = _positions_left(_chain_model(step, chain, graph, constants, values))
+            if left is None:
                 break
             absorbed.update(chain)
-            step, *kept = _absorb(step, chain, [chain[index] for index in survivors], constants)
+            step, *kept = _absorb(step, chain, [chain[index] for index in left], constants)
         folded += [step, *kept]
     return folded
 
@@ -157,7 +157,10 @@ def _has_filters(step: Step, constants: Constants) -> bool:
 
 
 def _chain(product: Step, readers: Mapping[str, list[Step | None]]) -> list[Step]:
-    """The steps after the product up to a scale or shift, if each is the only reader of the step before."""
+    """The reshapes and casts after the product, ending in a scale or shift by a constant.
+
+    Each must be the only reader of the step before it. Otherwise the result is empty.
+    """
     chain = [product]
     while len(following := readers[chain[-1].writes[0]]) == 1 and (step := following[0]):
         if step.op_type not in _AFFINE | _BETWEEN or not _reads_one_activation(step):
@@ -175,7 +178,7 @@ def _chain_model(
     constants: Constants,
     values: Callable[[], Mapping[str, InputSpec]],
 ) -> bytes:
-    """A small model of the chain, without names or real weights so that similar chains give equal bytes."""
+    """A small model of the chain. It has no real names or weights, so similar chains share a cache entry."""
     data, weights, *bias = filter(None, product.proto.input)
     stored, groups = constants.shape(weights), product.attribute("group", 1)
     dtype, window = constants.spec(weights).dtype, [1] * (len(stored) - 2)
@@ -211,7 +214,7 @@ def _chain_model(
 
 
 @cache
-def _survivors(chain_model: bytes) -> tuple[int, ...] | None:
+def _positions_left(chain_model: bytes) -> tuple[int, ...] | None:
     """The positions in the chain that remain after the runtime has folded it, or None if it doesn't fold."""
     model = onnx.ModelProto.FromString(chain_model)
     try:
@@ -247,20 +250,22 @@ def _absorb(product: Step, chain: Sequence[Step], kept: Sequence[Step], constant
         bias = [new_bias]
     spec = replace(constants.spec(product.proto.input[1]), name=weights)
     between = [*(f"{step.writes[0]}::before" for step in kept), made]
-    proto = _rewired(product, [data, weights, *bias], between[0])
+    proto = _reconnect(product, [data, weights, *bias], between[0])
     if product.op_type == "MatMul":  # it becomes a Gemm whose weights have the output channels first
         spec = replace(spec, shape=constants.shape(product.proto.input[1])[::-1])
         proto = helper.make_node("Gemm", proto.input, proto.output, transB=1)
     constants.declare(spec)
     absorbed = (*product.folded, *(step.node for step in chain if step not in kept))
     views = [
-        replace(step, node=replace(step.node, proto=_rewired(step, [source, *step.proto.input[1:]], result)))
+        replace(
+            step, node=replace(step.node, proto=_reconnect(step, [source, *step.proto.input[1:]], result))
+        )
         for step, source, result in zip(kept, between, between[1:], strict=False)
     ]
     return [Step(replace(product.node, proto=proto), frozenset([weights, *bias]), absorbed), *views]
 
 
-def _rewired(step: Step, inputs: Sequence[str], output: str) -> onnx.NodeProto:
+def _reconnect(step: Step, inputs: Sequence[str], output: str) -> onnx.NodeProto:
     proto = onnx.NodeProto()
     proto.CopyFrom(step.proto)
     proto.input[:], proto.output[:] = inputs, [output]

@@ -102,7 +102,7 @@ class Result:
 class _Detail(IntEnum):
     """How much a session is told about its inputs. With less detail, more nodes can share one session.
 
-    Functions and loop bodies need more, because the runtime must infer their shapes to load them.
+    Functions and loop bodies need more detail, because the runtime must infer their shapes to load them.
     """
 
     TYPES = 0
@@ -179,7 +179,7 @@ class Executor:
 
 
 def layer_runner(case: LayerCase, blocked: bool = False) -> CpuRunner:
-    """One layer with its weights stored, so that onnxruntime picks the kernel that a whole model would use.
+    """Loads one layer with its weights as constants, so onnxruntime picks the same kernel as in a model.
 
     With `blocked`, the layer receives its input in the blocked (NCHWc) layout. Raises CannotRun.
     """

@@ -40,8 +40,7 @@ _GROUP_INDICES = 4  # the position of its input g_idx, which is never cut
 _BROADCASTS = operators.names("Add Cast Div Dropout Identity Mul Neg Sub")
 
 TILE_BYTES = 6 << 20
-# A tile has a multiple of this many channels, so that the tiles run the same vector instructions as the
-# layer.
+# A tile has a multiple of this many channels, so that it runs the same vector instructions as the layer.
 _VECTOR = 16
 _RESHAPES = operators.names("Flatten Reshape Squeeze Unsqueeze")
 _FIRST_OPSET_WITH_WHERE = 9
@@ -173,7 +172,7 @@ class _Tiler:
         self._nodes: list[Node] = []
         self._constants, self._overridable = dict(graph.constants), set(graph.overridable)
         self._parts: dict[tuple[str, int, range], str] = {}
-        # The large stored tensors, also under the name and shape that a Reshape gives them.
+        # The large stored tensors. The output of a Reshape of one is added later, as a tensor of its own.
         self._large = {name: constant for name, constant in graph.constants.items() if _is_large(constant)}
         # The large tensors and the constants computed from them, each with the number of nodes in between.
         self._depths = dict.fromkeys(self._large, 0)
@@ -295,7 +294,7 @@ class _Tiler:
         rows = look_up(0, len(spans))
         if dtype.itemsize < 4:  # the engine has no Where for most narrow types, and float32 holds them all
             rows = add("Cast", rows, to=helper.np_dtype_to_tensor_dtype(dtype))
-        self._join(node, [rows, checked], -1)  # this Concat keeps the Gather's whole cost (`Node.share`)
+        self._join(node, [rows, checked], -1)  # only this Concat keeps the Gather's `share` of work
         return True
 
     def _part(self, name: str, axis: int, span: range, reader: Node) -> str:

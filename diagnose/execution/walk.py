@@ -1,9 +1,9 @@
 """Runs a plan one step (operator) at a time, together with any number of variations on that base run.
 
-A variation sets the tiny values of some tensors or inputs to zero. It is recomputed only where it differs
-from the base run in a value near zero. Such values vanish into ordinary sums within a layer or two, so
-hundreds of variations cost little more than one run. The layers inside If, Loop and Scan nodes can be run one
-by one too.
+A variation changes which tiny values of the weights or inputs are set to zero. It is recomputed only where
+it differs from the base run in a value near zero. Such values vanish into ordinary sums within a layer or
+two, so hundreds of variations cost little more than one run. A call is one run of a step, with its inputs and
+outputs. This file also runs the layers inside If, Loop and Scan nodes, and inlines the branch an If takes.
 """
 
 from collections import ChainMap, defaultdict, deque
@@ -41,10 +41,11 @@ from layerlag.kernels.errors import LayerlagError
 
 # Only magnitudes below this may be named as a cause or set to zero. A product of five of them is subnormal.
 SMALL = 1e-8
-# This limit keeps the work linear where every block of a residual network adds a variation to one value.
+# At most this many variations are followed through one value. In a residual network every block adds some to
+# the same sum, so the work would otherwise grow with the square of the depth.
 MOST_VARIATIONS_PER_VALUE = 8
 
-# The simulation of these reads only their inputs.
+# The stalls (slow instructions on subnormals) of these operators can be counted from their inputs alone.
 _SIMULATED_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 # Exporters write a larger trip count than this for a loop that ends only by its condition.
@@ -73,16 +74,17 @@ class Variant:
 class _Difference:
     value: Value
     path: tuple[str, ...]
-    extent: int
+    extent: int  # how many elements differ
 
 
 class Walk:
     """Iterating gives each step's call and its variants. Activations are freed after their last use.
 
-    `known` has results of the base run that an earlier walk kept. Those steps are not run again.
+    `known` has the base run's results for some steps, from an earlier walk. Those steps are not run again.
 
-    With `for_counting`, a variant of a convolution or matrix product is not run if the base run's outputs are
-    all far from zero, since no difference would pass on. Its call then has the base run's outputs and flags.
+    `for_counting` is for a caller that reads only the inputs of a convolution or matrix product. A variant of
+    one is then not run if the base outputs are all far from zero, since it would have no small differences to
+    pass on. Its call gets the base run's outputs and flags.
     """
 
     def __init__(
@@ -112,7 +114,6 @@ class Walk:
                 self._differences[name][variation] = _Difference(value, (), value.size)
 
     def drop(self, variation: Variation) -> None:
-        """Stops computing this variation."""
         self._dropped.add(variation)
 
     def __iter__(self) -> Iterator[tuple[Call, Iterator[Variant]]]:
@@ -152,7 +153,7 @@ class Walk:
             variation for name in self._plan.tensors(step) for variation in self._by_tensor.get(name, ())
         ]
         same_as = (
-            base if self._for_counting and (starting or arriving) and _hides_small_values(base) else None
+            base if self._for_counting and (starting or arriving) and _has_only_large_outputs(base) else None
         )
         for variation in dict.fromkeys(starting + arriving):
             if variation in self._dropped:
@@ -203,7 +204,7 @@ class Walk:
 
 
 def _size_hints(step: Step, values: Mapping[str, Value]) -> tuple[float, bool]:
-    """The `excess` and `depends_on_size` of a SizeMismatch, from the operands of the step that failed."""
+    """For a failed step: how many times too large its input is, and whether another size could fix that."""
     names = step.proto.input[:2]
     first, second = (values.get(name) for name in [*names, "", ""][:2])
     if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and first.ndim and second.ndim):
@@ -228,8 +229,8 @@ def calls(plan: Plan, feeds: Feeds, stage: str, known: Mapping[Step, Result] | N
     return map(itemgetter(0), Walk(plan, feeds, stage, known=known))
 
 
-def _hides_small_values(call: Call) -> bool:
-    """Whether the call is a float32 product, and none of its outputs is zero or below SMALL."""
+def _has_only_large_outputs(call: Call) -> bool:
+    """Whether the call is a float32 convolution or matrix product, with no output below SMALL."""
     if call.step.op_type not in _SIMULATED_PRODUCTS or getattr(call.output, "dtype", None) != np.float32:
         return False
     counts = census(call.output, SMALL)

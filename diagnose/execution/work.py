@@ -56,7 +56,7 @@ def largest(call: Call) -> int:
 
 
 def second_factor(call: Call) -> np.ndarray:
-    """The weights of a convolution or matrix product. A quantised one lists its input's scale first."""
+    """The weights of a convolution or matrix product. In QLinear and QGemm they are the 4th input."""
     return call.operand(3 if kind(call).startswith(("QLinear", "QGemm")) else 1)
 
 

@@ -1,10 +1,12 @@
 """The two ways to count a model's stalls and find their causes, and the choice between them.
 
-By graph, an ONNX graph is run one step (operator) at a time, and onnxruntime's kernels are simulated on each.
-By runs, the model's own engine records a run operator by operator while the hardware counts, with no graph.
+GraphAnalysis runs an ONNX graph one step (operator) at a time, and simulates onnxruntime's kernel for each.
+RunAnalysis needs no graph: the model's own engine (runtime) runs it, and the hardware counts each operator.
 
 A stall is an instruction that takes an Intel CPU's slow path on a subnormal, and the hardware counts one by
-trapping it. A suspect is a tensor or input with tiny values, and a trial is a run with those set to zero.
+trapping it. A count that reached its limit of traps is "capped". A suspect is a tensor or input with tiny
+values, and a trial is a run with those values set to zero. A sample is one set of inputs, `feeds` are its
+arrays, and `lanes` is the number of floats in a vector.
 """
 
 from collections import Counter
@@ -79,8 +81,7 @@ _TRIAL_TRAPS = 200_000
 _FEWEST_TRAPS_PER_OPERATOR = 2_000
 # This many traps are a large enough sample to convert a count to another vector width.
 _LANE_TRAPS = 10_000
-# Above this many FLOPs, analysing the ONNX export of a model folder takes longer than the rest of its
-# diagnosis.
+# Above this many FLOPs, analysing a module's ONNX export takes longer than the rest of the diagnosis.
 _MOST_EXPORTED_FLOPS = 20e9
 
 
@@ -90,9 +91,9 @@ def open_analysis(source: Source, options: Options, engine: str | None = None) -
 
 
 def choose_analysis(opened: OpenedModel, by_runs: bool | None = None) -> Analysis:
-    """Picks the analysis. `by_runs` matters only if a model allows both ways, as a torch module does.
+    """Picks the analysis. `by_runs` chooses for a model that allows both kinds, as a torch module does.
 
-    By default such a model is analysed by runs wherever this machine can count stalls in hardware.
+    By default such a model gets a RunAnalysis if this machine can count stalls in hardware.
     """
     if opened.network.native_graph:
         return NativeFileAnalysis(opened)
@@ -207,7 +208,7 @@ class ForeignEngineAnalysis(GraphAnalysis):
 
 
 def _check_flags_only(case: CountedModel, engine: Deployment, options: Options) -> CheckedCount:
-    """The check on a machine that can't trap. If any FPU flag is raised, a low count is marked doubtful."""
+    """The check on a machine that can't trap. A low count is doubtful if any run met a subnormal."""
     run, why = case.run, f"this machine can't count stalls in {engine.engine}"
     meets = any(engine.count(sample.feeds, 1, 1).capped for sample in case.samples.samples)
     meets = meets or any(item.flags or item.count.ops for item in (*run.readings, *run.counted))
@@ -269,7 +270,10 @@ class RunAnalysis(Analysis):
         return self._record(feeds, lanes, _USUAL_BUDGET)
 
     def _record(self, feeds: Feeds, lanes: int, budget: TrapBudget) -> CountedRun:
-        """Records one run in the engine. `lanes` affects only the projected time. No step can be rerun."""
+        """Records one run in the engine. The steps of the resulting plan only describe it, and can't be run.
+
+        The counts are for this CPU's vector width. `lanes` affects only the projected time and slowdown.
+        """
         with self.opened.deployed() as engine:
             try:
                 operators, factor = engine.record(feeds, budget), 1.0
@@ -322,7 +326,7 @@ class RunAnalysis(Analysis):
         """`left` has each layer's stalls with every suspect zeroed, and `operators` has their causes."""
         before = case.run.operators
         if left.total() > LEAST_REPORTED_SHARE * case.run.subnormal_ops:
-            with case.deployed() as engine:  # to subtract `left`, both runs must be sampled alike
+            with case.deployed() as engine:  # to subtract `left`, both runs need the same trap limits
                 before = _record_trial(case.run, engine, case.run.feeds)
         return estimate_shares(case, before, left, operators)
 
@@ -383,13 +387,12 @@ class NativeFileAnalysis(RunAnalysis):
         assert self.opened.network.native_graph
         run = super()._record(feeds, lanes, budget)
         graph = replace(run.plan.graph, skipped=self.opened.network.native_graph.skipped)
-        # Recorded steps don't show which tensors are epsilons or divisors, so `unseen` rules them out as
-        # causes.
+        # Epsilons and divisors must never be named as causes, and `unseen` excludes them.
         plan = replace(run.plan, graph=graph, unseen=frozenset(native_guards(self.opened.model)))
         return replace(run, plan=plan, engine_plan=plan)
 
     def check(self, case: CountedModel, engine: Deployment, options: Options) -> CheckedCount:
-        """The recorded total is already the hardware's count of a whole run."""
+        """Needs no second count, since the recorded total is the hardware's count of a whole run."""
         name, lanes = engine.engine, options.target.lanes
         case = self._record_exactly(case, lanes) if options.exact and _is_capped(case.run) else case
         run, capped = case.run, _is_capped(case.run)
@@ -431,7 +434,7 @@ def _is_capped(run: CountedRun) -> bool:
 
 
 def _record_trial(run: CountedRun, engine: Deployment, feeds: Feeds) -> Sequence[OperatorRun]:
-    """Records a trial. Each operator's trap limit is the same in every trial, so that counts compare."""
+    """Records a trial. Every trial has the same trap limits, so that their counts can be compared."""
     trapping = sum(item.stalls.traps > _FEWEST_TRAPS_PER_OPERATOR for item in run.operators)
     each = max(_TRIAL_TRAPS // max(trapping, 1), _FEWEST_TRAPS_PER_OPERATOR)
     return engine.record(feeds, TrapBudget(0, each))

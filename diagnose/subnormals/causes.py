@@ -2,9 +2,9 @@
 
 A suspect is a stored tensor or input with tiny values, and to clean it is to set those to zero. Every suspect
 is tried in two runs of the graph. In the first, only that suspect is cleaned, which shows the stalls that
-need it. In the second, only that suspect is left uncleaned. This finds tensors that each feed the same dead
-channel, where cleaning just one changes nothing. Stalls that remain with all suspects cleaned are attributed
-to an operator. A share is a fraction of the stalls.
+need it. In the second, only that suspect is left uncleaned. The second run finds tensors that each cause the
+same stalls, so that cleaning just one changes nothing. Stalls that remain with all suspects cleaned are
+attributed to an operator. A culprit is a suspect or such an operator, and a share is a fraction of stalls.
 """
 
 import contextlib
@@ -47,9 +47,9 @@ class _Evidence:
 
     ops: int
     counter: StallCounter
-    counted: int = 0  # the count by `counter`, which may use a smaller sample than `ops` did
-    removed: dict[_Culprit, float] = field(default_factory=dict)  # by cleaning only this suspect
-    caused: dict[_Culprit, float] = field(default_factory=dict)  # by leaving only this suspect uncleaned
+    counted: int = 0  # `ops` counted again by `counter`, which may simulate less of the layer
+    removed: dict[_Culprit, float] = field(default_factory=dict)  # stalls that go if it alone is cleaned
+    caused: dict[_Culprit, float] = field(default_factory=dict)  # stalls that return if it alone is uncleaned
     residue: float = 0.0  # the stalls that remain when all suspects are cleaned
     origins: list[_Culprit] = field(default_factory=list)  # the operators that cause the residue
     paths: _Paths = field(default_factory=dict)
@@ -65,7 +65,10 @@ class _Evidence:
             yield culprits[variant.variation], self.share(variant.call)
 
     def blame(self) -> dict[_Culprit, float]:
-        """Each cause's share: the larger of what cleaning it alone removes, and its proportional part."""
+        """Divides the stalls beyond `residue` among the suspects, in proportion to `removed` + `caused`.
+
+        A suspect gets at least its `removed`, so the shares can add up to more than 1.
+        """
         tried = dict.fromkeys([*self.removed, *self.caused])
         weights = {key: self.removed.get(key, 0) + self.caused.get(key, 0) for key in tried}
         weights = {key: weight for key, weight in weights.items() if weight > _LEAST_SHARE}
@@ -128,7 +131,7 @@ class _Trace:
         for call, variants in walk:
             if evidence := self._evidence.get(call.step):
                 evidence.counted = self._quick.count(call).ops
-                if not 0.8 < evidence.counted / evidence.ops < 1.25:  # too few stalls for a small sample
+                if not 0.8 < evidence.counted / evidence.ops < 1.25:  # the quick count is too inaccurate
                     evidence.counter = self._thorough
                     evidence.counted = max(self._thorough.count(call).ops, 1)
                 for culprit, share in evidence.shares(variants, culprits):
@@ -142,7 +145,7 @@ class _Trace:
         feeds = {**self._feeds, **{name: clamp(self._feeds[name], SMALL) for name in self._inputs}}
         thresholds = dict.fromkeys(self._tensors, SMALL)
         walk = Walk(self._plan, feeds, "Cleaning all the others", thresholds, [*culprits], for_counting=True)
-        trails: dict[str, _Paths] = {}  # the operators behind each tiny activation
+        trails: dict[str, _Paths] = {}  # for each activation, the operators that made its tiny values
         for call, variants in walk:
             origins = self._follow_origins(call, trails)
             if evidence := self._evidence.get(call.step):
@@ -157,7 +160,7 @@ class _Trace:
         return _Culprit("operator", made if made in self._known else self._last[step.layer])
 
     def _follow_origins(self, call: Call, trails: dict[str, _Paths]) -> _Paths:
-        """The operators that first produced this call's tiny values. Adds its outputs to `trails`."""
+        """The operators that first produced the call's tiny values. Adds its tiny outputs to `trails`."""
         step, itself = call.step, self._operator(call.step)
         origins = {
             key: (*path, step.layer)
@@ -201,7 +204,7 @@ class _Trace:
     def _values(self, culprit: _Culprit) -> np.ndarray | None:
         if culprit.kind != "weight":
             return self._feeds[culprit.name] if culprit.kind == "input" else None
-        # A tensor that was split into tiles is too large to load whole.
+        # A tensor that the plan reads in parts is too large to load whole.
         if self._plan.graph.constants[self._tensors[culprit.name]].is_part:
             return None
         values = self._plan.constants.value(self._tensors[culprit.name])
@@ -210,7 +213,7 @@ class _Trace:
 
     @staticmethod
     def _partners(culprit: _Culprit, evidence: _Evidence) -> list[str]:
-        """The suspects that must be cleaned together with `culprit`, because none removes its share alone."""
+        """The suspects that must be cleaned together with `culprit`, as each alone removes too little."""
         shares = evidence.blame()
         masked = [
             key

@@ -1,8 +1,8 @@
 """The interface of an analysis, and its results: the stall counts of one run, and of a model on all inputs.
 
 A stall is an instruction that takes an Intel CPU's slow path on a subnormal. A step is one operator, a sample
-is one set of inputs, and `clean_seconds` is the projected time with no stalls. `analysis.py` picks the
-analysis.
+is one set of inputs, and an engine is the runtime that runs the model. `lanes` is the number of floats in a
+vector. Times are projected for a target CPU, and `clean_seconds` is the time with no stalls.
 """
 
 from abc import ABC, abstractmethod
@@ -43,7 +43,7 @@ from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flags
 from layerlag.probes.trap.counter import TrapCount
 
-# The most bytes of the outputs of convolutions and matrix products that a counted run keeps.
+# A run keeps up to this many bytes of convolution and matrix product outputs, so later runs can skip those.
 _KEPT_BYTES = 48 << 20
 
 
@@ -52,9 +52,7 @@ class CountedStep:
     step: Step
     count: Count
     flags: Flags
-    result: Result | None = field(
-        default=None, kw_only=True
-    )  # kept for some steps that are slow to run again
+    result: Result | None = field(default=None, kw_only=True)  # the outputs, if kept (see _KEPT_BYTES)
 
 
 @dataclass(frozen=True)
@@ -72,9 +70,8 @@ class Reading(CountedStep):
 class CountedRun:
     """The result of running a model step by step on one input.
 
-    `plan` holds the user's layers that ran, and `readings` has an entry for each of its steps. The stall
-    count comes from `engine_plan`, which is `plan` after onnxruntime's fusions wherever those can change the
-    count.
+    `plan` holds the user's layers that ran, and `readings` has an entry for each of its steps. Stalls are
+    counted on `engine_plan`: the plan after onnxruntime's fusions if they can change the count, else `plan`.
     """
 
     plan: Plan
@@ -188,12 +185,12 @@ class Analysis(ABC):
 
     @abstractmethod
     def on_graph(self, case: "CountedModel", lanes: int) -> "CountedModel":
-        """`case` counted on an ONNX graph, whose layers can run alone. Raises LayerlagError without one."""
+        """`case` counted on an ONNX graph, whose layers can run alone. Raises LayerlagError if none."""
 
     def graph_for_advice(
         self, case: "CountedModel", options: Options
     ) -> tuple["CountedModel | None", list[str]]:
-        """`case` on an ONNX graph to rewrite and replay, or None with notes that say why there is none."""
+        """`case` on an ONNX graph whose layers advice can rewrite and time, or None and notes on why."""
         return case, []
 
 
@@ -248,11 +245,11 @@ class CheckedCount:
     notes: list[str] = field(default_factory=list)
     doubt: str | None = None  # a clause that says why a low count does not show that the model is fine
     flush_change: float | None = None  # with --flushed, how far flush-to-zero moved the outputs
-    untrapped_ops: int = 0  # the part of the count that raises no trap
+    untrapped_ops: int = 0  # the stalls that were estimated, because the hardware count can't see them
 
     @property
     def flushes(self) -> bool:
-        """Whether the engine's flush-to-zero recipe was applied, and left no stall."""
+        """Whether the engine ran with flush-to-zero turned on, and no stall remained."""
         return self.flush_change is not None and not self.hardware_ops
 
     @property
@@ -265,7 +262,7 @@ class CheckedCount:
         return self.case.analysis.find_causes(self)
 
     def revise_fixes(self, findings: Sequence[Finding]) -> list[Finding]:
-        """`findings`, with another fix wherever their usual one would leave the stalls."""
+        """Replaces the suggested fix of each finding where that fix would not remove the stalls."""
         return list(findings)
 
 
@@ -290,7 +287,7 @@ def simulate_run(
     values = {name: InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()}
     failures: dict[Step, str] = {}
     exposed: set[Step] = set()
-    # A later walk may reuse an output only if it would compute the same one.
+    # Outputs are kept only if a later run would compute the same ones.
     room = 0 if thresholds or plan.graph.random_nodes or is_tight() else _KEPT_BYTES
     for call, _ in Walk(plan, feeds, stage, thresholds, on_skip=failures.__setitem__):
         arrays = {name: value for name, value in call.outputs.items() if isinstance(value, np.ndarray)}
@@ -320,7 +317,10 @@ def simulate_run(
 def _with_fused_steps(
     layers: CountedRun, exposed: set[Step], lanes: int, stage: str, thresholds: Thresholds | None
 ) -> CountedRun:
-    """Counts the steps that onnxruntime's optimiser creates, if it replaces a step that meets tiny values."""
+    """Recounts on onnxruntime's optimised graph, if that replaces any of the `exposed` steps.
+
+    The exposed steps are those that meet tiny values. Steps that the optimiser leaves keep their counts.
+    """
     plan = make_plan(as_optimised(layers.plan.graph, layers.plan.constants), executor=layers.plan.executor)
     known = {wiring(reading.step.proto): reading for reading in layers.readings}
     same = {step: known[key] for step in plan.steps if (key := wiring(step.proto)) in known}

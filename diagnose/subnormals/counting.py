@@ -1,7 +1,8 @@
 """Counts one layer's stalls: the instructions that take an Intel CPU's slow path on a subnormal.
 
 Common operators are simulated, in `simulated_kernels.py`. Any other layer runs alone in onnxruntime, and the
-hardware counts by trapping each such instruction. Where it can't, a formula gives a rough estimate.
+hardware counts by trapping each such instruction. Where it can't, a formula gives a rough estimate. `lanes`
+is the number of floats in a vector, and a "blocked" value is stored with its channels in vector-sized groups.
 """
 
 import math
@@ -49,12 +50,12 @@ _SIMULATED = {
 # These only add. An addition stalls only if normal values cancel to a subnormal.
 _SUMS = operators.names("CumSum Range ReduceL1 ReduceSum Sum")
 
-# These have a kernel of 8 lanes, and none of 16.
+# onnxruntime runs these operators with at most 8 lanes, even on AVX-512.
 _NEVER_WIDER = operators.names("Sigmoid Tanh com.microsoft.FastGelu")
 _FIRST_ROWS = 16
-# One run may take this many times the traps that counting part of a layer aims for.
-_WHOLE = 8
-_NARROW = NARROW_BYTES // 4
+# Counting part of a layer aims for a number of traps. Any one count stops at this many times that number.
+_TRAP_HEADROOM = 8
+_SSE_LANES = NARROW_BYTES // 4
 # The square of a smaller value is so far below the subnormals that it causes no stall.
 _LEAST_SQUARED = 2.0**-79
 _AVERAGES = operators.names("AveragePool GlobalAveragePool Mean ReduceMean")
@@ -82,8 +83,8 @@ class StallCounter:
     def count(self, call: Call) -> Count:
         step, op, dtype = call.step, call.step.op_type, getattr(call.operand(0), "dtype", None)
         with np.errstate(all="ignore"):
-            if _is_unusual(call):
-                return self._unsimulated(call)
+            if _has_extra_arithmetic(call):
+                return self._count_without_simulation(call)
             if step in self._integer:  # only the rescaling of each result is in floats
                 return Count(_activation_ops("Mul", call.output, self._lanes), "estimated")
             if op in _SIMULATED and dtype == np.float32:
@@ -94,10 +95,10 @@ class StallCounter:
                 return Count(simulated.count_elementwise(call, self._lanes, blocked), "simulated")
             if op in operators.FREE - _SUMS:
                 return Count(0, "simulated")
-            return self._unsimulated(call)
+            return self._count_without_simulation(call)
 
-    def _unsimulated(self, call: Call) -> Count:
-        # An exact result raises no flag, however small it is, so look at the outputs too.
+    def _count_without_simulation(self, call: Call) -> Count:
+        # An exact subnormal result raises no FPU flag, so look at the outputs too.
         if not call.flags and not any(holds_subnormals(value) for value in call.outputs.values()):
             return Count(0, "hardware")
         blocked = call.step.writes[0] in self._blocked
@@ -106,22 +107,22 @@ class StallCounter:
             return Count(round(trapped.ops), "hardware" if trapped.exact else "estimated")
         op = call.step.op_type
         if op in CONTROL_FLOW or (op in operators.RECURRENT and call.operand(0).dtype == np.float32):
-            guess = self._from_inside(call)
+            guess = self._estimate_from_parts(call)
         elif op in _SUMS or (trapped and not trapped.ops):  # a formula can't tell which of these stall
             guess = 0
         else:
             guess = estimate(call, self._lanes)
         return Count(round(max(guess, trapped.ops if trapped else 0)), "estimated")
 
-    def _from_inside(self, call: Call) -> float:
+    def _estimate_from_parts(self, call: Call) -> float:
         if call.step.op_type in operators.RECURRENT:
             return _estimate_recurrent(call, self._lanes, self._budget)
         inside = inner_calls(call, self._budget // _INNER_NODE)
         return sum(repeats * self.count(inner).ops for inner, repeats in inside)
 
 
-def _is_unusual(call: Call) -> bool:
-    """Whether an option gives an operator arithmetic that it otherwise lacks."""
+def _has_extra_arithmetic(call: Call) -> bool:
+    """Whether training mode, or a Scatter's reduction, adds arithmetic that is not simulated."""
     step = call.step
     trains = step.attribute("training_mode") or (step.op_type == "Dropout" and call.operand(2))
     return bool(trains) or (step.op_type.startswith("Scatter") and bool(step.attribute("reduction")))
@@ -151,9 +152,9 @@ def _count_trapped(call: Call, case: LayerCase, lanes: int, blocked: bool, traps
     never_wider = call.step.op_type in _NEVER_WIDER or call.step.attribute("approximate") == "tanh"
     lanes = min(lanes, 8) if never_wider and host_lanes() == 8 else lanes
     try:
-        if sampled := _sampled(call, case, lanes, blocked, traps):
+        if sampled := _count_some_rows(call, case, lanes, blocked, traps):
             return sampled
-        reading, _ = count_layer(case, _WHOLE * traps, blocked)
+        reading, _ = count_layer(case, _TRAP_HEADROOM * traps, blocked)
     except CannotRun:
         return None
     return Trapped(at_lanes(reading, lanes), lanes == host_lanes() or not reading.wide, reading.capped)
@@ -165,7 +166,7 @@ def count_layer(case: LayerCase, traps: int, blocked: bool = False) -> tuple[Tra
     return runner.count(traps, traps), runner.outputs()[0]
 
 
-def _sampled(call: Call, case: LayerCase, lanes: int, blocked: bool, traps: int) -> Trapped | None:
+def _count_some_rows(call: Call, case: LayerCase, lanes: int, blocked: bool, traps: int) -> Trapped | None:
     """Counts some rows, planes or images of a large layer, and scales the count up.
 
     None if the layer is small, or if the outputs show that it does not treat its rows independently.
@@ -174,14 +175,16 @@ def _sampled(call: Call, case: LayerCase, lanes: int, blocked: bool, traps: int)
     if not isinstance(x, np.ndarray) or not isinstance(output, np.ndarray) or x.size <= traps:
         return None
     for axes in range(x.ndim - 1, 0, -1):
-        if blocked and axes > 2:  # it would split the vectors, which run across the channels
+        if blocked and axes > 2:  # picking such rows would split the vectors, which span channels
             continue
         rows, wanted = math.prod(x.shape[:axes]), _FIRST_ROWS
         while output.shape[:axes] == x.shape[:axes] and wanted * 2 <= rows:
-            # The runtime picks its kernel by whether the channels fill whole vectors.
+            # Keep the axis's remainder modulo 16, by which onnxruntime chooses its kernel.
             chosen = spread(rows, wanted + x.shape[axes - 1] % _FIRST_ROWS)
             try:
-                reading, result = count_layer(_rows_of(case, x.shape[:axes], chosen), _WHOLE * traps, blocked)
+                reading, result = count_layer(
+                    _rows_of(case, x.shape[:axes], chosen), _TRAP_HEADROOM * traps, blocked
+                )
             except CannotRun:
                 break
             expected = _pick(output, axes, chosen)
@@ -223,16 +226,16 @@ _PROFILES = {
     "Tanh": _PerVector(8, 3, 10),
     "Erf": _PerVector(None, 2, 6),
     "Gelu": _PerVector(None, 8, 6),
-    "Exp": _PerVector(_NARROW, 5, 0),
-    "Elu": _PerVector(_NARROW, 3, 5),
-    "Selu": _PerVector(_NARROW, 4, 5),
-    "Softplus": _PerVector(_NARROW, 6, 10),
+    "Exp": _PerVector(_SSE_LANES, 5, 0),
+    "Elu": _PerVector(_SSE_LANES, 3, 5),
+    "Selu": _PerVector(_SSE_LANES, 4, 5),
+    "Softplus": _PerVector(_SSE_LANES, 6, 10),
     "Mul": _PerVector(None, 1, 0),
     "Pow": _PerVector(1, 1, 1),
-    "ReduceL2": _PerVector(_NARROW, 1, 1),
-    "ReduceSumSquare": _PerVector(_NARROW, 1, 1),
-    "LpNormalization": _PerVector(_NARROW, 2, 2),
-    "LRN": _PerVector(_NARROW, 2, 2),
+    "ReduceL2": _PerVector(_SSE_LANES, 1, 1),
+    "ReduceSumSquare": _PerVector(_SSE_LANES, 1, 1),
+    "LpNormalization": _PerVector(_SSE_LANES, 2, 2),
+    "LRN": _PerVector(_SSE_LANES, 2, 2),
 }
 
 
@@ -241,23 +244,23 @@ def estimate(call: Call, lanes: int) -> float:
     if op in _PROFILES:
         made = _subnormal_vectors(call.output, _PROFILES[op].lanes or lanes)
         return max(_activation_ops(op, call.operand(0), lanes), made)
-    if op in _AVERAGES:  # the sum is free, and the division comes once for each result
-        return _subnormal_vectors(call.output, _NARROW)
+    if op in _AVERAGES:  # the additions don't stall, and there is one division for each result
+        return _subnormal_vectors(call.output, _SSE_LANES)
     if op in _NORMALISATIONS:
         squares = _activation_ops("ReduceSumSquare", call.operand(0), lanes)
-        return max(squares, _by_reuse(call, lanes, call.output.size))
+        return max(squares, _estimate_from_operands(call, lanes, call.output.size))
     if op in ("Resize", "Upsample"):
         interpolates = call.step.attribute("mode", "nearest") != "nearest"
         return 4 * _subnormal_vectors(call.output, 1) if interpolates else 0
-    visible = _by_reuse(call, lanes, multiply_adds(call))
+    visible = _estimate_from_operands(call, lanes, multiply_adds(call))
     if visible or Flags.OPERAND not in call.flags:
         return visible
     # The flag shows that the kernel read a subnormal that no operand holds. Assume one for each result.
     return max(sum(getattr(output, "size", 1) for output in call.outputs.values()) // lanes, 1)
 
 
-def _by_reuse(call: Call, lanes: int, work: int) -> float:
-    """Estimates from the operand or result that is most often subnormal, with all values used equally."""
+def _estimate_from_operands(call: Call, lanes: int, work: int) -> float:
+    """Assumes that `work` multiplies stall as often as the worst operand or result is subnormal."""
     shares = [_subnormal_vectors(array, lanes) * lanes / max(array.size, lanes) for array in call.arrays]
     return min(max(shares, default=0), 1) * math.ceil(work / lanes)
 
@@ -286,7 +289,7 @@ def _estimate_recurrent(call: Call, lanes: int, budget: int) -> float:
     rows, states = x.reshape(-1, x.shape[-1]), _states(call)
     total = 0.0
     for direction, (inputs, recurrence) in enumerate(zip(input_weights, state_weights, strict=True)):
-        # Each time step's output stands in for the previous one, which has the same dead channels.
+        # The kernel multiplies the previous step's state. This step's has the same tiny channels.
         state = states[:, direction].reshape(-1, states.shape[-1])
         total += count_product(rows, inputs.T, lanes, budget, packed=True)
         total += count_product(state, recurrence.T, lanes, budget, packed=True)

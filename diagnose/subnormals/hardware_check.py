@@ -3,6 +3,7 @@
 A stall is an instruction that takes an Intel CPU's slow path on a subnormal. The hardware counts by trapping
 each instruction that meets a subnormal. A trap takes some microseconds, so every count has a limit on its
 traps. A count that reached its limit is "capped", and is a lower bound. A sample is one set of inputs.
+`lanes` is the number of floats in a vector, on this CPU (the host) or on the CPU projected for (the target).
 """
 
 from dataclasses import replace
@@ -78,7 +79,7 @@ def _spot_check_run(case: CountedModel, engine: Deployment, options: Options) ->
     if real.capped and not real.total and is_problem:
         real = engine.count(run.feeds, _CONFIRM_TRAPS, _SETTLE_TRAPS)
     if real.capped and real.total <= _AGREEMENT * run.subnormal_ops:
-        return _inconclusive(CheckedCount(case, lanes), engine, options)
+        return _mark_inconclusive(CheckedCount(case, lanes), engine, options)
     if not real.total and not run.subnormal_ops:
         return CheckedCount(case, lanes)
     at_host_lanes = run if lanes == host_lanes() else simulate_run(run.plan, run.feeds, host_lanes())
@@ -87,7 +88,7 @@ def _spot_check_run(case: CountedModel, engine: Deployment, options: Options) ->
         return CheckedCount(case, lanes)
     if real.capped:
         real = engine.count(run.feeds, _SETTLE_TRAPS, _SETTLE_TRAPS)
-    if simulated > real.total:  # scale down, so that stalls which only the target's kernels have are kept
+    if simulated > real.total:  # scale, and don't subtract: the target may have stalls that the host lacks
         total = round(run.subnormal_ops * real.total / simulated)
     else:
         total = round(run.subnormal_ops + at_lanes(real, lanes) * (1 - simulated / real.total))
@@ -96,7 +97,7 @@ def _spot_check_run(case: CountedModel, engine: Deployment, options: Options) ->
     return CheckedCount(with_total(case, total), lanes, layers_disagree=disagree, notes=[note])
 
 
-def _inconclusive(checked: CheckedCount, engine: Deployment, options: Options) -> CheckedCount:
+def _mark_inconclusive(checked: CheckedCount, engine: Deployment, options: Options) -> CheckedCount:
     """Adds a note or a doubt, for a run that meets more subnormals than the hardware could count."""
     run, meets = checked.case.run, f"{engine.engine} meets subnormals"
     why = "there are too many to count" if can_trap() else "this machine can't count them in hardware"
@@ -108,7 +109,7 @@ def _inconclusive(checked: CheckedCount, engine: Deployment, options: Options) -
 
 
 def _check_flushed(case: CountedModel, engine: Deployment, options: Options) -> CheckedCount:
-    """Counts runs made with the engine's flush-to-zero recipe, and measures how far the outputs move."""
+    """Counts runs with the engine's flush-to-zero turned on, and measures how far that moves the outputs."""
     shown = next(index for index, sample in enumerate(case.samples.samples) if sample is case.sample)
     run = engine.flushed([sample.feeds for sample in case.samples.samples], shown, EXACT_TRAPS)
     moved = difference(engine.outputs(case.sample.feeds), run.outputs)
@@ -145,7 +146,7 @@ def _with_hardware_counts(
     checked = CheckedCount(
         case, host_lanes(), real.total, not (layers_match and _agree(by_layer, total)), notes
     )
-    return _inconclusive(checked, engine, options) if is_lower_bound else checked
+    return _mark_inconclusive(checked, engine, options) if is_lower_bound else checked
 
 
 def lane_factor(count: TrapCount, lanes: int) -> float:
@@ -177,7 +178,10 @@ def with_total(case: CountedModel, total: int) -> CountedModel:
 
 
 def _scale_layers(run: CountedRun, total: int) -> CountedRun:
-    """Scales the counts that are not the hardware's to reach `total`. A large excess stays unattributed."""
+    """Scales the layers' counts to add up to `total`, leaving those from the hardware as they are if it can.
+
+    If that needs a factor above _WIDEST_SCALING, the missing stalls are recorded as unattributed instead.
+    """
     certain = sum(item.count.ops for item in run.counted if item.count.basis == "hardware")
     certain = certain if certain <= total else 0
     current, wanted = run.subnormal_ops - certain, total - certain

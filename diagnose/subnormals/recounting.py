@@ -67,7 +67,7 @@ class Recounter:
         return len(self._counts) < self._most_trials and self._traps_left > 0
 
     def stalls(self, thresholds: Mapping[str, float], suspects: Sequence[Suspect] = ()) -> float:
-        """The count with `thresholds` applied and `suspects` cleaned. Infinite if the engine refuses that."""
+        """The count with `suspects`, and each tensor in `thresholds`, cleaned. Infinite if the run fails."""
         if (key := (frozenset(thresholds.items()), frozenset(suspects))) not in self._counts:
             announce(self._stage, len(self._counts), self._most_trials)
             try:
@@ -119,7 +119,7 @@ class _Effect(NamedTuple):
 
     @property
     def joint(self) -> float:
-        """The stalls that it causes, and that other suspects would cause without it."""
+        """The share of stalls that this group causes, but that other suspects would also cause."""
         return excess if (excess := self.caused - self.removed) > _LEAST_SHARE else 0.0
 
 
@@ -128,14 +128,14 @@ def recounted_causes(
 ) -> list[Cause]:
     """Finds the suspects whose cleaning removes stalls. The remaining stalls are attributed to operators.
 
-    A share means what it does in `causes.py`: what cleaning the suspect alone removes, plus its part of the
-    stalls that go only when several are cleaned. `guesses` guide the search, stand in where the trials run
-    out, and name the operators. `likely` names the suspects that a recorded run shows to reach a stall.
+    A suspect's share is what cleaning it alone removes, plus its part of the stalls that go only when several
+    are cleaned. `guesses` are estimated causes. They order the search, supply the shares that the trials did
+    not settle, and name the operators. `likely` names the suspects whose tiny values reach a stall.
     """
     guessed = {cause.tensor: cause for cause in guesses if cause.kind != "operator"}
     search = _CauseSearch(case, defaultdict(float, {name: cause.share for name, cause in guessed.items()}))
     removable, effects = search.run(all_suspects(case.run), likely)
-    # Both factors of a product remove the same stalls, and neither causes them alone, so they count half.
+    # If a stall needs two tiny factors, cleaning either one removes it. Count it half for each, not twice.
     explained = sum(min(each.removed, (each.removed + each.caused) / 2) for each in effects)
     joint_part = max(removable - explained, 0) / (sum(each.joint for each in effects) or math.inf)
     joint = [suspect.name for each in effects if each.joint for suspect in each.group]
@@ -158,7 +158,7 @@ def recounted_causes(
 
 
 def _scaled_guesses(guesses: Sequence[Cause], share: float) -> list[Cause]:
-    """The guesses for a group that has `share` of the stalls, changed only as far as that contradicts them.
+    """Scales the guessed shares of a group's members as little as it takes to fit the group's `share`.
 
     Shares can overlap, so a group's share lies between the largest of its members' and their sum.
     """
@@ -190,7 +190,7 @@ class _CauseSearch:
         group = tuple(sorted(suspects, key=lambda suspect: -self._guessed[suspect.name]))
         others = tuple(suspect for suspect in group if likely is not None and suspect.name not in likely)
         if others and self._is_countable and abs(self._removed(others)) <= _LEAST_SHARE:
-            self._always_cleaned = others  # which saves traps
+            self._always_cleaned = others  # they have no effect, and cleaning them saves traps
             group = tuple(suspect for suspect in group if suspect not in others)
         removable = self._removed(group) if group else 0.0
         waiting, done = [_Effect(group, removable, removable)] if removable > _LEAST_SHARE else [], []
@@ -209,7 +209,7 @@ class _CauseSearch:
         return 1 - left / self._total if left < math.inf else 0.0
 
     def _split(self, whole: _Effect, everything: _Group, removable: float) -> list[_Effect]:
-        """Those of a group's two parts that have an effect. The parts' guessed shares are about equal."""
+        """Splits a group into two parts of similar guessed share, and returns those that have an effect."""
         sums = np.cumsum([self._guessed[suspect.name] for suspect in whole.group])
         middle = min(int(np.searchsorted(sums, sums[-1] / 2)) + 1, len(sums) - 1)
         parts = (whole.group[:middle], whole.group[middle:]) if sums[-1] else _halves(whole.group)
@@ -328,12 +328,11 @@ def estimate_shares(
     sizes = Counter[str]()
     for suspect in all_suspects(case.run):
         values = _suspect_values(case, suspect)
-        # Rounded, so that a few zeros don't decide between two tensors that are equally decayed.
+        # The fraction is rounded, so that two tensors which differ only by a few zeros get equal shares.
         decayed = float(f"{count_small(values, SMALL) / values.size:.2g}")
         sizes[suspect.name] = values.size
         for layer in stalls_reached_by(suspect, before)[0]:
-            # A bias takes part in fewer instructions than the weights beside it, in proportion to its
-            # elements.
+            # A product's smaller operand, such as its bias, takes part in proportionally fewer instructions.
             operands = product_operands[layer]
             largest = max((tensors[name].size for name in operands), default=1)
             weights[layer][suspect] = decayed * (values.size / largest if suspect.name in operands else 1)

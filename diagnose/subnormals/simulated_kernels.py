@@ -1,7 +1,9 @@
 """Counts one layer's stalls by following the loop order and vector width of ONNX Runtime's kernel for it.
 
 A stall is an instruction that takes an Intel CPU's slow path on a subnormal. This covers matrix products,
-convolutions, elementwise layers and Softmax. Beyond `budget` multiply-adds, a fixed subset is simulated.
+convolutions, elementwise layers and Softmax. Beyond `budget` multiply-adds, a fixed subset is simulated,
+and its count is scaled up. `lanes` is the number of floats in a vector, and an FMA is a fused multiply-add. A
+"blocked" kernel uses the NCHWc layout, which stores the channels in blocks of `lanes`.
 """
 
 import math
@@ -27,8 +29,7 @@ from layerlag.kernels.counting import (
     stalls,
 )
 
-# The matrix-vector kernel has at most 8 lanes, even with AVX-512. It has no FMA, so only its multiplies
-# count.
+# The matrix-vector kernel has at most 8 lanes, even with AVX-512. It uses no FMA, so only multiplies count.
 _ONE_ROW_LANES = 8
 # How many terms of a dot product the engine sums before it stores the accumulators and restarts from zero.
 _PACKED_RESTART = 256
@@ -38,19 +39,19 @@ _POINTWISE_RESTART = 128
 # Gathering or simulating one value in NumPy takes as long as this many multiply-adds in C.
 _SLOW_STEP = 64
 _GOLDEN = (5**0.5 - 1) / 2
-_FEWEST = 16
+_FEWEST_INDICES = 16
 
 ELEMENTWISE = operators.names(
     "BatchNormalization Div HardSigmoid HardSwish LeakyRelu Mul PRelu Reciprocal Sqrt"
 )
 ADDITIONS = operators.names("Add Sub")
-# The rest are for Softmax. If max - min of its inputs is below this, no output comes near a subnormal.
+# The constants below are for Softmax. If its inputs span less than this, no output is near a subnormal.
 _SAFE_SPREAD = 60
 # Only values below this can have a subnormal difference.
 _CANCELS = 2.0**-100
 # How many FMAs read the exponential's argument: one to find its power of two, the rest in a polynomial.
 _FMAS = 7
-# The lower clamps of exp's argument. exp of the AVX-512 one underflows, so logits masked with -inf stall.
+# The kernel raises exp's argument to at least this. With AVX-512 exp then underflows, so -inf logits stall.
 _LOWEST, _LOWEST_AVX512 = -88.37626, -103.97208
 _LEAST_POWER = -126
 # Softmax's multiply by 1 / sum has at most 8 lanes, even with AVX-512.
@@ -59,7 +60,7 @@ _OUTPUT_LANES = 8
 
 def count_gemm(call: Call, lanes: int, budget: int) -> float:
     step, bias = call.step, call.operand(2)
-    a, b = _transposed(call, *np.atleast_2d(call.operand(0), call.operand(1)))
+    a, b = _apply_transposes(call, *np.atleast_2d(call.operand(0), call.operand(1)))
     beta, scaling = step.attribute("beta", 1.0), 0
     if bias is not None and beta not in (0, 1):
         hits = np.broadcast_to(stalls(Operation.FMA, bias, beta), call.output.shape)
@@ -72,9 +73,9 @@ def count_matmul(call: Call, lanes: int, budget: int) -> float:
     a, b, alpha = np.atleast_2d(call.operand(0)), call.operand(1), call.step.attribute("alpha", 1.0)
     if products_are_safe(a, b, alpha):
         return 0
-    if b.ndim == 1:  # a loop of single multiplies
+    if b.ndim == 1:  # onnxruntime multiplies one value at a time here
         return int(np.count_nonzero(stalls(Operation.FMA, a, b)))
-    a, b = _transposed(call, a, b)
+    a, b = _apply_transposes(call, a, b)
     if b.ndim == 2:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return count_product(rows, b, lanes, budget, call.step.is_constant(1), alpha)
@@ -88,7 +89,7 @@ def count_matmul(call: Call, lanes: int, budget: int) -> float:
     return total * math.prod(batch) / max(len(chosen), 1)
 
 
-def _transposed(call: Call, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _apply_transposes(call: Call, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     def operand(matrices: np.ndarray, side: str) -> np.ndarray:
         if call.step.attribute(f"transBatch{side}"):
             matrices = np.moveaxis(matrices, 0, -2)
@@ -133,7 +134,7 @@ def count_conv(call: Call, lanes: int, budget: int) -> float:
     if not call.output.size or products_are_safe(x, weights):
         return 0
     cost = max(weights.size, _SLOW_STEP * x.shape[1] * weights[0, 0].size)  # to simulate one output position
-    count = _count_blocked if runs_blocked(call.step, weights.shape, lanes) else _count_lowered
+    count = _count_blocked if runs_blocked(call.step, weights.shape, lanes) else _count_im2col
     return count(call, lanes, budget // cost)
 
 
@@ -170,7 +171,7 @@ def _count_blocked(call: Call, lanes: int, affordable: int) -> float:
     return total * positions / len(chosen)
 
 
-def _count_lowered(call: Call, lanes: int, affordable: int) -> float:
+def _count_im2col(call: Call, lanes: int, affordable: int) -> float:
     """im2col and a matrix product for each group: a vector holds several output positions."""
     weights, groups = call.operand(1), call.step.attribute("group", 1)
     area = math.prod(call.output.shape[2:])
@@ -200,7 +201,7 @@ def _count_lowered(call: Call, lanes: int, affordable: int) -> float:
 
 
 def _by_block(values: np.ndarray, block: int) -> np.ndarray:
-    """[row, tap, channel] as rows in the kernel's order: channel block, then tap, then channel."""
+    """Flattens [row, tap, channel] to the kernel's order: channel block, tap (filter position), channel."""
     rows, taps, channels = values.shape
     if spare := -channels % block:
         values = np.pad(values, [(0, 0), (0, 0), (0, spare)])
@@ -228,11 +229,11 @@ def _patches(call: Call, positions: np.ndarray) -> np.ndarray:
 
 def spread(total: int, wanted: int) -> np.ndarray:
     """Indices below `total`: all of them, or one from each of `wanted` equal stretches."""
-    wanted = max(wanted, _FEWEST)
+    wanted = max(wanted, _FEWEST_INDICES)
     if total <= wanted:
         return np.arange(total)
     stretches = np.arange(wanted)
-    # An irrational offset keeps the sample from locking on to one column of an image.
+    # The offset differs in each stretch, so that the indices don't all fall in one column of an image.
     return ((stretches + (stretches + 1) * _GOLDEN % 1) * (total / wanted)).astype(np.int64)
 
 
@@ -252,11 +253,11 @@ def count_elementwise(call: Call, lanes: int, blocked: bool) -> int:
             total += count_vectors(hits, lanes)
         else:
             narrow = 1 if op == "PRelu" else NARROW_BYTES // x.itemsize
-            total += _in_loops(hits.reshape(-1, broadcast_span(call)), narrow)
+            total += _count_in_rows(hits.reshape(-1, broadcast_span(call)), narrow)
     return total
 
 
-def _in_loops(hits: np.ndarray, lanes: int) -> int:
+def _count_in_rows(hits: np.ndarray, lanes: int) -> int:
     """The stalls if each row of `hits` runs in whole vectors, and its remainder one value at a time."""
     whole = hits.shape[-1] // lanes * lanes
     return count_vectors(hits[..., :whole], lanes) + int(np.count_nonzero(hits[..., whole:]))
@@ -293,17 +294,17 @@ def _count_batchnorm(call: Call, lanes: int, blocked: bool) -> int:
     if not blocked:  # the scale and shift are then worked out again on every run
         factors = (gamma, batchnorm_scale(np.ones_like(gamma), variance, epsilon)), (mean, scale)
         for pair in factors:
-            total += _in_loops(stalls(Operation.FMA, *pair, dtype=x.dtype).ravel(), narrow)
+            total += _count_in_rows(stalls(Operation.FMA, *pair, dtype=x.dtype).ravel(), narrow)
     if not x.size or products_are_safe(x, scale):
         return total
     hits = stalls(Operation.FMA, x.reshape(len(x), scale.size, -1), scale.reshape(-1, 1), dtype=x.dtype)
     if blocked:
         return total + count_vectors(hits.transpose(0, 2, 1), lanes)
-    return total + _in_loops(hits[:, :, 0] if hits.shape[2] == 1 else hits, narrow)
+    return total + _count_in_rows(hits[:, :, 0] if hits.shape[2] == 1 else hits, narrow)
 
 
 def count_softmax(call: Call, lanes: int, budget: int) -> float:
-    """Softmax's exponential stalls on different values with AVX-512 and without."""
+    """Simulates Softmax or LogSoftmax. The exponential stalls on different values with AVX-512 (16 lanes)."""
     x = call.operand(0)
     if not x.size or (np.ptp(x) < _SAFE_SPREAD and not holds_below(x, _CANCELS)):
         return 0
@@ -326,5 +327,5 @@ def count_softmax(call: Call, lanes: int, budget: int) -> float:
     if call.step.op_type == "Softmax":
         made = (fractions * factors).astype(np.float32)
         scales = 1 / made.sum(axis=-1, keepdims=True, dtype=np.float64)
-        total += _in_loops(stalls(Operation.FMA, made, scales), min(lanes, _OUTPUT_LANES))
+        total += _count_in_rows(stalls(Operation.FMA, made, scales), min(lanes, _OUTPUT_LANES))
     return total * len(every_row) / len(chosen)

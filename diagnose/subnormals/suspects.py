@@ -91,7 +91,7 @@ def decayed_channels(values: np.ndarray, axes: tuple[int, ...]) -> tuple[int | N
 def guard_tensors(plan: Plan) -> set[str]:
     """The tensors never to clean: epsilons, divisors, bounds, scales, variances, and those of failed layers.
 
-    A variance is a divisor where its epsilon is zero, and costs nothing elsewhere, since it is only added.
+    A BatchNorm variance is a divisor if its epsilon is zero. Otherwise it is added to that and can't stall.
     """
     return _guards(plan) | _variances(plan)
 
@@ -133,13 +133,13 @@ def _variances(plan: Plan) -> set[str]:
 
 def _guards(plan: Plan) -> set[str]:
     nodes = _nodes(plan)
-    epsilons = {name for name in _moved_into(nodes, _added(nodes)) if _is_normal_scalar(name, plan)}
-    names = epsilons | _moved_into(nodes, _limits(nodes)) | _divisors(nodes, plan)
+    epsilons = {name for name in _with_sources(nodes, _addends(nodes)) if _is_normal_scalar(name, plan)}
+    names = epsilons | _with_sources(nodes, _limits(nodes)) | _divisors(nodes, plan)
     stored = (plan.graph.constants[name].tensor for name in names if name in plan.graph.constants)
     return {tensor for tensor in stored if tensor} | plan.unseen
 
 
-def _added(nodes: Sequence[onnx.NodeProto]) -> set[str]:
+def _addends(nodes: Sequence[onnx.NodeProto]) -> set[str]:
     return {name for node in nodes if standard_op(node) in _OFFSETS | {"Where"} for name in node.input}
 
 
@@ -155,7 +155,7 @@ def _limits(nodes: Sequence[onnx.NodeProto]) -> set[str]:
     return names
 
 
-def _moved_into(nodes: Sequence[onnx.NodeProto], names: set[str]) -> set[str]:
+def _with_sources(nodes: Sequence[onnx.NodeProto], names: set[str]) -> set[str]:
     """`names`, and the values from which they are made by casts, reshapes and other moves."""
     names = set(names)
     for node in reversed(nodes):
@@ -165,7 +165,7 @@ def _moved_into(nodes: Sequence[onnx.NodeProto], names: set[str]) -> set[str]:
 
 
 def _divisors(nodes: Sequence[onnx.NodeProto], plan: Plan) -> set[str]:
-    """The values that must not become zero."""
+    """The values that must not become zero, because a division, a Log or a Pow depends on them."""
     names: set[str] = set()
     for node in reversed(nodes):
         op = standard_op(node)
@@ -181,7 +181,7 @@ def _divisors(nodes: Sequence[onnx.NodeProto], plan: Plan) -> set[str]:
 
 
 def _is_normal_scalar(name: str, plan: Plan) -> bool:
-    """Whether an added constant looks like an epsilon. A subnormal scalar is a decayed bias instead."""
+    """Whether an added constant looks like an epsilon. A subnormal scalar is taken for a bias."""
     if name not in plan.graph.constants or math.prod(plan.constants.shape(name)) != 1:
         return False
     return not holds_subnormals(plan.constants.value(name))

@@ -1,9 +1,9 @@
 """Adds the stalls that raise no trap to a model's count, with their causes and a fix that removes them.
 
 A stall is an instruction that takes an Intel CPU's slow path on a subnormal. torch hands exp, tanh, sqrt and
-the like to MKL, whose own FP mode turns the traps off. So its stalls are estimated from the operands, after
-the others have been counted. A suspect is an input or stored tensor that holds tiny values, and to clean it
-is to zero them.
+the like to MKL. Other stalls are counted by floating-point traps, but MKL turns those off, so its stalls are
+estimated from the operands. A suspect is an input or stored tensor that holds tiny values, and to clean it
+is to zero them. A recording lists the operators of one run.
 """
 
 from collections import Counter
@@ -40,8 +40,8 @@ from layerlag.kernels.fpmode import Flush, flush_mode
 _NEGLIGIBLE = 0.1
 # The thresholds that a fix may suggest. The product of two values above 1e-18 doesn't underflow.
 _LEVELS = (1e-30, 1e-18, 1e-14, 1e-12, 1e-10, SMALL)
-# Code that keeps a result from underflowing, and its limit in float32 and in float64. The limits leave room
-# for the result to be multiplied. The key is the operator that the user's code calls.
+# For each torch operator: a line that clamps its operand so that the result can't underflow, and the bound
+# for that line in float32 and in float64. The bounds leave room for the result to be multiplied later.
 _FLOORS = {
     "exp": ("x = x.clamp(min=-{})", 60, 600),
     "logsumexp": ("x = x.clamp(min=x.amax(dim, keepdim=True) - {})", 60, 600),
@@ -225,8 +225,8 @@ class UntrappedCount(CheckedCount):
         """Blames the suspects for the stalls that cleaning them all removes, and operators for the rest."""
         if not self.untrapped_ops:
             return []
-        # A run that was recorded with traps follows only the tiniest values, so this one is recorded again.
-        before, after = _as_trapped(self._trial({})), _as_trapped(self._cleaned)
+        # Record again: `self.recording` may come from the run with traps, which tracks fewer small values.
+        before, after = _as_trapped(self._trial({})), _as_trapped(self._cleaned_recording)
         left = recounting.ops_by_layer(after)
         causes = recounting.estimate_shares(self.case, before, left, recounting.operator_causes(after))
         causes = causes or recounting.operator_causes(before)  # no suspect is seen to reach the stalls
@@ -235,12 +235,12 @@ class UntrappedCount(CheckedCount):
         ]
 
     @cached_property
-    def _cleaned(self) -> _Recording:
+    def _cleaned_recording(self) -> _Recording:
         """The run with every suspect cleaned."""
         return self._trial({suspect.name: SMALL for suspect in all_suspects(self.case.run)})
 
     @cached_property
-    def _flush_cures(self) -> bool:
+    def _flush_helps(self) -> bool:
         """Whether flush-to-zero removes these stalls, by zeroing the operands before they reach MKL."""
         return not self.options.flushed and not self._matters(
             sum(map(_stalls, self._trial({}, flush=True))), self.untrapped_ops
@@ -278,11 +278,11 @@ class UntrappedCount(CheckedCount):
         others = total * sum(
             c.share for c in self._trapped_causes if c.kind == kind and c.tensor not in tensors
         )
-        if not self._matters(untrapped, untrapped + others) or (kind == "operator" and self._flush_cures):
+        if not self._matters(untrapped, untrapped + others) or (kind == "operator" and self._flush_helps):
             return finding
         advice, code = self._fix(kind, causes)
         message, recipe = finding.message, self.case.opened.recipe
-        if self._flush_cures:
+        if self._flush_helps:
             code += f"\n# Or turn on flush-to-zero instead.\n{recipe}"
         else:
             layers = {layer for cause in causes for layer in cause.layers}
@@ -304,7 +304,11 @@ class UntrappedCount(CheckedCount):
         if kind == "weight" and (moments := [*filter(self._is_moment, names)]):
             return "Zero the optimiser's tiny moments", _ZERO_MOMENTS.format(self.least_threshold(moments))
         places: dict[str, dict[str, None]] = {}  # for each line of code, the calls that need it
-        for item in self._cleaned if kind == "operator" and _has_calls(self._cleaned) else self.recording:
+        for item in (
+            self._cleaned_recording
+            if kind == "operator" and _has_calls(self._cleaned_recording)
+            else self.recording
+        ):
             for call in item.untrapped if item.layer in layers else ():
                 for function, line in _operand_fixes(item, call, self.recording):
                     place = f"{function}(x) in layer {item.layer.removesuffix(':backward')}"
@@ -353,7 +357,7 @@ def _operand_fixes(
     """The function that the user's code calls, and a line that keeps its operand `x` from stalling."""
     estimate = call.estimate
     if estimate.on_underflows:
-        # A gradient is limited through the operator of the forward pass.
+        # If a backward operator underflows, the user must clamp the operand of its forward operator.
         forward = [each.operator for each in recording if f"{each.layer}:backward" == item.layer]
         function = next(name for name in (*forward, item.operator, call.function) if name in _FLOORS)
         line, *limits = _FLOORS[function]

@@ -1,7 +1,8 @@
 """Turns stall counts and causes into the report's verdict sentence, findings and counts for each step.
 
 A stall is an instruction that takes an Intel CPU's slow path on a subnormal, and a cause's share is its
-fraction of the stalls. A step here is one call of a model that has a state or generates tokens.
+fraction of the stalls. A step here is one call of a model that has a state or generates tokens. `recipe` is
+the code that turns on flush-to-zero in the user's runtime, and `doubt` says why a low count may be wrong.
 """
 
 from collections import Counter, defaultdict
@@ -193,8 +194,8 @@ def doubt_finding(doubt: str | None, recipe: str) -> list[Finding]:
 def step_counts(case: CountedModel, target: Target) -> list[StepCount]:
     """The stalls of each step, in the sequence of calls that has the worst step.
 
-    `history` holds this CPU's counts, so it is scaled to make the worst step match `case.run`. A diagnosed
-    step with no count in `history` gets the count from its diagnosis.
+    The sample's `history` has each step's count on this CPU, and is scaled to make the worst step match
+    `case.run`. A step that has no count there, but was analysed in full, gets the count from that analysis.
     """
     worst, history = case.sample.step, case.sample.history
     if worst is None:
@@ -227,7 +228,7 @@ def _generated_steps(case: CountedModel, target: Target) -> list[StepCount]:
 
 
 def first_costly(steps: Sequence[StepCount], case: CountedModel, target: Target) -> int | None:
-    """The first step that is a problem or, where none is, the first that stalls at all."""
+    """The first step whose slowdown is a problem or, if there is none, the first that stalls at all."""
     seconds = case.run.clean_seconds(target) / case.run.lane_factor
     stalling = [item for item in steps if item.subnormal_ops]
     costly = [

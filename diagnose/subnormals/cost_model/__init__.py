@@ -2,6 +2,9 @@
 
 The cycle counts are fitted to the CPUs recorded in tests/support/skylake and tests/support/icelake.
 tests/benchmarks/projection.py compares the result with those records, and projection_fit.py repeats the fit.
+
+`lanes` is the number of floats in a vector. The "blocked" layout (NCHWc) stores channels in groups of that
+many. A product is a convolution or matrix product, and a `Call` is one run of one node.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,7 +28,7 @@ _CORE_CACHE_BYTES = 1 << 20
 _SHARED_CACHE_BYTES = 16 << 20
 # The time to read a byte from the shared cache, as a share of the time to read it from memory.
 _SHARED_CACHE_COST = 0.67
-# The same share for a byte of activations. It is low because they mostly move during the arithmetic.
+# The same ratio for activations that miss the core's cache. It is low, as their reads overlap the arithmetic.
 _SPILL_COST = 0.22
 _MOST_INNER_NODES = 2048
 
@@ -64,7 +67,7 @@ class Meter:
 
     def read(self, call: Call) -> tuple[Work, Effort]:
         step = call.step
-        if not step.node.share:  # a node that only splits or joins tiles
+        if not step.node.share:  # layerlag added this node itself, to run a large layer in parts
             return Work(0, 0), Effort()
         if step.op_type in CONTROL_FLOW:
             return self._read_body(call)
@@ -80,10 +83,7 @@ class Meter:
         return [self._effort(call, done, _weight_bytes(call, done)), *self._reorders(call)]
 
     def _read_body(self, call: Call) -> tuple[Work, Effort]:
-        """The totals of a loop or branch.
-
-        Each iteration rereads the weights, so they are cached like activations.
-        """
+        """The totals of a loop or branch. Iterations reread the weights, so those count as activations."""
         flops, traffic, efforts = 0, 0, [Effort(_NODE_CYCLES)]
         for inner, repeats in inner_calls(call, _MOST_INNER_NODES):
             if inner.step.op_type in CONTROL_FLOW:
@@ -113,10 +113,7 @@ class Meter:
         return step.op_type in CONVOLUTIONS and runs_blocked(step, call.operand(1).shape, self._lanes)
 
     def _reorders(self, call: Call) -> Iterator[Effort]:
-        """The cost of converting this call's values to or from the blocked layout.
-
-        That layout (NCHWc) groups channels by the vector width. Each value is converted only once.
-        """
+        """The cost of converting this call's values to or from the blocked layout, once for each value."""
         step, blocked = call.step, self._layout.blocked
         wants_blocks = any(name in blocked for name in step.writes)
         if self._is_blocked_convolution(call):
@@ -132,7 +129,7 @@ class Meter:
 
 
 class _EngineCosts(NamedTuple):
-    """How an engine that is built on oneDNN differs from onnxruntime. Its cycles are added to those above."""
+    """How an engine that is built on oneDNN differs from onnxruntime. Its cycles are an extra overhead."""
 
     call_cycles: float
     layer_cycles: float

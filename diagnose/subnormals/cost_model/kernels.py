@@ -37,7 +37,7 @@ _ELEMENTWISE = operators.ACTIVATIONS | operators.names(
     " Sub Sum"
 )
 _KNOWN = work.CONVOLUTIONS | work.MATRIX_PRODUCTS | work.RECURRENT
-# The cycles of an FMA in a matrix product, and in a blocked convolution. The two FMA units could reach 0.5.
+# The cycles of a vector FMA (fused multiply-add) in a matrix product, and in a blocked convolution.
 FMA = 0.6
 _BLOCKED_FMA = 0.55
 # The cycles of an FMA that must wait for a load, because no other FMA shares its operand.
@@ -59,7 +59,8 @@ _RECURRENT_ENTRY = 7_000
 _FETCH = 0.8
 # The cycles of the activation and elementwise work for one gate of one recurrent unit.
 _GATE = 6
-# Throughput relative to float32, by bytes per value. 8-bit kernels do 4 times the values in 3 instructions.
+# Throughput relative to float32, by bytes per value. An 8-bit vector has 4 times the values, but needs 3
+# instructions in place of one FMA.
 _WIDTHS = {1: 4 / 3, 8: 1 / 2}
 
 
@@ -67,7 +68,7 @@ def _table(rates: dict[float, str]) -> dict[str, float]:
     return {op: rate for rate, names in rates.items() for op in operators.names(names)}
 
 
-# The operators that aren't listed take one PASS.
+# Cycles for each value. An operator in neither table takes PASS cycles.
 _PER_VALUE = _table(
     {
         0.7: "BatchNormalization Clip DequantizeLinear Div GlobalAveragePool GlobalMaxPool HardSigmoid"
@@ -83,6 +84,7 @@ _PER_VALUE = _table(
         4 * _LIBRARY: "LRN",
     }
 )
+# The cost of each vector, as a multiple of _POLYNOMIAL.
 _POLYNOMIALS = _table(
     {1: "Exp Sigmoid Tanh", 1.5: "LogSoftmax QuickGelu Softmax", 2: "Erf", 3: "BiasGelu FastGelu Gelu"}
 )
@@ -117,20 +119,22 @@ def _per_value(call: Call, lanes: int) -> float:
     op = work.kind(call)
     if op == "Pow" and call.operand(1).size == 1 and call.operand(1).item() in (2, 3):
         return SCALAR  # these powers are computed by multiplying
-    if op.startswith("Reduce") and call.output.shape[-1:] == call.operand(0).shape[-1:]:  # across rows
+    if (
+        op.startswith("Reduce") and call.output.shape[-1:] == call.operand(0).shape[-1:]
+    ):  # the last axis is kept
         return SCALAR
     if op == "PRelu":
         return SCALAR + _MISPREDICTION * _sign_changes(call.operand(0))
     if op not in _POLYNOMIALS:
         return _PER_VALUE.get(op, PASS)
-    # A softmax transposes its axis to the end and back.
+    # A softmax over any axis but the last transposes that axis to the end and back.
     transposes = op in _SOFTMAXES and _row_length(call) < math.prod(call.output.shape[_axis(call) :])
     return _POLYNOMIALS[op] * _POLYNOMIAL / lanes + 2 * _BRANCHY * transposes
 
 
 def _sign_changes(values: np.ndarray) -> float:
     """The share of values that are on the other side of zero from the value before them."""
-    positive = values.reshape(-1).view(f"i{values.itemsize}") > 0  # integers raise no FPU flag
+    positive = values.reshape(-1).view(f"i{values.itemsize}") > 0  # as integers, so no FPU flag is raised
     return np.count_nonzero(positive[1:] != positive[:-1]) / positive.size
 
 
@@ -194,10 +198,10 @@ def product_cycles(call: Call, lanes: int, blocked: bool) -> float:
     if op in work.RECURRENT:
         return _recurrent(call, lanes)
     arithmetic = work.multiply_adds(call) / lanes * FMA
-    if op == "ConvTranspose":  # a product, whose every result is then added to its place
+    if op == "ConvTranspose":  # a matrix product, whose results are then added into the output one by one
         results = work.multiply_adds(call) * _groups(call) / max(len(call.operand(1)), 1)
         return arithmetic + SCALAR * results
-    if op == "Einsum":  # it transposes its later operands on every call, by the general path
+    if op == "Einsum":  # every call transposes the operands after the first, with a slow loop
         return arithmetic + _BRANCHY * sum(array.size for array in call.arrays[1:-1])
     # Attention copies each head into place, and takes a softmax.
     return arithmetic + SCALAR * sum(array.size for array in call.arrays)
@@ -248,7 +252,7 @@ def _has_padded_ends(call: Call) -> bool:
 
 
 def _share_of_rows_inside(call: Call) -> float:
-    """The share of a kernel's rows that lie inside the image. A blocked kernel skips those in the padding."""
+    """The share of a filter's rows that lie inside the image. A blocked kernel skips those in the padding."""
     if call.output.ndim != 4:
         return 1
     height, rows = call.operand(0).shape[2], call.operand(1).shape[2]
@@ -263,7 +267,7 @@ def _lowered_convolution(call: Call, lanes: int) -> float:
     filters, *window = work.second_factor(call).shape
     depth, area, groups = math.prod(window), math.prod(call.output.shape[2:]), _groups(call)
     stride = (call.step.attribute("strides") or [1])[-1]
-    if work.kind(call) == "QLinearConv":  # channels last, where a filter reads the input in place
+    if work.kind(call) == "QLinearConv":  # it stores channels last, and needs no im2col copy
         each = _LONE_FMA if window[0] == 1 else FMA
         return call.output.size * (depth * each / (lanes * _WIDTHS[1]) + SCALAR)
     each = _gemm(filters // groups, depth, area, lanes, packed=False)
