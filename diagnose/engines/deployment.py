@@ -19,7 +19,7 @@ from layerlag.diagnose.engines.registry import (
     call_with_fallback,
     load_engine,
 )
-from layerlag.diagnose.engines.runner import CpuRunner, copied
+from layerlag.diagnose.engines.runner import CpuRunner, copied, outputs_of
 from layerlag.diagnose.engines.worker import call_in_caller, current_worker
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.model.graph import Graph
@@ -171,7 +171,7 @@ class Deployment(AbstractContextManager["Deployment"]):
 
     def outputs(self, feeds: Feeds) -> list[Any]:
         # Checks try extreme inputs, and a failure on one of those says little about the user's inputs.
-        return self._call(_outputs, feeds, (), {}, lasting=False)
+        return self._call(outputs_of, feeds, (), {}, lasting=False)
 
 
 @contextmanager
@@ -212,12 +212,6 @@ def _size_mismatch(instance: Instance, feeds: Feeds) -> SizeMismatch | None:
             return error.__cause__
         return SizeMismatch(f"{error}. To try another size, add --shape.")
     return None
-
-
-def _outputs(instance: Instance, feeds: Feeds) -> list[Any]:
-    runner = CpuRunner.of(instance, feeds)
-    runner.run()
-    return copied(runner.outputs())
 
 
 def _run_by_recipe(engine: str, job: Job, inputs: Sequence[Feeds], shown: int, traps: int) -> FlushedRun:

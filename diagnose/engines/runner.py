@@ -97,6 +97,13 @@ def copied(outputs: Sequence[Any]) -> list[Any]:
     return [output if output is None else output.copy() for output in _arrays(outputs)]
 
 
+def outputs_of(instance: Instance, feeds: Feeds) -> list[Any]:
+    """Runs the model once, with flush-to-zero off, and returns copies of its outputs."""
+    runner = CpuRunner.of(instance, feeds)
+    runner.run()
+    return copied(runner.outputs())
+
+
 def trapped(traps: int) -> AbstractContextManager[None]:
     """Turns trapping on in the calling thread, for at most `traps` traps."""
     return TrapCounter(traps, traps, alone=True).running()

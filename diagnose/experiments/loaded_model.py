@@ -19,7 +19,7 @@ import onnx
 from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.protocol import CannotRun, Instance, RunSettings
 from layerlag.diagnose.engines.registry import load_engine
-from layerlag.diagnose.engines.runner import CpuRunner, copied
+from layerlag.diagnose.engines.runner import CpuRunner, copied, outputs_of
 from layerlag.diagnose.experiments.check_inputs import CheckInput
 from layerlag.diagnose.experiments.differences import same_bits
 from layerlag.diagnose.experiments.fixed_draws import copy_with_fixed_draws, with_fixed_draws
@@ -112,9 +112,7 @@ class LocalModel(LoadedModel):
         return self._loaded[1]
 
     def outputs(self, feeds: Feeds) -> Outputs:
-        runner = CpuRunner.of(self.instance(feeds), feeds)
-        runner.run()
-        return copied(runner.outputs())
+        return outputs_of(self.instance(feeds), feeds)
 
     def seconds(self, feeds: Feeds, flush: bool) -> float:
         return CpuRunner.of(self.instance(feeds), feeds, flush).run()

@@ -1,6 +1,8 @@
 """The stages of `optimize`: zero the tiny weights (clean), search for rewrites, write, time and check.
 
-This code runs in the worker process of the chosen engine.
+A rewrite is a change to the graph that may make it faster. A candidate is a graph with some rewrites applied,
+and a draft is a candidate that was written to the output file. An export is the ONNX form of a torch module.
+The engine is the runtime that the model is tuned for, and this code runs in that engine's worker process.
 """
 
 import math
@@ -37,13 +39,16 @@ from layerlag.kernels.errors import LayerlagError
 
 # One protobuf message holds less than 2 GiB.
 _LARGEST_IN_ONE_FILE = 2_000_000_000
+# The limits on timing the written file: at the size of the first input, and at each other size.
 _FIRST_BUDGET = replace(BUDGET, least_seconds=0.2, most_seconds=1.2)
 _OTHER_SIZES_BUDGET = replace(BUDGET, seconds_for_three_rounds=0.3)
-# Each timing round with a torch module calls the user's process, and the budget's seconds leave that out.
+# A torch module is timed through calls to another process. A budget's seconds don't count the time of those
+# calls, so the number of rounds is limited too.
 _ROUNDS_WITH_A_MODULE = 8
 _FEWEST_LOADS, _MOST_LOADS, _MOST_SECONDS_IN_ALL_LOADS = 3, 6, 4.0
 # A gain above this is far more than the difference between two loads of a model, so one load shows it.
 _OBVIOUS_GAIN = 1.2
+# int8 is tried only if the rewrites gained less than this.
 _GAIN_WITHOUT_INT8 = 1.2
 
 
@@ -82,21 +87,22 @@ class _Pipeline:
             opened, samples.samples[0], ModelFiles(opened.engine, folder), options.allow_partial
         )
         self._trials = Trials(self._original, samples.samples, options)
-        # With --state, `samples` already holds the inputs of the later calls. A torch export lacks only
-        # layers whose results the module discards, so cleaning may leave those layers out.
+        # A torch export lacks only layers whose results the module discards, so cleaning may leave them out.
         in_part = options.allow_partial or self._original.is_export
+        # --state is turned off, since `samples` already holds the inputs of the later calls.
         self._cleaning_options = replace(
             options, inputs=samples, state=None, steps=None, allow_partial=in_part
         )
         notes = [*opened.model.notes, *samples.notes]
-        # Cleaning checks its result too, so a random model is cleaned in its copy with fixed draws.
+        # Cleaning compares outputs, so for a model with random operators it works on a copy of the model
+        # in which the random numbers are fixed.
         cleaning = self._clean(self._trials.unchanged, None if self._original.graph.random_nodes else source)
         self._start = Candidate(tidied(self._original.graph.cleaned(cleaning.thresholds)))
-        self._had_a_problem = cleaning.before.slowdown >= PROBLEM_SLOWDOWN and bool(cleaning.changes)
+        self._had_slow_subnormals = cleaning.before.slowdown >= PROBLEM_SLOWDOWN and bool(cleaning.changes)
         self._attempt = Attempt(source, options, self._trials, samples.synthetic, cleaning, notes)
 
     def run(self, out: Path, destination: Path) -> tuple[list[Path], Optimization]:
-        # A folder is worth having without a gain too, since it runs without torch and can be quantised.
+        # With -o FOLDER (`drop_in`), an export is written even with no gain, since it runs without torch.
         always_write = self._attempt.options.drop_in and self._original.is_export
         if written := self._search_and_check(out):
             draft = written.draft
@@ -120,7 +126,7 @@ class _Pipeline:
         return int8_note(self._attempt, result, file) if file and gain < _GAIN_WITHOUT_INT8 else []
 
     def _search_and_check(self, out: Path) -> Written | None:
-        """If a rewrite fails the full check, the search resumes without it."""
+        """Returns a draft whose outputs agree with the original's. Rewrites that break that are left out."""
         attempt, best, banned = self._attempt, self._start, dict[str, str]()
         while True:
             search = Search(self._trials, best, banned, self._tolerance, self._change_precision)
@@ -142,10 +148,10 @@ class _Pipeline:
             banned[culprit.rewrite.name], best = f"it {agreement.failure()}", culprit.parent
 
     def _draft_worth_checking(self, best: Candidate, out: Path) -> Draft | None:
-        """Writes the best candidate. If it gains nothing, a model with a problem is written only cleaned."""
+        """Writes `best`. If that gains nothing but cleaning fixed slow subnormals, writes it unrewritten."""
         if not (best.rewrites or self._attempt.cleaning.changes or self._original.is_export):
             return None
-        for candidate in dict.fromkeys([best, self._start] if self._had_a_problem else [best]):
+        for candidate in dict.fromkeys([best, self._start] if self._had_slow_subnormals else [best]):
             draft = self._write(candidate, out)
             if self._is_better(draft) or self._original.is_export:  # an export may gain only at another size
                 return draft
@@ -153,9 +159,14 @@ class _Pipeline:
         return None
 
     def _is_better(self, draft: Draft) -> bool:
-        """This CPU may have no subnormal penalty, so a model that cleaning fixed need only be no slower."""
+        """Whether the draft is faster at any size, or is rid of slow subnormals and is no slower.
+
+        The second case exists because subnormals may cost nothing on this CPU. It applies to the last draft
+        that `_draft_worth_checking` would try.
+        """
         ratios = [speedup.ratio for _, speedup in draft.speedups]
-        is_fixed = self._had_a_problem and draft.candidate is self._start and ratios[0].high >= 1
+        is_last = draft.candidate is self._start or self._original.is_export
+        is_fixed = self._had_slow_subnormals and is_last and ratios[0].high >= 1
         return is_fixed or any(ratio.low > 1 for ratio in ratios)
 
     def _reject(self, draft: Draft) -> None:
@@ -174,7 +185,7 @@ class _Pipeline:
     def _write(self, candidate: Candidate, out: Path) -> Draft:
         """Writes the file, and times it on the first input."""
         announce("Writing the model")
-        # From the hub, ONNX loaders fetch only an external data file that ends in _data.
+        # Hugging Face's ONNX loaders download an external data file only if its name ends in _data.
         suffix = "_data" if self._attempt.options.drop_in else ".data"
         cleaning, side = self._attempt.cleaning, out.with_name(out.name + suffix)
         named = {name: replace(constant, tensor=name) for name, constant in candidate.graph.constants.items()}
@@ -222,7 +233,7 @@ class _Pipeline:
         )
 
     def _clean(self, model: OnnxModel, source: Source | None = None, known_ops: int = 0) -> CleaningResult:
-        """The thresholds name the tensors of `source`, or else the constants of the model's graph."""
+        """Finds thresholds for the tensors of `source` if it is given, or else for the graph's constants."""
         options, engine = self._cleaning_options, self._opened.engine
         if engine == DEFAULT_ENGINE and not raises_a_flag(model, options.inputs):
             return NO_STALLS
@@ -232,7 +243,10 @@ class _Pipeline:
 
 
 def _needs_another_load(speedup: Speedup) -> bool:
-    """Whether to load and time again. A slowdown keeps even a cleaned model unwritten, so it is retimed."""
+    """Whether to load both models and time them again.
+
+    A slowdown is always timed again, up to the limits, since it would discard even a cleaned model.
+    """
     loads, ratio = len(speedup.loads), speedup.ratio
     is_decided = loads >= _FEWEST_LOADS and ratio.decides(BUDGET.least_gain) and ratio.high >= 1
     is_decided |= ratio.low > _OBVIOUS_GAIN

@@ -1,4 +1,7 @@
-"""Builds the report of `optimize`."""
+"""Builds the report of `optimize`, which cleans a model (zeroes its tiny weights) and rewrites its graph.
+
+A candidate is a graph with some rewrites applied. The verdict is the report's headline.
+"""
 
 import math
 from collections import Counter
@@ -31,7 +34,7 @@ from layerlag.diagnose.rewrites.registry import REWRITES
 from layerlag.probes.cpu import allowed_cpus
 from layerlag.probes.timing import Timings
 
-Speedups = Sequence[tuple[CheckInput, Speedup]]  # for each input that was timed, the user's first one first
+Speedups = Sequence[tuple[CheckInput, Speedup]]  # one for each size, starting with the user's first input
 
 
 @dataclass
@@ -112,7 +115,7 @@ def report_of(attempt: Attempt, written: Written | None) -> Optimization:
         changes=[*cleaning.changes, *draft.cleaning.changes],
         before=_state(timings, "before", attempt.original.graph, cleaning.before),
         after=_state(timings, "after", draft.candidate.graph, draft.cleaning.after),
-        proven=[*written.agreement.summary(), *checked, *_fixed_draws(draft.candidate.graph)],
+        proven=[*written.agreement.summary(), *checked, *_random_operators_note(draft.candidate.graph)],
         notes=[
             *attempt.original.notes,
             *_cautions(attempt, draft.candidate),
@@ -137,7 +140,7 @@ def _timed_size(size: CheckInput, speedup: Speedup, threads: int) -> TimedSize:
 def _refusal(attempt: Attempt, sizes: Sequence[TimedSize]) -> str:
     """The verdict if nothing was written."""
     baseline = attempt.original.baseline
-    if sizes and all(size.interval[1] < 1 for size in sizes):
+    if attempt.original.is_export and sizes and all(size.interval[1] < 1 for size in sizes):
         loss = _range_of([1 / size.speedup for size in sizes])
         return f"As ONNX it is {loss} slower than {baseline}, so nothing was written."
     seconds = sizes[0].seconds_before if sizes else attempt.trials.seconds
@@ -202,7 +205,7 @@ def _state(timings: Timings, arm: str, graph: Graph, stalls: StallCost) -> Model
     )
 
 
-def _fixed_draws(graph: Graph) -> list[str]:
+def _random_operators_note(graph: Graph) -> list[str]:
     sentence = (
         "Both models were checked and timed with the same fixed draws in place of random numbers, and the "
         "written file keeps the original's random operators."
@@ -214,8 +217,7 @@ def _cautions(attempt: Attempt, candidate: Candidate) -> list[str]:
     notes = []
     if candidate.changes_precision:
         notes.append("Its precision changed: check its accuracy on your own data.")
-    if any(rewrite.name == "unsigned-activations" for rewrite in candidate.rewrites):
-        notes.append("On a CPU without VNNI, sums of uint8 products can saturate. Check the outputs there.")
+    notes += filter(None, dict.fromkeys(REWRITES[rewrite.name].caution for rewrite in candidate.rewrites))
     if (weights := attempt.original.graph.overridable) and not candidate.graph.overridable:
         notes.append(
             f"These weights are no longer inputs that a caller can set: {listed(sorted(weights), 3)}."

@@ -3,7 +3,8 @@
 Each rewrite is timed alone, in the registry's order, unless a profile shows that its layers take too little
 time to matter. A rewrite that may help at one site and hurt at another is timed again at only the sites where
 a profile says that it helps. Rewrites that gain nothing alone are then timed in groups, and together with the
-later rewrites that they make possible. A rewrite is kept only if it is slower at none of the input sizes.
+later rewrites that they make possible. A timed rewrite is kept only if it is slower at none of the input
+sizes. A candidate is the model's graph with some rewrites applied.
 """
 
 import math
@@ -31,11 +32,12 @@ BUDGET = Budget(least_gain=1.02 + RESOLUTION, least_seconds=0.07, most_seconds=0
 _LOAD_NOISE = 1.01
 # A rewrite is not timed if its layers take less than this fraction of the model's time.
 _LEAST_SHARE = 0.02
-# Groups of rewrites get about this many seconds. They are counted off by an estimate of each trial's time,
-# since a deadline would let a busy machine change the result.
+# About this many seconds are spent on groups of rewrites. The number of groups to try is computed from it in
+# advance, since a deadline would let a busy machine change the result.
 _SECONDS_FOR_GROUPS = 1.5
 _RUNS_IN_A_TIMING, _SECONDS_TO_LOAD_A_NODE = 12, 1e-3
-# If a rewrite with at most this many sites changes nothing, its gains are unlikely to be cancelling losses.
+# A rewrite may leave the time unchanged because it gains at some sites and loses at others. That is looked
+# into only if it has more than this many sites.
 _FEW_SITES = 4
 
 
@@ -55,8 +57,9 @@ class Search:
         self._best_model = self._on_threads(trials.original.files.load(start.graph))
         self._in_trial: list[LoadedModel] = []  # the candidates that the current trial has loaded
         self._names = [name for name in REWRITES if name not in banned]
-        self._rejected: dict[str, tuple[Candidate, Speedup]] = {}  # each with the best candidate at that time
-        self._broken: set[str] = set()
+        # For each rewrite that gained nothing: the candidate that it was timed against, and the timing.
+        self._rejected: dict[str, tuple[Candidate, Speedup]] = {}
+        self._ruled_out: set[str] = set()  # rewrites that are not tried in groups either
         self.dropped: dict[str, str] = {}
 
     def run(self) -> Candidate:
@@ -89,10 +92,10 @@ class Search:
                 return
             model = self._load(candidate := trials.apply(best, name, sites))
             speedup = self._time(model, needs_gain=not rewrite.only_removes_work)
-            may_be_mixed = len(sites) > (_FEW_SITES if _is_unchanged(speedup) else 1)
-            # Two more profiles and a second timing are too slow a way to add to a gain of a large model.
-            may_be_mixed &= not (_is_faster(speedup) and self._trial_seconds > _SECONDS_FOR_GROUPS)
-            if may_be_mixed and (_is_slower(speedup) or not rewrite.only_removes_work):
+            may_hurt_somewhere = len(sites) > (_FEW_SITES if _is_unchanged(speedup) else 1)
+            # Choosing sites takes two profiles and another timing. A large model that gained skips that.
+            may_hurt_somewhere &= not (_is_faster(speedup) and self._trial_seconds > _SECONDS_FOR_GROUPS)
+            if may_hurt_somewhere and (_is_slower(speedup) or not rewrite.only_removes_work):
                 some = helpful_sites(trials, trials.structure(best), sites, candidate.graph)
                 if 0 < len(some) < len(sites):
                     fewer = trials.apply(best, name, some, len(sites) - len(some))
@@ -140,7 +143,7 @@ class Search:
         return is_new
 
     def _sites(self, candidate: Candidate, name: str) -> list[Site]:
-        is_allowed = name not in self._broken and (
+        is_allowed = name not in self._ruled_out and (
             self._change_precision or not REWRITES[name].changes_precision
         )
         return self._trials.sites(candidate, name) if is_allowed else []
@@ -210,7 +213,7 @@ class Search:
             raise
         except Exception as error:
             cause = str(error) if isinstance(error, CannotRun) else f"it failed ({error!r:.200})"
-            self._broken.update(names)
+            self._ruled_out.update(names)
             self.dropped.update(dict.fromkeys(names, cause))
         finally:
             while self._in_trial:

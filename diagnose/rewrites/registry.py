@@ -38,6 +38,7 @@ class Rewrite:
     changes_precision: bool = False  # the outputs change, so the user must allow it
     only_removes_work: bool = False  # keep the rewrite without a measured gain, unless it is slower
     changes_nan: bool = False  # outputs may differ from the original's if the input holds a NaN
+    caution: str = ""  # a note for the report of a model that has this rewrite
 
     def __call__(self, model: Structure) -> list[Site]:
         return self.sites(model)
@@ -57,7 +58,10 @@ REWRITES: dict[str, Rewrite] = {
         compute_in_float32.float16_sites, "running float16 in float32", changes_precision=True
     ),
     "unsigned-activations": Rewrite(
-        unsigned_activations.sites, "quantising the activations as uint8", changes_precision=True
+        unsigned_activations.sites,
+        "quantising the activations as uint8",
+        changes_precision=True,
+        caution="On a CPU without VNNI, sums of uint8 products can saturate. Check the outputs there.",
     ),
     "fold-shapes": Rewrite(
         simplify_graph.shape_sites, "replacing arithmetic on shapes by constants", only_removes_work=True

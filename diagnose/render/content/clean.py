@@ -6,7 +6,7 @@ make it faster. With `full` false, a function builds the short form of the repor
 
 from collections.abc import Iterator, Sequence
 
-from layerlag.diagnose.base.wording import counted, duration, named, sentences, size_of, times
+from layerlag.diagnose.base.wording import counted, duration, listed, named, sentences, size_of, times
 from layerlag.diagnose.render.blocks import Block, Code, Fact, Facts, Number, Prose, Section, Table, Verdict
 from layerlag.diagnose.render.charts import BarChart
 from layerlag.diagnose.render.content.findings import FindingBlocks, fix_steps, verdict_tone
@@ -179,7 +179,7 @@ def _rewrite_table(rewrites: Sequence[KeptRewrite], full: bool) -> Table:
             Number.of(item.sites_left),
             _gain_cell(item),
             ", ".join(item.timed_with),
-            ", ".join(item.layers) if full else named(item.layers),
+            listed(item.layers) if full else named(item.layers),
         )
         for item in sorted(rewrites, key=lambda rewrite: -(rewrite.speedup or 0))
     ]
