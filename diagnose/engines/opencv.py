@@ -26,7 +26,8 @@ def _library() -> Any:
 class _Net(Instance):
     def __init__(self, job: Job) -> None:
         self._cv2, self._export = _library(), Export(job)
-        self._cv2.setNumThreads(job.threads)
+        self.threads = job.threads
+        self.reset()
         graph = self._export.model.graph
         _add_kernel_shapes(graph)
         self._outputs = {value.name: _shape(value) for value in graph.output}
@@ -41,6 +42,11 @@ class _Net(Instance):
         with self._refusals():
             data = np.frombuffer(self._export.model.SerializeToString(), np.uint8)
             self._net = self._cv2.dnn.readNetFromONNX(data)
+
+    def reset(self) -> None:
+        """OpenCV has one thread count for the whole process, which another network may have changed."""
+        if self._cv2.getNumThreads() != self.threads:
+            self._cv2.setNumThreads(self.threads)
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
         with self._refusals():

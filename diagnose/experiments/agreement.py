@@ -5,7 +5,7 @@ by at most a few times the original's own rounding noise on that input. Shapes a
 not floats) must match, and whatever was finite must stay finite.
 
 The rounding noise is measured only when the tolerance is not met: the original runs again with the last bit
-of its inputs and weights changed at random. In this file, an element's size is its magnitude.
+of its inputs and weights changed at random. In this file, "size" means magnitude, not shape.
 """
 
 import math
@@ -54,7 +54,7 @@ class Tolerance:
     changes_precision: bool = False
 
 
-# The same arithmetic in another order stays well within this in float32.
+# Doing the same float32 arithmetic in another order changes the outputs by much less than this.
 SAME_ARITHMETIC = Tolerance(1e-4)
 
 
@@ -139,6 +139,7 @@ class Reference:
         self._accepts: dict[CheckInput, bool] = {}
         self._noise: dict[CheckInput, list[RoundingNoise]] = {}
         self._reruns: set[tuple[CheckInput, int]] = set()
+        # For each output on the first input: its typical magnitude, and a magnitude that is negligible.
         self._usual_sizes: list[tuple[float, float]] | None = None
 
     def accepted(self, inputs: Sequence[CheckInput]) -> list[CheckInput]:
@@ -155,7 +156,7 @@ class Reference:
         """From each group of alternatives, the first input on which the original runs."""
         rests = [iter(group) for group in groups]
         firsts = [next(rest, None) for rest in rests]
-        self.accepted([each for each in firsts if each])  # in one call, which may run several at a time
+        self.accepted([each for each in firsts if each])  # one call, so that they can run in parallel
         for index, rest in enumerate(rests):
             if (first := firsts[index]) and not self.accepted([first]):
                 firsts[index] = next((each for each in rest if self.accepted([each])), None)
@@ -197,9 +198,9 @@ class Reference:
         return difference(expected, found, least_sizes, noise, tolerance.limit, not given.is_finite)
 
     def _least_sizes(self, given: CheckInput) -> list[float]:
-        """For each output, the least denominator of the relative error.
+        """For each output, the least denominator of the relative error. Empty for the user's own inputs.
 
-        A generated input may give outputs near zero, so this is their typical magnitude on the first input.
+        A generated input may give outputs near zero, so the output's magnitude on the first input is used.
         """
         usual = self._usual_sizes if self._usual_sizes and given.kind != "given" else []
         return [max(size, least * given.scale) for size, least in usual]
@@ -227,7 +228,7 @@ class Reference:
 
 
 def _input_with_other_rounding(array: np.ndarray, seed: int) -> np.ndarray:
-    """Changes last bits at random, except in repeated values, which may be padding that must cancel."""
+    """Changes the last bit of values at random. Repeated values, such as padding, must stay equal."""
     if (moved := with_other_rounding(array, seed)) is array:
         return array
     _, places, counts = np.unique(raw_bits(array), return_inverse=True, return_counts=True)

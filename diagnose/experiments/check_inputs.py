@@ -18,7 +18,8 @@ from layerlag.diagnose.model.values import Feeds, InputSpec, Shape, shapes_of
 from layerlag.kernels import floatbits
 
 Axis = tuple[str, int]  # an input's name, and one of its axes
-# "ordinary" inputs are like the user's own. "extreme" ones are finite, with another scale or distribution.
+# "given" inputs are the user's own, and "ordinary" ones resemble those.
+# "extreme" ones are finite, with another scale or distribution.
 Kind = Literal["given", "ordinary", "extreme", "empty", "nan", "infinity"]
 
 _SEED = 1000
@@ -27,8 +28,8 @@ _SCALES = {"an input of zeros": 0.0, "an input 255× larger": 255.0, "an input 2
 _MOST_AXIS_GROUPS = _MOST_NONFINITE_INPUTS = 4
 # A network that merges feature maps of several resolutions needs lengths divisible by its total stride.
 STRIDE = 32
-# A sequence is also tried at a length of up to _LONG, shortened to keep its elements and its batch × length
-# within the other two limits. An image only doubles, since attention over its pixels takes too much memory.
+# A sequence is also tried at the length _LONG, or less if its number of elements or its batch × length would
+# exceed the other two limits. An image's side is only doubled, as attention over more pixels fills memory.
 _LONG, _MOST_LONG_VALUES, _MOST_LONG_POSITIONS = 1024, 1 << 20, 4096
 
 
@@ -38,8 +39,8 @@ class CheckInput:
     feeds: Feeds
     kind: Kind = "given"
     scale: float = 1.0  # the magnitude of its values, relative to the user's
-    # `state` maps an input's name to the index of the output fed back into it. `steps` is the number of
-    # calls.
+    # The model is called `steps` times. `state` maps an input's name to the index of the output that it gets
+    # from the call before.
     state: Mapping[str, int] = field(default_factory=dict)
     steps: int = 1
 
@@ -104,7 +105,7 @@ def other_sizes(
     """Yields groups of alternative inputs. The caller uses the first in each group that the model accepts.
 
     An open axis is tried longer, at an odd length, shorter, far longer, at 1 and at 0; a batch at n + 2, 1
-    and 0. "Far longer" is at least twice as long, and otherwise at most `growth` times as long.
+    and 0. Here n is the sample's length. "Far longer" is at most max(2, `growth`) × n.
     With `few`, a batch grows only to n + 1, and "longer" is tried only if "far longer" is refused.
     """
     batch, groups = open_axes(specs, sample.feeds)
@@ -152,7 +153,7 @@ def open_axes(specs: Sequence[InputSpec], feeds: Feeds) -> tuple[list[Axis], lis
 def resized(sample: Sample, lengths: Mapping[Axis, int]) -> CheckInput:
     """An input with these lengths on these axes. Values are newly drawn, so that batch items differ."""
     feeds = {
-        name: _repeated(name, x, tuple(lengths.get((name, i), n) for i, n in enumerate(x.shape)))
+        name: _tile_to(name, x, tuple(lengths.get((name, i), n) for i, n in enumerate(x.shape)))
         for name, x in sample.feeds.items()
     }
     # An input such as `input_lengths` states the length of a sequence, and must change with that sequence.
@@ -170,18 +171,18 @@ def _at_lengths(sample: Sample, axes: Collection[Axis], lengths: Sequence[int]) 
     return (resized(sample, dict.fromkeys(axes, length)) for length in lengths)
 
 
-def _repeated(name: str, value: np.ndarray, shape: Shape) -> np.ndarray:
+def _tile_to(name: str, value: np.ndarray, shape: Shape) -> np.ndarray:
     if not value.size or 0 in shape:
         return np.zeros(shape, value.dtype)
     for axis, length in enumerate(shape):
         value = np.take(value, range(length), axis, mode="wrap")
     if value.ndim == 2 and len(value) > 1 and _role(name, value) == "mask":
-        value[-1, (shape[1] + 1) // 2 :] = 0  # a real batch is padded
+        value[-1, (shape[1] + 1) // 2 :] = 0  # masks half of the last item, as padding does in a real batch
     return value
 
 
 def _other_tokens(feeds: Feeds, generator: np.random.Generator) -> Feeds:
-    """Draws other token ids. Any id up to the highest in `feeds` is likely to be in the vocabulary."""
+    """Draws other token ids, up to the highest in `feeds`, since higher ones may not be in the vocabulary."""
     return {
         name: generator.integers(0, max(x.max(), 0), x.shape, x.dtype, endpoint=True)
         if x.size and x.ndim > 1 and _role(name, x) == "index"

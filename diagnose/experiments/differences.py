@@ -2,8 +2,8 @@
 
 The relative change of an element is its difference divided by its size. The size is the element's own
 magnitude or, if that is larger, the typical magnitude of its output. So 0.90 → 0.94 is a large change even
-beside 600, and noise in an element that happens to be near zero is not. A label is an output that is no
-float.
+beside 600, and noise in an element that happens to be near zero is not. A label is an element of an output
+that is not floating-point, such as a class index.
 """
 
 import math
@@ -19,9 +19,9 @@ from layerlag.kernels.census import census, exponent_histogram
 
 # An element may move by this many times what rounding alone moves elements of its magnitude.
 ROUNDING_FACTOR = 5
-# The binary exponents of ordinary outputs. Decayed values lie below them, and masks and outliers above.
+# The binary exponents of ordinary outputs. Vanishing values lie below them, and masks and outliers above.
 _ORDINARY = range(-26, 6)
-# This times the smallest normal number (5e-29 in float32) is negligible. Sums of subnormals are far below it.
+# This factor times the smallest normal number is negligible. That is 5e-29 in float32.
 _NEGLIGIBLE = 2.0**32
 # Outputs are processed this many elements at a time, since logits can be too large to hold in float64.
 _CHUNK = 1 << 16
@@ -79,7 +79,7 @@ class RoundingNoise:
     def allowed(self, values: np.ndarray) -> np.ndarray:
         """How far each value may move, from the errors of the elements that are smaller or about as large."""
         enough = int(np.searchsorted(np.cumsum(self._counts[1:]), _FEWEST_ERRORS)) + 1
-        lowest = min(enough, _EXPONENT_OFFSET + _ORDINARY.stop)  # don't pool with huge elements' errors
+        lowest = min(enough, _EXPONENT_OFFSET + _ORDINARY.stop)  # huge elements are never pooled
         errors = np.maximum.accumulate(self._errors)[np.maximum(_exponent_index(values) + 1, lowest)]
         return ROUNDING_FACTOR * errors
 
@@ -140,8 +140,10 @@ def _float_difference(
         over = relative > tolerance
         explained = over & (absolute <= noise.allowed(a[moved])) if noise else np.zeros_like(over)
         flips += int(np.count_nonzero(over & ~explained))
-        unexplained = max(unexplained, _most(relative[~explained]))
-        total |= Difference(_most(relative[~over]), _most(absolute), _most(absolute[explained]))
+        unexplained = max(unexplained, _max_or_zero(relative[~explained]))
+        total |= Difference(
+            _max_or_zero(relative[~over]), _max_or_zero(absolute), _max_or_zero(absolute[explained])
+        )
     if noise and flips <= ROUNDING_FACTOR * noise.flips:
         return replace(total, flips=flips)
     return replace(total, relative=unexplained)
@@ -165,7 +167,7 @@ def same_bits(expected: Sequence[Any], found: Sequence[Any]) -> bool:
 
 
 def typical(output: Any) -> float:
-    """A typical magnitude: at most the median, and ordinary even if most elements hold a huge mask value."""
+    """A typical magnitude, at most the median. It stays below 32 even if most elements are a huge mask."""
     if not _is_float(output):
         return 0.0
     counts: Counter[int] = Counter()
@@ -185,7 +187,7 @@ def negligible(output: Any) -> float:
 def largest(output: Any) -> float:
     """The largest finite magnitude."""
     chunks = _wide_chunks(output) if _is_float(output) else ()
-    return max((_most(np.abs(chunk[np.isfinite(chunk)])) for chunk in chunks), default=0.0)
+    return max((_max_or_zero(np.abs(chunk[np.isfinite(chunk)])) for chunk in chunks), default=0.0)
 
 
 def _below_median(counts: Mapping[int, int], zeros: int) -> float:
@@ -197,7 +199,7 @@ def _below_median(counts: Mapping[int, int], zeros: int) -> float:
     return 0.0
 
 
-def _most(values: np.ndarray) -> float:
+def _max_or_zero(values: np.ndarray) -> float:
     return float(values.max(initial=0))
 
 

@@ -1,4 +1,8 @@
-"""The interface to a model that can be run and timed, whether in this process or in another."""
+"""The interface to a model that can be run and timed, whether in this process or in another.
+
+An engine is a runtime, such as onnxruntime. "Fixed draws" are repeatable numbers that replace the results of
+a graph's random operators, so that the outputs of two models can be compared.
+"""
 
 import copy
 import faulthandler
@@ -30,8 +34,9 @@ from layerlag.diagnose.model.values import Feeds, shapes_of
 Outputs = list[Any]
 # The time limit for an empty or non-finite input. A NaN can keep a loop in a model from ending.
 _MOST_SECONDS_ON_A_RISKY_INPUT = 60
+# A run that takes longer than this is hardly slowed by being the first after a load.
 _SECONDS_THAT_HIDE_A_COLD_START = 0.1
-# The number of inputs whose outputs are held in memory together, and the largest input to run beside another.
+# Inputs are run in groups of the first number. One with more bytes than the second is never run in parallel.
 _INPUTS_HELD, _MOST_BYTES_ON_A_THREAD = 6, 4 << 20
 
 
@@ -59,7 +64,7 @@ class LoadedModel:
         return self
 
     def with_threads(self, threads: int, flush: bool) -> "LoadedModel":
-        """The model on `threads` threads, for timing. With `flush`, onnxruntime's workers flush to zero."""
+        """The model on `threads` threads, for timing. `flush` sets flush-to-zero in onnxruntime's pool."""
         raise NotImplementedError
 
     def run_all(self, inputs: Sequence[CheckInput]) -> Iterator[Outputs | None]:
@@ -75,7 +80,7 @@ class LoadedModel:
         return next(self.run_all([given])) is not None
 
     def _run(self, given: CheckInput) -> Outputs:
-        """The outputs on one input. With a state, those of calls 1, 2, 4 and so on, and of the last."""
+        """The outputs on one input. If it takes several calls, those of calls 1, 2, 4, ... and the last."""
         feeds, kept = given.feeds, []
         for step in range(1, given.steps + 1):
             outputs = self.outputs(feeds)
@@ -156,7 +161,7 @@ class OnnxModel(LocalModel):
         """Tries an empty or non-finite input in a child process first, as onnxruntime's GRU can abort."""
         if _is_risky(given):
             if self._loaded and self._loaded[0] != self._key(given.feeds):
-                self.unload()  # or the child would delete this process's temporary files
+                self.unload()  # otherwise the child would unload it, and delete files that are still in use
             child = multiprocessing.get_context("fork").Process(target=self._run_in_child, args=[given.feeds])
             child.start()
             child.join(_MOST_SECONDS_ON_A_RISKY_INPUT)
@@ -203,7 +208,7 @@ class ModelFiles:
         return path
 
     def load(self, graph: Graph, settings: RunSettings | None = None, path: Path | None = None) -> OnnxModel:
-        """`path` is a file that already holds the graph. If that is random, a copy with fixed draws runs."""
+        """`path`, if given, already holds the graph. A graph with random operators runs with fixed draws."""
         if path and graph.random_nodes:
             copy_with_fixed_draws(path, graph, path := self._new_path())
         return OnnxModel(self, path or self.write(graph), graph, settings or RunSettings())
@@ -237,7 +242,7 @@ class DeployedModel(LoadedModel):
 
 
 def _warm_seconds(instance: Instance, feeds: Feeds, flush: bool) -> float:
-    """Each call to another process loads the model afresh, which slows the first run of a quick model."""
+    """Times a quick model's second run, since each call to another process loads the model afresh."""
     runner = CpuRunner.of(instance, feeds, flush)
     return first if (first := runner.run()) > _SECONDS_THAT_HIDE_A_COLD_START else runner.run()
 
@@ -246,7 +251,7 @@ def keeps_a_state(instance: Instance, feeds: Feeds) -> bool:
     """Whether the outputs on `feeds` depend on earlier calls. Run this through `Deployment.call`."""
     instance.reset()
     first, second = (copied(instance.infer(feeds)) for _ in range(2))
-    with suppress(CannotRun):  # a running maximum changes only after a larger input
+    with suppress(CannotRun):  # larger values reveal a state such as a running maximum
         instance.infer(
             {name: np.asarray(8 * x, x.dtype) if x.dtype.kind == "f" else x for name, x in feeds.items()}
         )

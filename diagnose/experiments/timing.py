@@ -1,4 +1,7 @@
-"""Times models against each other on one input, in alternating rounds, over one or more loads."""
+"""Times models against each other on one input, in rounds in which each model runs once.
+
+A load is one loading of the models into their runtime. A comparison may pool the rounds of several loads.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,16 +17,16 @@ from layerlag.probes.timing import RESOLUTION, Arm, Ratio, Timings, time_paired,
 _CACHE_SENSITIVE_SECONDS = 3e-3
 # One run of a model that takes longer than this is a fair sample of its time.
 _STEADY_SECONDS = 0.02
-# From this many loads on, the fastest and the slowest load don't widen the interval.
+# With this many loads, those with the highest and the lowest speedup don't widen the confidence interval.
 _LOADS_TO_DROP_OUTLIERS = 5
 
 
 class Flushing(Enum):
-    """The FP mode in which a change is timed for advice. It is the mode that the report is about."""
+    """Whether flush-to-zero is on while a suggested change is timed."""
 
     OFF = auto()
     ON = auto()
-    # For a model that subnormals slow on this CPU: off, and again on, to show what they hide of the gain.
+    # Timed with it off and then on. If subnormals slow the model on this CPU, they may hide part of the gain.
     BOTH = auto()
 
 
@@ -35,7 +38,7 @@ class Budget:
     least_seconds: float
     most_seconds: float
     most_rounds: int = 200
-    # Three rounds are enough if they take this long. The interval is then their range, which is less certain.
+    # Three rounds are enough if they take this long. Their range then serves as the confidence interval.
     seconds_for_three_rounds: float = math.inf
 
 
@@ -102,7 +105,10 @@ def compare_speed(
 
 
 def is_clearly_no_slower(before: LoadedModel, after: LoadedModel, feeds: Feeds) -> bool:
-    """A shortcut for slow models. A measurable loss shows in every round, so one round can rule it out."""
+    """Whether `after` keeps up with `before` in one of two rounds, which rules out a measurable loss.
+
+    It is always false for a quick model, whose single runs are too noisy.
+    """
     old, new = (timer(model, feeds, flush=True) for model in (before, after))
     return old() > _STEADY_SECONDS and any(new() <= old() * (1 + RESOLUTION) for _ in range(2))
 

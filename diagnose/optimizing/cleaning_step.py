@@ -30,7 +30,7 @@ _NEGLIGIBLE = 0.01
 
 @dataclass(frozen=True)
 class StallCost:
-    ops: int
+    ops: int  # the number of stalls in one run
     slowdown: float  # as projected for the target CPU
 
 
@@ -40,7 +40,7 @@ class CleaningResult:
     after: StallCost
     changes: Sequence[Change] = ()
     findings: Sequence[Finding] = ()  # about the stalls that remain
-    refusal: str | None = None
+    refusal: str | None = None  # why the model was not cleaned, if that changed its outputs too much
 
     @property
     def thresholds(self) -> dict[str, float]:
@@ -55,7 +55,7 @@ def find_cleaning(
 ) -> CleaningResult:
     """Finds the thresholds, unless the stalls cost too little. `as_onnx` is `source` as an ONNX file.
 
-    `known_ops` stalls survived an earlier cleaning, and so start no new search.
+    `known_ops` is the number of stalls that an earlier cleaning left. Only clearly more start a new search.
     """
     simulated, target = engine == DEFAULT_ENGINE, options.target
 
@@ -68,7 +68,7 @@ def find_cleaning(
         if found.slowdown < max(_WORTH_CLEANING, known.slowdown + _NEGLIGIBLE):
             return CleaningResult(found, found)
         del run  # frees its memory
-    # If onnxruntime were named here, stalls would also be counted on the hardware, which takes far longer.
+    # onnxruntime's stalls are counted by simulation. Listing it would add a far slower count by FP traps.
     engines = [] if simulated and not source.engine else [engine]
     tolerance = DEFAULT_TOLERANCE if tolerance is None else min(tolerance, DEFAULT_TOLERANCE)
     with scratch_folder() as folder:

@@ -18,7 +18,7 @@ from layerlag.diagnose.execution.steps import NodeFailed
 from layerlag.diagnose.model.graph import Constant, Graph, attribute, values_read
 from layerlag.diagnose.rewrites.structure import tidied
 
-# A result with more values than this, and than its operands have, stays a node, so that the file stays small.
+# To keep the file small, a node is not folded if its result has more values than both this and its operands.
 _LARGEST_EXPANSION = 1 << 16
 
 
@@ -47,7 +47,7 @@ def with_constants_folded(graph: Graph) -> Graph:
 
 
 def _transposed(source: Constant, order: Sequence[int] | None) -> Constant:
-    """The result keeps the name of its stored tensor, so that it can still be cleaned. It loads on demand."""
+    """A lazy transpose. It keeps the source tensor's name, by which its tiny values are later zeroed."""
     load = partial(_load_transposed, source.load, order)
     if not source.stored:
         return Constant(load, source.tensor)

@@ -1,6 +1,6 @@
 """Makes the batch and image size of a converted MXNet or Caffe network dynamic, where that is valid.
 
-Such a network is converted to ONNX for one input size, so it is converted for several other sizes too. If the
+A conversion to ONNX (`lower`) holds for one input size, so the network is converted for several. If the
 graphs differ only in the target shapes of Reshape and in the padding of pooling layers, they are merged into
 one. The merged graph is used only if every value in it has the right shape at all of those sizes.
 """
@@ -20,9 +20,10 @@ from layerlag.diagnose.model.network import Network
 from layerlag.diagnose.model.values import InputSpec, Shape
 from layerlag.kernels.errors import LayerlagError
 
+# The amounts added to the batch size. They are pairs only to have the same form as _IMAGE_GROWTHS.
+_BATCH_GROWTHS = ((1, 1), (4, 4))
 # The amounts added to the (height, width) for the other sizes. In a network that keeps halving the size, each
 # power of two makes the size odd at a different depth. The last pair makes the height and the width differ.
-_BATCH_GROWTHS = ((1, 1), (4, 4))
 _IMAGE_GROWTHS = (*((by, by) for by in (1, 2, 3, 4, 8, 16, 32, 64)), (128, 256))
 
 
@@ -88,7 +89,7 @@ def _merged(graphs: Sequence[Graph]) -> Graph:
             if all(np.array_equal(array, arrays[0]) for array in arrays):
                 continue
             if (node.proto.op_type, index) != ("Reshape", 1) or len({len(array) for array in arrays}) > 1:
-                raise _fixed_by(node)
+                raise _fixed_size_error(node)
             sources = [known[node.proto.input[0]].shape or () for known in values]
             constants[name] = Constant(_open_target(node, arrays, sources).copy)
     merged = replace(graphs[0], nodes=nodes, constants=constants)
@@ -96,19 +97,19 @@ def _merged(graphs: Sequence[Graph]) -> Graph:
         found = _values(merged, graph.inputs)
         for node in nodes:
             if any(name and found.get(name, 0) != expected.get(name) for name in node.proto.output):
-                raise _fixed_by(node)
+                raise _fixed_size_error(node)
     return merged
 
 
 def _merged_node(alike: Sequence[Node]) -> Node:
-    """Merges one node's forms at several sizes. Pooling takes the largest padding, which suits every size."""
+    """Merges one node's forms at several sizes. A pooling node gets the largest of their paddings."""
     protos = [onnx.NodeProto.FromString(node.proto.SerializeToString()) for node in alike]
     if all(proto.op_type.endswith("Pool") and attribute(proto, "pads") for proto in protos):
         most = np.max([attribute(proto, "pads") for proto in protos], axis=0).tolist()
         for entry in (entry for proto in protos for entry in proto.attribute if entry.name == "pads"):
             entry.ints[:] = most
     if any(proto != protos[0] for proto in protos):
-        raise _fixed_by(alike[0])
+        raise _fixed_size_error(alike[0])
     return replace(alike[0], proto=protos[0])
 
 
@@ -120,11 +121,11 @@ def _open_target(node: Node, targets: Sequence[np.ndarray], sources: Sequence[Se
             copies = all(tuple(s[axis : axis + 1]) == (n,) for s, n in zip(sources, lengths, strict=True))
             target[axis] = 0 if copies else -1
     if np.count_nonzero(target == -1) > 1:
-        raise _fixed_by(node)
+        raise _fixed_size_error(node)
     return target
 
 
-def _fixed_by(node: Node) -> _NeedsFixedSize:
+def _fixed_size_error(node: Node) -> _NeedsFixedSize:
     return _NeedsFixedSize(f"{node.layer} ({node.op}) can be converted for one size only")
 
 

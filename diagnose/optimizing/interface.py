@@ -1,4 +1,7 @@
-"""Declares the inputs and outputs of a written model, where the original has no valid ONNX declarations."""
+"""Builds the interface of a model that `optimize` writes: its declared inputs and outputs, and its metadata.
+
+An interface is held as an ONNX model with no nodes. An open axis is one whose length is not fixed.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,14 +19,14 @@ from layerlag.diagnose.model.graph import Graph, to_onnx
 from layerlag.diagnose.model.values import Feeds, InputSpec
 
 _IMAGE_AXES = ("batch", "channels", "height", "width")
-# The names that optimum gives to the second axis of transformers' inputs.
+# The names that Hugging Face's exporter, optimum, gives to axis 1 of these inputs.
 _SEQUENCES = {
     **dict.fromkeys(("input_ids", "attention_mask", "token_type_ids", "input_values"), "sequence_length"),
     "decoder_input_ids": "decoder_sequence_length",
 }
-# Shapes are inferred with these unlikely lengths, to find the same axes in the outputs.
+# Shape inference runs with these unusual lengths, so an output axis of length 1009 is known to be the batch.
 _MARKERS = {"batch": 1009, "batch_size": 1009, "image_batch_size": 1013}
-_MARKERS |= {"sequence_length": 23, "decoder_sequence_length": 29}  # these must fit a table of positions
+_MARKERS |= {"sequence_length": 23, "decoder_sequence_length": 29}  # short enough for any position embedding
 
 
 def bare_interface(graph: Graph) -> onnx.ModelProto:
@@ -32,7 +35,7 @@ def bare_interface(graph: Graph) -> onnx.ModelProto:
 
 
 def interface_for(graph: Graph, feeds: Feeds) -> onnx.ModelProto:
-    """Declares named axes and typed outputs."""
+    """An interface with a name for each open axis of the inputs, and the outputs' inferred types."""
     interface = bare_interface(graph)
     interface.producer_name, interface.graph.name = "layerlag", "model"
     shared = _shared_axis_names(graph, feeds)
@@ -47,7 +50,7 @@ def interface_for(graph: Graph, feeds: Feeds) -> onnx.ModelProto:
                 length.dim_param = shared.get((value.name, axis), own)
     constants = Constants(graph.constants)
     fixed = infer_values(graph, constants, graph.inputs)
-    marked = infer_values(graph, constants, [_marked(spec, shared) for spec in graph.inputs])
+    marked = infer_values(graph, constants, [_with_marker_lengths(spec, shared) for spec in graph.inputs])
     names = {_MARKERS[name]: name for name in shared.values()}
     for output in interface.graph.output:
         if (spec := fixed.get(output.name)) and spec.shape is not None:
@@ -60,7 +63,7 @@ def interface_for(graph: Graph, feeds: Feeds) -> onnx.ModelProto:
 
 
 def _shared_axis_names(graph: Graph, feeds: Feeds) -> dict[Axis, str]:
-    """Axes of one name must be equal. That is known of the batch, and of transformers' tokens and masks."""
+    """Names for the axes that always have equal lengths: the batch, and those of tokens and their masks."""
     batch, groups = open_axes(graph.inputs, feeds)
     if not feeds.keys() <= {*KINDS, *_SEQUENCES}:
         return dict.fromkeys(batch, "batch")
@@ -96,6 +99,6 @@ def with_output_types(
     return typed
 
 
-def _marked(spec: InputSpec, shared: Mapping[Axis, str]) -> InputSpec:
+def _with_marker_lengths(spec: InputSpec, shared: Mapping[Axis, str]) -> InputSpec:
     lengths = enumerate(spec.shape or ())
     return replace(spec, shape=tuple(_MARKERS.get(shared.get((spec.name, i), ""), n) for i, n in lengths))

@@ -38,7 +38,7 @@ class Original:
 
     @property
     def is_export(self) -> bool:
-        """Whether `model` is a torch module. Its export may be faster with no rewrite."""
+        """Whether `model` is a torch module. Its export to ONNX may be faster even with no rewrite."""
         return self.export is not None
 
 
@@ -69,7 +69,7 @@ def prepare(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_partia
 
 
 def _may_vary(original: Original) -> bool:
-    """Whether two runs could differ. They cannot if all operators are standard and all draws are fixed."""
+    """Whether two runs could differ. Standard ONNX operators can't, as their random numbers get fixed."""
     opsets = original.graph.opsets
     return original.is_export or opsets.keys() != {""} or opsets[""] < LEAST_OPSET
 
@@ -92,7 +92,8 @@ def _as_onnx(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_parti
     notes = _missing_layers(source.name, graph, allow_partial)
     if network.onnx_header:
         files = files.with_interface(network.onnx_header)
-        # The random operators of the user's file may be unsorted or unused, and so not match a rewrite's.
+        # Random operators get fixed numbers by their position. The user's file may list them in another order
+        # than a rewritten graph does, or have unused ones, so such a model is saved again.
         file = files.load(graph, path=None if graph.random_nodes else network.path)
         return Original(graph, files, file, f"the original in {engine}", notes=notes)
     graph, fixed = with_open_dimensions(network, shapes_of(feeds))

@@ -1,6 +1,6 @@
 """Uses the engine's profile to estimate how much time is at stake at each site of a rewrite.
 
-A site is one place in the graph where a rewrite applies.
+A rewrite is a change to the graph, and a site is one place where it applies. A step is one node of the graph.
 """
 
 from collections import defaultdict
@@ -21,7 +21,7 @@ from layerlag.kernels.fpmode import Flush, flush_mode
 
 # A profile has as many runs as fit into this many seconds, within the two limits.
 _PROFILED_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.25, 2, 6
-# A site affects the time of layers this many operators away, as an engine fuses and reorders around it.
+# A site affects the time of layers up to this many nodes away, as an engine fuses and reorders around it.
 _REACH = 2
 # Sites that together lose less than this fraction of the model's time are not worth leaving out.
 _LEAST_LOSS = 0.015
@@ -43,7 +43,7 @@ def profiles(trials: Trials, graphs: Sequence[Graph]) -> list[Profile]:
 
 
 def share_of_time(profile: Profile, model: Structure, sites: Sequence[Site]) -> float:
-    """The most that a rewrite at `sites` can save, as a fraction of the model's time. 1 with no profile.
+    """The fraction of the model's time that a rewrite at `sites` can save at most. 1 if `profile` is empty.
 
     That is the time of the sites' layers, and of the layout conversions that the engine put next to them.
     """
@@ -57,7 +57,7 @@ def share_of_time(profile: Profile, model: Structure, sites: Sequence[Site]) -> 
 
 
 def helpful_sites(trials: Trials, model: Structure, sites: Sequence[Site], changed: Graph) -> list[Site]:
-    """Guesses where a rewrite helps, from profiles before and after it was applied at all of `sites`."""
+    """Guesses where a rewrite helps, by profiling `model` and `changed`, which has it at all of `sites`."""
     before, after = (profile.seconds for profile in profiles(trials, [model.plan.graph, changed]))
     saved = [0.0] * len(sites)
     for layer, nearest in _nearest_sites(model, sites).items():

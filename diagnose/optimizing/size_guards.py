@@ -3,7 +3,8 @@
 A trace freezes each Python value that the module's code read from a tensor (a `Conversion`), and each branch
 that it took. If such a value depends on the inputs' data, no export is possible. If it depends only on their
 sizes, the export gets a guard: a few nodes that test whether the value has changed, and then raise an error.
-The sample is the input that was traced.
+The sample is the input that was traced. A test is a value in the graph that shows whether one conversion
+still gives what it gave on the sample.
 """
 
 import copy
@@ -32,14 +33,14 @@ _GUARD = "the_export_does_not_hold_for_this_input_size"
 _LONGEST = 1 << 20  # the search for a refused length ends here
 # The module is traced again only on inputs of up to this many elements, or this many times the sample's.
 _MOST_VALUES_TO_TRACE, _MOST_GROWTH_TO_TRACE = 4096, 4
-# For each operator whose output's shape depends on the values of its inputs: the first such input.
+# These operators' output shapes depend on the values of some inputs: those from this index on.
 _FIRST_SHAPE_OPERAND = {
     **dict.fromkeys(("NonZero", "Unique", "NonMaxSuppression", "Range", "ConstantOfShape", "If", "Loop"), 0),
     **dict.fromkeys(("Compress", "Slice", "Reshape", "Expand", "Tile", "Pad", "Resize", "TopK", "OneHot"), 1),
     **dict.fromkeys(("Split", "SplitToSequence"), 1),
 }
 _LARGEST_SHAPE_OPERAND = 64  # shape inference is given the values of operands of up to this many elements
-_LARGEST_VALUE = 1 << 22  # a tensor with more values is not computed
+_LARGEST_VALUE = 1 << 22  # `_SizeArithmetic` computes no tensor with more elements than this
 
 _Shapes = Mapping[str, Shape]
 
@@ -72,7 +73,7 @@ class SizeGuards:
         self._arithmetic = _SizeArithmetic(export.graph)
         self._check_reads_no_data()
         self._failures: dict[tuple[Shape, ...], set[str]] = {}
-        # A test that the weights and the fixed axes decide can never fail.
+        # A test whose result follows from the weights and the fixed axes can never fail, so it is left out.
         declared = {spec.name: spec.shape or () for spec in export.graph.inputs}
         decided = self._arithmetic.evaluate(export.conversions, declared)
         # The tests that the guard makes, each with the result that it must give.
@@ -137,7 +138,8 @@ class SizeGuards:
     def _check_reads_no_data(self) -> None:
         conversions = self._export.conversions
         suspects = conversions.keys() & _data_dependent(self._export.graph, through_shapes=True)
-        # A shape may not depend on the data even though an earlier one does, as with the sum of `x[mask]`.
+        # A suspect is harmless if the input sizes still determine it. For example, the shape of `x[mask]`
+        # depends on the data, but the shape of its sum does not.
         results = self._arithmetic.evaluate(suspects, self._shapes)
         if found := next((conversions[x] for x in conversions if x in suspects and results[x] is None), None):
             action = "computes a Python value from" if found.branch is None else "chooses a branch by"
@@ -181,8 +183,9 @@ class SizeGuards:
     def _drop_harmless_tests(self, axes: Sequence[Axis], length: int) -> bool:
         """Drops the tests that fail at this length, if the module's graph is the same there.
 
-        An example is `length > 1 and mask is None` in a module that has a mask. Two tests might matter only
-        when both fail, so the length is combined with each size at which tests were dropped before.
+        For example, the test `length > 1` has no effect in `length > 1 and mask is None` if there is a mask.
+        Two tests might matter only when both fail, so the module is also traced with this length at each size
+        where tests were dropped before.
         """
         failing = self._failing(_with_length(self._shapes, axes, length))
         if any(self._export.conversions[test].branch is None for test in failing):
@@ -242,8 +245,8 @@ def _with_guard(graph: Graph, tests: Mapping[str, int], output: InputSpec) -> Gr
     """Adds the dot product of `zeros(1 + failed tests)` and `[1]` to the output.
 
     The product is 0 if every test gives its result. Otherwise the lengths differ, and the engine raises an
-    error. No optimiser can remove the guard, since the output depends on it. The constant comes first, or a
-    quantiser would take it for a layer's weights.
+    error. No optimiser can remove the guard, since the output depends on it. The constant is the MatMul's
+    first operand, since a quantiser would take a constant second operand for a layer's weights.
     """
     nodes = [replace(node, proto=copy.deepcopy(node.proto)) for node in graph.nodes]
     for node in nodes:

@@ -1,6 +1,7 @@
 """Applies rewrites to a model to make candidate graphs, and checks their outputs against the original's.
 
-`optimize` and the advice of `diagnose` both use this. A site is one place where a rewrite applies.
+`optimize` and the advice of `diagnose` both use this. A rewrite is a change to the graph that may make it
+faster, and a site is one place where it applies. An export is the ONNX form of a torch module.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,14 +33,14 @@ from layerlag.diagnose.rewrites.registry import REWRITES
 from layerlag.diagnose.rewrites.structure import Structure, structure_of, tidied
 from layerlag.kernels.isa import host_lanes
 
-# The default tolerance for a change of precision. The noise of dynamic int8 is about a fifth of it.
+# The default tolerance for a change of precision. Dynamic int8 typically makes errors of about 0.01.
 OTHER_PRECISION = Tolerance(0.05, changes_precision=True)
 # A model with a state runs for this many calls, so that an error that grows from call to call shows.
 _FEWEST_STEPS, _MOST_STEPS = 16, 256
-# The large input grows until a run is expected to take this many seconds, and to at least twice the work. An
-# export gets more, because the size often decides which of two engines is the faster one.
+# The large input of `workloads` may grow until a run takes about this many seconds, and may always double.
+# An export gets more seconds, because the size often decides whether torch or ONNX is faster.
 _LARGE_SECONDS, _LARGE_SECONDS_OF_AN_EXPORT = 0.1, 1.0
-# The longest sequence of the check is shortened if a run on it is expected to take more seconds than this.
+# The longest input in `sizes` is shortened if a run on it is expected to take more seconds than this.
 _LONGEST_CHECK_SECONDS = 1.0
 # A model that takes more seconds than this on the first input is not timed on a larger one.
 _TOO_SLOW_TO_ENLARGE = 2.0
@@ -86,7 +87,7 @@ class Trials:
 
     def structure(self, candidate: Candidate) -> Structure:
         if candidate not in self.structures:
-            with listening(lambda *_: None):  # the progress display keeps showing the rewrite's name
+            with listening(lambda *_: None):  # mutes progress messages, so the rewrite's name stays shown
                 self.structures[candidate] = structure_of(candidate.graph, self.feeds, host_lanes())
         return self.structures[candidate]
 
@@ -127,20 +128,20 @@ class Trials:
     ) -> Agreement:
         """Compares `model`, which is `candidate` loaded, with the original on `inputs` and on `timed`.
 
-        A loose tolerance or a change of precision could hide a fault in an exact rewrite. Those rewrites
-        are then also compared with the graph that they were applied to, at the default tolerance.
+        A loose tolerance, or an input that is left out, could hide a fault in an exact rewrite. So in those
+        cases the graphs before and after the exact rewrites are compared too, at the default tolerance.
         """
         inputs = [*self.inputs, *(each for each in timed if each not in self.inputs)]
         if tolerance.changes_precision:  # a narrow type makes its largest errors on unusual values
             inputs = [each for each in inputs if each.kind in ("given", "ordinary", "empty")]
-        elif is_cleaned:  # zeroing a tiny weight rightly turns infinity × weight into NaN
+        elif is_cleaned:  # infinity × weight becomes NaN once a tiny weight is zeroed, which is no fault
             inputs = [each for each in inputs if each.kind != "infinity"]
         if any(map(_changes_nan, candidate.rewrites)):
             inputs = [each for each in inputs if each.kind not in ("nan", "infinity")]
         whole = self._reference.check(model, inputs, tolerance)
         is_loose = tolerance.changes_precision or tolerance.limit > SAME_ARITHMETIC.limit
         again = self.inputs if is_loose else [each for each in self.inputs if each not in inputs]
-        for before, after in _exact_stretches(candidate) if whole.holds and again else ():
+        for before, after in _around_exact_rewrites(candidate) if whole.holds and again else ():
             with self.original.files.load(before.graph) as old, self.original.files.load(after.graph) as new:
                 if not (part := Reference(old).check(new, [self.given[0], *again])).holds:
                     return part
@@ -175,7 +176,7 @@ class Trials:
 
     @cached_property
     def unchanged(self) -> OnnxModel:
-        """The original as an ONNX model."""
+        """The original as an ONNX model, with no rewrite."""
         model = self.original.model
         return model if isinstance(model, OnnxModel) else self.original.files.load(self.original.graph)
 
@@ -185,7 +186,7 @@ class Trials:
 
     @cached_property
     def workloads(self) -> list[CheckInput]:
-        """The inputs to time: the user's first, their other sizes, and a small and a large one."""
+        """The inputs to time: the user's own, one of each size, and then a generated small and large one."""
         specs = self.original.graph.inputs
         groups = [small_inputs(specs, self._sample)]
         if self.seconds < _TOO_SLOW_TO_ENLARGE:
@@ -205,7 +206,7 @@ def _changes_nan(rewrite: KeptRewrite) -> bool:
     return rewrite.name in REWRITES and REWRITES[rewrite.name].changes_nan
 
 
-def _exact_stretches(candidate: Candidate) -> Iterator[tuple[Candidate, Candidate]]:
+def _around_exact_rewrites(candidate: Candidate) -> Iterator[tuple[Candidate, Candidate]]:
     """The candidates before and after each run of consecutive rewrites that are exact for any input."""
     steps = [
         (each.parent, each, each.rewrite) for each in candidate.history() if each.parent and each.rewrite

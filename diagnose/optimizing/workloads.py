@@ -1,6 +1,7 @@
 """Chooses the input sizes at which `optimize` times a model. A gain at one size can be a loss at another.
 
-An open axis is an axis of an input whose length the model does not fix.
+The sample is the user's first input. An open axis is one whose length the model does not fix. `batch` holds
+the open axes of the batch, and `groups` the other open axes, in groups that change together.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from layerlag.diagnose.inputs import Sample
 from layerlag.diagnose.model.values import Feeds, InputSpec, shapes_of
 
 MOST_GIVEN_SIZES = 8
-# The lengths that the small and the large input aim for. An image only halves and doubles.
+# The lengths that the small and the large input aim for. An image's sides are only halved and doubled.
 _SHORT_SEQUENCE, _LONG_SEQUENCE, _LARGE_BATCH = 8, 128, 16
 # An input is not worth timing as the small one unless the user's has this many times as many values.
 _LEAST_SHRINKING = 1.5
@@ -21,7 +22,7 @@ Lengths = Mapping[Axis, int]
 
 
 def of_each_size(inputs: Sequence[CheckInput]) -> list[CheckInput]:
-    """The first input of each size, in their order."""
+    """Drops each input that has the same shapes as an earlier one."""
     firsts: dict[tuple, CheckInput] = {}
     for each in inputs:
         firsts.setdefault(tuple(shapes_of(each.feeds).items()), each)
@@ -66,14 +67,14 @@ def large_inputs(specs: Sequence[InputSpec], sample: Sample, growth: float) -> I
             lengths |= dict.fromkeys(axes, longer)
             growth /= longer / now
     yield from _alternatives(sample, lengths, batch, groups)
-    if batch:  # for a model that refuses a longer sequence or a larger image
-        yield resized(sample, dict.fromkeys(batch, 2 * _length(sample, batch)))
+    if batch and (n := _length(sample, batch)):  # for a model that refuses longer sequences or larger images
+        yield resized(sample, dict.fromkeys(batch, 2 * n))
 
 
 def _alternatives(
     sample: Sample, lengths: Lengths, batch: Sequence[Axis], groups: Sequence[Sequence[Axis]]
 ) -> Iterator[CheckInput]:
-    """Inputs with all of the new lengths, with those of the batch and the last axis, and with the batch's."""
+    """Up to three inputs, which apply `lengths` to every axis, to the batch and last group, or the batch."""
     changed = {axis: n for axis, n in lengths.items() if n != _length(sample, [axis])}
     choices = [*lengths], [*batch, *(groups[-1] if groups else ())], batch
     for axes in dict.fromkeys(frozenset(axes).intersection(changed) for axes in choices):

@@ -1,4 +1,7 @@
-"""The report of `optimize`."""
+"""The report of `optimize`, which zeroes a model's tiny weights and applies rewrites to its graph.
+
+A rewrite is a change that makes the graph faster. An interval is a confidence interval of a speed-up.
+"""
 
 from dataclasses import dataclass, field
 
@@ -31,10 +34,10 @@ class ModelState:
     """The figures of the model before or after it was optimized."""
 
     seconds: float
-    samples: list[float]
+    samples: list[float]  # the seconds of each timed run
     operators: dict[str, int]  # the number of nodes of each type
     subnormal_ops: int
-    projected_slowdown: float
+    projected_slowdown: float  # from those operations, on the target CPU
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,13 +54,13 @@ class TimedSize:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizeSummary:
-    """The result of `optimize`. Its figures are None if nothing was written.
+    """The result of `optimize`. Its figures on the new model are None if nothing was written.
 
     `speedup` is for the first input. An `interval` that includes 1 means that there is no measurable gain.
     """
 
-    verdict: str
-    engine: str
+    verdict: str  # the headline
+    engine: str  # the runtime that the model was tuned for
     baseline: str  # what the speed-up is measured against
     target: str  # the CPU that the slowdowns are projected for
     speedup: float | None = None
@@ -78,7 +81,7 @@ class Optimization(Report):
     inapplicable: list[str] = field(default_factory=list)  # the rewrites that apply nowhere in this model
     # The first input's size comes first. If nothing was written, these time the model that was discarded.
     sizes: list[TimedSize] = field(default_factory=list)
-    changes: list[Change] = field(default_factory=list)  # as in `clean`
+    changes: list[Change] = field(default_factory=list)  # the tensors whose tiny values were zeroed
     before: ModelState | None = None
     after: ModelState | None = None
     companions: list[str] = field(default_factory=list)  # the files written beside `output`, or in it

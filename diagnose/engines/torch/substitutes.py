@@ -44,7 +44,7 @@ def _attention(
     """`scaled_dot_product_attention`, in a form that passes over the scores as few times as possible.
 
     Torch returns zeros for a query whose keys are all masked. For that, its exporter tests every score for
-    NaN. Here the mask is finite, so no NaN arises, and those rows are zeroed in the result, which is smaller.
+    NaN. Here such a query gets a finite mask, so no NaN arises, and its row of the result is zeroed.
     """
     if enable_gqa:
         key, value = (_repeat_heads(x, query.size(-3) // x.size(-3)) for x in (key, value))
@@ -56,6 +56,9 @@ def _attention(
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         has_keys = None if is_causal else attn_mask.any(-1, keepdim=True).to(scores.dtype)
         attn_mask = (~attn_mask).to(scores.dtype) * torch.finfo(scores.dtype).min
+    elif attn_mask is not None:
+        is_open = attn_mask.amax(-1, keepdim=True) != -torch.inf
+        attn_mask, has_keys = attn_mask.masked_fill(~is_open, 0.0), is_open.to(scores.dtype)
     weights = (scores if attn_mask is None else scores + attn_mask).softmax(-1)
     result = (functional.dropout(weights, dropout_p) if dropout_p else weights) @ value
     return result if has_keys is None else result * has_keys

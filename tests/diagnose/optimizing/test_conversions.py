@@ -133,3 +133,18 @@ def test_a_real_detector_is_not_written_without_its_detections(tmp_path):
     with pytest.raises(LayerlagError, match="--allow-partial"):
         optimize(real_model("caffe-yufacedetect-v1"), tmp_path / "out.onnx")
     assert not any(tmp_path.iterdir())
+
+
+def test_attention_gives_zeros_for_a_query_whose_float_mask_hides_every_key(tmp_path):
+    require("torch")
+    import torch
+
+    class Attention(torch.nn.Module):
+        def forward(self, x, mask):
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask)
+
+    feeds = {"x": normal(1, 2, 3, 4), "mask": np.zeros((1, 1, 3, 3), "f")}
+    report = optimize(Attention(), tmp_path / "out.onnx", feeds)
+    feeds["mask"][..., 0, :] = feeds["mask"][..., 1, 0] = -np.inf
+    expected = Attention()(*map(torch.from_numpy, feeds.values()))
+    np.testing.assert_allclose(run(report.output, feeds)[0], expected, atol=1e-6, equal_nan=False)

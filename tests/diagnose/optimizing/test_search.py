@@ -6,6 +6,7 @@ import pytest
 from layerlag.diagnose import optimize
 from layerlag.diagnose.engines.protocol import Profile
 from layerlag.diagnose.optimizing import site_times
+from layerlag.diagnose.render.terminal import render_text
 from layerlag.diagnose.rewrites.editor import Site
 from layerlag.diagnose.rewrites.registry import Rewrite
 
@@ -55,6 +56,15 @@ def test_nothing_is_written_without_a_measurable_gain(optimized, tmp_path, cost)
     assert (report.output, report.rewrites, report.summary.speedup) == (None, [], None)
     assert [path.name for path in tmp_path.iterdir()] == ["net.onnx"]
     assert "relu" in dropped(report)
+
+
+def test_a_kept_rewrite_brings_its_caution_and_names_only_a_few_layers(optimized):
+    net = Net(normal(1, 4))
+    for index in range(9):
+        net.add(f"relu{index}", "Relu")
+    report = optimized({"relu": swap("Relu", "Max", ZERO, caution="Take care.")}, priced(Relu=9), net)
+    assert "Take care." in report.notes and len(report.rewrites[0].layers) == 9
+    assert "relu5 and 3 more" in render_text(report, 200, full=True)
 
 
 def test_gains_too_small_for_the_interval_add_up(optimized):

@@ -111,6 +111,11 @@ def test_the_small_and_the_large_input(declared, given, growth, small, large):
     assert not large or math.prod(large) <= growth * math.prod(given)
 
 
+def test_an_empty_cache_is_not_doubled_as_if_it_were_the_batch():
+    sample = Sample("", {"past": normal(1, 0, 4)})
+    assert not [*large_inputs([InputSpec("past", np.dtype("f"), (1, None, 4))], sample, 2)]
+
+
 def test_an_input_of_lengths_follows_its_sequence():
     sample = Sample("", {"input": np.ones((1, 30), np.int64), "input_lengths": np.array([30])})
     assert resized(sample, {("input", 1): 7}).feeds["input_lengths"].tolist() == [7]
