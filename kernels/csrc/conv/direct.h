@@ -233,7 +233,7 @@ static int64_t list_regions(const Shape *s, const Plan *plan, int64_t chunk, Reg
     return region - regions;
 }
 
-static Plan plan_layer(const Shape *s) {
+static Plan plan_layer(const Shape *s, int threads) {
     Plan plan = {.channels = s->channels / s->groups, .filters = s->filters / s->groups};
     plan.taps = s->kernel_y * s->kernel_x, plan.blocks = ceil_div(plan.filters, BLOCK);
     plan.depth = least(plan.channels, DEPTH), plan.planes = ceil_div(plan.channels, DEPTH);
@@ -248,7 +248,11 @@ static Plan plan_layer(const Shape *s) {
 
     int64_t inputs = plan.channels * least(s->stride_y, s->kernel_y) * least(s->stride_x, s->kernel_x);
     int64_t pixel_bytes = (inputs + BLOCK) * sizeof(float);
-    int64_t pixels = least(greatest(L2_BYTES / 2 / pixel_bytes, FEWEST_PIXELS), MOST_PIXELS);
+    int64_t pixels = L2_BYTES / 2 / pixel_bytes;
+    /* A thread's unit of work is one block in one chunk. About four units for each thread give them similar loads. */
+    if (threads > 1)
+        pixels = least(pixels, s->batch * s->out_height * s->out_width * s->groups * plan.blocks / 4 / threads);
+    pixels = least(greatest(pixels, FEWEST_PIXELS), MOST_PIXELS);
     plan.columns = ceil_div(s->out_width, pixels);
     plan.bands = ceil_div(s->out_height, greatest(pixels / s->out_width, 1));
     plan.images = ceil_div(s->batch, greatest(pixels / (s->out_height * s->out_width), 1));
@@ -257,7 +261,7 @@ static Plan plan_layer(const Shape *s) {
 
 static bool direct(const Job *job, int part, int parts) {
     const Shape *s = &job->shape;
-    const Plan plan = plan_layer(s);
+    const Plan plan = plan_layer(s, parts);
     Pixel pixels[MOST_PIXELS];
     Region regions[MOST_PIXELS];
     Run *runs = malloc((plan.slab_planes * plan.taps + 1) * sizeof *runs);

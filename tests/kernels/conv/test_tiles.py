@@ -62,6 +62,21 @@ def compile_sanitized(program, **macros):
     subprocess.run([*command, HERE / "run_kernel.c"], check=True)
 
 
+def run_parts(program, conv, count):
+    """Split the work as for three threads, and run `count` of the parts. Unwritten outputs are NaN."""
+    kernel = native.prepare(conv)
+    unwritten = np.full_like(kernel.result, np.nan)
+    arrays = np.array(conv.shape.fields()), kernel.input, kernel.weight, kernel.bias, unwritten
+    done = subprocess.run(
+        [program, kernel.name, "3", str(count)],
+        input=b"".join(np.int64(array.nbytes).tobytes() + array.tobytes() for array in arrays),
+        env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"},  # it fails where ptrace is forbidden
+        capture_output=True,
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    return kernel.unpack(np.frombuffer(done.stdout, np.float32).reshape(unwritten.shape))
+
+
 def assert_matches_float64(output, conv):
     assert reference.relative_error(output, reference.convolve(conv)) <= 1e-5, conv.shape
 
@@ -81,18 +96,10 @@ def test_other_cpus_tiles_match_float64_and_stay_inside_their_arrays(tmp_path, m
     blocking = native.active_blocking()._replace(lanes=lanes, filters=4 * lanes)
     monkeypatch.setattr(native, "active_blocking", lambda: blocking)
     for conv in map(Convolution.random, LAYERS):
-        kernel = native.prepare(conv)
-        unwritten = np.full_like(kernel.result, np.nan)
-        arrays = np.array(conv.shape.fields()), kernel.input, kernel.weight, kernel.bias, unwritten
-        done = subprocess.run(
-            [program, kernel.name, "3"],
-            input=b"".join(np.int64(array.nbytes).tobytes() + array.tobytes() for array in arrays),
-            env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"},  # it fails where ptrace is forbidden
-            capture_output=True,
-        )
-        assert done.returncode == 0, done.stderr.decode()
-        output = np.frombuffer(done.stdout, np.float32).reshape(unwritten.shape)
-        assert_matches_float64(kernel.unpack(output), conv)
+        assert_matches_float64(run_parts(program, conv, 3), conv)
+    # This layer fits in one chunk and one block of filters, and each thread must still get a third of it.
+    small = Convolution.random(parse_layer("channels=2,filters=16,size=24"))
+    assert np.isfinite(run_parts(program, small, 1)).mean() == pytest.approx(1 / 3, abs=0.1)
 
 
 @pytest.mark.parametrize("isa", available_isas())
