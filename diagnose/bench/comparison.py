@@ -1,4 +1,8 @@
-"""The input (BenchPlan) and output (Results) of a benchmark suite, and timing against a baseline."""
+"""The input (BenchPlan) and output (Results) of a benchmark suite, and timing against a baseline.
+
+An engine is a convolution back end, such as `native` or `cuda`. An arm is a function that does the work once
+and returns the seconds that it took. A Case is one row of results.
+"""
 
 import math
 import statistics
@@ -53,7 +57,7 @@ class Results:
 
 @dataclass(frozen=True, kw_only=True)
 class Variant:
-    """One implementation to time. `arm` runs it once and returns the seconds taken."""
+    """One implementation to time against the baseline."""
 
     name: str
     arm: Arm
@@ -84,7 +88,7 @@ class Variant:
 def compare(
     suite: str, name: str, baseline: tuple[str, Arm], variants: Sequence[Variant], repeats: int = 1
 ) -> list[Case]:
-    """Time each variant against `baseline`, a name and a function that returns its own time.
+    """Time each variant against `baseline`, which is a name and an arm.
 
     Each timed call does its work `repeats` times, and the results give the time of one repetition.
     """

@@ -13,7 +13,8 @@ from layerlag.kernels.errors import LayerlagError
 _EXAMPLE = "channels=64,filters=128,size=56,kernel=3,stride=2"
 _COUNTS = ("batch", "channels", "filters", "groups")
 _PAIRS = ("size", "kernel", "stride", "pad", "dilation")
-# How many of a model's shapes to time. Depthwise layers have their own quota: they are slow for their FLOPs.
+# How many of a model's shapes to time. Depthwise layers have few FLOPs but still take much time, so they are
+# ranked separately.
 _MOST_DENSE, _MOST_DEPTHWISE = 8, 4
 
 
@@ -131,7 +132,7 @@ def heaviest_shapes(source: Source, shape: Shapes) -> tuple[list[ConvShape], str
 
 
 def _convolution_shapes(source: Source, shape: Shapes) -> Iterator[ConvShape]:
-    # These import onnxruntime, which only a worker process may do.
+    # These modules import onnxruntime, which must stay out of the main process. This runs in a subprocess.
     from layerlag.diagnose.engines.onnx_models import as_convolution
     from layerlag.diagnose.engines.protocol import CannotRun, LayerCase
     from layerlag.diagnose.execution.opened_model import OpenedModel

@@ -1,4 +1,8 @@
-"""Builds the report of `layerlag machine`: this CPU, its peak rates, and what subnormals cost on it."""
+"""Builds the report of `layerlag machine`: this CPU, its peak rates, and what subnormals cost on it.
+
+An instruction stalls if a subnormal operand or result makes it slow. layerlag projects slowdowns by counting
+the instructions that a fixed rule expects to stall.
+"""
 
 import contextlib
 import json
@@ -31,7 +35,9 @@ def machine(*, refresh: bool = False) -> MachineReport:
     details = _details(refresh)
     announce("Looking for devices")
     host = replace(host, devices=_devices(host))
-    return MachineReport(machine=host, verdict=_verdict(host), details=details, findings=_findings(host))
+    return MachineReport(
+        machine=host, verdict=_describe_penalty(host), details=details, findings=_findings(host)
+    )
 
 
 def _devices(host: Machine) -> list[DeviceLabel]:
@@ -57,7 +63,7 @@ def _details(refresh: bool) -> dict[str, str]:
     return details
 
 
-def _verdict(host: Machine) -> str:
+def _describe_penalty(host: Machine) -> str:
     if host.has_penalty:
         return (
             f"Subnormals are slow on this CPU: a multiply that stalls takes {host.ns_per_op:.0f} ns more "
@@ -70,9 +76,9 @@ def _verdict(host: Machine) -> str:
 
 
 def _disagreements(host: Machine) -> list[Finding]:
-    """Report the instructions that stall (are slow on a subnormal) here but aren't counted, and the reverse.
+    """Report the instructions that stall on this CPU but aren't counted, and those counted that don't stall.
 
-    Counted instructions that don't stall are not reported for a CPU with no subnormal penalty at all.
+    The second kind is not reported on a CPU where subnormals cost almost nothing.
     """
     uncounted = [cost for cost in host.penalties if host.stalls_on(cost) and not cost.counted]
     overcounted = [cost for cost in host.penalties if cost.counted and not host.stalls_on(cost)]

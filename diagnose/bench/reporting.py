@@ -1,4 +1,4 @@
-"""Runs the suites of `layerlag bench` in a worker process, and collects their results into a report."""
+"""Runs the suites of `layerlag bench` in a subprocess, and collects their results into a report."""
 
 import math
 import time
@@ -24,7 +24,8 @@ from layerlag.probes.machine import Machine, host_machine
 
 SUITES = ("conv", "depthwise", "backward-filter", "sparse", "tune", "census")
 _LEAST_CPU_SHARE = 0.85
-# Memory needed for each value of a layer: it is also copied to two packed layouts and a float64 reference.
+# A rough figure for the memory that each input, weight or output needs. Besides the float32 array, there are
+# two packed copies and the float64 arrays of the reference result.
 _BYTES_PER_VALUE = 32
 
 
@@ -38,7 +39,7 @@ def bench(
     threads: int = 1,
     merge_tuning: Sequence[Path] = (),
 ) -> Bench:
-    """Run the named suites, or with None all that can run here. A named one that can't run is an error."""
+    """Run the named suites, and raise if one can't run. If `suites` is None, run all that can run here."""
     _check_names("suite", suites or (), SUITES)
     _check_names("engine", engines, list(BACKENDS))
     settings = Settings(threads=threads)
@@ -76,7 +77,7 @@ def bench(
 
 def run_suite(name: str, plan: BenchPlan) -> Results:
     """Run one suite, or raise NothingToMeasure. If a GPU fails and no engine was named, rerun without it."""
-    from layerlag.diagnose.bench import suites  # only the worker process needs the kernels
+    from layerlag.diagnose.bench import suites  # imported late, since only the subprocess needs it
 
     run = getattr(suites, f"run_{name.replace('-', '_')}")
     start, cpu_start = time.perf_counter(), time.process_time()
@@ -92,8 +93,8 @@ def run_suite(name: str, plan: BenchPlan) -> Results:
         except NothingToMeasure:
             raise NothingToMeasure(f"The {name} suite has no usable GPU. {cause}") from None
     share = (time.process_time() - cpu_start) / (time.perf_counter() - start)
-    # Warn if other programs took the CPU: preemption hits the slower variant more, which biases even paired
-    # timings. A GPU suite leaves the CPU idle anyway, so it is not checked.
+    # Warn if other programs took the CPU. The slower of two compared kernels is interrupted more often, which
+    # inflates their ratio. A suite that used a GPU is not checked, because the CPU idles while the GPU works.
     if share < _LEAST_CPU_SHARE and not any(case.device.startswith("GPU") for case in results.cases):
         warning = f"The machine was busy: this suite ran only {share:.0%} of the time. Ratios may be off."
         return replace(results, conclusions=[*results.conclusions, warning])

@@ -1,4 +1,7 @@
-"""The benchmark suites. Each is a function `run_NAME(plan)`, and is listed in reporting.SUITES."""
+"""The suites of `layerlag bench`. Each is a function `run_NAME(plan)`, and is listed in reporting.SUITES.
+
+An engine is one of layerlag's convolution back ends, such as `native` (its C kernels) or `cuda`.
+"""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -30,10 +33,11 @@ from layerlag.kernels.isa import active_isa
 from layerlag.probes.timing import stopwatch
 
 _CONV_LAYERS = (layers.FACE_LAYER, *layers.RESNET_50, *layers.MOBILENET_DENSE, *layers.MOBILENET_DEPTHWISE)
-# A layer is repeated up to this many FLOPs in each call to onnxruntime, so the call's overhead is under 1%.
+# Each call to onnxruntime repeats the layer until it has done this many FLOPs, or _MOST_REPEATS times, so
+# that the cost of the call itself matters little.
 _FLOPS_PER_CALL = 100_000_000
 _MOST_REPEATS = 64
-# The dense layers that MobileNet's separable blocks replace.
+# Dense 3×3 layers. MobileNet replaces each with a separable pair: a depthwise 3×3 layer and a 1×1 layer.
 _SEPARABLE_LAYERS = (
     layers.dense(32, 64, 112, 3),
     layers.dense(128, 128, 56, 3),
@@ -46,7 +50,8 @@ _BACKWARD_LAYERS = tuple(
 _SPARSE_LAYERS = (layers.dense(128, 128, 28, 3), layers.dense(512, 512, 14, 1))
 _PERCENT_ZEROS = (0, 30, 50, 70, 80, 90, 95, 99)
 _TUNE_LAYERS = (layers.FACE_LAYER, layers.dense(512, 512, 14, 1), layers.depthwise(128, 56))
-# Each array's dtype and bytes. They exceed the caches, except for float16, on which NumPy is too slow.
+# The dtype and bytes of each array whose subnormals are counted. The sizes are chosen to exceed the caches,
+# but the float16 array is smaller, because NumPy would take too long on a large one.
 _CENSUS_ARRAYS = (("float32", 256 << 20), ("float64", 256 << 20), ("float16", 16 << 20))
 _CENSUS_PATTERN = 1 << 20
 
@@ -134,9 +139,9 @@ def _separable_case(shape: ConvShape, engine: str, plan: BenchPlan) -> Case:
 
 def _direct_case(shape: ConvShape, plan: BenchPlan) -> Case:
     conv = Convolution.random(shape)
-    lowered = backends.prepare("im2col", conv, plan.settings)
+    im2col = backends.prepare("im2col", conv, plan.settings)
     direct = replace(Variant.on_engine("native", conv, plan), name="direct")
-    return compare("depthwise", str(shape), ("im2col", lowered.run), [direct])[0]
+    return compare("depthwise", str(shape), ("im2col", im2col.run), [direct])[0]
 
 
 def _depthwise_half(shape: ConvShape) -> ConvShape:
@@ -146,8 +151,8 @@ def _depthwise_half(shape: ConvShape) -> ConvShape:
 def run_backward_filter(plan: BenchPlan) -> Results:
     """Time the gradient of a depthwise filter.
 
-    On a GPU, summing across the work-group once at the end is compared with summing in every iteration. On
-    the CPU, the C kernel is compared with NumPy.
+    On a GPU, a kernel whose threads combine their sums once at the end is compared with one whose threads
+    combine them at a barrier in every iteration. On the CPU, the C kernel is compared with NumPy.
     """
     tasks = [BackwardFilter.random(shape) for shape in plan.layers or _BACKWARD_LAYERS if shape.depthwise]
     if not tasks:
@@ -209,9 +214,9 @@ def crossover(cases: Mapping[int, Case]) -> str:
 def _sparse_cases(conv: Convolution, zeros: int, plan: BenchPlan) -> list[Case]:
     scattered = _scatter_zeros(conv, zeros)
     dense = native.prepare(scattered, plan.settings)
-    pairs = conv.shape.flops // conv.weight.size
+    flops_per_weight = conv.shape.flops // conv.weight.size
     sparse = Variant.on_engine("sparse", scattered, plan)
-    variants = [replace(sparse, flops=pairs * int(np.count_nonzero(scattered.weight)))]
+    variants = [replace(sparse, flops=flops_per_weight * int(np.count_nonzero(scattered.weight)))]
     if zeros and conv.shape.groups == 1:
         narrower = Variant.on_engine("native", _remove_filters(conv, zeros), plan)
         variants.append(replace(narrower, name="pruned"))

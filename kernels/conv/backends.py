@@ -17,9 +17,9 @@ class Unavailable(LayerlagError):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    flush: bool = False
+    flush: bool = False  # whether the kernel runs with flush-to-zero on
     threshold: float | None = None  # operands of smaller magnitude are zeroed before the kernel runs
-    threads: int = 1  # a GPU ignores it
+    threads: int = 1  # used only by the CPU back ends
 
     def __post_init__(self) -> None:
         if self.threads < 1:
@@ -43,10 +43,10 @@ class Kernel(Protocol):
         """A copy of the last run's result, in NCHW order."""
 
     def flags(self) -> Flags | None:
-        """Run, and return the subnormal flags that any thread raised, or None if the device has no flags."""
+        """Run, and return the subnormal-operand and underflow flags of all threads. A GPU returns None."""
 
 
-# Each function takes (conv, settings) and returns a Kernel. Its module is imported only when it is used.
+# Each value names a function that takes (conv, settings) and returns a Kernel. It is imported on first use.
 BACKENDS = {
     "native": "layerlag.kernels.conv.native:prepare",
     "sparse": "layerlag.kernels.conv.native:prepare_sparse",

@@ -1,4 +1,4 @@
-"""The `im2col` back end: unfold each image into a matrix, then one BLAS product for each group."""
+"""The `im2col` back end: it unfolds an image's windows into a matrix, and multiplies that with BLAS."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -23,16 +23,16 @@ from layerlag.kernels.floatbits import magnitude_bits
 from layerlag.kernels.fpmode import OPERAND_FLAG_NEEDS_FLUSH, Flags, Flush
 from layerlag.kernels.isa import available_isas
 
-_LINE = CACHE_LINE // 4
+_FLOATS_PER_LINE = CACHE_LINE // 4
 
 
 class Blocking(NamedTuple):
-    """The block sizes to pack arrays in. Only the kernels of the instruction set `isa` can read them."""
+    """The block sizes in which the kernels of the instruction set `isa` need their arrays packed."""
 
     isa: int
-    lanes: int
+    lanes: int  # the floats in one SIMD vector
     filters: int  # the filters in one block of packed weights
-    depth: int  # the channels in one plane of a packed image
+    depth: int  # a packed image's channels are split into planes of this many
 
 
 def active_blocking() -> Blocking:
@@ -42,7 +42,8 @@ def active_blocking() -> Blocking:
 def prepare(conv: Convolution, settings: Settings = AS_IS) -> Kernel:
     conv, blocking = conv.clamp(settings.threshold), active_blocking()
     shape = conv.shape
-    # With one channel in each group, lanes can run across channels or filters. Choose the fewer idle lanes.
+    # Either kernel can run a layer with one channel in each group. The depthwise kernel fills its vectors
+    # with channels, and the direct one with a group's filters. Choose the one that leaves fewer lanes unused.
     multiplier = shape.filters // shape.groups
     across_channels = round_up(shape.channels, blocking.lanes) * multiplier
     across_filters = round_up(multiplier, blocking.lanes) * shape.channels
@@ -185,7 +186,7 @@ def prepare_sparse(conv: Convolution, settings: Settings = AS_IS) -> Kernel:
     pitch, rows = _plane_size(shape)[1], shape.out_size[0]
     planes = _split_phases(conv)
     weight, index = _compress(conv, planes.shape[-1])
-    stretch = round_up(rows * pitch, blocking.lanes)
+    flat_outputs = round_up(rows * pitch, blocking.lanes)
 
     def unpack(result: np.ndarray) -> np.ndarray:
         wide = result[..., : rows * pitch].reshape(shape.batch, shape.filters, rows, pitch)
@@ -198,7 +199,7 @@ def prepare_sparse(conv: Convolution, settings: Settings = AS_IS) -> Kernel:
         channels=shape.channels,
         filters=shape.filters,
         size=(1, channel),
-        kernel=(1, channel - stretch + 1),
+        kernel=(1, channel - flat_outputs + 1),
     )
     return CompiledKernel(
         name="sparse",
@@ -209,7 +210,7 @@ def prepare_sparse(conv: Convolution, settings: Settings = AS_IS) -> Kernel:
         weight=weight,
         bias=np.array(conv.bias),
         index=index,
-        result=aligned_zeros(shape.batch, shape.filters, stretch),
+        result=aligned_zeros(shape.batch, shape.filters, flat_outputs),
         unpack=unpack,
     )
 
@@ -223,7 +224,7 @@ def _plane_size(shape: ConvShape) -> tuple[int, int]:
 
 
 def _split_phases(conv: Convolution) -> np.ndarray:
-    """The input as [batch][channel][phase y][phase x][plane]."""
+    """Return the padded input as [batch][channel][row % stride][column % stride][flattened pixels]."""
     shape = conv.shape
     (height, width), (stride_y, stride_x) = _plane_size(shape), shape.stride
     padded = np.zeros((shape.batch, shape.channels, height * stride_y, width * stride_x), np.float32)
@@ -231,17 +232,20 @@ def _split_phases(conv: Convolution) -> np.ndarray:
     inside[...] = conv.input[:, :, : inside.shape[2], : inside.shape[3]]
     phases = padded.reshape(shape.batch, shape.channels, height, stride_y, width, stride_x)
 
-    # Pad each plane, because the last weight's range runs past its end. An odd number of cache lines for each
-    # plane spreads the planes over the cache's sets.
-    overrun = width - shape.out_size[1] + _LINE
-    lines = round_up(height * width + overrun, _LINE) // _LINE | 1
-    planes = aligned_zeros(shape.batch, shape.channels, stride_y, stride_x, lines * _LINE)
+    # Pad each plane, because the last weight's range runs past the plane's end. Give each plane an odd number
+    # of cache lines, so that the planes start in different cache sets.
+    overrun = width - shape.out_size[1] + _FLOATS_PER_LINE
+    lines = round_up(height * width + overrun, _FLOATS_PER_LINE) // _FLOATS_PER_LINE | 1
+    planes = aligned_zeros(shape.batch, shape.channels, stride_y, stride_x, lines * _FLOATS_PER_LINE)
     planes[..., : height * width] = phases.transpose(0, 1, 3, 5, 2, 4).reshape(*planes.shape[:4], -1)
     return planes
 
 
 def _compress(conv: Convolution, plane: int) -> tuple[np.ndarray, np.ndarray]:
-    """The nonzero weights, and the `index` that sparse.h describes."""
+    """Return the nonzero weights, and an index: where each filter's weights start, then their input offsets.
+
+    `plane` is the number of floats in one plane of the input.
+    """
     shape = conv.shape
     nonzero = np.nonzero(magnitude_bits(conv.weight))
     filters, channels, ys, xs = nonzero

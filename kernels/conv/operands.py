@@ -67,11 +67,12 @@ class ConvShape:
 
     @property
     def depthwise(self) -> bool:
-        """Whether each channel has one filter of its own."""
+        """Whether each input channel has exactly one filter, which reads only that channel."""
         return self.groups == self.channels == self.filters
 
     @property
     def flops(self) -> int:
+        """The multiplications and additions, including those with the padding."""
         return 2 * math.prod(self.output_shape) * math.prod(self.weight_shape[1:])
 
     def fields(self) -> tuple[int, ...]:
@@ -212,7 +213,7 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def aligned_zeros(*shape: int) -> np.ndarray:
-    """float32 zeros that start on a cache line, so that no aligned vector straddles two."""
+    """Return float32 zeros that start on a cache line, because a load that spans two lines is slower."""
     size = math.prod(shape)
     spare = np.zeros(size + CACHE_LINE // 4, np.float32)
     start = -spare.ctypes.data % CACHE_LINE // 4

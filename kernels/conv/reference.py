@@ -7,7 +7,7 @@ import numpy as np
 from layerlag.kernels.conv.operands import BackwardFilter, Convolution, ConvShape
 from layerlag.kernels.fpmode import Flush, flush_mode
 
-TOLERANCE = 1e-4
+TOLERANCE = 1e-4  # a kernel whose relative_error() is larger than this is wrong
 
 
 @flush_mode(Flush.OFF)

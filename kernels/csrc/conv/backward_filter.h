@@ -1,4 +1,4 @@
-/* The gradient of a depthwise convolution's filter. Lanes run across channels.
+/* The gradient of a depthwise convolution's filter. Each lane of a vector holds a different channel.
  *
  * input   [batch][height][width][channels]      channels is a multiple of LANES
  * weight  [batch][out_height][out_width][channels], the gradient of the convolution's output

@@ -1,4 +1,5 @@
-/* Python bindings of the convolution kernels. They don't check the arrays' sizes or layouts: kernels/conv/ does. */
+/* Python bindings of the convolution kernels. They don't check the arrays' sizes or layouts, so the callers in
+ * kernels/conv/ must get them right. */
 #include "conv.h"
 
 static const Variant *variant_for(Isa isa) {
@@ -17,7 +18,8 @@ static Kernel *kernel_named(const Variant *variant, const char *name) {
     return NULL;
 }
 
-/* conv_blocking(): the active instruction set, its lanes, the filters in a block of weights, and DEPTH. */
+/* conv_blocking(): returns the active instruction set, and the sizes that its kernels need arrays packed in: the floats
+ * in a vector, the filters in a block of weights, and the channels in a plane of an image. */
 static PyObject *conv_blocking(PyObject *self, PyObject *unused) {
     const Variant *variant = variant_for(active_isa);
     return Py_BuildValue("iiii", active_isa, variant->lanes, variant->lanes * variant->vectors, DEPTH);

@@ -5,13 +5,14 @@
 
 #include <stdlib.h>
 
-/* In the order of ConvShape.fields(). */
+/* A convolution's geometry. Python passes these fields in this order, from ConvShape.fields(). */
 typedef struct {
     int64_t batch, channels, height, width, filters, groups, out_height, out_width;
     int64_t kernel_y, kernel_x, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left;
 } Shape;
 
-/* The direct and depthwise kernels store an image as planes of this many channels, so a pixel is one cache line. */
+/* The direct and depthwise kernels split an image's channels into planes of this many. One pixel of a plane is then
+ * one cache line. */
 enum { DEPTH = 16 };
 
 /* One convolution to compute. Each kernel's header gives the layout of these arrays. */
@@ -25,7 +26,8 @@ typedef struct {
 /* Computes piece number `part` of a job that is split into `parts` pieces. Returns false when out of memory. */
 typedef bool Kernel(const Job *job, int part, int parts);
 
-/* The kernels, compiled for one instruction set. A register tile is `vectors` wide, and a vector has `lanes` floats. */
+/* The kernels, compiled for one instruction set. A vector has `lanes` floats, and the direct kernel computes
+ * `vectors` * `lanes` filters at once. */
 typedef struct {
     int lanes, vectors;
     Kernel *direct, *depthwise, *backward_filter, *sparse;
@@ -39,7 +41,8 @@ typedef struct {
     bool finished;
 } Outcome;
 
-/* Runs a job on `threads` threads, each in the given flush mode, and gathers their flags. */
+/* Runs a job on `threads` threads, each in the flush-to-zero mode `flush`. The outcome's flags are the floating-point
+ * exception flags that any thread raised. `finished` is false if memory or a thread could not be allocated. */
 Outcome run_job(Kernel *kernel, const Job *job, int flush, int threads);
 
 void im2col(const Shape *shape, const float *image, float *columns, int64_t first_row, int64_t stop_row);
@@ -56,7 +59,7 @@ ALWAYS_INLINE int64_t length(Range range) { return range.stop - range.start; }
 
 ALWAYS_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-/* Range number `part`, when [0, size) is split into `parts` nearly equal ranges. */
+/* Splits [0, size) into `parts` nearly equal ranges, and returns range number `part`. */
 ALWAYS_INLINE Range share(int64_t size, int64_t part, int64_t parts) {
     return (Range){size * part / parts, size * (part + 1) / parts};
 }

@@ -1,4 +1,5 @@
-/* Depthwise convolution, in register tiles of up to SPAN pixels of a row. Lanes run across channels.
+/* Depthwise convolution. A tile is up to SPAN pixels of a row, whose sums stay in registers. Each lane of a vector
+ * holds a different channel. A plane is DEPTH (16) channels of an image, and a tap is one position in the window.
  *
  * input   [batch][plane][height][width][DEPTH]
  * weight  [plane][multiplier][kernel_y][kernel_x][DEPTH]
@@ -90,7 +91,8 @@ TARGET ALWAYS_INLINE void depthwise_plane(const Job *job, int64_t plane, Range r
     }
 }
 
-/* Each case is a separate function, since inlined together they would run out of registers. */
+/* plane_W_by_S handles windows of width W and horizontal stride S. Each is a separate function, because the compiler
+ * runs out of registers if they are inlined into one. */
 #define DEFINE_PLANE(name, ...)                                                                    \
     TARGET static __attribute__((noinline)) void name(const Job *job, int64_t plane, Range rows) { \
         depthwise_plane(job, plane, rows, (Columns){__VA_ARGS__});                                 \

@@ -1,37 +1,43 @@
-/* Direct convolution, in register tiles of up to ROWS pixels by BLOCK filters. Lanes run across filters.
+/* Direct convolution. A tile is up to ROWS pixels by BLOCK filters, whose sums stay in registers. Each lane of a vector
+ * holds a different filter. A plane is DEPTH (16) channels of an image, and a tap is one position in the window.
  *
- * input   [batch][group][plane][height][width][DEPTH]           a group with fewer channels has one narrower plane
+ * input   [batch][group][plane][height][width][DEPTH]
  * weight  [group][block][plane][kernel_y][kernel_x][channels of the plane][BLOCK]
  * bias    [group][block][BLOCK]
- * output  [batch][group][plane][out_height][out_width][DEPTH]   likewise, but at least one vector wide
+ * output  [batch][group][plane][out_height][out_width][DEPTH]
+ *
+ * If a group has fewer than DEPTH channels, the input's last axis has only that many. If it has fewer than DEPTH
+ * filters, the output's last axis has that many, rounded up to whole vectors.
  *
  * The loops, from the outside in:
  *
  * chunk   a box of output pixels whose input stays in the L2 cache
  * block   BLOCK filters
- * slab    as many input planes as keep the block's weights for them in the L1 cache
+ * slab    a few input planes, so few that the block's weights for them stay in the L1 cache
  * region  the chunk's pixels whose windows overlap the padding in the same way, so that all skip the same taps
  * tile    a few pixels of the region. They may come from several rows or images, so small maps fill tiles too
- * run     one tap of one plane. With fewer than DEPTH channels in the group, it is a whole row of the window
+ * run     contiguous inputs: one plane's channels at one tap. If the group has fewer than DEPTH channels and there is
+ *         no horizontal dilation, a run covers a whole row of the window
  */
 enum { ROWS = 6, BLOCK = VECTORS * LANES };
 
-/* The pixels of a full tile. Three quarters of the registers hold its sums, and the rest hold factors. */
+/* The pixels of a full tile. Its sums take at most 3/4 of the registers, which leaves some for inputs and weights. */
 #define TILE_ROWS(vectors) (REGISTERS * 3 / 4 / (vectors) < ROWS ? REGISTERS * 3 / 4 / (vectors) : ROWS)
 
 /* Two multiply-add units with a latency of four cycles need this many independent sums to stay busy. */
 enum { FEWEST_SUMS = 8, MOST_SETS = 4 };
 
-/* The limits of a chunk. Each chunk fetches all the weights again, which takes too long if it has few pixels. */
+/* The bounds on a chunk's target size. Each chunk fetches all the weights again, so very small chunks are slow. */
 enum { FEWEST_PIXELS = 96, MOST_PIXELS = 768 };
 
-/* While it uses this many weights, a tile prefetches one cache line of the next slab's weights. So the tiles of 48
- * pixels fetch the whole slab. */
+/* A tile issues one prefetch of the next slab's weights for every PREFETCH_PERIOD weights that it multiplies. At one
+ * cache line for each prefetch, the whole next slab has been fetched once 48 pixels are computed. */
 enum { PREFETCH_PERIOD = DEPTH * 48 / TILE_ROWS(VECTORS), CACHE_LINE = 64 };
 #define PREFETCH_TO_L1(address) __builtin_prefetch((const void *)(address), 0, 3)
 #define PREFETCH_TO_L2(address) __builtin_prefetch((const void *)(address), 0, 2)
 
-/* Offsets into one plane: of the window's top left corner, which may lie in the padding, and of the result. */
+/* An output pixel, as two offsets in floats. `input` locates its window's top left corner, which may lie in the
+ * padding, and `output` locates its result. */
 typedef struct {
     int64_t input, output;
 } Pixel;
@@ -57,19 +63,19 @@ typedef struct {
 
 /* One slab of one block, and its runs in the current region. */
 typedef struct {
-    const float *input, *bias; /* bias is NULL after the first slab, whose sums are continued from the output */
+    const float *input, *bias; /* bias is NULL for later slabs, which add to the sums already in the output */
     float *output;
     int64_t vectors, out_plane_size;
     int64_t next_tile; /* the offset from a tile's input to that of the next tile in the row */
     Run *runs, *narrow_runs, *runs_end; /* the runs of DEPTH floats, then those of a plane with fewer channels */
     int64_t narrow_length;
-    uintptr_t next_weights, prefetch_step; /* the address to prefetch in the next slab, and the bytes to advance it */
+    uintptr_t next_weights, prefetch_step; /* the address last prefetched, and the bytes between prefetches */
 } Slab;
 
 TARGET ALWAYS_INLINE void multiply_add(Vector sums[][VECTORS], const float *const *inputs, int64_t i,
                                        const float *weight, int rows, int vectors) {
     Vector held[ROWS];
-    /* Whichever of the two sets of factors is smaller stays in registers. */
+    /* Hold either the inputs or the weights in registers, whichever are fewer. `x - (Vector){0}` broadcasts x. */
     if (rows < vectors) {
         UNROLLED for (int r = 0; r < rows; r++) held[r] = inputs[r][i] - (Vector){0};
         UNROLLED for (int v = 0; v < vectors; v++) {
@@ -86,7 +92,7 @@ TARGET ALWAYS_INLINE void multiply_add(Vector sums[][VECTORS], const float *cons
 }
 
 TARGET ALWAYS_INLINE void multiply_tile(Slab *slab, const Pixel *pixels, int rows, int vectors) {
-    /* A small tile keeps several sets of sums, which take turns and are added at the end. */
+    /* To reach FEWEST_SUMS, a small tile spreads the channels over several sets of sums, and adds them at the end. */
     const int sets = least(ceil_div(FEWEST_SUMS, rows * vectors), MOST_SETS);
     Vector sums[MOST_SETS][ROWS][VECTORS];
     const float *inputs[ROWS];
@@ -154,7 +160,7 @@ static void list_runs(Slab *slab, const Shape *s, const Plan *plan, const Region
                                weight + (y * s->kernel_x + x) * depth * BLOCK};
         if (depth == DEPTH) slab->narrow_runs = run;
     }
-    /* The last run prefetches the input of this extra one, which is the next tile's first. */
+    /* A run of DEPTH floats prefetches the next entry's input. This extra entry is the next tile's first input. */
     run->input = ys.start * step_y + xs.start * step_x + slab->next_tile;
     slab->runs_end = run, slab->narrow_length = joined * (channels % DEPTH);
 }
@@ -165,7 +171,7 @@ static void multiply_block(const Job *job, const Plan *plan, int64_t block, cons
     const Shape *s = &job->shape;
     int64_t group = block / plan->blocks, filter = block % plan->blocks * BLOCK;
     int64_t vectors = least(ceil_div(plan->filters - filter, LANES), VECTORS), rows = TILE_ROWS(vectors);
-    /* The tiles share the prefetching of the next slab, in proportion to their taps. */
+    /* Choose the step so that prefetching the next slab's weights is spread evenly over all the chunk's tiles. */
     int64_t tile_taps = 0;
     for (const Region *region = regions; region < regions + count; region++)
         tile_taps += ceil_div(region->count, rows) * length(region->taps_y) * length(region->taps_x);
@@ -193,7 +199,8 @@ static void multiply_block(const Job *job, const Plan *plan, int64_t block, cons
     }
 }
 
-/* Along one axis, returns the leading `outputs` whose windows have the same taps in the image, and sets `taps`. */
+/* Along one axis, sets `taps` to those taps of the first of `outputs` that are not in the padding. Returns the longest
+ * prefix of `outputs` that has these same taps. */
 static Range same_taps(Range outputs, Range *taps, int64_t stride, int64_t pad, int64_t dilation, int64_t kernel,
                        int64_t size) {
     *taps = unpadded(outputs.start * stride - pad, dilation, kernel, size);

@@ -1,4 +1,4 @@
-/* Convolution that visits only the nonzero weights. Lanes run across pixels.
+/* Convolution that visits only the nonzero weights. Each lane of a vector holds a different pixel.
  *
  * input   [batch][channels][width]     padded and flattened, so that each weight multiplies a contiguous range
  * weight  the nonzero weights, filter by filter
@@ -6,7 +6,7 @@
  * bias    [filters]
  * output  [batch][filters][out_width]  out_width is a multiple of LANES
  */
-enum { STRETCH = 12 };
+enum { STRETCH = 12 }; /* the most vectors of one filter's output that are summed in registers at once */
 
 TARGET ALWAYS_INLINE void sparse_tile(const Job *job, const float *input, float *output, Range filters,
                                       int vectors) {

@@ -1,7 +1,7 @@
 /* Runs a kernel on several threads.
  *
- * Each job gets new threads, so that none keeps an old flush-to-zero mode or is lost in a fork. The clock starts
- * once all of them are waiting, so the time is what an existing thread pool would take.
+ * Each job gets new threads, because a pool's threads would not survive a fork. The clock starts once all the
+ * threads are waiting, so the time leaves out their creation, as it would with a pool.
  */
 #include "conv.h"
 
@@ -29,7 +29,7 @@ typedef struct {
 static double now(void) {
     struct timespec time;
 #if defined(__APPLE__)
-    clock_gettime(CLOCK_UPTIME_RAW, &time); /* its CLOCK_MONOTONIC has only microseconds */
+    clock_gettime(CLOCK_UPTIME_RAW, &time); /* macOS's CLOCK_MONOTONIC counts only whole microseconds */
 #else
     clock_gettime(CLOCK_MONOTONIC, &time);
 #endif

@@ -1,10 +1,11 @@
-/* Compiles every kernel for one instruction set. The includer defines:
+/* Compiles every convolution kernel for one instruction set. A tile is the block of outputs whose sums a kernel keeps
+ * in registers. The file that includes this one defines:
  *
- * VARIANT, TARGET      the name of the result, and the attribute of its functions
+ * VARIANT, TARGET      the name of the Variant struct to define, and the target attribute of its functions
  * LANES, REGISTERS     the floats in a vector, and the number of vector registers
- * VECTORS              the width of the direct kernel's register tile
- * L1_BYTES, L2_BYTES   the data caches of a typical core that has this instruction set
- * FMA3                 if it has x86's fused multiply-add
+ * VECTORS              the vectors of filters in a tile of the direct kernel
+ * L1_BYTES, L2_BYTES   the sizes of the data caches of a typical core that has this instruction set
+ * FMA3                 only if the instruction set has x86's fused multiply-add
  */
 #include "conv.h"
 
@@ -12,11 +13,12 @@ typedef float Vector __attribute__((vector_size(LANES * sizeof(float)), aligned(
 
 #define AT(address) (*(Vector *)(address))
 
-/* A tile's loops must unroll fully for its sums to live in registers. WITH_CONSTANT serves that: if `value` is from 1
- * to `most` (at most 8), it runs `statement` with `name` as a compile-time constant of that value. */
+/* A tile's sums stay in registers only if its loops unroll fully, so their bounds must be compile-time constants.
+ * WITH_CONSTANT(name, value, most, statement) runs `statement` with `name` as a constant that equals `value`. It does
+ * nothing unless `value` is from 1 to `most`, and `most` may not exceed 8. */
 #if defined(__clang__)
-/* Given a count, Clang unrolls each nested loop by it before the bounds are known, and compiles for minutes. And it
- * would unroll a loop over the constants too late to keep the sums in registers. */
+/* Clang needs its own forms. With "unroll 32", it unrolls every nested loop 32 times before it knows the bounds, and
+ * compiles for minutes. With a loop in WITH_CONSTANT, it finds the constants too late to keep the sums in registers. */
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #define WITH_CONSTANT(...)                                                                                  \
     do {                                                                                                    \
@@ -35,7 +37,8 @@ typedef float Vector __attribute__((vector_size(LANES * sizeof(float)), aligned(
         if ((value) == name) statement
 #endif
 
-/* sum += a * b. Left to itself, GCC copies sums between registers, or reorders a tile's products and spills them. */
+/* sum += a * b, in assembly. From plain C, GCC copies the sums between registers, or reorders a tile's products and
+ * then spills values to the stack. */
 #if defined(FMA3)
 #define MULTIPLY_ADD(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #elif defined(__x86_64__) && LANES == 4

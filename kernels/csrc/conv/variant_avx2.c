@@ -1,4 +1,4 @@
-/* The kernels for AVX2. A tile is 3 pixels by 32 filters, or 4 by 24 or 6 by 16 where fewer filters remain. */
+/* Compiles the convolution kernels for AVX2. The direct kernel computes 3 pixels of 32 filters at once. */
 #if defined(__x86_64__)
 #define VARIANT conv_avx2
 #define TARGET TARGET_AVX2

@@ -1,4 +1,4 @@
-/* The kernels for AVX-512. A tile is 6 pixels by 64 filters. */
+/* Compiles the convolution kernels for AVX-512. The direct kernel computes 6 pixels of 64 filters at once. */
 #if defined(__x86_64__)
 #define VARIANT conv_avx512
 #define TARGET TARGET_AVX512

@@ -1,4 +1,4 @@
-/* The kernels for SSE2, which has 16 vector registers, or NEON, which has 32. */
+/* Compiles the convolution kernels for SSE2, which has 16 vector registers, or NEON, which has 32. */
 #define VARIANT conv_base
 #define TARGET
 #define LANES 4
