@@ -129,7 +129,7 @@ def time_case(case):
     ours, usual = session(Path(case, "onnx/model.onnx")), session(usual_export(case))
     for batch in (1, 16):
         feeds = feeds_of({value.name: (batch, *CASES[case][2]) for value in ours.get_inputs()})
-        ratio = stopwatch(partial(usual.run, None, feeds), partial(ours.run, None, feeds), 3)
+        ratio = stopwatch(partial(usual.run, None, feeds), partial(ours.run, None, feeds), 2 + batch)
         print(f"{case}: at batch {batch}, {ratio:.2f}× as fast as the usual export", flush=True)
     _, call = in_torch(case)
     for size in json.loads(Path(f"{case}.json").read_text())["sizes"]:

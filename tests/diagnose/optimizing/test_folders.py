@@ -82,15 +82,6 @@ def test_a_language_model_in_bfloat16_takes_any_length_and_padding_on_the_left(t
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-def test_a_timm_model_gets_the_loaders_names(tmp_path):
-    report = optimize(folders.timm_net(tmp_path / "model"), tmp_path / "out")
-    assert declared(tmp_path / "out/onnx/model.onnx") == {
-        "pixel_values": ["batch_size", 3, "height", "width"],
-        "logits": ["batch_size", 1000],
-    }
-    assert run_printed_lines(report)["output"].shape == (1, 1000)
-
-
 def test_the_decoder_of_a_speech_model_takes_more_than_its_first_token(tmp_path):
     report = optimize(folders.whisper(tmp_path / "model"), tmp_path / "out")
     axes = declared(tmp_path / "out/onnx/model.onnx")["decoder_input_ids"]
@@ -98,9 +89,9 @@ def test_the_decoder_of_a_speech_model_takes_more_than_its_first_token(tmp_path)
     assert run_printed_lines(report)["output"].shape == (1, 1, len(folders.WORDS))
 
 
-def test_a_folder_that_holds_other_files_is_never_replaced(tmp_path):
-    folder, out = folders.vit(tmp_path / "model"), tmp_path / "out"
-    for taken, reason in ((folder, "own folder"), (folders.vit(out), "model.safetensors")):
+def test_a_timm_model_gets_the_loaders_names_and_replaces_only_an_earlier_result(tmp_path):
+    folder, out = folders.timm_net(tmp_path / "model"), tmp_path / "out"
+    for taken, reason in ((folder, "own folder"), (folders.timm_net(out), "model.safetensors")):
         before = folders.digests(taken)
         with pytest.raises(LayerlagError, match=reason):
             optimize(folder, taken, force=True)
@@ -109,5 +100,9 @@ def test_a_folder_that_holds_other_files_is_never_replaced(tmp_path):
     (out / "model.safetensors").rename(out / "onnx/model.onnx")
     with pytest.raises(LayerlagError, match="--force"):
         optimize(folder, out)
-    assert run_printed_lines(optimize(folder, out, force=True))["output"].shape == (1, 2)
+    assert run_printed_lines(optimize(folder, out, force=True))["output"].shape == (1, 1000)
+    assert declared(out / "onnx/model.onnx") == {
+        "pixel_values": ["batch_size", 3, "height", "width"],
+        "logits": ["batch_size", 1000],
+    }
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out"]
