@@ -1,6 +1,8 @@
-"""What `--baseline` compares a model with: each layer's FLOPs and bytes, and the engine and inputs used.
+"""Saves and reads baselines, which `--baseline` compares a model with to see whether its work has grown.
 
-A baseline file is JSON with one line for each layer, and holds nothing that changes from run to run. It has a
+A baseline holds each layer's FLOPs and bytes of memory traffic, and the engine and inputs that were used.
+
+Its file is JSON with one line for each layer, and holds nothing that changes from run to run. It has a
 version number of its own. A saved report of `diagnose` or `compare` can serve as a baseline too.
 """
 
@@ -42,12 +44,12 @@ def work_of(layers: Iterable[Layer]) -> list[LayerWork]:
 
 @dataclass(frozen=True, kw_only=True)
 class Baseline:
-    name: str = ""  # for messages: its path, or else the model's name; this is not saved
+    name: str = ""  # what messages call it: its path, or "report on MODEL". It is not saved
     engine: str
-    lanes: Literal[4, 8, 16]
+    lanes: Literal[4, 8, 16]  # the vector width that its counts assume
     simulated: bool  # whether its layers come from simulating a graph, and not from a run in an engine
     backward: bool
-    generated: int  # the number of tokens
+    generated: int  # the number of tokens from --generate
     input: str
     shapes: dict[str, list[int]]
     skipped: list[str]
@@ -153,7 +155,7 @@ def _from_file(saved: Any, name: str) -> Baseline:
 
 
 def save_baseline(report: Diagnosis, path: str | PathLike[str]) -> None:
-    """Save each layer's FLOPs and bytes for `baseline`. Only a baseline or a diagnosis is overwritten."""
+    """Save the report as a baseline. An existing file is replaced only if it is a baseline or a diagnosis."""
     path = Path(path)
     if path.exists():
         read_baseline(path)

@@ -1,4 +1,8 @@
-"""Sums a model's time by block (a group of layers), operator and overhead, for any engine."""
+"""Sums a model's time by block (a group of layers), operator and overhead, for any engine.
+
+It also compares times with the machine's peaks: its arithmetic speed and its memory speed. Efficiency is the
+least time that those allow, divided by the real time. A laggard is a layer that loses much time that way.
+"""
 
 import math
 import re
@@ -30,7 +34,7 @@ _MOST_LAGGARDS = 3
 # A layer is listed as inefficient if it takes over this many times the least time that the machine's peak
 # speeds allow. The margin covers the error in those peaks.
 _LAG = 1.05
-# Tuned kernels reach 80% to 90% of a core's peak.
+# From this efficiency on, a model is called close to the limit. Tuned kernels reach 80% to 90%.
 _AT_LIMIT = 0.8
 _KINDS: dict[str, OverheadKind] = {"Cast": "casts"}
 _KINDS |= dict.fromkeys(("ReorderInput", "ReorderOutput", "Transpose"), "reorders")
@@ -66,7 +70,7 @@ def breakdown_of(
     ]
     lagging.sort(key=lambda point: _least_seconds(point) - point.seconds)
     needed = (p for p, layer in zip(points, ran, strict=True) if _is_unavoidable(p, layer))
-    # The arithmetic of the other layers is needed too, even where fusing them would save their traffic.
+    # A second lower bound: fusion can save a layer's memory traffic, but never its arithmetic.
     arithmetic = sum(layer.flops for layer in layers) / machine.gflops / 1e9
     efficiency = min(max(sum(map(_least_seconds, needed)), arithmetic) / max(total, time.seconds), 1.0)
     blocks, blocks_from = blocks_of(ran)
@@ -111,7 +115,7 @@ def _work_by_kernel(layers: Sequence[Layer]) -> tuple[Counter[str], dict[str, st
 
 
 def _is_integer(layer: Layer) -> bool:
-    """The machine's peaks are measured in float32, so they say nothing about such a layer."""
+    """Whether the layer computes in integers, to which the machine's float32 peaks don't apply."""
     return (
         layer.dtype in ("int8", "qint8") or "NBits" in layer.op or bool(INTEGER_ARITHMETIC.search(layer.op))
     )
@@ -164,8 +168,10 @@ def _laggard(point: RooflinePoint, op: str) -> Laggard:
     )
 
 
-def _reason_for_doubt(findings: Sequence[Finding], explanation: Explanation | None, unbounded: bool) -> str:
-    """A sentence on why the model may still get faster, however close it is to the peaks, or else ""."""
+def _reason_for_doubt(
+    findings: Sequence[Finding], explanation: Explanation | None, peaks_unknown: bool
+) -> str:
+    """A sentence on why the model may get faster even if it is close to the peaks. Empty if there is none."""
     if any(finding.severity != "note" for finding in findings):
         return "It can be faster: see the findings."
     if explanation and explanation.unsettled:
@@ -174,7 +180,9 @@ def _reason_for_doubt(findings: Sequence[Finding], explanation: Explanation | No
         trial.by_optimize and (trial.speedup or 0) > 1 for trial in explanation.experiments
     ):
         return "Only small gains were measured, and `layerlag optimize` may combine them."
-    if unbounded or any(finding.code in ("padding", "slow-dtype", "slow-operator") for finding in findings):
+    if peaks_unknown or any(
+        finding.code in ("padding", "slow-dtype", "slow-operator") for finding in findings
+    ):
         return "How much faster it could be is unknown."
     return ""
 
@@ -197,9 +205,9 @@ def _conclusion(efficiency: float, at_limit: bool, engine: str, explanation: Exp
 
 
 def blocks_of(layers: Sequence[Layer]) -> tuple[list[str], Literal["names", "structure"]]:
-    """Each layer's block: by the user's own names, or else by the size of the feature maps.
+    """The name of each layer's block, and whether it comes from the layers' names or their feature map sizes.
 
-    The list is empty where the model has no parts. The layers must be in the graph's order.
+    The list is empty if neither gives a useful grouping. The layers must be in the graph's order.
     """
     named = _by_name([layer.name for layer in layers])
     after_operator = sum(
@@ -212,7 +220,7 @@ def blocks_of(layers: Sequence[Layer]) -> tuple[list[str], Literal["names", "str
 
 
 def _by_name(names: Sequence[str]) -> list[str]:
-    """Keeps splitting any block that holds over half of the layers, at the next part of their names."""
+    """Groups layers by the start of their names. A block with over half of them is split at the next part."""
     paths = [tuple(_PART.findall(name.partition("#")[0])) or (name,) for name in names]
     blocks: list[tuple[str, ...]] = [()] * len(paths)
     while blocks:
@@ -227,7 +235,7 @@ def _by_name(names: Sequence[str]) -> list[str]:
 
 
 def _are_blocks(labels: Sequence[tuple[str, ...]]) -> bool:
-    """Whether the labels form blocks of mostly consecutive layers. Names such as Conv_3 don't."""
+    """Whether equal labels are mostly consecutive. The "Conv" of Conv_3 and Conv_7, say, is scattered."""
     sizes = Counter(labels)
     grouped = [label for label in labels if sizes[label] > 1]
     kinds = len(set(grouped))

@@ -1,4 +1,8 @@
-"""Runs every check of a profiled model's speed, and collects the findings. Runs in the onnxruntime worker."""
+"""Runs every check of a profiled model's speed, and collects the findings.
+
+A check yields observations, which are possible causes of slowness. A trial times a change that may fix one.
+Trials always run in onnxruntime. `model.deployed` is set if the user's engine is another.
+"""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -55,7 +59,7 @@ def explain(
         ]
         buffers = run_settings.buffer_cost(trials)
         found += _unless_refused(run_settings.memory_pool(trials, buffers))
-        # More threads than CPUs wait for each other, which says nothing about other programs.
+        # With more threads than CPUs, our own threads cause waiting, so it is no sign of other programs.
         busy = model.threads <= run_settings.usable_cpus(model.machine) and trials.was_busy()
         sweep, on_threads = run_settings.thread_sweep(trials, caller, busy)
     gains = [each for each in found if each.saved]
@@ -82,7 +86,7 @@ def explain(
 
 
 def _for_another_engine(finding: Finding) -> Finding:
-    """A gain in onnxruntime says little about another engine, so it is only a note, and names onnxruntime."""
+    """Turns the finding into a note about onnxruntime, since its gain says little about another engine."""
     note = replace(finding, severity="note", fix=None, speedup=None, command=None)
     if finding.code in _TRUE_IN_ANY_ENGINE:
         return note
@@ -96,7 +100,7 @@ def inefficient_layers(
     """Notes on layers that run far below the machine's peak, with no known change that would help."""
     # On a CPU with a subnormal penalty, a layer with subnormal operations is already explained.
     stalling = {reading.step.layer for reading in model.run.affected if model.machine.has_penalty}
-    ceiling = _LOW_EFFICIENCY / (3 if busy else 1)  # other programs also evict the caches
+    ceiling = _LOW_EFFICIENCY / (3 if busy else 1)  # other programs slow a layer by evicting its cached data
     least, steps = model.profile.least, {step.layer: step for step in model.plan.steps}
     slow = [
         point
@@ -107,7 +111,7 @@ def inefficient_layers(
     products = {step.layer for step in model.plan.steps if step.op_type in operators.PRODUCTS}
     by_op = defaultdict(list)
     for point in slow:
-        if point.layer not in products:  # a convolution or matrix product is slow only because of its shape
+        if point.layer not in products:  # if a Conv or MatMul is slow, blame its shape and not its type
             by_op[steps[point.layer].node.op].append(point)
     for op, points in by_op.items():
         if model.share(sum(point.seconds for point in points)) >= _DOMINANT_SHARE:

@@ -1,4 +1,8 @@
-"""Observations (possible causes of slowness), the timed results of fixing them, and the findings for both."""
+"""Turns observations (possible causes of slowness) and the timings of their fixes into a report's findings.
+
+A trial, or experiment, times a model before and after a change. A finding is "advice" if its change was
+measured to gain enough, and otherwise a "note".
+"""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -11,12 +15,12 @@ from layerlag.diagnose.report.base import Finding, Kind
 from layerlag.diagnose.report.explanation import LEAST_SPEEDUP, Experiment
 from layerlag.diagnose.report.next_step import NextStep
 
-if TYPE_CHECKING:  # it imports onnxruntime, and the advice on a torch module runs in the user's process
+if TYPE_CHECKING:  # this file also runs in the user's process, where `editor` must not import onnxruntime
     from layerlag.diagnose.rewrites.editor import Site
 
 # A change is reported as advice only if it saves this fraction of the whole model's time.
 WORTHWHILE = 1 - 1 / LEAST_SPEEDUP
-# A model that takes at most this many seconds is checked in full in about half a second.
+# If a run takes at most this many seconds, comparing outputs on all test inputs takes about half a second.
 _QUICK_TO_CHECK = 0.01
 # The kind of each finding code. Any other code is of the kind "layout".
 KINDS: dict[str, Kind] = {
@@ -41,21 +45,21 @@ class Observation:
     saved: float = 0.0  # seconds of the whole model's time; above 0 only with a measured gain
     ratio: float | None = None  # a measured speed-up to show although it is too small for advice
     expected_saving: float = 0.0  # a guess at `saved`, which orders trials and notes and is never shown
-    only_if_gain: bool = False  # healthy models have it too, so it is reported only if the change gains
+    only_if_gain: bool = False  # report it only if the change gains, since it is often harmless
     undecided: bool = False  # a change that might gain was not timed, or its timing was too noisy
     experiments: Sequence[Experiment] = ()
 
 
 @dataclass(frozen=True)
 class Proposal(Observation):
-    """An observation with a change to try at `sites`, its places in the graph. With none, it is a note."""
+    """An observation with a change to try at `sites`, places in the graph. Without sites, it is a note."""
 
     rewrite: str | None = None  # the rewrite that the sites belong to
     sites: Sequence["Site"] = ()
-    change: str = ""  # such as "turning the blocked layout off", if not the rewrite's own phrase
-    blocked_layout: bool = True  # whether the engine may use its blocked layout after the change
+    change: str = ""  # such as "turning the blocked layout off". If empty, the rewrite describes itself
+    blocked_layout: bool = True  # whether onnxruntime may use its NCHWc layout after the change
     untried: bool = False  # there was no time left to try the change, or too little to gain
-    note_from: float | None = None  # report a note from this speed-up on, despite `only_if_gain`
+    note_from: float | None = None  # a speed-up of at least this gets a note, despite `only_if_gain`
 
     def fixed_by(self, rewrite: str, sites: Sequence["Site"], fix: str) -> "Proposal":
         """A copy with a rewrite to try. `fix` tells the user how to make the same change by hand."""
@@ -137,12 +141,12 @@ def where_timed(trial: Experiment) -> str:
 
 
 def affords_full_check(model_seconds: float, thorough: bool) -> bool:
-    """Whether to check a change on all the inputs that `optimize` tries, which takes about 40 runs."""
+    """Whether to compare outputs on all the test inputs that `optimize` uses, which takes about 40 runs."""
     return thorough or model_seconds <= _QUICK_TO_CHECK
 
 
 def checking_remark(trial: Experiment) -> str:
-    """A sentence, with a leading space, if `optimize` checks the change more fully. Otherwise empty."""
+    """A sentence, with a leading space, if outputs were compared on only one input. Otherwise empty."""
     remark = " The outputs agreed on this input; `optimize` checks them on more values and sizes."
     return remark * trial.checked_briefly
 
@@ -170,7 +174,7 @@ def seconds_saved(trial: Experiment) -> float:
 
 def worthwhile_saving(trial: Experiment, model_seconds: float) -> float:
     """The seconds that the change saves the whole model, or 0 if that is too little for advice."""
-    # The machine's speed varies between trials, so a trial of the whole model counts by its ratio.
+    # The machine's speed drifts, so apply a whole-model trial's ratio to `model_seconds`.
     saved = seconds_saved(trial) * (model_seconds / trial.before_seconds if trial.scope == "model" else 1.0)
     return saved if saved >= WORTHWHILE * model_seconds else 0.0
 

@@ -1,4 +1,7 @@
-"""Counts the padding in a batch from its mask or lengths, and times the batch without that padding."""
+"""Counts the padding in a batch from its mask or lengths, and times the batch without that padding.
+
+For that timing, the rows are sorted into buckets of similar length, and each bucket runs as its own batch.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,7 +59,7 @@ class PaddedBatch:
         return slice(width - length, width) if self.on_the_left else slice(length)
 
     def cut(self, value: np.ndarray, rows: Sequence[int]) -> np.ndarray:
-        """These rows of a batched input, padded only to the length of the first."""
+        """These rows of a batched input, padded only to the length of the first, which is the longest."""
         if value.shape[:1] != (len(self.lengths),):
             return value
         if self.width not in (value := value[list(rows)]).shape[1:]:
@@ -69,7 +72,7 @@ def padded_batch(feeds: Feeds) -> PaddedBatch | None:
     for name, value in feeds.items():
         role = role_of(InputSpec(name, value.dtype, value.shape))
         if role == "mask" and value.ndim == 2 and value.size and np.isin(value, (0, 1)).all():
-            batch = _masked(name, value != 0)
+            batch = _from_mask(name, value != 0)
         elif role == "length" and value.ndim == 1 and value.size > 1 and value.dtype.kind in "iu":
             width = int(value.max())
             fits = any(x.shape[:1] == value.shape and width in x.shape[1:] for x in feeds.values())
@@ -81,8 +84,11 @@ def padded_batch(feeds: Feeds) -> PaddedBatch | None:
     return None
 
 
-def _masked(name: str, marked: np.ndarray) -> PaddedBatch | None:
-    """Reads the padding at one end of each row. It is 1 in a mask whose name has "pad", and otherwise 0."""
+def _from_mask(name: str, marked: np.ndarray) -> PaddedBatch | None:
+    """The batch that a mask describes, or None unless the padding is all at one end of the rows.
+
+    Padding is marked by 0, or by 1 if the mask's name contains "pad".
+    """
     kept = ~marked if "pad" in name.lower() else marked
     lengths, width = kept.sum(axis=1), kept.shape[1]
     leading = np.arange(width) < lengths[:, None]
@@ -113,12 +119,16 @@ class _InBuckets(LoadedModel):
                 if np.shape(whole)[:1] != (len(batch.lengths),) or np.ndim(piece) != whole.ndim:
                     raise CannotRun("an output doesn't have one row for each item of the batch")
                 for at, row in enumerate(rows):
-                    target, source = self._unpadded(whole[row, ...], piece[at, ...], batch.lengths[row])
+                    target, source = self._without_padding(
+                        whole[row, ...], piece[at, ...], batch.lengths[row]
+                    )
                     target[...] = source
         return outputs
 
-    def _unpadded(self, whole: np.ndarray, piece: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """Views of one row from the batch and from its bucket. An axis that differs holds the positions."""
+    def _without_padding(
+        self, whole: np.ndarray, piece: np.ndarray, length: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Views of one row's output from the batch and from its bucket, cut to `length` where they differ."""
         axes = list(zip(whole.shape, piece.shape, strict=True))
         if any(a != b and (a != self._batch.width or b < length) for a, b in axes):
             raise CannotRun("the outputs' shapes depend on the padding")

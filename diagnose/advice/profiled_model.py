@@ -1,6 +1,7 @@
 """A model's graph with its layers' measured times, and how those compare with the machine's peak speeds.
 
-A step is one operator of the graph, and a site is a place in the graph where a rewrite applies.
+A step is one operator of the graph, and a site is a place in the graph where a rewrite applies. A roofline
+point compares one layer's time with the least that those speeds allow.
 """
 
 import math
@@ -42,7 +43,7 @@ def roofline_point(machine: Machine, layer: str, flops: int, traffic: int, secon
         seconds=seconds,
         gflops=flops / seconds / 1e9,
         bound=bound,
-        # Caches, integer kernels and quick starts can beat the peaks, which are measured without them.
+        # A layer can beat the peaks, as when its data is cached or it computes in integers.
         efficiency=min(least_seconds[bound] / seconds, 1.0),
     )
 
@@ -53,12 +54,12 @@ class ProfiledModel(Structure):
     profile: FittedProfile
     seconds: float  # of the whole model, without the profiler
     machine: Machine
-    engine: str = DEFAULT_ENGINE  # that made the profile
-    # The same model in the report's engine, if that is another. Findings quote only its layer times.
+    engine: str = DEFAULT_ENGINE  # the engine that made the profile
+    # The same model profiled in the user's engine, if that is not `engine`. Findings then quote its times.
     deployed: "ProfiledModel | None" = None
-    flushing: Flushing = Flushing.OFF  # how changes to it are timed
-    threads: int = 1  # on which changes to it are timed. `seconds` and the profile are for one thread
-    threaded_seconds: float | None = None  # of the whole model on `threads` threads, if those are several
+    flushing: Flushing = Flushing.OFF  # whether changes are timed with flush-to-zero
+    threads: int = 1  # changes are timed on this many, but `seconds` and `profile` are always for one
+    threaded_seconds: float | None = None  # the whole model's time on `threads` threads, if above 1
 
     def __post_init__(self) -> None:
         super().__init__(self.run.plan, self.run.values, self.machine.lanes)
@@ -92,7 +93,7 @@ class ProfiledModel(Structure):
         return sum(self._traffic[layer] for layer in {step.layer for step in steps})
 
     def expected_saving(self, sites: Sequence[Site], rewrite: str | None) -> float:
-        """Guesses the seconds saved: all the sites' time if they are removed, or else their inefficiency."""
+        """Guesses the seconds saved. Removed layers save all their time, and others get a good efficiency."""
         layers = {step.layer for step in affected_steps(sites)}
         points = [self.points[layer] for layer in layers if layer in self.points]
         if rewrite and REWRITES[rewrite].only_removes_work:
@@ -127,7 +128,7 @@ class ProfiledModel(Structure):
         return f"{amount} {duration(seconds)}, {percent(self.share(seconds))} of the model"
 
     def cost_of(self, steps: Iterable[Step]) -> str:
-        """The time of the steps' layers in the report's engine, in words."""
+        """The time of the steps' layers in the user's engine, in words."""
         if not (deployed := self.deployed):
             return self.cost(self.seconds_in(steps))
         seconds = deployed.seconds_in(steps)

@@ -1,6 +1,8 @@
 """Finds the graph rewrites that a profile suggests, and writes the text of each. Nothing here is timed.
 
-A site is a place in the graph where a rewrite applies. A step is one operator of the graph.
+A site is a place in the graph where a rewrite applies. A step is one operator of the graph. A proposal with
+`only_if_gain` is reported only if its rewrite is later measured to gain, and any other gets at least a note.
+A dead channel is constant or unused. `model.deployed` is set if the user's engine is not onnxruntime.
 """
 
 from collections.abc import Container, Iterator, Sequence
@@ -31,7 +33,7 @@ from layerlag.diagnose.rewrites.registry import REWRITES
 _NEGLIGIBLE_SHARE = 0.01
 # Trained models often have a few dead channels. They get a note if they are this fraction of the channels.
 _MANY_DEAD = 0.125
-# The least fraction of the model's time for a note on unaligned channels or transposes, and on scales.
+# Unaligned channels and transposes get a note if they take 5% of the model's time, and scales if 2%.
 _COSTLY_SHARE, _COSTLY_SCALES = 0.05, 0.02
 # Rewriting PReLU is tried if layout reorders take 4% of the model's time. From 15% they get a note.
 _NOTICEABLE_REORDERS, _COSTLY_REORDERS = 0.04, 0.15
@@ -88,7 +90,7 @@ def propose(model: ProfiledModel) -> list[Proposal]:
     for proposal in (proposal for check in checks if check not in skipped for proposal in check(model)):
         sites = proposal.sites
         if proposal.rewrite and model.plan.graph.optional_inputs:
-            # A profile treats an input with a default as a constant, but a rewrite must not.
+            # An input with a default value was profiled as a constant. A rewrite must leave it an input.
             sites = [site for site in sites if not any(step.overridable for step in site.steps)]
         saving = proposal.expected_saving or model.expected_saving(sites, proposal.rewrite)
         # A cost of 0 means that the engine fused the layers into others, so their cost is unknown.
@@ -135,7 +137,7 @@ def _dead_channels(model: ProfiledModel) -> Iterator[Proposal]:
 
 
 def _dead_filters(model: ProfiledModel, reported: Container[str]) -> Iterator[Proposal]:
-    """Zero filters whose channels must stay, because a shortcut adds to them or their layer is grouped."""
+    """Finds all-zero filters whose channels must stay, as a shortcut adds to them or the layer is grouped."""
     masks = {
         step: zeros.dead_filters
         for step, zeros in model.zeros.items()
@@ -260,7 +262,7 @@ def _transposes(model: ProfiledModel) -> Iterator[Proposal]:
 
 
 def _between_convolutions(model: ProfiledModel, steps: Sequence[Step]) -> list[Step]:
-    """Pairs of transposes that leave a convolution's axis order and return to it, unlike attention's."""
+    """Pairs of transposes of which one follows a convolution and the other restores its axis order."""
     paired: list[Step] = []
     for opening, closing in pairwise(steps):
         if (

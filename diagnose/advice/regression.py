@@ -12,8 +12,9 @@ from layerlag.diagnose.report.diagnosis import Layer
 REGRESSION = "regression"
 # The weight of one byte of traffic, in FLOPs. It is not measured, so that baselines compare across machines.
 _FLOPS_A_BYTE = 8
-# What an operation costs beside one in float32: a vector holds four times as many int8 values, and half as
-# many float64 ones. A CPU computes float16 and bfloat16 in float32, and qint8 is already discounted.
+# The cost of an operation relative to float32: a vector holds four times as many int8 values, and half as
+# many float64 ones. A CPU computes float16 and bfloat16 in float32. The FLOPs of torch's qint8 layers were
+# reduced when they were counted.
 _COST_BY_TYPE = {"int8": 0.25, "float64": 2.0}
 _MOST_NAMED = 3
 
@@ -38,7 +39,7 @@ def compare_work(table: Sequence[Layer], baseline: Baseline, limit: float) -> tu
     """
     layers, before = work_of(table), baseline.layers
     if any(layer.dtype is None for layer in before):
-        layers, before = _typed_by_operator(layers), _typed_by_operator(before)
+        layers, before = _infer_types(layers), _infer_types(before)
     (flops, traffic), (old_flops, old_traffic) = _totals(layers), _totals(before)
     together = sum(map(_work, layers)) / sum(map(_work, before))
     growth = max(together, flops / old_flops if old_flops else 0.0)
@@ -51,7 +52,11 @@ def compare_work(table: Sequence[Layer], baseline: Baseline, limit: float) -> tu
     )
     if growth <= limit:
         return [], [f"No regression. Counted work is {figures}."]
-    grown = sorted((pair for pair in _paired(layers, before) if _added(pair) > 0), key=_added, reverse=True)
+    grown = sorted(
+        (pair for pair in _pair_layers(layers, before) if _added_work(pair) > 0),
+        key=_added_work,
+        reverse=True,
+    )
     named = "; ".join(map(_growth_of, grown[:_MOST_NAMED]))
     rest = f"; and {counted(len(grown) - _MOST_NAMED, 'more layer')} grew" * (len(grown) > _MOST_NAMED)
     finding = Finding(
@@ -66,12 +71,12 @@ def compare_work(table: Sequence[Layer], baseline: Baseline, limit: float) -> tu
     return [finding], []
 
 
-def _typed_by_operator(layers: Sequence[LayerWork]) -> list[LayerWork]:
+def _infer_types(layers: Sequence[LayerWork]) -> list[LayerWork]:
     """An older report has no types, so both sides get only those that the operators' names show."""
     return [x._replace(dtype="int8" if INTEGER_ARITHMETIC.search(x.op) else "float32") for x in layers]
 
 
-def _paired(layers: Sequence[LayerWork], before: Sequence[LayerWork]) -> list[_Pair]:
+def _pair_layers(layers: Sequence[LayerWork], before: Sequence[LayerWork]) -> list[_Pair]:
     """Each layer with its counterpart in the baseline, or with None if it is new."""
     if [layer.op for layer in layers] == [layer.op for layer in before]:
         return list(zip(layers, before, strict=True))
@@ -99,7 +104,7 @@ def _totals(layers: Sequence[LayerWork]) -> tuple[int, int]:
     return sum(map(_arithmetic, layers)), sum(layer.bytes for layer in layers)
 
 
-def _added(pair: _Pair) -> int:
+def _added_work(pair: _Pair) -> int:
     new, old = pair
     return max(_work(new) - _work(old), _arithmetic(new) - _arithmetic(old)) if old else _work(new)
 

@@ -1,8 +1,8 @@
 """Times the proposed graph rewrites, the most promising first, within a time budget.
 
-A rewrite is applied and checked by the code that `optimize` uses, so a finding's command delivers the gain
-that the finding states. A site is a place in the graph where a rewrite applies. If a model is too large to
-load twice, only the layers around some sites are timed.
+Where possible, a rewrite is applied and checked by the code of the `optimize` command, so that the command
+which a finding prints delivers the stated gain. A site is a place in the graph where a rewrite applies. If a
+model is too large to load twice, only the layers around some sites are timed.
 """
 
 import math
@@ -41,13 +41,13 @@ from layerlag.diagnose.rewrites.registry import REWRITES
 from layerlag.diagnose.rewrites.registry import rewrite as apply_everywhere
 from layerlag.kernels.errors import LayerlagError
 
-# A rewrite that also applies to healthy models is not timed if it is expected to save under 2% of the time.
+# A rewrite for something that is often harmless is not timed if it is expected to save under 2% of the time.
 _SMALL_SHARE = 0.02
 # Up to three rewrites that are expected to save 15% are timed even when the time for trials has run out.
 _LARGE_SHARE, _MOST_LARGE = 0.15, 3
 # A rewrite that is expected to save less than 1% is not even timed together with others.
 _NEGLIGIBLE_SHARE = 0.01
-# A change of precision is tried at this tolerance. The printed command names it if the default won't do.
+# A change of precision is tried at this tolerance. The printed command gets it if the default is too tight.
 _LOOSEST = replace(OTHER_PRECISION, limit=0.25)
 
 
@@ -103,7 +103,7 @@ class RewriteTrials:
         share = model.share(sum(each.expected_saving for each in removals))
         if len(removals) < 2 or share < _SMALL_SHARE or not self._trials.whole_model_fits:
             return []
-        # They are ordered by counted work, so that the finding has the same code in every run.
+        # The first one names the finding. Order by memory traffic, which unlike time is the same every run.
         return sorted(removals, key=lambda each: (-model.traffic_in(affected_steps(each.sites)), each.code))
 
     def _try_together(self, proposals: Sequence[Proposal]) -> Observation:
@@ -119,12 +119,13 @@ class RewriteTrials:
         changes_precision = bool(rewrite and rewrite.changes_precision)
         announce(f"Trying a change for {proposal.code}")
         try:
-            sites = [site for each in parts for site in each.sites] if is_whole else self._that_fit(proposal)
-            by_optimizer = self._by_optimizer(parts) if is_whole and rewrite else None
-            speedup, agreement, is_brief = by_optimizer or (
-                *self._on_profiled_graph(proposal, parts, sites),
-                False,
+            sites = (
+                [site for each in parts for site in each.sites]
+                if is_whole
+                else self._sites_that_fit(proposal)
             )
+            by_optimizer = self._by_optimizer(parts) if is_whole and rewrite else None
+            speedup, agreement, is_brief = by_optimizer or self._on_profiled_graph(proposal, parts, sites)
         except CannotRun as refusal:
             result = f"The gain from {change.rstrip(',')} is unknown: {refusal}."
             return replace(proposal, result=result, undecided=not is_whole)
@@ -137,8 +138,7 @@ class RewriteTrials:
         )
         places = f"{len(sites)} of {counted(len(proposal.sites), 'place')}"
         timed = "the whole model" if is_whole else f"that part of the model ({places})"
-        # Near the threshold for advice, timings stay undecided. The interval's low end then decides on a
-        # note.
+        # If the timing is too noisy to decide on advice, a note needs the low end of its interval to qualify.
         ratio = speedup.ratio
         is_note = (ratio.value if trial.decided else ratio.low) >= (proposal.note_from or math.inf)
         result = _describe_ratio(trial, ratio.value, timed) if is_note else describe_result(trial, timed)
@@ -166,7 +166,7 @@ class RewriteTrials:
 
     @cached_property
     def _optimizer(self) -> tuple[Trials, Candidate] | None:
-        """The trials and the first graph of `optimize`, or None if `optimize` would refuse this model."""
+        """What `optimize` starts from: its `Trials` and the unchanged graph. None if it refuses the model."""
         if not (arguments := self._optimize):
             return None
         with suppress(LayerlagError, CannotRun):
@@ -182,7 +182,7 @@ class RewriteTrials:
     def _by_optimizer(self, parts: Sequence[Proposal]) -> tuple[Speedup, Agreement, bool] | None:
         """Times and checks the rewrites as `optimize` would. None if it finds no site, as inside an If.
 
-        The last item says whether the rewrites gain and were checked only on the diagnosed input.
+        The last item is true if the rewrites gain but their outputs were compared on only one input.
         """
         if not self._optimizer:
             return None
@@ -196,7 +196,7 @@ class RewriteTrials:
                 trials.original.model, model, trials.feeds, threads=self._model.threads
             )
             gains = speedup.ratio.value >= LEAST_SPEEDUP  # only a gain is worth the time of the full check
-            # The error of a change of precision depends on the input, and decides the command's tolerance.
+            # Always check a change of precision in full, since its worst error sets the printed --tolerance.
             is_full = candidate.changes_precision or affords_full_check(
                 self._model.seconds, self._trials.thorough
             )
@@ -225,7 +225,8 @@ class RewriteTrials:
 
     def _on_profiled_graph(
         self, proposal: Proposal, parts: Sequence[Proposal], sites: Sequence[Site]
-    ) -> tuple[Speedup, Agreement]:
+    ) -> tuple[Speedup, Agreement, bool]:
+        """Like `_by_optimizer`, for a change that it can't time. The last item is always false."""
         model, trials = self._model, self._trials
         old, feeds = model.plan.graph, trials.feeds
         if len(parts) > 1:
@@ -243,9 +244,9 @@ class RewriteTrials:
             trials.load_threaded(new, RunSettings(blocked_layout=proposal.blocked_layout)) as after,
         ):
             agreement = require_agreement(before, after, feeds, _LOOSEST if is_lossy else SAME_ARITHMETIC)
-            return trials.time(before, after, feeds, trials.whole_model_fits), agreement
+            return trials.time(before, after, feeds, trials.whole_model_fits), agreement, False
 
-    def _that_fit(self, proposal: Proposal) -> list[Site]:
+    def _sites_that_fit(self, proposal: Proposal) -> list[Site]:
         """The costliest sites that, with their neighbours, are small enough to load twice."""
         model, steps, chosen = self._model, set[Step](), []
         for site in sorted(proposal.sites, key=lambda site: -model.seconds_in(affected_steps([site]))):

@@ -30,7 +30,7 @@ _FLOATS = ("float16", "float32", "float64")
 _MOST_BUFFER_BYTES = 64 << 20
 # Reusing the output arrays is tried where writing them takes this fraction of the model's time.
 _COSTLY_OUTPUTS = 0.1
-# An allocator recycles smaller blocks by itself.
+# Smaller outputs are cheap, since malloc reuses small blocks without asking the system for new pages.
 _LEAST_OUTPUT_BYTES = 128 << 10
 _THREADS = "threads"
 _MOST_THREADS = 256
@@ -45,7 +45,7 @@ class _ConvertingInstance(Instance):
         self._instance, self._arrays, self.threads = instance, arrays, instance.threads
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
-        return self._instance.infer(_converted(self._arrays, feeds))
+        return self._instance.infer(_convert(self._arrays, feeds))
 
 
 class WallClockModel(LoadedModel):
@@ -65,7 +65,7 @@ class WallClockModel(LoadedModel):
 def copied_inputs(
     trials: AdviceTrials, conversions: Mapping[str, Sequence[str]], layouts: Sequence[ArrayLayout]
 ) -> Iterator[Observation]:
-    """Inputs that are strided, misaligned, byte-swapped or of a wider type, and so are copied for each run.
+    """Reports inputs that each run must copy: strided, misaligned or byte-swapped ones, or of another type.
 
     `conversions` says how each input was converted, and `layouts` how the arrays lie in the caller's memory.
     """
@@ -75,10 +75,12 @@ def copied_inputs(
         for name, feed in feeds.items()
         if feed.size >= _FEWEST_VALUES and feed.dtype.kind == "f"
     }
-    faults = {name: found for name, array in arrays.items() if (found := _faults(array, feeds[name].dtype))}
+    faults = {
+        name: found for name, array in arrays.items() if (found := _reasons_to_copy(array, feeds[name].dtype))
+    }
     if not (arrays := {name: arrays[name] for name in faults}):
         return
-    convert = cpu_stopwatch(lambda: _converted(arrays, feeds))
+    convert = cpu_stopwatch(lambda: _convert(arrays, feeds))
     seconds = time_paired({"copy": convert}, budget=0).seconds("copy")
     described = "; ".join(f"{name} is {' and '.join(found)}" for name, found in faults.items())
     description = f"The input {described}. Converting it takes {duration(seconds)} a run (measured)."
@@ -97,7 +99,7 @@ def copied_inputs(
     yield observed_in(trial, headline, description, fix, trials.saving(trial))
 
 
-def _converted(arrays: Feeds, feeds: Feeds) -> Feeds:
+def _convert(arrays: Feeds, feeds: Feeds) -> Feeds:
     copies = {name: np.array(array, feeds[name].dtype, order="C") for name, array in arrays.items()}
     return {**feeds, **{name: copy.reshape(feeds[name].shape) for name, copy in copies.items()}}
 
@@ -116,7 +118,7 @@ def _as_given(feed: np.ndarray, conversions: Sequence[str], layouts: Sequence[Ar
     return np.asarray(feed, dtype, order="F" if "strided" in conversions else "C")
 
 
-def _faults(array: np.ndarray, wanted: np.dtype) -> list[str]:
+def _reasons_to_copy(array: np.ndarray, wanted: np.dtype) -> list[str]:
     tests = {
         f"{array.dtype.name} where the model takes {wanted.name}": array.dtype.name != wanted.name,
         "byte-swapped": not array.dtype.isnative,
@@ -156,7 +158,7 @@ def buffer_cost(trials: AdviceTrials) -> BufferCost | None:
 
 
 def memory_pool(trials: AdviceTrials, buffers: BufferCost | None) -> Iterator[Observation]:
-    """What the engine's memory pool gains. The pool is on by default, so this is never advice."""
+    """Measures what the engine's memory pool gains. The pool is on by default, so this is never advice."""
     if not (trials.thorough and buffers and trials.can_try_whole_model()):
         return
     without = trials.load_threaded(settings=RunSettings(memory_pool=False))
@@ -236,7 +238,7 @@ def thread_sweep(
     fix = (
         f"Set {f'{source} and ' if source.isupper() else 'SessionOptions.'}intra_op_num_threads to {usable}."
     )
-    saved = 0.0 if busy else trials.saving(trial)  # other work distorts wall times
+    saved = 0.0 if busy else trials.saving(trial)  # on a busy machine the gain is not trusted
     return sweep, [observed_in(trial, headline, description, fix, saved)]
 
 

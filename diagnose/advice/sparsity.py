@@ -1,4 +1,8 @@
-"""Counts zeros in weights and activations, and measures whether kernels gain from scattered zeros."""
+"""Counts zeros in weights and activations, and measures whether kernels gain from scattered zeros.
+
+A step is one operator of the graph. A dead filter or channel is zero throughout. A sparse kernel skips zero
+weights, and a dense one multiplies by them.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -95,7 +99,8 @@ def _with_results(
     sentences += [
         describe_result(trial, trial.layers[0], f"against {DEFAULT_ENGINE}") for trial in sparse
     ] or [describe_result(control, control.layers[0])]
-    # A layer timed alone also converts layouts, which inflates the gain. So cap it by the profiled time.
+    # Timed alone, the engine's layer also converts layouts, which inflates the gain. So limit the gain by the
+    # layer's time in the whole model's profile, less a 10% margin.
     saved = sum(
         min(seconds_saved(trial), model.profile.seconds.get(trial.layers[0], 0) / 1.1 - trial.after_seconds)
         for _, *rest in trials
@@ -130,9 +135,9 @@ class SparseKernel(LoadedModel):
 
 
 def _time_kernels(trials: AdviceTrials, step: Step) -> list[Experiment]:
-    """Times the engine's kernel with the zeros against the same without them, and then the sparse kernel."""
+    """Times the layer in the engine against a copy with no zero weights, then against the sparse kernel."""
     model, excerpt = trials.model, excerpt_of(trials.model, [step])
-    filled = rewritten(model, [Site([step], lambda editor: editor.transform(step, WEIGHT, _filled))])
+    filled = rewritten(model, [Site([step], lambda editor: editor.transform(step, WEIGHT, _fill_zeros))])
     feeds, graphs = excerpt.feeds, (excerpt.cut_from(model.plan.graph), excerpt.cut_from(filled))
     try:
         with trials.load(graphs[0]) as engine, trials.load(graphs[1]) as without_zeros:
@@ -148,7 +153,7 @@ def _time_kernels(trials: AdviceTrials, step: Step) -> list[Experiment]:
     return [replace(trial, layers=[step.layer], scope="layers") for trial in found]
 
 
-def _filled(weight: np.ndarray) -> np.ndarray:
+def _fill_zeros(weight: np.ndarray) -> np.ndarray:
     return np.where(vanishing(weight), weight.dtype.type(0.01), weight)
 
 

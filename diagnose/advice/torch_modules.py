@@ -1,6 +1,7 @@
 """Advice for a torch module: changes that are timed in torch itself, and exports to other engines.
 
-This file runs partly in the caller's process, where the module lives, so it imports no engine.
+An engine is a library that runs models, and a variant is one change to try. Parts of this file run in the
+user's process (the caller), which holds the module, so no engine is imported at the top level.
 """
 
 import math
@@ -48,17 +49,17 @@ _LEAST_GAINS = {"memory-format": 1.25, "faster-engine": 1.3}
 # layout to be tried.
 _SPATIAL = re.compile(r"conv|pool|upsample|resize|(batch|group|instance)_?norm", re.IGNORECASE)
 _LEAST_SPATIAL_SHARE = 0.25
-# A shorter run is mostly Python's own overhead, which any other engine would save.
+# No other engine is suggested for a quicker model, whose time is mostly Python's overhead.
 _SHORTEST_SECONDS = 5e-4
 # A layer is named in a finding if it accounts for this fraction of the time saved.
 _NAMED_SHARE = 0.02
-# Healthy models seldom have these faults, so their fixes are tried on models up to 10 times `run_seconds`.
+# These faults are rare, so their fixes are worth trying on models 10 times slower than `_Limits.run_seconds`.
 _RARE_FAULTS = ("slow-dtype", "pruning-mask", "sparse-storage")
 
 
 @dataclass(frozen=True)
 class _Limits:
-    run_seconds: float  # the slowest model on which a change is tried
+    run_seconds: float  # no change is tried on a model whose run takes longer
     added_bytes: float  # the most memory that a trial may add
     least_seconds: float  # for each timing
     most_seconds: float
@@ -74,11 +75,11 @@ class ModuleProfile:
     source: Source
     sample: Sample
     seconds: float  # of one run in torch
-    spatial_share: float  # the part of that time in operators that have kernels for channels_last
+    spatial_share: float  # the fraction of that time in operators that have kernels for channels_last
     weight_bytes: int
     export_seconds: float | None  # of its export in onnxruntime, if it has one that runs
     flushing: Flushing = Flushing.OFF
-    threads: int = 1  # on which the times above were taken, and changes are timed
+    threads: int = 1  # the thread count for the times above, and for timing changes
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,10 @@ def advise_module(module: ModuleProfile, deployment: Deployment, options: Option
             command=str(options.optimize_step(module.source, engine)),
             added_bytes=2 * module.weight_bytes,  # the file, and the weights as the engine packs them
         )
-        # The engine's usual worker may be this process, and only the caller's process can reach the module.
+        # This process may be the engine's usual worker, so have the caller start a second one for the trial.
         work = partial(run_in_worker, f"second {engine}", _try_export, export, module, engine, options)
         _attempt(export, partial(call_in_caller, work), module, options.thorough, advice)
-    return replace(advice, findings=_ranked(advice.findings))
+    return replace(advice, findings=_rank(advice.findings))
 
 
 def _engines_to_try(module: ModuleProfile, options: Options) -> list[str]:
@@ -137,7 +138,9 @@ def _try_variants(instance: Instance, feeds: Feeds, module: ModuleProfile, thoro
         trial = experiment_of(
             variant.code, variant.change, speedup, error, str(module.source.engine), module.threads
         )
-        return replace(trial, layers=_faster_layers(instance, changed, feeds)) if _gains(trial) else trial
+        return (
+            replace(trial, layers=_faster_layers(instance, changed, feeds)) if _gains_enough(trial) else trial
+        )
 
     advice = ModuleAdvice()
     for variant in load_engine(str(module.source.engine)).variants(module.source, feeds):
@@ -198,7 +201,7 @@ def _attempt(
             reason = str(error).rstrip(".") or "out of memory"
             advice.notes.append(f"No advice on {variant.change}. It failed: {reason}.")
         else:
-            if _gains(trial):
+            if _gains_enough(trial):
                 advice.findings.append(_finding(variant, trial))
             elif gain_hidden_by_subnormals(trial):
                 advice.notes.append(describe_result(trial, "the whole model", on_threads(trial.threads)))
@@ -209,7 +212,7 @@ def _budget(variant: Variant, thorough: bool) -> Budget:
     return Budget(_LEAST_GAINS.get(variant.code, LEAST_GAIN), limits.least_seconds, limits.most_seconds)
 
 
-def _gains(trial: Experiment) -> bool:
+def _gains_enough(trial: Experiment) -> bool:
     return (trial.speedup or 0) >= _LEAST_GAINS.get(trial.code, LEAST_GAIN)
 
 
@@ -233,8 +236,11 @@ def _finding(variant: Variant, trial: Experiment) -> Finding:
     )
 
 
-def _ranked(findings: list[Finding]) -> list[Finding]:
-    """Sorts by gain, and drops a change whose gain may only repeat another's, as each was timed alone."""
+def _rank(findings: list[Finding]) -> list[Finding]:
+    """Sorts by gain, and drops a change whose gain may come from a fault that another change fixes.
+
+    channels_last must beat a change of type. Another engine must clearly beat every change within torch.
+    """
 
     def gain(finding: Finding) -> float:
         return finding.speedup or 1.0

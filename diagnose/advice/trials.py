@@ -34,7 +34,8 @@ _BUSY = 1.25
 _RUNS_IN_A_TRIAL = 20
 # A timing that is still inconclusive after this many runs and this many seconds is abandoned.
 _MOST_RUNS, _MOST_SECONDS = 60, 0.5
-# A smaller gain may come from the addresses of one load's buffers, so a second load must confirm it.
+# A gain below this may be due to where the buffers happen to lie in memory, so both models are loaded and
+# timed a second time.
 _CERTAIN_GAIN = 1.2
 # An excerpt reaches at most this many steps before and after the chosen ones.
 _REACH = 4
@@ -46,7 +47,7 @@ class _Limits:
     # that a busy machine doesn't change what is tried.
     inferences: int
     least_seconds: float
-    weight_bytes: int  # in one loaded model
+    weight_bytes: int  # the most that a model or excerpt may have
     effort: int  # multiplies the time of each timing
 
 
@@ -139,13 +140,13 @@ class Excerpt:
     feeds: Feeds
 
     def cut_from(self, graph: Graph) -> Graph:
-        """The same part of the model's graph, or of a rewritten one, where the values keep their names."""
+        """This excerpt of `graph`, which is the model's own or a rewrite with the same value names."""
         nodes = Producers(graph.nodes).needed_for(self.outputs, given=self.feeds)
         return replace(graph, nodes=nodes, inputs=self.inputs, outputs=self.outputs)
 
 
 def excerpt_of(model: ProfiledModel, chosen: Iterable[Step]) -> Excerpt:
-    """Cuts out the steps, with those that compute their shapes and indices. Input feature maps are random."""
+    """Cuts out the steps and those that compute their shapes and indices. Other activations become random."""
     inside = _with_exact_sources(model, chosen)
     steps = [step for step in model.plan.steps if step in inside]
     written = dict.fromkeys(name for step in steps for name in step.writes)
@@ -183,7 +184,7 @@ def with_neighbours(model: ProfiledModel, steps: Iterable[Step]) -> set[Step]:
 
 
 def _with_exact_sources(model: ProfiledModel, steps: Iterable[Step]) -> set[Step]:
-    """The steps, and those that make the shapes, indices and scales that they read."""
+    """The steps, and those that compute their shapes, indices and scales, which can't be made random."""
     inside = set(steps)
     for step in reversed(model.plan.steps):
         for name in step.activations if step in inside else ():

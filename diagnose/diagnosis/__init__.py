@@ -1,1 +1,1 @@
-"""Builds the reports of `diagnose`, `compare`, `replay` and `run`. dispatch.py calls the worker process."""
+"""Builds the reports of `diagnose`, `compare`, `replay` and `run`. Start reading at dispatch.py."""

@@ -2,7 +2,8 @@
 
 The swap experiment runs a layer with one model's weights on the other model's activations, which shows which
 of the two cause its stalls (instructions that take the CPU's slow path on a subnormal). A step is one
-operator of a layer. Runs in the onnxruntime worker.
+operator of a layer, and a reading is what was counted in it. A sample is one set of inputs. A tiny value is
+subnormal or nearly so. This file runs in the onnxruntime worker process.
 """
 
 import difflib
@@ -48,9 +49,8 @@ _CONCLUSIONS = {
 
 _Match = tuple[Reading, Reading]
 _SECONDS = 0.15
-# The weights, or the activations, are named as the cause if they alone give this fraction of the extra
-# stalls.
-_EXPLAINS = 0.25
+# The slow model's weights, or its activations, are blamed if they alone cause 25% of its extra stalls.
+_BLAMED_SHARE = 0.25
 
 
 def compare_sources(
@@ -65,7 +65,7 @@ def compare_sources(
     same_input = _rename_inputs(slow.sample, other, opened)
     fast = analyses[1].count(replace(slow.samples, samples=[same_input]), lanes)
     graphs, one_engine = _on_graphs(slow, fast, options), opened.engine == other.engine
-    # The operators of two engines have nothing in common, so there the layers are paired on the graphs.
+    # Two engines name and split operators differently, so their layers are paired through the ONNX graphs.
     paired = graphs if graphs and not one_engine else (slow.run, fast.run)
     matches = _match(*paired)
     unmatched = len(paired[0].readings) - len(matches)
@@ -79,6 +79,7 @@ def compare_sources(
     slow_time, fast_time, ratio = _side_by_side(slow, fast, flush, profiled=True)
     fast_measured = Measurements({other.engine: fast_time} if fast_time else {})
     fast_profile = fast_time.profile if fast_time else None
+    # That timing was on one thread and without If nodes. With more threads, or an If, time the models again.
     if fast_time and (options.threads > 1 or any(deployed_with_ifs(x, other.engine) for x in (slow, fast))):
         slow_time, fast_time, ratio = _side_by_side(slow, fast, flush, options.threads)
         if fast_time:
@@ -129,7 +130,7 @@ def compare_sources(
         first_difference=next(differing, None),
         swaps=swaps,
         clamped_swaps=clamped,
-        follows=_cost_follows(swaps, swaps[0].layer) if swaps else None,
+        follows=_cause_of_stalls(swaps, swaps[0].layer) if swaps else None,
         conclusion=_conclusion_from_swaps(swaps, clamped, slow.run, slow_ops, fast_ops)
         if swaps or (graphs and not (slow_source.is_live or fast_source.is_live))
         else _conclusion_from_totals(diagnosis, fast_checked.case, options),
@@ -138,8 +139,12 @@ def compare_sources(
 
 def _swap_worst_layers(slow: CountedRun, fast: CountedRun, options: Options) -> tuple[list[Swap], list[Swap]]:
     """Runs the swap experiment on the layers whose stalls in `slow` most exceed those in `fast`."""
-    worst = {a.step.layer: (a, b) for a, b in sorted(_match(slow, fast), key=_excess) if _excess((a, b)) > 0}
-    chosen = sorted(worst.values(), key=_excess, reverse=True)[:_MOST_SWAPPED]
+    worst = {
+        a.step.layer: (a, b)
+        for a, b in sorted(_match(slow, fast), key=_extra_stalls)
+        if _extra_stalls((a, b)) > 0
+    }
+    chosen = sorted(worst.values(), key=_extra_stalls, reverse=True)[:_MOST_SWAPPED]
     steps: list[dict[Side, Step]] = [{"slow": a.step, "fast": b.step} for a, b in chosen]
     return swap({"slow": slow, "fast": fast}, steps, options.target.lanes, options.threshold)
 
@@ -147,7 +152,7 @@ def _swap_worst_layers(slow: CountedRun, fast: CountedRun, options: Options) -> 
 def _on_graphs(
     slow: CountedModel, fast: CountedModel, options: Options
 ) -> tuple[CountedRun, CountedRun] | None:
-    """Both models counted on ONNX graphs, or None if either has no graph. A training step has none."""
+    """Counts both models' stalls on their ONNX graphs. None if either lacks one, as with --backward."""
     with suppress(LayerlagError):
         if not options.backward:
             return slow.on_graph(options.target.lanes).run, fast.on_graph(options.target.lanes).run
@@ -166,7 +171,7 @@ def _rename_inputs(sample: Sample, opened: OpenedModel, other: OpenedModel) -> S
     """A sample of the `other` model, with the input names that `opened` uses."""
     names, feeds = [spec.name for spec in opened.network.inputs], sample.feeds
     if names == [spec.name for spec in other.network.inputs]:
-        names = list(feeds)  # a sequence is fed element by element
+        names = list(feeds)  # keep the feeds' names, since an input that is a sequence has several feeds
     if len(names) != len(feeds):
         raise LayerlagError(
             f"{opened.source.name} takes {len(names)} inputs and "
@@ -197,7 +202,7 @@ def _side_by_side(
 
 
 def _match(slow: CountedRun, fast: CountedRun) -> list[_Match]:
-    """Aligns the steps by operator and shapes, since two exports of one network may name them differently."""
+    """Pairs the steps by operator and shapes, since two exports of one network may name them differently."""
 
     def signature(reading: Reading, run: CountedRun) -> tuple:
         read = [run.values[name] for name in reading.step.activations if name in run.values]
@@ -210,7 +215,7 @@ def _match(slow: CountedRun, fast: CountedRun) -> list[_Match]:
     return [(slow.readings[a + i], fast.readings[b + i]) for a, b, size in blocks for i in range(size)]
 
 
-def _excess(match: _Match) -> int:
+def _extra_stalls(match: _Match) -> int:
     return match[0].count.ops - match[1].count.ops
 
 
@@ -231,7 +236,7 @@ def _pairs(
     slow_seconds: Mapping[str, float | None],
     fast: Profile | None,
 ) -> list[LayerPair]:
-    # If one layer of the fast model matches several of the slow one, the worst of those gets its figures.
+    # If a fast layer matches several slow ones, it is paired only with the one that stalls most.
     ranked = sorted(matches, key=lambda match: slow_ops[match[0].step.layer])
     partners: dict[str, list[str]] = {a.step.layer: [] for a, _ in matches}
     for theirs, name in {b.step.layer: a.step.layer for a, b in ranked}.items():
@@ -275,10 +280,10 @@ def _conclusion_from_swaps(
         return "The second model has more subnormal arithmetic: try the two in the other order."
     if not swaps:
         return "Subnormals don't explain a difference: no layer meets more of them in the first model."
-    layer, follows = swaps[0].layer, _cost_follows(swaps, swaps[0].layer)
+    layer, follows = swaps[0].layer, _cause_of_stalls(swaps, swaps[0].layer)
     left = clamped[0].subnormal_ops / swaps[0].subnormal_ops
     effect = "removes them" if left < 0.01 else f"leaves {left:.0%} of them"
-    others = [(name, _cost_follows(swaps, name)) for name in dict.fromkeys(swap.layer for swap in swaps)]
+    others = [(name, _cause_of_stalls(swaps, name)) for name in dict.fromkeys(swap.layer for swap in swaps)]
     exceptions = "".join(f" In {name}, {_CONCLUSIONS[other]}." for name, other in others if other != follows)
     weighted = any(step.layer == layer and slow.plan.tensors(step) for step in slow.plan.steps)
     no_weights = "which has no weights, the subnormals come from the activations that it receives"
@@ -289,7 +294,10 @@ def _conclusion_from_swaps(
 def swap(
     runs: Mapping[Side, CountedRun], steps: Sequence[Mapping[Side, Step]], lanes: int, threshold: float
 ) -> tuple[list[Swap], list[Swap]]:
-    """Runs each pair of steps on all four mixes of weights and activations, then with tiny values zeroed."""
+    """Runs each pair of steps on all four mixes of slow and fast weights and activations.
+
+    Returns those results, and the same with every value below `threshold` set to zero.
+    """
     found = {side: _calls_of(runs[side], [pair[side] for pair in steps]) for side in _SIDES}
     counters = {side: StallCounter(runs[side].plan, lanes) for side in _SIDES}
     tables: tuple[list[Swap], list[Swap]] = [], []
@@ -316,10 +324,10 @@ def swap(
     return tables
 
 
-def _cost_follows(swaps: Sequence[Swap], layer: str) -> Literal["weights", "activations", "both"]:
-    """What causes the layer's stalls. It is `both` if each side alone causes them, or if neither does."""
+def _cause_of_stalls(swaps: Sequence[Swap], layer: str) -> Literal["weights", "activations", "both"]:
+    """The cause of the layer's stalls. "both" means that either one is enough, or that both are needed."""
     ops = {(swap.weights, swap.activations): swap.subnormal_ops for swap in swaps if swap.layer == layer}
-    enough = ops["fast", "fast"] + _EXPLAINS * (ops["slow", "slow"] - ops["fast", "fast"])
+    enough = ops["fast", "fast"] + _BLAMED_SHARE * (ops["slow", "slow"] - ops["fast", "fast"])
     by_weights, by_activations = ops["slow", "fast"] >= enough, ops["fast", "slow"] >= enough
     return "both" if by_weights == by_activations else "weights" if by_weights else "activations"
 

@@ -1,4 +1,7 @@
-"""Generates MXNet models with random weights, shaped like the ResNets that face recognition uses."""
+"""Generates MXNet models with random weights, shaped like the ResNets that face recognition uses.
+
+They are for `layerlag demo`. In a "decayed" model some weights are subnormal, which slows an Intel CPU.
+"""
 
 import filecmp
 import json

@@ -1,7 +1,8 @@
 """Builds the report of `diagnose`: counts, causes, times, advice and findings.
 
-What is counted is stalls: instructions that take an Intel CPU's slow path on a subnormal. This file runs in
-the onnxruntime worker process.
+What is counted is stalls: instructions that take an Intel CPU's slow path on a subnormal. A case is a model
+with its counts, and the target is the CPU for which slowdowns are projected. An engine is a library that runs
+models. This file runs in the onnxruntime worker process.
 """
 
 from collections.abc import Iterator, Sequence
@@ -30,7 +31,7 @@ from layerlag.diagnose.engines.registry import load_engine, require, uses_fallba
 from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.formats.source import Source
-from layerlag.diagnose.inputs import Sample, Samples
+from layerlag.diagnose.inputs import Samples
 from layerlag.diagnose.model.values import shapes_of
 from layerlag.diagnose.report.base import SEVERITIES, Finding
 from layerlag.diagnose.report.diagnosis import Cause, Diagnosis, Inputs, Summary
@@ -95,7 +96,7 @@ def diagnose_case(case: CountedModel, options: Options, machine: Machine) -> Dia
             "are for one core. Replays and the comparison with flush-to-zero were timed on one thread too."
         )
     layers = layer_table(run, target, own.profile if own else None, measured.replays)
-    if not case.analysis.layers_match_engine:  # the flags were raised in onnxruntime
+    if not case.analysis.layers_match_engine:  # the FP flags are from onnxruntime, not the user's engine
         layers = [replace(layer, flags=[]) for layer in layers]
     return Diagnosis(
         model=opened.source.name,
@@ -136,7 +137,8 @@ def summarise(
     own = measured.times.get(name := case.opened.engine)
     slowdown = slowdowns.pop(name, None)
     is_slowed_here = slowdown and slowdown > 1 and (machine.has_penalty or slowdown >= PROBLEM_SLOWDOWN)
-    is_slowed_here = is_slowed_here and not checked.untrapped_ops  # the flushed run may still have those
+    # Untrapped stalls are in library code that ignores flush-to-zero, so `slowdown` would leave them out.
+    is_slowed_here = is_slowed_here and not checked.untrapped_ops
     steps = verdict.step_counts(case, target)
     first_costly = verdict.first_costly(steps, case, target)
     sentence = verdict.verdict(run, causes, target, slowdown if is_slowed_here else None, checked.doubt)
@@ -165,7 +167,7 @@ def summarise(
 def _check_comparable(opened: OpenedModel, samples: Samples, options: Options) -> None:
     """Refuses a --baseline that was made in another engine or on inputs of other shapes."""
     if options.baseline:
-        shapes = [_shapes(sample) for sample in samples.samples]
+        shapes = [shapes_of(sample.feeds) for sample in samples.samples]
         options.baseline.check_setting(opened.engine, options.backward, options.generate or 0, shapes)
 
 
@@ -174,29 +176,24 @@ def _compare_with_baseline(case: CountedModel, options: Options) -> tuple[list[F
     if not options.baseline:
         return [], []
     _check_comparable(case.opened, case.samples, options)
-    run = _counted_like(options.baseline, case, options.target.lanes)
+    run = _count_like(options.baseline, case, options.target.lanes)
     options.baseline.check_skipped([layer.layer for layer in run.plan.graph.skipped])
     return compare_work(layer_table(run, options.target, None, {}), options.baseline, options.max_growth)
 
 
-def _counted_like(baseline: Baseline, case: CountedModel, lanes: int) -> CountedRun:
-    """The model counted on the baseline's input, at its vector width, and by its kind of analysis."""
-    fitting = [sample for sample in case.samples.samples if baseline.has_shapes(_shapes(sample))]
+def _count_like(baseline: Baseline, case: CountedModel, lanes: int) -> CountedRun:
+    """Counts the model as the baseline was counted: on the same input, vector width and method."""
+    fitting = [sample for sample in case.samples.samples if baseline.has_shapes(shapes_of(sample.feeds))]
     sample = next((sample for sample in fitting if sample.source == baseline.input), fitting[0])
-    # A module is simulated on its ONNX export where hardware can't count, and is otherwise counted as it
-    # runs. The two give different figures, so use the baseline's method.
+    # A torch module can be counted as it runs, or by simulating its ONNX export. Their figures differ.
     analysis = choose_analysis(case.opened, by_runs=not baseline.simulated)
     if type(analysis) is type(case.analysis) and sample is case.sample and lanes == baseline.lanes:
         return case.run
     return next(analysis.count_each([sample], baseline.lanes))
 
 
-def _shapes(sample: Sample) -> dict[str, tuple[int, ...]]:
-    return shapes_of(sample.feeds)
-
-
 def _fallback_finding(engine: str, notes: Sequence[str]) -> Iterator[Finding]:
-    """The verdict is then not for the configuration that the user gets by default."""
+    """Warns if the engine failed in its default configuration, so that the report is about another one."""
     if uses_fallback(engine):
         yield Finding(
             kind="runtime",
@@ -210,7 +207,7 @@ def _fallback_finding(engine: str, notes: Sequence[str]) -> Iterator[Finding]:
 
 
 def _slowdown_findings(measured: Measurements, opened: OpenedModel, projected: float) -> Iterator[Finding]:
-    """A finding for each of the user's engines in which flushing gains more than the counts explain."""
+    """A finding for each of the user's engines where flush-to-zero gains more than the counts explain."""
     for engine, time in measured.times.items():
         if engine not in (opened.engine, opened.home_engine):
             continue

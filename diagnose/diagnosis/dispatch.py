@@ -1,7 +1,7 @@
 """Opens the models for `diagnose`, `compare` and `replay`, calls the worker, and checks the finished report.
 
-This runs in the caller's process, which must never load onnxruntime. So the modules that do the work are
-imported inside the functions that the worker runs.
+This file runs in the user's process, which must never load onnxruntime. The worker is a separate process that
+may. So the modules that do the work are imported inside the functions that the worker runs.
 """
 
 from contextlib import AbstractContextManager
@@ -35,7 +35,7 @@ def _diagnose(source: Source, options: Options, machine: Machine) -> Diagnosis:
 
 
 def require_complete(report: Diagnosis, override: str) -> None:
-    """Raise LayerlagError if the count is in doubt, or a layer with weights did not run.
+    """Raise LayerlagError if the count of subnormal operations is in doubt, or a weighted layer did not run.
 
     `override` is the flag or keyword with which the user can accept such a report.
     """
@@ -43,7 +43,7 @@ def require_complete(report: Diagnosis, override: str) -> None:
     if doubt := next((finding.message for finding in report.findings if finding.code == UNSETTLED), None):
         raise LayerlagError(f"{failure}. {doubt} To accept that, add {override}.")
     if missed := [layer for layer in report.skipped if layer.has_weights]:
-        first = report.skipped[0]  # may have no weights, and be the reason why the later layers did not run
+        first = report.skipped[0]  # it may have no weights itself, but explains why later layers did not run
         after = "" if first.has_weights else f"{missed[0].layer} is the first, after "
         raise LayerlagError(
             f"{failure}, because {counted(len(missed), 'layer')} with weights did not run "
@@ -53,7 +53,7 @@ def require_complete(report: Diagnosis, override: str) -> None:
 
 def compare_models(slow: Any, fast: Any, request: Request) -> Comparison:
     with _open_compared(slow, request) as first, _open_compared(fast, request) as second:
-        # Opening a module turns its arguments into arrays, so both models use the inputs from that module.
+        # Opening a torch module converts its inputs to arrays. If either model is one, both use those arrays.
         shared = next((item for item in (first, second) if item.source.is_live), first).options
         return call_in_engine(DEFAULT_ENGINE, _compare, first.source, second.source, shared, host_machine())
 
@@ -106,7 +106,10 @@ def _failure_lines(report: Diagnosis, limit: float) -> list[str]:
 def replay(
     weight: str, activation: str, stride: int, pad: int, groups: int, options: Options
 ) -> ReplayReport:
-    """Run one convolution in each mode. `weight` and `activation` name arrays, as FILE or FILE:KEY."""
+    """Time one convolution as it is, with flush-to-zero, and with its tiny values set to zero.
+
+    `weight` and `activation` name arrays, as FILE or FILE:KEY.
+    """
     return call_in_engine(
         DEFAULT_ENGINE, _replay, weight, activation, stride, pad, groups, options, host_machine()
     )

@@ -1,4 +1,8 @@
-"""Builds the report's table of layers. A layer consists of one or more steps, each a single operator."""
+"""Builds the report's table of layers.
+
+A layer consists of one or more steps, each a single operator, and a reading is what was counted in one step.
+A folded layer, such as a BatchNorm, has no step, because it was merged into another layer's weights.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -66,14 +70,17 @@ def layer_table(
 
 
 def _arithmetic_type(run: CountedRun, step: Step, dequantised: set[str]) -> str:
-    """Engines fuse an operator whose two operands are both `dequantised` into an integer kernel."""
+    """The type that the step computes in.
+
+    `dequantised` has the outputs of DequantizeLinear. Engines run an operator on two of those in integers.
+    """
     operands = step.proto.input[:2]
     if step.proto.domain == "torch" and INTEGER_ARITHMETIC.search(step.op_type):
         return "qint8"
     if INTEGER_ARITHMETIC.search(step.op_type) or (operands[1:] and dequantised.issuperset(operands)):
         return "int8"
     types = [run.values[name].dtype for name in step.activations if name in run.values]
-    if run.operators:  # a recorded run has no types for its activations, so the largest weight tells
+    if run.operators:  # an engine counted the run and gave no activation types, so use the largest weight's
         stored = filter(None, (run.plan.graph.constants[name].stored for name in sorted(step.constants)))
         types = [tensor.dtype for tensor in sorted(stored, key=lambda tensor: -tensor.size)] + types
     name = types[0].name if types else ""
@@ -81,7 +88,7 @@ def _arithmetic_type(run: CountedRun, step: Step, dequantised: set[str]) -> str:
 
 
 def _basis(readings: Sequence[CountedStep]) -> Basis:
-    """How the layer was counted: the least certain method among its steps with subnormals, or else all."""
+    """The least certain counting method among the steps with subnormals, or among all if none has any."""
     counts = [reading.count for reading in readings]
     bases = [count.basis for count in counts if count.ops] or [count.basis for count in counts]
     return min(bases, key=_WEAKEST_FIRST.index, default="simulated")

@@ -1,7 +1,10 @@
-"""Takes the measurements of a diagnosis: the hardware's count, the times, the advice and the replays.
+"""Takes the measurements of a diagnosis: the count of subnormal operations, times, advice and replays.
+
+A case is a model with its counts, an engine is a library that runs models, and a replay times one layer by
+itself. A model's home engine is the framework that wrote it, such as MXNet.
 
 With --threads, whole models are timed on that many threads. Layers, replays and the comparison with
-flush-to-zero are always timed on one, since an FP mode and a core's peak speed belong to one thread.
+flush-to-zero are always timed on one, since flush-to-zero is set per thread and peak speeds are per core.
 """
 
 import os
@@ -54,8 +57,8 @@ _WAITING = 1.5
 class Measurements:
     times: dict[str, ModelTime] = field(default_factory=dict)  # in each engine, on one thread
     threaded: dict[str, float] = field(default_factory=dict)  # the seconds in each engine, with --threads
-    # For a model with If nodes, `times` is of only the branches that the input takes. This has the seconds of
-    # the model with its If nodes, on one thread.
+    # For a model with If nodes, `times` is of a graph in which each is replaced by the branch that it takes.
+    # `with_ifs` has the seconds of the unchanged model, on one thread.
     with_ifs: dict[str, float] = field(default_factory=dict)
     replays: dict[str, list[Replay]] = field(default_factory=dict)
     explanation: Explanation | None = None
@@ -91,7 +94,7 @@ def engines_starting(case: CountedModel, options: Options) -> AbstractContextMan
 
 
 def check_and_time(case: CountedModel, options: Options) -> tuple[CheckedCount, Measurements]:
-    """Checks the count in the model's engine and times the model there, with a single load."""
+    """Has the hardware check the count, and times the model. Both use one load in the model's engine."""
     measured = Measurements()
     with case.deployed(timed=options.measure) as engine:
         checked = add_untrapped(check_on_hardware(case, engine, options), options)
@@ -136,7 +139,7 @@ def time_in(
 def deployed_with_ifs(case: CountedModel, engine: str) -> Deployment | None:
     """The model with its If nodes, if `case.deployed(engine)` replaces them by the branches that are taken.
 
-    onnxruntime optimises less across the edge of a branch, so the user's file can be twice as slow.
+    onnxruntime optimises less across the edge of a branch, so the user's file can be slower than that.
     """
     opened = case.opened
     if engine != DEFAULT_ENGINE or opened.model.checkpoint.format != "onnx" or case.run.plan.graph.skipped:
@@ -152,7 +155,7 @@ def measure_further(case: CountedModel, options: Options, machine: Machine, meas
     _measure_padding(case, options, measured)
     _measure_graph(case, options, machine, measured)
     in_torch = _module_advice(case, measured, options)
-    # Findings about the module replace those about its export.
+    # A finding about a torch module replaces one with the same code about its ONNX export.
     codes = {finding.code for finding in in_torch.findings}
     measured.findings = [*in_torch.findings, *(item for item in measured.findings if item.code not in codes)]
     measured.notes += in_torch.notes
@@ -169,7 +172,7 @@ def measure_further(case: CountedModel, options: Options, machine: Machine, meas
 
 
 def _doubt_gains_if_threads_wait(engine: str, threads: int, measured: Measurements) -> None:
-    """Turns advice into notes if the threads mostly wait, since the wall clock then times the waiting."""
+    """Turns advice into notes if the threads mostly wait, since a measured gain is then only noise."""
     if engine not in measured.threaded:
         return
     if (slowdown := measured.threaded[engine] / measured.on_one_thread(engine)) > _WAITING:
@@ -234,7 +237,7 @@ def _explain(case: CountedModel, model: ProfiledModel, options: Options, measure
         measured.explanation, findings = explain(
             model, case.sample.conversions, options.caller, options.thorough, optimize
         )
-    except Exception as error:  # an odd graph must not cost the user the verdict on subnormals
+    except Exception as error:  # the result on subnormals must still be reported
         if os.environ.get("LAYERLAG_DEBUG"):
             raise
         measured.notes.append(

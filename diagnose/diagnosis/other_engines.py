@@ -1,14 +1,13 @@
-"""Counts and times a model in engines other than the one that the verdict is about."""
+"""Counts a model's subnormal operations and times it in engines (runtimes) other than the main one.
+
+The report's verdict, its conclusion, is about the main engine. Each engine gets one row, a "deployment".
+"""
 
 from dataclasses import dataclass, field
 
 from layerlag.diagnose.base.wording import counted, times
 from layerlag.diagnose.diagnosis.measuring import Measurements, check_and_time
-from layerlag.diagnose.engines.registry import (
-    DEFAULT_ENGINE,
-    load_engine,
-    optional_engine,
-)
+from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, load_engine, optional_engine
 from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.formats.source import Source
@@ -37,8 +36,6 @@ def deployment_row(checked: CheckedCount, measured: Measurements, options: Optio
 
 @dataclass
 class OtherDeployments:
-    """The rows, findings and notes for engines other than the one that the verdict is about."""
-
     rows: list[DeploymentSummary] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -74,7 +71,10 @@ def other_deployments(case: CountedModel, options: Options) -> OtherDeployments:
 def check_export(
     case: CountedModel, measured: Measurements, options: Options, others: OtherDeployments
 ) -> None:
-    """A fast module may be slow as ONNX, where folding BatchNorm multiplies tiny weights into subnormals."""
+    """Adds a finding if a torch module is free of subnormal slowdowns but its ONNX export is not.
+
+    That happens where onnxruntime folds a BatchNorm into tiny weights, which makes them subnormal.
+    """
     opened, export = case.opened, measured.times.get(DEFAULT_ENGINE)
     if not (opened.source.is_live and export and export.read_a_subnormal):
         return

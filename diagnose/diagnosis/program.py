@@ -1,6 +1,7 @@
 """Builds the report of `layerlag run`, which counts any program's subnormal operations in hardware.
 
-Unlike the rest of this folder, it runs in the calling process and needs no engine.
+Each such operation raises a floating-point exception (a trap), which is counted. A gap is a part of the
+program that could not be watched. This file runs in the user's process and needs no inference library.
 """
 
 import signal
@@ -14,7 +15,7 @@ from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.trap.program import DEFAULT_BUDGET, ProgramCount, count_program
 
 _TRAP_SECONDS = 6e-6  # about what one trap costs in a virtual machine
-# The CPU time includes the program's start-up, so even this share of it can be most of the real work's time.
+# A cost from 1% of the CPU time is suspect, since start-up may be nearly all of the program's CPU time.
 _NOTABLE_SHARE = 0.01
 _FLUSH = (
     "Turn on flush-to-zero in every thread that runs the work, or set the tiny values in its data to zero. "
@@ -36,7 +37,10 @@ def run(
     ignore: Sequence[str] = (),
     stdout: int | None = None,
 ) -> RunReport:
-    """Count the subnormal operations of `program`, an argument list. `stdout` is a descriptor for output."""
+    """Count the subnormal operations of `program`, an argument list.
+
+    `stdout` is the file descriptor that gets the program's output.
+    """
     if isinstance(program, str) or not program:
         raise LayerlagError("Give the program and its arguments, as in `layerlag run -- python infer.py`.")
     for flag, value in (("--max-ops", max_ops), ("--budget", budget)):

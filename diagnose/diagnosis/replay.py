@@ -1,8 +1,8 @@
 """Works on single layers: replays them, or exports one with its inputs to attach to a bug report.
 
 A replay times a layer as it is, with flush-to-zero, and with its tiny values zeroed. `diagnose` replays each
-layer that stalls (has instructions that take the CPU's slow path on subnormals), and `replay` builds one
-convolution from saved tensors.
+affected layer: one with stalls, which are instructions that take the CPU's slow path on a subnormal. The
+`replay` command builds one convolution from saved tensors. A step is one operator of a layer.
 """
 
 import io
@@ -130,7 +130,8 @@ def replay_affected(
 ) -> tuple[dict[str, list[Replay]], list[str]]:
     """Returns each stalling layer's replays, and notes.
 
-    Unless subnormals have `slowed` this CPU, all modes take the same time there, so each is run only once.
+    `slowed` says whether subnormals slow this CPU. If not, all modes take the same time, so a CPU engine runs
+    each only once, to compare the outputs. --thorough and --engine ask for times all the same.
     """
     gpus, notes = registry.gpu_engines()
     if not gpus and not notes:
@@ -156,6 +157,7 @@ def replay_affected(
 
 
 def too_wide(run: CountedRun, steps: Iterable[Step], options: Options) -> bool:
+    """Whether to skip running these steps again, because their activations take too much memory."""
     return not (options.thorough or options.engines) and has_large_activations(steps, run.values)
 
 
@@ -174,7 +176,7 @@ def export_layer(run: CountedRun, folder: Path, layer: str | None, target: str |
     folder.mkdir(parents=True, exist_ok=True)
     with staging(folder / "layer.onnx") as staged:
         onnx.save(model, staged)
-        # Not np.savez, whose keyword arguments would take an input named "file" for their own.
+        # np.savez can't be used, since an input named "file" would clash with its own parameter.
         with zipfile.ZipFile(staged.with_name("inputs.npz"), "w", zipfile.ZIP_DEFLATED) as archive:
             for name, value in case.feeds.items():
                 np.save(content := io.BytesIO(), value)

@@ -1,4 +1,7 @@
-"""Times each step of `--generate` or `--state`. A step is one call of the model."""
+"""Times each step of a model that is called repeatedly. A step is one call.
+
+`--generate` calls a language model once for each token. `--state` feeds a model's outputs back to its inputs.
+"""
 
 from dataclasses import replace
 
@@ -17,7 +20,7 @@ def with_step_times(report: Diagnosis, case: CountedModel, options: Options) -> 
         return report
     announce("Timing each step")
     opened, feedback = case.opened, case.sample.feedback
-    # The lowered graph keeps both branches of an If, since later steps may take the other one.
+    # Load the graph with both branches of each If, since different steps may take different branches.
     model = Deployment(opened.engine, opened.source, lambda feeds: opened.lowered(feeds).graph)
     try:
         with model.on_threads(options.threads, options.flushed) as engine:

@@ -1,8 +1,11 @@
-"""Runs a model in an engine, in the process that holds that engine: this worker, another, or the caller.
+"""Runs a model in an engine (a library such as onnxruntime), in whichever process holds that engine.
 
-A stall is an instruction that takes the CPU's slow path on a subnormal. A flushed run executes the engine's
-recipe (the code that reports suggest for turning on flush-to-zero), and counts the stalls that remain on
-every thread. This file never turns flush-to-zero on itself, so that count shows whether the recipe works.
+That is this worker process, another worker, or for a "live" torch module the user's process (the caller).
+
+A stall is an instruction that takes the CPU's slow path on a subnormal. Stalls are counted with traps, which
+are floating-point exceptions. A flushed run executes the engine's recipe (the code that reports suggest for
+turning on flush-to-zero), and counts the stalls that remain on every thread. This file never turns
+flush-to-zero on itself, so that count shows whether the recipe works.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,14 +34,14 @@ from layerlag.probes.trap.threads import block_ticks
 P = ParamSpec("P")
 T = TypeVar("T")
 
-THREADS = 2
+THREADS = 2  # in a flushed run
 # One thread of a pool may get no work in a run, so several runs are counted.
 _RUNS = 3
 
 
 @dataclass(frozen=True)
 class FlushedRun:
-    counts: list[TrapCount]  # for each input
+    counts: list[TrapCount]  # one for each input
     outputs: list[Any]  # on the input with the index `shown`
 
 
@@ -75,7 +78,10 @@ class Deployment(AbstractContextManager["Deployment"]):
         return other
 
     def on_threads(self, threads: int, flushed: bool) -> "Deployment":
-        """The same model on `threads` threads, for timing. With `flushed`, all have flush-to-zero on."""
+        """The same model on `threads` threads, for timing.
+
+        With `flushed`, a thread pool gets flush-to-zero from the recipe. The timer sets the calling thread's.
+        """
         return self.with_job(threads=threads, by_recipe=flushed and threads > 1, for_timing=True)
 
     def call(
@@ -133,7 +139,10 @@ class Deployment(AbstractContextManager["Deployment"]):
         return call_with_fallback(self.engine, attempt)
 
     def _send(self, work: Callable[[], T]) -> T:
-        """A thread pool keeps its size and FP mode, so a job with one gets a new process where it can."""
+        """Runs `work` in the process that holds the engine.
+
+        A library's thread pool keeps its first size and FP mode, so several threads need a new process.
+        """
         if self._is_live:
             return call_in_caller(partial(_on_a_new_thread, work) if self._job.by_recipe else work)
         if self._job.threads > 1:
@@ -142,7 +151,10 @@ class Deployment(AbstractContextManager["Deployment"]):
 
     @property
     def _is_here(self) -> bool:
-        """onnxruntime, the simulated engine, has a thread pool for each session, and so can stay here."""
+        """Whether to load the model in this process.
+
+        That is always so for onnxruntime, the only `simulated` engine, since each session has its own pool.
+        """
         is_served_here = current_worker() == self.engine and self._job.threads == 1
         return load_engine(self.engine).simulated or is_served_here
 
@@ -170,7 +182,8 @@ class Deployment(AbstractContextManager["Deployment"]):
         return self.call(_size_mismatch, feeds)
 
     def outputs(self, feeds: Feeds) -> list[Any]:
-        # Checks try extreme inputs, and a failure on one of those says little about the user's inputs.
+        # Outputs are compared on extreme inputs too. If one of those makes the engine switch to its fallback
+        # configuration, later runs should not.
         return self._call(outputs_of, feeds, (), {}, lasting=False)
 
 
@@ -235,10 +248,7 @@ def _run_by_recipe(engine: str, job: Job, inputs: Sequence[Feeds], shown: int, t
 
 
 def _on_a_new_thread(work: Callable[[], T]) -> T:
-    """For a model that can't leave the caller's process. The thread's FP mode and pool end with it.
-
-    Operators with an FP mode of their own are counted by their values instead (subnormals/untrapped.py).
-    """
+    """Runs `work` in the user's process without a lasting change to its FP mode or its thread pools."""
     with (
         flush_mode(Flush.OFF),  # a new thread inherits the FP mode
         ThreadPoolExecutor(1, initializer=block_ticks) as thread,

@@ -1,4 +1,8 @@
-"""Describes a torch module in the caller's process to a worker process. This file does not import torch."""
+"""Lets a worker process use a torch module that stays in the user's process, the caller.
+
+The worker reads a saved copy of the weights, and asks the caller to trace the module into an ONNX graph. This
+file does not import torch.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +33,7 @@ class Conversion:
 
     place: str  # the file and the line number
     code: str  # the text of that line, where the file can be read
-    branch: bool | None  # the Python value in the trace, if the conversion gives a bool
+    branch: bool | None  # the value during tracing if it is a bool, as in `if x.any():`
 
     def __str__(self) -> str:
         return f"{self.place} (`{self.code}`)" if self.code else self.place
@@ -37,13 +41,13 @@ class Conversion:
 
 @dataclass(frozen=True)
 class ModuleExport:
-    """A module's graph, to be deployed in its place."""
+    """An ONNX graph that is to replace the module."""
 
     name: str
     graph: Graph
-    outputs: Sequence[InputSpec]  # with the shapes that they had in the trace as their usual shapes
-    # Keyed by the name of an extra integer output that checks the conversion. For a branch it is 1 for true
-    # and 0 for false. For any other conversion it counts the values that differ from those in the trace.
+    outputs: Sequence[InputSpec]  # each one's usual shape is the one that it had during tracing
+    # A trace freezes each conversion's value, so the graph has an extra integer output, named by the key, to
+    # check it. That output is a bool's new value, or else the number of values that differ from the trace.
     conversions: Mapping[str, Conversion]
 
 
@@ -62,11 +66,11 @@ class Trace:
 
 @dataclass(frozen=True)
 class ModuleSource:
-    """The `Source` of a module. It has a copy of the weights, and asks the caller's process for a graph."""
+    """Stands for a module wherever a model file (a `Source`) is expected."""
 
     name: str
     captured: Path  # a copy of the module's weights, and the module's key in LIVE
-    weights: Path  # the same file, or a copy with tiny values zeroed
+    weights: Path  # `captured`, or a copy of it with tiny values zeroed
     inputs: Sequence[InputSpec]
     state: Collection[str] = ()  # the tensors that are not the module's weights, such as an optimiser's
     format: str = "torch"

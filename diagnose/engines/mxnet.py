@@ -1,6 +1,8 @@
 """MXNet as an engine. It runs whole MXNet models, and single ONNX nodes translated into MXNet symbols.
 
-Its worker selects MXNet's NaiveEngine, so that MXNet computes on the thread whose FP mode we set.
+This file runs in a worker process. On one thread, that process selects MXNet's NaiveEngine, so that MXNet
+computes on the thread whose floating-point (FP) mode we set. MXNet's operator fusion sometimes gives wrong
+outputs, so fused runs are checked against the unfused graph.
 """
 
 import json
@@ -34,23 +36,23 @@ from layerlag.kernels.fpmode import Flush, flush_mode, get_flush
 
 _INSTALL = 'In a clone of layerlag, run: pip install ".[mxnet]" (it needs x86-64, and Python 3.12 or older).'
 _FUSION = "MXNET_SUBGRAPH_BACKEND"
-# Runs on one input give the same outputs, so only a model that is fed many inputs reaches this limit.
+# The most fused runs to check. Runs with equal outputs count as one.
 _MOST_CHECKED_RUNS = 8
 
 Symbol = Any
-# For each variable, a function that reads its value. A model's weights are then in memory only as MXNet's.
+# For each variable, a function that reads its value, so that only MXNet keeps a copy of the weights.
 _Loaders = Mapping[str, Callable[[], np.ndarray]]
 
 
-def _restore_alias() -> None:
+def _restore_np_bool() -> None:
     vars(np).setdefault("bool", bool)  # MXNet uses np.bool, which NumPy 1.24 removed
 
 
 @cache
-def _load() -> Any:
+def _library() -> Any:
     if not find_spec("mxnet"):
         raise LayerlagError(f"MXNet is not installed. {_INSTALL}")
-    _restore_alias()
+    _restore_np_bool()
     if current_worker() == "mxnet":  # MXNet would spend a second on this optional import, which we don't use
         sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
     try:
@@ -68,7 +70,7 @@ class Monitor:
     """
 
     def __init__(self, executor: Any) -> None:
-        self._mx, self._executor = _load(), executor
+        self._mx, self._executor = _library(), executor
         nodes = json.loads(executor.get_optimized_symbol().tojson())["nodes"]
         self._layers = {node["name"]: _layers_of(node) for node in nodes if node["op"] != "null"}
         self._seconds: defaultdict[str, list[float]] = defaultdict(list)
@@ -120,9 +122,10 @@ class _BoundSymbol(Instance):
     def __init__(self, symbol: Any, values: _Loaders, fused: bool, timed: bool = False) -> None:
         from unittest.mock import patch
 
-        self._mx, self._symbol, self._values, self._fused, self._timed = _load(), symbol, values, fused, timed
+        self._mx, self._symbol, self._values = _library(), symbol, values
+        self._fused, self._timed = fused, timed
         self._latest: _Run | None = None
-        self._distinct: dict[int, _Run] = {}  # the runs to check at the end, by their outputs
+        self._distinct: dict[int, _Run] = {}  # the runs to check at the end, keyed by a hash of their outputs
         with _refusals(), patch.dict(os.environ, {_FUSION: "MKLDNN" if fused else "NONE"}):
             # MXNet changes the layout of weights in place, so two executors must not share them.
             arguments, statistics = (
@@ -181,7 +184,7 @@ class _BoundSymbol(Instance):
 
 
 class Mxnet(Engine):
-    has_fallback = True  # the unfused graph
+    has_fallback = True  # the fallback is to run the graph unfused
     recipe = """\
 from layerlag.probes import flush_to_zero
 # MXNet 1.x has no switch, and its threads keep the mode that they started with, so load it and
@@ -195,11 +198,11 @@ with flush_to_zero():
         return os.environ.get(_FUSION) != "NONE"
 
     def device(self) -> str:
-        return f"CPU, MXNet {_load().__version__}"
+        return f"CPU, MXNet {_library().__version__}"
 
     @contextmanager
     def load(self, job: Job) -> Iterator[Instance]:
-        """Fuses the graph, as MXNet does by default. The block ends with CannotRun if that went wrong."""
+        """Fuses the graph, as MXNet does by default. Leaving the block raises CannotRun on wrong outputs."""
         with _refusals():
             symbol, values = _read_model(job)
         with unfragmented_heap(size := job.model.checkpoint.path.stat().st_size):
@@ -218,11 +221,11 @@ with flush_to_zero():
             bound.unload_and_check()
 
     def load_by_recipe(self, job: Job) -> AbstractContextManager[Instance]:
-        _restore_alias()
+        _restore_np_bool()
         return super().load_by_recipe(job)
 
     def prepare(self, case: LayerCase, flush: bool) -> CpuRunner:
-        mx = _load()
+        mx = _library()
         with _refusals():
             symbol, values = _to_symbol(mx.sym, case)
         loaders = {name: partial(np.asarray, value) for name, value in values.items()}
@@ -230,7 +233,7 @@ with flush_to_zero():
 
 
 def _read_model(job: Job) -> tuple[Symbol, _Loaders]:
-    mx, network, feeds = _load(), job.model.network, job.feeds
+    mx, network, feeds = _library(), job.model.network, job.feeds
     if network is None or network.seeded_weights or network.engine != "mxnet":
         raise CannotRun("MXNet runs only MXNet models that have weights")
     symbol = mx.sym.load_json(symbol_json(network.path))

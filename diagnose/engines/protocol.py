@@ -3,6 +3,7 @@
 An engine is a library that runs models, such as ONNX Runtime. Its module defines `ENGINE`, and imports an
 optional library only inside methods. A stall is an instruction that takes an Intel CPU's slow path on a
 subnormal. Stalls are counted with traps: each floating-point exception interrupts the run, which is slow.
+The FP mode is a thread's flush-to-zero setting. Tiny values are subnormal or nearly so.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -47,6 +48,8 @@ class LayerCase:
         return self.constants.get(name, self.feeds.get(name))
 
     def clamped(self, threshold: float) -> "LayerCase":
+        """A copy in which every value of a magnitude below `threshold` is zero."""
+
         def clamped(value: Any) -> Any:
             return [*map(clamped, value)] if isinstance(value, list) else clamp(value, threshold)
 
@@ -65,11 +68,11 @@ class Job:
     feeds: Feeds
     # For each tensor of the model's file to change: the magnitude below which its values become zero.
     thresholds: Mapping[str, float] = field(default_factory=dict)
-    timed: bool = False  # whether its layers' times will be asked for
-    for_timing: bool = False  # whether the whole model's time will be, so that speed matters more than memory
+    timed: bool = False  # whether its layers will be profiled
+    for_timing: bool = False  # whether whole runs will be timed, so that speed matters more than memory
     low_memory: bool = False  # whether its activations are so large that memory matters more than speed
     threads: int = 1
-    by_recipe: bool = False  # whether to load it after the engine's code for turning on flush-to-zero
+    by_recipe: bool = False  # whether to load it with `Engine.load_by_recipe`
     lowered: Graph | None = None  # the model's ONNX graph, if the caller has already made it
     rounding_seed: int = 0  # unless it is 0, the last bit of each weight is changed at random
     fallback_reason: str = ""  # how the engine's default configuration failed, if the fallback is to be used
@@ -176,28 +179,26 @@ class OperatorRun:
     flags: Flags
     load: OperatorWork
     shape: tuple[int, ...]  # of the first output
-    census: Census  # of all the outputs
+    census: Census  # counts of the zero, tiny and subnormal values in all its outputs
     stored: tuple[str, ...]  # the stored tensors that it reads
     inputs: tuple[str, ...]  # the model's inputs that it reads
     tiny_from: tuple[int, ...]  # the positions of the earlier operators whose tiny outputs it reads
-    # Its outputs' histogram, if tiny values start here.
+    # The number of its output values with each exponent. Given only if tiny values start in this operator.
     exponents: Mapping[int, int] = field(default_factory=dict)
     call: int = 0  # which call of the model it is in, if one run makes several
     untrapped: tuple[UntrappedCall, ...] = ()  # their stalls are not in `stalls`
-    unexplained: int = 0  # the subnormals that it computed on, if it raised nothing and the reason is unknown
+    unexplained: int = 0  # the number of subnormal operands, if it raised no trap for an unknown reason
 
 
 class Instance:
     """A loaded model. On one thread it computes on the calling thread, in that thread's FP mode."""
 
     threads = 1
-    is_warm = False  # whether it is known to have done the one-time work of its first run
+    is_warm = False  # true if it is known to have run, and so to have done its one-time set-up
     notes: Sequence[str] = ()  # sentences about the engine's settings that affect its count
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
-        """Returns the outputs, or raises CannotRun. Must not end with NumPy arithmetic, which clears FP
-        flags.
-        """
+        """Returns the outputs or raises CannotRun. Avoid NumPy arithmetic at the end: it clears FP flags."""
         raise NotImplementedError
 
     def check_size(self, feeds: Feeds) -> None:
@@ -212,7 +213,7 @@ class Instance:
         raise NotImplementedError
 
     def record_untrapped(self, feeds: Feeds) -> Sequence[OperatorRun]:
-        """Like `record`, but it traps nothing and so counts no `stalls`. For an engine that `records`."""
+        """Like `record`, but it traps nothing and so counts no `stalls`. For an engine with `records`."""
         raise NotImplementedError
 
     def count_untrapped(self, feeds: Feeds) -> int:
@@ -220,7 +221,7 @@ class Instance:
         return 0
 
     def time_calls(self, feeds: Feeds) -> list[float]:
-        """Divides one run's time among the calls of the model that it makes. For an engine that `records`."""
+        """The seconds of each call in a run that generates tokens. For an engine with `records`."""
         raise NotImplementedError
 
     def observe(self, feeds: Feeds) -> None:
@@ -275,7 +276,7 @@ class Engine:
     folds = True
     # Whether layerlag simulates its kernels. Any other engine's stalls are counted with traps.
     simulated = False
-    # Whether it can count a torch module's stalls operator by operator, with no ONNX graph.
+    # Whether it can record a torch module's run: count its stalls operator by operator, with no ONNX graph.
     records = False
     # The file format that only this engine runs, and whether it also runs ONNX graphs.
     native_format: str | None = None
@@ -284,7 +285,7 @@ class Engine:
     takes_any_shape = False
     # Whether several threads may run a model from `load_file` at the same time.
     is_thread_safe = False
-    # The engine that is the same library in another common configuration. A diagnosis reports both.
+    # The name of an engine that is this library in another common configuration. A diagnosis reports both.
     alternative: str | None = None
     # Whether it has a safer configuration, which `load` uses for a job with a `fallback_reason`.
     has_fallback = False

@@ -1,6 +1,7 @@
 """The table of engines (libraries that run models), and calls into each engine's own worker process.
 
-To add an engine, write its module and add its line to ENGINES.
+To add an engine, write its module and add its line to ENGINES. A job is one call that a worker serves, such
+as a whole diagnosis. A fallback is a safer configuration that an engine uses if its default one fails.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -55,15 +56,15 @@ ENGINES = {
     "cuda": Entry(".kernels", "CUDA", library="nvidia", gpu=True),
 }
 
-# For each engine that the results of this worker's current job depend on: how its default configuration
-# failed, or "" if it has not.
+# The engines that this worker's current job has used. Each maps to the reason why its default configuration
+# failed, or to "" if it has not failed.
 _fallback_reasons: dict[str, str] = {}
 # The GPU engines that have found no GPU. Their workers have been stopped.
 _without_gpu: set[str] = set()
 
 
 class _StartAgain(BaseException):
-    """The job's results so far are from a configuration that has since failed. No handler may hide this."""
+    """Restarts a job after an engine switched to its fallback. `except Exception` must not catch it."""
 
 
 def load_engine(name: str) -> "Engine":
@@ -92,7 +93,7 @@ def _with_engines(engines: Mapping[str, Entry], work: Callable[[], T]) -> T:
 
 
 def call_with_fallback(name: str, attempt: Callable[[str], T], lasting: bool = True) -> T:
-    """Calls `attempt("")`. If that fails in any way, calls `attempt(reason)` with a new worker of the engine.
+    """Calls `attempt("")`. If that fails and the engine has a fallback, calls `attempt(reason)`.
 
     A `lasting` fallback holds for the rest of the calling worker's job. If the job already has results from
     the default configuration, it starts again, so that no report mixes the two.
@@ -117,7 +118,7 @@ def uses_fallback(name: str) -> bool:
 
 def folds_weights(name: str) -> bool:
     """Whether the engine, as this job runs it, folds scales into weights. A fallback does not."""
-    # The caller's plan depends on the answer, so from here on a fallback must make the job start again.
+    # The job now depends on this answer. `setdefault` records that, so that a later fallback restarts it.
     return not _fallback_reasons.setdefault(name, "") and load_engine(name).folds
 
 
@@ -148,7 +149,7 @@ def is_installed(name: str) -> bool:
 def starting_meanwhile(names: Sequence[str], gpus: bool) -> Iterator[None]:
     """Starts these engines during the block, and with `gpus` looks for GPUs. The block must time nothing.
 
-    Libraries and drivers are slow to start. One that fails here fails again where it is used.
+    Libraries and drivers are slow to start. Errors are ignored here, since they recur at the first real use.
     """
     for name in _possible_gpu_engines() if gpus else ():
         start_early(name, "layerlag.kernels.gpu")

@@ -43,7 +43,7 @@ class CpuRunner:
         self._outputs = []  # frees the last outputs before the new ones are allocated
         self._reset()
         with flush_mode(self._mode):
-            seconds, self._outputs = self._timed()
+            seconds, self._outputs = self._time_once()
         return seconds
 
     def run_with_flags(self) -> tuple[float, Flags]:
@@ -52,11 +52,11 @@ class CpuRunner:
         self._outputs = []
         self._reset()
         with flush_mode(self._mode):
-            flags = flags_raised_by(lambda: runs.append(self._timed()))
+            flags = flags_raised_by(lambda: runs.append(self._time_once()))
         seconds, self._outputs = runs[0]
         return seconds, flags
 
-    def _timed(self) -> tuple[float, Sequence[Any]]:
+    def _time_once(self) -> tuple[float, Sequence[Any]]:
         clock = cpu_clock() if self._threads == 1 else time.perf_counter
         start = clock()
         outputs = self._compute()
@@ -71,10 +71,10 @@ class CpuRunner:
             return flags_raised_by(self._compute)
 
     def count(self, stalls: int, free: int) -> TrapCount:
-        """Counts one run in hardware, and stops after `stalls` stalls or `free` traps that were no stall.
+        """Counts one run's stalls, and stops after `stalls` of them or `free` traps on harmless instructions.
 
-        A machine that can't trap has only the FPU's flags. There, a run that raises one gives a `capped`
-        count of 0.
+        A count that stopped early is `capped`. On a machine that can't trap, the count is always 0, and it is
+        `capped` if the run raised a floating-point flag.
         """
         if not can_trap():
             return TrapCount(capped=bool(self.flags()))
@@ -93,7 +93,7 @@ def _arrays(outputs: Sequence[Any]) -> list[Any]:
 
 
 def copied(outputs: Sequence[Any]) -> list[Any]:
-    """Copies of the outputs, because an output may be a view of weights that are about to be restored."""
+    """Copies the outputs, since one may be a view of weights or buffers that will change later."""
     return [output if output is None else output.copy() for output in _arrays(outputs)]
 
 

@@ -1,4 +1,4 @@
-"""Long-lived worker processes, one for each engine.
+"""Long-lived worker processes, one for each engine (a library that runs models, such as onnxruntime).
 
 Libraries permanently change a process's floating-point (FP) mode and thread pools, so no engine loads in the
 caller's process. Workers are started afresh, never forked, and end with their parent.
@@ -58,7 +58,7 @@ def run_in_worker(engine: str, function: Callable[P, T], /, *args: P.args, **kwa
 
 
 def start_early(engine: str, module: str) -> None:
-    """Starts the worker, which imports `module` in the background. Any error shows at its first job."""
+    """Starts the worker, which imports `module` in the background. Any error shows at its first call."""
     with _lock, contextlib.suppress(OSError):
         if (key := (os.getpid(), engine)) not in _workers:
             _workers[key] = _Worker(engine, first_import=module)
@@ -84,7 +84,7 @@ def call_in_caller(function: Callable[[], T]) -> T:
     if not _serving:
         return function()
     _serving[1].send(("call", function))
-    return _unpacked(_serving[1].recv())
+    return _result_or_raise(_serving[1].recv())
 
 
 @atexit.register
@@ -96,7 +96,7 @@ def stop_workers(*engines: str) -> None:
 
 
 def _environment(threads: int) -> dict[str, str]:
-    """A worker's environment. The FP mode is per thread, so by default no library may start other threads."""
+    """A worker's environment. The FP mode is per thread, so libraries are limited to `threads`, usually 1."""
     return {
         **os.environ,
         # onnxruntime's official builds otherwise send telemetry, and leave files behind.
@@ -129,9 +129,9 @@ class _Worker:
         return self._process.poll() is None
 
     def call(self, job: Callable[[], Any], scratch: Path) -> Any:
-        said, folder = os.fstat(self._log.fileno()).st_size, Path.cwd()
+        log_start, folder = os.fstat(self._log.fileno()).st_size, Path.cwd()
         try:
-            # The environment may hold secrets, so it is kept out of the locals that a traceback shows.
+            # Don't put the environment in a variable: it may hold secrets, and tracebacks can show locals.
             self._channel.send((job, folder, _environment(self._threads), str(scratch)))
             while (message := self._channel.recv())[0] in ("progress", "call"):
                 if message[0] == "progress":
@@ -139,11 +139,11 @@ class _Worker:
                 else:
                     self._channel.send(_outcome(message[1]))
         except (EOFError, OSError):  # OSError means that the worker died in the middle of a message
-            raise LayerlagError(self._describe_crash(said)) from None
+            raise LayerlagError(self._describe_crash(log_start)) from None
         except BaseException:
             self.stop()
             raise
-        return _unpacked(message)
+        return _result_or_raise(message)
 
     def stop(self) -> None:
         self._process.kill()
@@ -199,10 +199,10 @@ def _outcome(job: Callable[[], Any]) -> tuple[str, Any]:
     try:
         return "result", job()
     except Exception as error:
-        return "error", _portable(error)
+        return "error", _picklable_error(error)
 
 
-def _unpacked(outcome: tuple[str, Any]) -> Any:
+def _result_or_raise(outcome: tuple[str, Any]) -> Any:
     if outcome[0] == "error":
         raise outcome[1]
     return outcome[1]
@@ -215,12 +215,12 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
-def _portable(error: Exception) -> Exception:
+def _picklable_error(error: Exception) -> Exception:
     """An error that the parent can unpickle without importing the engine."""
     if isinstance(error, OSError) or type(error).__module__.startswith("layerlag."):
         return error
     if isinstance(error, MemoryError) or means_no_memory(str(error)):
         return MemoryError()
-    portable = RuntimeError(f"{type(error).__name__}: {error}")
-    portable.add_note("".join(traceback.format_exception(error)))
-    return portable
+    plain = RuntimeError(f"{type(error).__name__}: {error}")
+    plain.add_note("".join(traceback.format_exception(error)))
+    return plain

@@ -1,4 +1,8 @@
-"""Times a whole model on this machine, with and without flush-to-zero, and profiles its layers."""
+"""Times a whole model on this machine, with and without flush-to-zero, and profiles its layers.
+
+On one thread, a model is timed in CPU time, which leaves out any waiting for a CPU. Engines profile their
+layers by the wall clock, so a profile is then fitted to the model's time.
+"""
 
 import statistics
 from collections.abc import Mapping
@@ -20,7 +24,7 @@ _SHORT, _LONG = 5e-3, 0.5
 _DISTURBED, _RUNS_IF_DISTURBED = 1.25, 6
 # A profile is rescaled if its sum differs from the model's time by more than this fraction.
 _TOLERANCE = 0.15
-# A thread runs about this long before it may be interrupted. A quicker layer's time is seldom affected.
+# The scheduler lets a thread run about this long, so a quicker layer's time seldom includes any waiting.
 _TIME_SLICE = 1e-3
 
 
@@ -28,9 +32,10 @@ _TIME_SLICE = 1e-3
 class FittedProfile(Profile):
     """A profile that adds up to the model's time."""
 
-    profiled_seconds: float  # before any rescaling
+    profiled_seconds: float  # the profile's total before any rescaling
     rescaled: bool
-    # Each layer's time minus all the run's waiting for a CPU. Only this lower bound can mark a layer as slow.
+    # A lower bound on each layer's time, as if all waiting for a CPU was in that layer. It prevents a busy
+    # machine from making a layer look slow.
     least: Mapping[str, float]
 
 
@@ -46,23 +51,26 @@ class ModelTime:
 
 
 @dataclass(frozen=True)
-class _Observed:
+class _ProfiledRuns:
     profile: Profile | None
     seconds: float  # the CPU time of one profiled run
-    first_flags: Flags  # raised by the run before the profiled ones
+    first_flags: Flags  # the FP exception flags of the one run that precedes the profiled ones
 
     def fitted_to(self, seconds: float) -> FittedProfile | None:
         return fit_profile(self.profile, seconds, self.seconds) if self.profile else None
 
 
 def time_model(instance: Instance, feeds: Feeds, affected: bool) -> ModelTime:
-    """Also times the model with flush-to-zero if it reads a subnormal, or is known to be `affected`."""
+    """Times and profiles the model, and times it with flush-to-zero too if it meets subnormals.
+
+    `affected` says that an earlier count found some.
+    """
     as_is = CpuRunner.of(instance, feeds)
     observed = _observe(instance, feeds)
-    # The first run of a model may have read a subnormal only in its one-time set-up.
+    # A model's one-time set-up may read a subnormal, so the flags of its very first run are not used.
     read_a_subnormal = Flags.OPERAND in (observed.first_flags if instance.is_warm else as_is.flags())
     if not (affected or read_a_subnormal):
-        return _alone(as_is, observed)
+        return _time_alone(as_is, observed)
     timings = time_until_decided(
         as_is.run,
         as_is.flushed().run,
@@ -77,7 +85,7 @@ def time_model(instance: Instance, feeds: Feeds, affected: bool) -> ModelTime:
 
 def time_flushed(instance: Instance, feeds: Feeds) -> ModelTime:
     observed = _observe(instance, feeds, flush=True)
-    return _alone(CpuRunner.of(instance, feeds, True), observed)
+    return _time_alone(CpuRunner.of(instance, feeds, True), observed)
 
 
 def seconds_of(instance: Instance, feeds: Feeds, flush: bool) -> float:
@@ -99,7 +107,7 @@ def time_side_by_side(
     return ModelTime(a, None), ModelTime(b, observed.fitted_to(b)), timings.ratio("0", "1")
 
 
-def _alone(runner: CpuRunner, observed: _Observed) -> ModelTime:
+def _time_alone(runner: CpuRunner, observed: _ProfiledRuns) -> ModelTime:
     seconds = _median_seconds(runner)
     return ModelTime(seconds, observed.fitted_to(seconds))
 
@@ -111,7 +119,7 @@ def _median_seconds(runner: CpuRunner) -> float:
     return statistics.median(runs)
 
 
-def _observe(instance: Instance, feeds: Feeds, flush: bool = False) -> _Observed:
+def _observe(instance: Instance, feeds: Feeds, flush: bool = False) -> _ProfiledRuns:
     cold, flags = CpuRunner.of(instance, feeds, flush).run_with_flags()
     runs = min(max(round(_SECONDS / max(cold, 1e-9)), _FEWEST_RUNS - (cold > _LONG)), _MOST_RUNS)
     observe = cpu_stopwatch(partial(instance.observe, feeds))
@@ -121,7 +129,7 @@ def _observe(instance: Instance, feeds: Feeds, flush: bool = False) -> _Observed
             wall = stopwatch(lambda: times.append(observe()))()
             if wall > _DISTURBED * times[-1] and cold < _SECONDS:
                 runs = max(runs, _RUNS_IF_DISTURBED)
-    return _Observed(instance.profile(), statistics.median(times), flags)
+    return _ProfiledRuns(instance.profile(), statistics.median(times), flags)
 
 
 def fit_profile(profile: Profile, seconds: float, observed: float) -> FittedProfile:
@@ -136,7 +144,7 @@ def fit_profile(profile: Profile, seconds: float, observed: float) -> FittedProf
     least = {layer: max(time - waited, 0.0) for layer, time in profile.seconds.items()}
     if rescaled := bool(timed and abs(timed + dispatch - seconds) > _TOLERANCE * seconds):
         profile = _without_waiting(profile, waited)
-        profile = _scaled(profile, {}, factor := seconds / (_total(profile) + dispatch))
+        profile = _scale(profile, {}, factor := seconds / (_total(profile) + dispatch))
     return FittedProfile(
         profile.seconds,
         profile.fused_into,
@@ -156,12 +164,12 @@ def _total(profile: Profile) -> float:
 def _without_waiting(profile: Profile, waited: float) -> Profile:
     exposed = {layer: time - _TIME_SLICE for layer, time in profile.seconds.items() if time > _TIME_SLICE}
     share = min(waited / sum(exposed.values()), 1.0) if exposed else 0.0
-    return _scaled(
+    return _scale(
         profile, {layer: 1 - share * time / profile.seconds[layer] for layer, time in exposed.items()}
     )
 
 
-def _scaled(profile: Profile, factors: Mapping[str, float], others: float = 1.0) -> Profile:
+def _scale(profile: Profile, factors: Mapping[str, float], others: float = 1.0) -> Profile:
     nodes = [
         replace(
             node, seconds=node.seconds * (others if node.inserted else factors.get(node.layer or "", others))

@@ -1,4 +1,7 @@
-"""Replays (reruns and times) one layer: as it is, with flush-to-zero, and with tiny values set to zero."""
+"""Replays (reruns and times) one layer in several engines, which are libraries that run models.
+
+The three modes are "as-is", "ftz" (with flush-to-zero) and "clamp" (with values below a threshold zeroed).
+"""
 
 from collections.abc import Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -33,7 +36,7 @@ def replay(
         return call_in_engine(engine, _replay_on, engine, case, threshold, budgets[engine])
 
     with ThreadPoolExecutor(1) as thread:
-        # If nothing is timed, the other engines' processes work while this one runs the first engine.
+        # Each engine has its own process. If none is being timed, the first runs alongside the rest.
         others = [*budgets][1:] if all(seconds is None for seconds in budgets.values()) else []
         started = {engine: thread.submit(replay_in, engine) for engine in others}
         for engine in budgets:
@@ -51,7 +54,7 @@ def _replay_on(
     plain_works, flush_works = _modes_take_effect(name)
     try:
         runners: dict[Mode, Runner] = {"as-is": (as_is := engine.prepare(case, flush=False))}
-        if flush_works:  # on a CPU, the same loaded layer serves both FP modes
+        if flush_works:  # a CpuRunner sets flush-to-zero for each run, so it needs no second load
             runners["ftz"] = as_is.flushed() if isinstance(as_is, CpuRunner) else engine.prepare(case, True)
         runners["clamp"] = engine.prepare(case.clamped(threshold), flush=False)
         if seconds is None:
@@ -122,6 +125,6 @@ def _subnormal_seen(runner: Runner, flags: fpmode.Flags | None, flushed: bool) -
         return None
     # On aarch64 the operand flag of a flushed run means that the subnormal was dropped.
     read = fpmode.Flags.OPERAND in flags and not (flushed and fpmode.OPERAND_FLAG_NEEDS_FLUSH)
-    # The underflow flag alone may be a result that went all the way to zero.
+    # A result that was rounded to zero also raises the underflow flag, so look at the outputs too.
     wrote = fpmode.Flags.UNDERFLOW in flags and any(holds_subnormals(value) for value in runner.outputs())
     return read or wrote

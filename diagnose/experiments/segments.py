@@ -1,6 +1,7 @@
 """Runs a model in segments of a few layers, so that only those layers' weights are in memory at a time.
 
-A step is one operator of the plan, and a sample is one set of inputs.
+This gives a large model's outputs, for comparing it with a changed copy. A plan is a graph as a list of
+steps, each one operator. A sample is one set of inputs. Values wait on disk between segments.
 """
 
 import re
@@ -41,7 +42,7 @@ def loaded(opened: OpenedModel) -> LoadedModel:
 
 
 class _SegmentedModel(LoadedModel):
-    """Gives outputs, but no times. All inputs of one shape pass through a segment before the next loads."""
+    """Gives outputs, but no times. Each segment runs on all inputs of one shape before the next is loaded."""
 
     def __init__(self, opened: OpenedModel, rounding_seed: int = 0) -> None:
         self._opened, self._seed = opened, rounding_seed
@@ -56,7 +57,7 @@ class _SegmentedModel(LoadedModel):
     def _run_alike(self, samples: Sequence[Feeds]) -> Iterable[Outputs | None]:
         """Runs the whole graph, unless an If node holds too many weights or loading fails.
 
-        It then runs only the branches that each input takes, and leaves out the steps that can't run.
+        In those cases it runs only the branches that each input takes, without the steps that can't run.
         """
         whole = self._opened.lowered(samples[0])
         branches = step_bytes(whole.graph, (step for step in whole.steps if step.op_type == "If"))
@@ -113,26 +114,26 @@ def step_bytes(graph: Graph, steps: Iterable[Step]) -> dict[Step, int]:
 
 
 def run_in_segments(plan: Plan, samples: Sequence[Feeds]) -> Iterator[Outputs | None]:
-    """The outputs on each sample, or None if it is refused. Raises CannotRun if the model doesn't load."""
+    """The outputs on each sample, or None where that run fails. Raises CannotRun if a segment won't load."""
     stores = {index: DiskStore() for index in range(len(samples))}
     for index, feeds in enumerate(samples):
         for name, value in feeds.items():
             stores[index].put(name, value)
-    model, start, length = _Model(plan), 0, 1
+    model, start, length = _GroupedModel(plan), 0, 1
     while stores and start < len(model.groups):
         announce(_STAGE, start, len(model.groups))
         with _Runner(model.segment(start, start + length)) as runner:
             if runner.can_pass_on(next(iter(stores.values()))):
                 stores = {index: store for index, store in stores.items() if runner.advance(store)}
                 start, length = start + length, 1
-            else:
+            else:  # the model can't be cut here, so try a longer segment
                 length *= 2
     return (
         [*map(stores[at].get, plan.graph.outputs)] if at in stores else None for at in range(len(samples))
     )
 
 
-class _Model:
+class _GroupedModel:
     """The steps that lead to an output, in groups. A segment is one group, or several in a row."""
 
     def __init__(self, plan: Plan) -> None:
@@ -201,7 +202,7 @@ class _Runner(AbstractContextManager["_Runner"]):
         return all(_PLAIN.fullmatch(self._output_types[name]) for name in self._segment.passes)
 
     def advance(self, store: DiskStore) -> bool:
-        """Runs the segment on the values in `store`, and stores its outputs. False if it refuses them."""
+        """Runs the segment on the values in `store`, and stores its outputs. False if the run fails."""
         if not self._segment.graph.outputs:
             return True
         feeds = self._open(store)
@@ -222,7 +223,7 @@ class _Runner(AbstractContextManager["_Runner"]):
         trim_heap()
         graph = self._segment.graph
         values = {spec.name: store.get(spec.name) for spec in graph.inputs}
-        inputs = [_fitted(spec, values[spec.name]) for spec in graph.inputs]
+        inputs = [_input_spec(spec, values[spec.name]) for spec in graph.inputs]
         if inputs != self._inputs:
             self._inputs, self._instance = inputs, None  # the old session maps a file that is rewritten next
             folder = Path(self._scratch.name)
@@ -230,8 +231,8 @@ class _Runner(AbstractContextManager["_Runner"]):
         return values
 
 
-def _fitted(spec: InputSpec, value: np.ndarray) -> InputSpec:
-    """Keeps a dimension fixed only where the whole model fixes it to this value.
+def _input_spec(spec: InputSpec, value: np.ndarray) -> InputSpec:
+    """Describes `value` as an input. A dimension is fixed only if `spec` fixes it to the same length.
 
     Fixing others could make shape inference fail in an If branch that isn't taken.
     """

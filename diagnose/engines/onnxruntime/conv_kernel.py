@@ -1,7 +1,7 @@
-"""Times onnxruntime's convolution kernel by itself, as a fair baseline.
+"""Times onnxruntime's convolution kernel by itself, as a fair baseline for layerlag's own kernels.
 
 A model of one Conv spends much of its time on work that a whole network does only once: converting to and
-from the blocked layout, and the call from Python. So onnxruntime first optimises the layer as it would by
+from the blocked layout (NCHWc), and the call from Python. So onnxruntime first optimises the layer as by
 default, and then only the resulting Conv node is timed, several times over in each call.
 """
 

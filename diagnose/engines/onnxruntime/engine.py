@@ -34,7 +34,7 @@ from layerlag.kernels.conv.operands import Convolution
 
 def _options(job: Job, memory_pool: bool) -> Any:
     options = sessions.session_options(threads=job.threads, memory_pool=memory_pool)
-    # After the first run, this option allocates an extra buffer that holds all the activations.
+    # The memory pattern allocates an extra buffer for all the activations, so avoid it if memory is short.
     options.enable_mem_pattern = memory_pool and not job.low_memory
     if job.for_timing:
         sessions.stop_spinning_after_runs(options)
@@ -91,7 +91,7 @@ class _ProfiledInstance(SessionInstance):
         profiler.start_profiling(options, folder)
         options.optimized_model_filepath = str(self._optimised)
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "unread")
-        (folder / "unread").symlink_to(os.devnull)  # only the optimised nodes are needed, not their weights
+        (folder / "unread").symlink_to(os.devnull)  # discards the optimised graph's weights
         path = sessions.write_model(self._graph, folder, True)
         with unfragmented_heap((folder / "weights").stat().st_size):
             super().__init__(sessions.open_session(path, options))
@@ -135,7 +135,7 @@ session = onnxruntime.InferenceSession("model.onnx", options)"""
 
     @contextmanager
     def load_file(self, path: Path, feeds: Feeds, settings: RunSettings) -> Iterator[Instance]:
-        """The runtime gets the file itself, since the declared types and axis names steer its fusions."""
+        """Loads the file unchanged, since its declared types and axis names affect which fusions are made."""
         options = sessions.session_options(threads=settings.threads, blocked=settings.blocked_layout)
         options.enable_cpu_mem_arena = options.enable_mem_pattern = settings.memory_pool
         options.enable_mem_reuse = settings.memory_pool

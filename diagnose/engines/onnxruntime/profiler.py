@@ -1,6 +1,6 @@
 """Reads the time of each node of ONNX Runtime's optimised graph, and credits it to one of the user's layers.
 
-The profiler's own overhead is measured and subtracted.
+The profiler's own overhead is measured and subtracted. A product is a convolution or a matrix product.
 """
 
 import json
@@ -35,7 +35,7 @@ _WIDENED = "InsertedPrecisionFreeCast_"
 _NUMBERED = re.compile(r"(_token_\d+)+$")
 _MOVERS = operators.VIEWS | {"Transpose"}
 _CONVERSIONS = ("Cast", "ReorderInput", "ReorderOutput", "Transpose")
-_HEAVY = operators.PRODUCTS | {"FusedConv", "FusedGemm", "FusedMatMul"}
+_PRODUCTS = operators.PRODUCTS | {"FusedConv", "FusedGemm", "FusedMatMul"}
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Attribution:
     def __init__(self, graph: Graph, optimised: Sequence[onnx.NodeProto]) -> None:
         self._optimised = optimised
         self._by_name = {node.proto.name: node for node in graph.nodes}
-        # Nodes of constants alone are computed at load, and never run.
+        # The original node that writes each value. Nodes that read only constants never run, so are left out.
         self._producers: dict[str, Node] = {}
         inputs = {spec.name for spec in graph.inputs}
         for node in graph.nodes:
@@ -159,19 +159,19 @@ class Attribution:
             return named
         named = self._by_name.get(node.name.partition("/")[0])
         # A fused product's name may begin with that of the product, or of a node that it absorbed.
-        if named and node.op_type in _HEAVY and standard_op(named.proto) in _HEAVY:
+        if named and node.op_type in _PRODUCTS and standard_op(named.proto) in _PRODUCTS:
             return named
         blocked = _BLOCKED_NAME.fullmatch(node.name.removeprefix(_WIDENED))
         names = [blocked[1], blocked[1] + (blocked[2] or "")] if blocked else []
         names += [name.removeprefix(_WIDENED) for name in node.output]
         last = next((self._producers[name] for name in names if name in self._producers), None)
         if last and node.op_type == "Transpose" and last.proto.op_type not in _MOVERS:
-            return None  # the runtime added it, to undo its own layout
-        if last is None or node.op_type not in _HEAVY or (blocked and blocked[2]):
+            return None  # the runtime added this Transpose, to return to the original layout
+        if last is None or node.op_type not in _PRODUCTS or (blocked and blocked[2]):
             return last
-        # The engine names a fused product after the last thing that it absorbed.
+        # A fused product is named after the last node that it absorbed, so go back to the product itself.
         first: Node | None = last
-        while first and standard_op(first.proto) not in _HEAVY:
+        while first and standard_op(first.proto) not in _PRODUCTS:
             first = self._latest_producer(first)
         return first or last
 
@@ -190,7 +190,7 @@ class Attribution:
                     waiting.append(producer)
 
     def _expansions(self, anchors: Mapping[str, Node]) -> dict[str, Node]:
-        """Finds the original node for each part of an expanded operator, such as HardSwish."""
+        """Where the runtime split a node such as HardSwish into several, maps each part to that node."""
         found: dict[str, Node] = {}
         for node in reversed(self._optimised):
             if node.name in anchors or node.op_type in _CONVERSIONS or _is_conversion(node):
@@ -201,7 +201,7 @@ class Attribution:
             original = self._producers.get(value.removeprefix(_WIDENED))
             if reader and not original and (anchor := anchors.get(reader.name)):
                 sources = (self._producers.get(name) for name in anchor.proto.input)
-                whole = reader.name in self._by_name or reader.op_type in _HEAVY
+                whole = reader.name in self._by_name or reader.op_type in _PRODUCTS
                 unowned = (s for s in sources if whole and s and s.proto.name not in self._owners)
                 original = max(unowned, key=lambda source: self._order[source.proto.name], default=anchor)
             if original := original or (found.get(reader.name) if reader else None):

@@ -51,7 +51,7 @@ def stop_spinning_after_runs(options: Any) -> None:
 def open_session(model: onnx.ModelProto | Path, options: Any = None, without: Sequence[str] = ()) -> Session:
     """`without` names optimisation passes to skip. Raises CannotRun where the runtime rejects the model."""
     source = str(model) if isinstance(model, Path) else model.SerializeToString()
-    with flush_mode(get_flush()):  # a process's first session sets the mode of its thread
+    with flush_mode(get_flush()):  # restores the FP mode, which a process's first session overwrites
         try:
             return onnxruntime.InferenceSession(
                 source,
