@@ -12,7 +12,7 @@ import numpy as np
 from onnx import helper
 
 from layerlag.diagnose.engines.protocol import CannotRun, LayerCase, Runner
-from layerlag.diagnose.engines.registry import ENGINES, call_in_engine, load_engine, optional_engine
+from layerlag.diagnose.engines.registry import call_in_engine, load_engine, optional_engine
 from layerlag.diagnose.engines.runner import CpuRunner
 from layerlag.diagnose.experiments.differences import arrays_in, difference, largest, same_bits
 from layerlag.diagnose.report.diagnosis import Mode, Replay
@@ -63,7 +63,7 @@ def _replay_on(
             flags = {mode: raised for mode, (_, raised) in runs.items()}
         else:
             arms: dict[str, Arm] = {mode: runner.run for mode, runner in runners.items()}
-            timings = time_paired(arms, budget=seconds, by_wall_clock=ENGINES[name].gpu)
+            timings = time_paired(arms, budget=seconds, by_wall_clock=not isinstance(as_is, CpuRunner))
             flags = {mode: runner.flags() for mode, runner in runners.items()}
     except CannotRun:
         return (
