@@ -409,4 +409,4 @@ def files_for_an_export(folder: ModelFolder) -> list[Path]:
         if (file.suffix in _CONFIG_SUFFIXES and ".index." not in file.name)
         or (_DESCRIPTIONS.match(file.name) and not is_named_like_a_model(file, loosely=True))
     ]
-    return [file.relative_to(folder.path) for file in dict.fromkeys([*described, *stages])]
+    return [file.relative_to(folder.path) for file in dict.fromkeys([*described, *stages]) if file.is_file()]

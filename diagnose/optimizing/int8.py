@@ -1,6 +1,8 @@
 """Tries onnxruntime's own int8 quantiser once, and reports its measured gain and error in a note.
 
 The quantised model is thrown away. It is made by running the lines that the note prints, in a child process.
+Static quantisation, which suits convolutions, fixes the activations' scales from sample inputs. Dynamic
+quantisation, which suits dense layers, computes them on every run.
 """
 
 import math
@@ -32,7 +34,7 @@ from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.rewrites.structure import Structure
 from layerlag.kernels.errors import LayerlagError
 
-# Below the first size int8 has nothing to save. Above the second, the quantiser takes minutes and gigabytes.
+# With fewer weights, int8 has nothing to save. With more, the quantiser takes minutes and gigabytes.
 _FEWEST_WEIGHTS, _MOST_WEIGHTS = 1 << 16, 200_000_000
 # The static quantiser's time grows with the square of the number of nodes.
 _MOST_STATIC_NODES = 1000
@@ -66,7 +68,7 @@ q.quantize_static(model, "int8.onnx", Reader(), activation_type=q.QuantType.QUIn
 
 
 def int8_note(attempt: Attempt, candidate: Candidate, file: Path) -> list[Finding]:
-    """`file` is where the user finds `candidate` as ONNX. There is no note if int8 doesn't apply."""
+    """`file` is the user's path of the float model, `candidate`. There is no note if int8 doesn't apply."""
     trials, graph = attempt.trials, candidate.graph
     if trials.original.files.engine != DEFAULT_ENGINE or not _may_gain(graph, attempt):
         return []
@@ -114,7 +116,7 @@ def _may_gain(graph: Graph, attempt: Attempt) -> bool:
 
 
 def _multiply_adds(model: Structure) -> Counter[str]:
-    """The work with float32 weights, of the convolutions ("Conv") and of the dense layers ("MatMul")."""
+    """The multiply-adds with float32 weights, in convolutions ("Conv") and in dense layers ("MatMul")."""
     work = Counter[str]()
     for step in model.steps("Conv", "Gemm", "MatMul", "LSTM"):
         data, name = step.proto.input[:2]
@@ -139,7 +141,7 @@ def _quantiser_lines(graph: Graph, is_static: bool, is_folded: bool) -> str:
 
 
 def _inputs_lines(attempt: Attempt, file: Path, count: int) -> str:
-    """The lines that load the user's inputs. `module` and `inputs` stand for the user's own variables."""
+    """The lines that load the user's inputs. What was given as a Python object is `module` or `inputs`."""
     step = attempt.options.optimize_step(attempt.source, DEFAULT_ENGINE)
     keywords = {name: value for name, value in step.options.items() if value}
     model = str(file) if attempt.options.drop_in else step.model

@@ -1,4 +1,8 @@
-"""Exports a torch module to ONNX, and makes dynamic ("open") each axis on which the export stays correct."""
+"""Exports a torch module to ONNX, and makes dynamic ("open") each axis on which the export stays correct.
+
+The module is traced on the sample, the user's first input. A probe is an input of another size, on which the
+export is compared with the module. Guards are added nodes that refuse the sizes where the two would differ.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,8 +31,8 @@ from layerlag.kernels.errors import LayerlagError
 
 # A module takes long to run on an input of more values than this, so it is tried at fewer sizes.
 _LARGE_INPUT = 100_000
-# Probes are compared relative to each output's largest value, which rarely needs the slow measurement of
-# rounding noise. The full check of the written file compares them element by element.
+# `changes_precision` makes errors relative to each output's largest value. That looser test rarely needs the
+# slow measurement of rounding noise. The written file gets the strict test later, on the same probes.
 _PROBE_TOLERANCE = replace(SAME_ARITHMETIC, changes_precision=True)
 
 
@@ -63,13 +67,13 @@ def exported(module: OpenedModel, sample: Sample, files: ModelFiles) -> Export:
                 raise LayerlagError(f"{source.name}: {error}") from None
             fixed = dict.fromkeys([*probes][1:] or [*probes], "torch can't export it as a dynamic axis")
         else:
-            export = replace(export, graph=replace(export.graph, inputs=_declared(sample, axes)))
+            export = replace(export, graph=replace(export.graph, inputs=_input_specs(sample, axes)))
             guards = SizeGuards(export, sample, [*probes], trace)
             graph, fixed, sizes = with_constants_folded(guards.graph()), {}, []
             with files.with_interface(interface_for(graph, sample.feeds)).load(graph) as model:
                 _check_runs(model, sample, source.name)
                 for group, inputs in probes.items():
-                    taken = [each for each in inputs if _takes(model, guards, each)]
+                    taken = [each for each in inputs if _must_agree(model, guards, each)]
                     sizes += taken
                     if cause := guards.why_fixed(group):
                         fixed[group] = f"the module's code depends on that length at {cause}"
@@ -92,8 +96,8 @@ def _check_runs(export: LoadedModel, sample: Sample, name: str) -> None:
         ) from None
 
 
-def _takes(export: LoadedModel, guards: SizeGuards, probe: CheckInput) -> bool:
-    """Whether the export must agree with the module on this input. It may refuse an empty one."""
+def _must_agree(export: LoadedModel, guards: SizeGuards, probe: CheckInput) -> bool:
+    """Whether the export must agree with the module on this input. It need not if it refuses the input."""
     return guards.accepts(probe.feeds) and (probe.kind != "empty" or export.accepts(probe))
 
 
@@ -103,13 +107,13 @@ def _probes(reference: Reference, sample: Sample) -> dict[tuple[Axis, ...], list
     batch, groups = open_axes([], sample.feeds)
     few = sum(x.size for x in sample.feeds.values()) > _LARGE_INPUT
     found = {
-        tuple(axes): reference.first_accepted(other_sizes(_declared(sample, axes), sample, few=few))
+        tuple(axes): reference.first_accepted(other_sizes(_input_specs(sample, axes), sample, few=few))
         for axes in filter(None, (batch, *groups))
     }
     return {axes: some for axes, some in found.items() if any(each.kind != "empty" for each in some)}
 
 
-def _declared(sample: Sample, axes: Sequence[Axis]) -> list[InputSpec]:
+def _input_specs(sample: Sample, axes: Sequence[Axis]) -> list[InputSpec]:
     return [
         InputSpec(name, x.dtype, tuple(None if (name, axis) in axes else n for axis, n in enumerate(x.shape)))
         for name, x in sample.feeds.items()

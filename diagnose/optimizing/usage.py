@@ -1,6 +1,6 @@
 """The lines of Python that load and run a model folder that `optimize` wrote.
 
-They need only the engine and the library that preprocesses the inputs.
+They need only the engine (the runtime, such as onnxruntime) and the library that preprocesses the inputs.
 """
 
 import json
@@ -74,7 +74,7 @@ def usage_lines(folder: ModelFolder, file: Path, engine: str, sample: Feeds) -> 
 
 
 def literal(value: str | Sequence[str]) -> str:
-    """Python's form of a text or a list of texts. It holds no character that a terminal would interpret."""
+    """A Python literal for a string or a list of strings, with any control character escaped."""
     if not isinstance(value, str):
         return f"[{', '.join(map(literal, value))}]"
     return json.dumps(value, ensure_ascii=False) if value.isprintable() else repr(value)
@@ -143,7 +143,7 @@ def _text_arguments(
 
 
 def _feed(code: _Code, name: str, kind: onnx.TypeProto.Tensor, made: Feeds, sample: Feeds) -> str:
-    """The expression for one input of the model."""
+    """The Python expression for one input of the model. `made` holds the preprocessor's arrays."""
     dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type)
     if name in made:
         return f"inputs[{literal(name)}]" + ("" if made[name].dtype == dtype else f'.astype("{dtype}")')

@@ -1,4 +1,8 @@
-"""Opens the model for `optimize`, has a worker process optimize it, and puts the new files in place."""
+"""Opens the model for `optimize`, has a worker process optimize it, and puts the new files in place.
+
+A model folder is a folder in Hugging Face's layout. An export is the ONNX form of a torch module, which is
+the kind of source that `is_live`. Files are first staged, that is, written to a temporary place.
+"""
 
 import os
 import shutil
@@ -97,7 +101,7 @@ def _write_folder(
     originals: Sequence[Path],
     force: bool,
 ) -> Optimization:
-    """An export goes to onnx/model.onnx, where all the loaders look. An ONNX model keeps its own place."""
+    """An export goes to onnx/model.onnx, where ONNX loaders look. An ONNX model keeps its relative path."""
     model = folder.parts[0] / "onnx" / "model.onnx" if opened.source.is_live else originals[0]
     model, copied = Path(os.path.relpath(model, folder.path)), files_for_an_export(folder)
     expected = [model, model.with_name(f"{model.name}_data"), *copied]
@@ -107,13 +111,15 @@ def _write_folder(
         files, report = optimize(staged / model, output / model)
         if not files:
             return report
-        for part in filter(Path.is_dir, folder.parts):  # a stage with no settings has an empty folder
+        for part in filter(Path.is_dir, folder.parts):  # sentence-transformers' parts may be empty folders
             (staged / part.relative_to(folder.path)).mkdir(parents=True, exist_ok=True)
         for name in copied:
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder.path / name, staged / name)
         written = [*(file.relative_to(staged) for file in files), *copied]
-        check_folder_destination(output, folder.path, originals, force, written)  # it may have changed since
+        check_folder_destination(
+            output, folder.path, originals, force, written
+        )  # in case it changed meanwhile
         publish_folder(staged, output, ENTRY_FILES)
     samples = opened.options.inputs
     sample = samples.samples[0].feeds if isinstance(samples, Samples) else {}
@@ -122,11 +128,14 @@ def _write_folder(
         output=str(output),
         companions=[str(output / name) for name in written],
         usage=usage_lines(folder.copied_to(output), output / model, report.summary.engine, sample),
-        notes=[*([_NO_CACHE_NOTE] if opened.source.is_live and _generates(folder) else []), *report.notes],
+        notes=[
+            *([_NO_CACHE_NOTE] if opened.source.is_live and _generates_text(folder) else []),
+            *report.notes,
+        ],
     )
 
 
-def _generates(folder: ModelFolder) -> bool:
+def _generates_text(folder: ModelFolder) -> bool:
     kinds = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "EncoderDecoderModel"
     return not folder.modules and any(
         name.endswith(kinds) for name in folder.config.get("architectures") or ()

@@ -10,6 +10,9 @@ import pytest
 from layerlag.diagnose import LayerlagError, optimize
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.cli import output
+from layerlag.diagnose.engines.protocol import RunSettings
+from layerlag.diagnose.engines.registry import load_engine
+from layerlag.diagnose.engines.runner import outputs_of
 from layerlag.diagnose.experiments.check_inputs import resized
 from layerlag.diagnose.inputs import Sample
 from layerlag.diagnose.model.values import InputSpec
@@ -19,6 +22,7 @@ from layerlag.diagnose.render.terminal import render_text
 from support.clock import fake_clock
 from support.extras import require
 from support.networks import Net, normal
+from support.penalty import skip_without_traps
 from support.priced import operators, price, saved, swap
 
 RELU, NEG = swap("Relu", "Max", np.float32(0)), swap("Neg", "Mul", np.float32(-1))
@@ -78,6 +82,31 @@ def test_an_export_that_is_slower_at_every_size_is_not_written(tmp_path, monkeyp
     )
 
 
+def test_an_onnx_model_whose_rewritten_file_is_slower_is_not_blamed_on_a_conversion(path, monkeypatch):
+    price(monkeypatch, rewrites={"relu": RELU})
+    fake_clock(
+        monkeypatch,
+        lambda model, _: (
+            1e-3 * (3 if model.path.name == "out.onnx" else 1 + ("Relu" in operators(model.path)))
+        ),
+    )
+    report = optimize(path, path.with_name("out.onnx"), normal(2, 32))
+    assert report.sizes[0].speedup < 1 and report.summary.verdict.startswith("No rewrite")
+
+
+def test_a_module_with_slow_subnormals_is_written_with_its_rewrites_on_a_tie(tmp_path, monkeypatch):
+    skip_without_traps()
+    require("torch")
+    import torch
+
+    module = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU())
+    module[0].weight.data[:32] = 1e-40
+    tidy = swap("Relu", "Max", np.float32(0), only_removes_work=True)
+    price(monkeypatch, lambda _: 1, {"relu": tidy}, module=1)
+    report = optimize(module, tmp_path / "out.onnx", torch.ones(8, 64))
+    assert report.changes and "Max" in operators(report.output)
+
+
 def test_models_are_compared_on_the_threads_that_were_asked_for(path, tmp_path, monkeypatch):
     def seconds(model, feeds):
         threads = model.instance(feeds)._session.get_session_options().intra_op_num_threads
@@ -91,6 +120,17 @@ def test_models_are_compared_on_the_threads_that_were_asked_for(path, tmp_path, 
     assert {(size.threads, size.speedup) for size in report.sizes} == {(3, 2)}
     with pytest.raises(LayerlagError, match="--threads 0"):
         optimize(path, tmp_path / "other.onnx", threads=0)
+
+
+def test_opencv_runs_each_loaded_model_on_its_own_threads(path):
+    require("opencv")
+    import cv2
+
+    feeds, load = {"x": normal(2, 32)}, load_engine("opencv").load_file
+    with load(path, feeds, RunSettings(2)) as two, load(path, feeds, RunSettings(1)) as one:
+        for instance, threads in ((two, 2), (one, 1)):
+            outputs_of(instance, feeds)
+            assert cv2.getNumThreads() == threads
 
 
 @pytest.mark.parametrize(

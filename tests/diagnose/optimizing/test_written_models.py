@@ -160,6 +160,21 @@ def test_a_subnormal_problem_is_written_with_its_gain_projected(tmp_path, monkey
     assert "projected" in report.summary.verdict and "measured" not in report.summary.verdict
 
 
+def test_a_folder_of_links_is_written_as_real_files_without_the_broken_link(tmp_path):
+    blobs, folder = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir(), (folder / "onnx").mkdir(parents=True)
+    path = saved(net := scaled_convolutions(), blobs)
+    (blobs / "config").write_text('{"model_type": "resnet"}')
+    for name, blob in {"onnx/model.onnx": path.name, "config.json": "config", "README.md": "absent"}.items():
+        (folder / name).symlink_to(blobs / blob)
+    before, report = path.read_bytes(), optimize(folder, tmp_path / "out")
+    written = [file for file in (tmp_path / "out").rglob("*") if not file.is_dir()]
+    assert sorted(file.name for file in written if not file.is_symlink()) == ["config.json", "model.onnx"]
+    assert path.read_bytes() == before
+    assert_same(path, tmp_path / "out/onnx/model.onnx", net.feeds)
+    exec(report.usage, {})
+
+
 def test_subnormals_that_a_rewrite_makes_are_cleaned(tmp_path, monkeypatch):
     skip_without_traps()
     slopes = np.full((16, 1, 1), 1e-40, np.float32)
