@@ -62,7 +62,7 @@ class Deployment(AbstractContextManager["Deployment"]):
         low_memory: bool = False,
     ) -> None:
         self.engine, self._graph_for = engine, graph_for
-        self._job = Job(source, {}, thresholds or {}, timed, low_memory)
+        self._job = Job(source, {}, thresholds or {}, timed=timed, low_memory=low_memory)
         self._stack = ExitStack()
         self._loaded: tuple[Graph, Instance] | None = None
         self.notes: Sequence[str] = ()  # the `notes` of the loaded model, set by a call in another process
