@@ -91,7 +91,7 @@ class Baseline:
             self._refuse(f"it was made in {theirs}, and this run is in {engine}", f"Use --deploy {theirs}")
         if (trained := self.backward) != backward:
             self._refuse(
-                "only one of the two is a training step", f"{'Add' if trained else 'Leave out'} --backward"
+                "only one of the two has a backward pass", f"{'Add' if trained else 'Leave out'} --backward"
             )
         if (steps := self.generated) != generated:
             self._refuse(
@@ -110,7 +110,7 @@ class Baseline:
         theirs = self.skipped
         for names, others, side in ((skipped, {*theirs}, "this run"), (theirs, {*skipped}, "the baseline")):
             if alone := [name for name in names if name not in others]:
-                self._refuse(f"only {side} left out {listed(alone, 3)}", "Run the same layers in both")
+                self._refuse(f"only {side} skipped {listed(alone, 3)}", "Run the same layers in both")
 
     def _refuse(self, reason: str, step: str) -> NoReturn:
         raise LayerlagError(
@@ -137,7 +137,7 @@ def read_baseline(given: object) -> Baseline:
     counts = [count for layer in baseline.layers for count in (layer.flops, layer.bytes)]
     if not any(counts) or not all(0 <= count < 2**127 for count in counts):
         raise LayerlagError(
-            f"The baseline {baseline.name} holds no valid count of work. Save one with {SAVING}."
+            f"The baseline {baseline.name} holds no valid counts of FLOPs and bytes. Save one with {SAVING}."
         )
     return baseline
 

@@ -191,9 +191,9 @@ def _conclusion(efficiency: float, at_limit: bool, engine: str, explanation: Exp
     if at_limit:
         return (
             f"It is close to the limit for this precision, at {percent(efficiency)} of one core's "
-            "peak: large gains need less work or more threads."
+            "peak speed: large gains need less work or more threads."
         )
-    speed = f"It runs at {percent(efficiency)} of one core's peak"
+    speed = f"It runs at {percent(efficiency)} of one core's peak speed"
     if not explanation or explanation.engine != engine:
         return f"{speed}. No rewrite was tried in {engine}."
     if untried := explanation.untried:

@@ -36,7 +36,8 @@ _TRUE_IN_ANY_ENGINE = ("busy-machine", "dead-channels")
 _BUSY = Observation(
     "busy-machine",
     "The machine was busy, so times may be too high",
-    "Other programs kept using the CPU. Times on one thread leave out the waiting. Counts are not affected.",
+    "Other programs kept using the CPU. Times on one thread exclude the time spent waiting for the CPU. "
+    "Counts are not affected.",
 )
 
 

@@ -152,7 +152,7 @@ def _dead_filters(model: ProfiledModel, reported: Container[str]) -> Iterator[Pr
         f"channels ({model.cost_of(masks)})."
     )
     sites = [site for site in prune_and_pad_channels.filter_sites(model) if site.steps[0] in masks]
-    fix = "Prune those filters, and refill the missing channels of each layer's output."
+    fix = "Prune those filters, and put their constant channels back into each layer's output."
     headline = f"{percent(dead / total)} of the filters of {counted(len(layers), 'layer')} are zero"
     saving = dead / total * model.seconds_in(masks)
     seen = Proposal(_DEAD, headline, description, layers, expected_saving=saving)
@@ -167,8 +167,8 @@ def _unaligned_channels(model: ProfiledModel, unaligned: Sequence[ChannelGroup])
     listed = ", ".join(map(str, widths[:5])) + (" and more" if widths[5:] else "")
     lanes, cost, seconds = model.lanes, model.cost_of(steps), model.seconds_in(steps)
     description = (
-        f"Channel counts of {listed} are no multiple of this CPU's {lanes} vector lanes "
-        f"in {named(layers)} ({cost})."
+        f"This CPU's vectors hold {lanes} channels, and {lanes} doesn't divide the channel counts "
+        f"({listed}) in {named(layers)} ({cost})."
     )
     headline = f"Channel counts don't fill this CPU's {lanes} vector lanes"
     sites = [prune_and_pad_channels.padding_site(model, group) for group in unaligned]
@@ -209,7 +209,7 @@ def _listed_weights(model: ProfiledModel) -> Iterator[Proposal]:
     layers = model.costliest_first(norms or held)
     description = (
         f"The file lists the weights of {named(layers)} as inputs, so the engine can't "
-        f"{'fold' if norms else 'rearrange'} them ({model.cost_of(norms or held)})."
+        f"{'fuse' if norms else 'prepack'} them ({model.cost_of(norms or held)})."
     )
     code = "unfused-batchnorm" if norms else _LAYOUT
     headline = "Weights are listed as inputs, so the engine can't optimise them"
@@ -294,8 +294,8 @@ def _reorders(model: ProfiledModel) -> Iterator[Proposal]:
     if model.share(seconds) < _NOTICEABLE_REORDERS:
         return
     description = (
-        f"The engine reorders activations {len(nodes):,} times between layers, to and from its "
-        f"blocked layout ({model.cost(seconds)})."
+        f"The engine converts activations {len(nodes):,} times between layers, to and from the "
+        f"blocked memory layout (NCHWc) of its fast kernels ({model.cost(seconds)})."
     )
     layers = list(dict.fromkeys(node.layer for node in sorted(nodes, key=lambda n: -n.seconds) if node.layer))
     only_if_gain = model.share(seconds) < _COSTLY_REORDERS

@@ -44,7 +44,9 @@ def compare_work(table: Sequence[Layer], baseline: Baseline, limit: float) -> tu
     together = sum(map(_work, layers)) / sum(map(_work, before))
     growth = max(together, flops / old_flops if old_flops else 0.0)
     part = " in the layers that ran" * bool(baseline.skipped)
-    weighed = ", weighed by type," * any(x.dtype in _COST_BY_TYPE for x in (*layers, *before))
+    weighed = ", weighted by the cost of its data type," * any(
+        x.dtype in _COST_BY_TYPE for x in (*layers, *before)
+    )
     figures = (
         f"{times(growth)} that of the baseline {baseline.name}{part}, and the limit is {times(limit)}: "
         f"arithmetic{weighed} {_change(old_flops, flops, 'FLOP')}, "

@@ -77,7 +77,7 @@ def scattered_zeros(trials: AdviceTrials) -> Iterator[Observation]:
         f"Sparse weights in {named(layers)} ({model.cost_of(steps)}): "
         f"{steps[0].layer} is {percent(zeros.share)} zeros, {_PATTERNS[zeros.pattern]}."
     )
-    unknown = "What a kernel gains from that is unknown: it needs --thorough."
+    unknown = "To measure what a sparse kernel would gain, add --thorough."
     headline = "The dense kernels multiply by zero weights"
     observation = Observation(_CODE, headline, description, layers, result=unknown, undecided=True)
     affordable = [step for step in steps if trials.fits([step])]

@@ -164,8 +164,8 @@ def run_backward_filter(plan: BenchPlan) -> Results:
         measured = [_backward_device_case(task, device) for task in tracked(tasks, "backward-filter")]
         cases += measured
         conclusions.append(
-            f"On {device.label}, per-thread sums have {times(mean_speedup(measured))} the speed of a barrier "
-            "at each step."
+            f"On {device.label}, the kernel in which each thread keeps its own sum has "
+            f"{times(mean_speedup(measured))} the speed of the one that waits at a barrier at each step."
         )
     if not cases:
         conclusions.append("The two GPU kernels were not compared: they need OpenCL or CUDA.")

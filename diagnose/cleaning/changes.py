@@ -140,7 +140,7 @@ def withheld_finding(withheld: list[Withheld]) -> list[Finding]:
     if not withheld:
         return []
     first, others = withheld[0], len(withheld) - 1
-    message = f"{first.tensor} keeps values below {first.threshold:.3g}: {first.reason}."
+    message = f"The values below {first.threshold:.3g} in {first.tensor} were not all zeroed: {first.reason}."
     message += f" Small values were also kept in {counted(others, 'other tensor')}." if others else ""
     return [Finding(kind="subnormal", code="withheld-change", severity="note", message=message)]
 

@@ -126,7 +126,7 @@ class Cleaner(ABC):
     def _find_amplified_by(self, weight: tuple[float, str], thresholds: Thresholds) -> dict[str, str]:
         """The tensors whose zeroed values `weight` could scale up too far, each with the reason."""
         size, holder = weight  # the weight's magnitude, and the name of its tensor
-        reason = f"{holder} holds a value of {size:.2g}, which could scale the change up on another input"
+        reason = f"{holder} holds a value of {size:.2g}, which could amplify the change on another input"
         return {name: reason for name, level in thresholds.items() if level * size > self._amplified_limit}
 
     def withheld(self, thresholds: Thresholds) -> list[Withheld]:

@@ -107,7 +107,7 @@ def clean_into(
     elif threshold is None:
         fix = "Turn on flush-to-zero, or try --threshold."
     else:
-        fix = "Use a higher --threshold, or none."
+        fix = "Use a higher --threshold, or leave it out so that layerlag searches for one."
     copied = copy.counted.opened.source
     # An engine that flushes subnormals to zero has no stalls, which says nothing about other engines.
     shows_cost = cleaner.can_count() and not (

@@ -174,7 +174,7 @@ class NativeFileCleaner(RunCleaner):
 
     def _find_amplified(self, thresholds: Thresholds) -> dict[str, str]:
         return {
-            name: f"other weights could scale the change up by {gain:.2g} on another input"
+            name: f"other weights could amplify the change by {gain:.2g} on another input"
             for name, level in thresholds.items()
             if (gain := self._gains.get(name, 1.0)) > 1 and level * gain > self._amplified_limit
         }

@@ -93,7 +93,7 @@ def diagnose_case(case: CountedModel, options: Options, machine: Machine) -> Dia
     if options.threads > 1 and own:
         notes.append(
             f"Whole models were timed on {options.threads} threads and layers on one; counts and projections "
-            "are for one core. Replays and the comparison with flush-to-zero were timed on one thread too."
+            "are for one core. The comparison with flush-to-zero was timed on one thread too."
         )
     layers = layer_table(run, target, own.profile if own else None, measured.replays)
     if not case.analysis.layers_match_engine:  # the FP flags are from onnxruntime, not the user's engine

@@ -44,7 +44,7 @@ def require_complete(report: Diagnosis, override: str) -> None:
         raise LayerlagError(f"{failure}. {doubt} To accept that, add {override}.")
     if missed := [layer for layer in report.skipped if layer.has_weights]:
         first = report.skipped[0]  # it may have no weights itself, but explains why later layers did not run
-        after = "" if first.has_weights else f"{missed[0].layer} is the first, after "
+        after = "" if first.has_weights else f"the first is {missed[0].layer}, which comes after "
         raise LayerlagError(
             f"{failure}, because {counted(len(missed), 'layer')} with weights did not run "
             f"({after}{first.layer}: {first.reason}). To accept the part that ran, add {override}."

@@ -183,8 +183,9 @@ def _doubt_gains_if_threads_wait(engine: str, threads: int, measured: Measuremen
             for each in measured.findings
         ]
         measured.notes.append(
-            f"The model is {times(slowdown)} slower on {threads} threads than on one, so no gain that was "
-            "timed on them is given as advice. The threads wait for CPUs or for each other: try fewer."
+            f"The model is {times(slowdown)} slower on {threads} threads than on one, because the threads "
+            "wait for CPUs or for each other. That makes the measured gains unreliable, so they are shown "
+            "as notes and not as advice. Try fewer threads."
         )
 
 

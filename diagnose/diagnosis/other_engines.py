@@ -61,7 +61,7 @@ def other_deployments(case: CountedModel, options: Options) -> OtherDeployments:
         with optional_engine(alternative, others.notes):
             checked = others.add(source, alternative, options)
             others.notes.append(
-                f"The verdict is for {engine}. To get it for {alternative}, use --deploy {alternative}."
+                f"The conclusion is for {engine}. To get one for {alternative}, use --deploy {alternative}."
             )
             if checked.case.run.is_problem(options.target) and not case.run.is_problem(options.target):
                 others.findings.append(_slower_elsewhere(checked, options))

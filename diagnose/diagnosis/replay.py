@@ -135,12 +135,12 @@ def replay_affected(
     """
     gpus, notes = registry.gpu_engines()
     if not gpus and not notes:
-        notes.append("No GPU was found, so no layer was replayed on one.")
+        notes.append("No GPU was found, so no layer was rerun on one.")
     timed, engines = [*(engines if slowed or options.thorough else options.engines), *gpus], engines + gpus
     # A layer with several operators is represented by the one with the most stalls.
     worst = {reading.step.layer: reading for reading in sorted(run.affected, key=lambda r: r.count.ops)}
     if wide := [layer for layer, reading in worst.items() if too_wide(run, [reading.step], options)]:
-        notes.append(f"No replay was made of {listed(wide, 3)}, {TO_SAVE_MEMORY}")
+        notes.append(f"layerlag did not rerun {listed(wide, 3)} alone, {TO_SAVE_MEMORY}")
     shares = {r.step: r.count.ops / run.subnormal_ops for layer, r in worst.items() if layer not in wide}
     budget = _REPLAY_SECONDS * (10 if options.thorough else 1)
     optional = set(engines) - {DEFAULT_ENGINE, *options.engines}

@@ -66,7 +66,7 @@ def with_later_steps(
             f"The state can't be fed back in {engine.engine}: {error}. Check that --state names each output "
             "with the input of its shape."
         ) from None
-    notes = ["The state was fed back for one step only. Add --steps N to follow it."] if steps == 1 else []
+    notes = ["Only one call was made. To feed the state back, add --steps N."] if steps == 1 else []
     if unknown := sum(ops is None for sample in chosen if not sample.step for ops in sample.history):
         notes.append(f"{unknown:,} of the steps meet subnormals and were not counted by the hardware.")
     return replace(samples, samples=chosen, notes=[*samples.notes, *notes])

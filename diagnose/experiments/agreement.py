@@ -101,8 +101,9 @@ class Agreement:
             )
         if flips:
             sentences.append(
-                f"Up to {counted(flips, 'value')} in one output changed by more than that. Rounding alone "
-                f"flips at least 1/{ROUNDING_FACTOR} as many in the original, as it does with tied scores."
+                f"Up to {counted(flips, 'value')} in one output changed by more than the tolerance. That was "
+                f"accepted, because rounding alone makes at least 1/{ROUNDING_FACTOR} as many values jump in "
+                "the original, as when two scores are tied."
             )
         return sentences
 

@@ -68,7 +68,7 @@ def _replay_on(
     except CannotRun:
         return (
             [],
-            f"{name} has no kernel for some {case.node.op_type} layers, so they were not replayed on it.",
+            f"{name} has no kernel for some {case.node.op_type} layers, so they were not rerun in it.",
         )
     ratios = {mode: timings.ratio("as-is", mode) for mode in runners}
     replays = [
@@ -87,8 +87,11 @@ def _replay_on(
         for mode, runner in runners.items()
     ]
     if not flush_works:
-        return replays, f"{name} can't turn on flush-to-zero, so it was not run in ftz mode."
-    return replays, None if plain_works else f"{name} always uses flush-to-zero, even in as-is mode."
+        return replays, f"{name} can't turn on flush-to-zero, so layers were not rerun in it that way (ftz)."
+    return (
+        replays,
+        None if plain_works else f"{name} always uses flush-to-zero, even in the runs that are marked as-is.",
+    )
 
 
 def _run_with_flags(runner: Runner) -> tuple[float, fpmode.Flags | None]:

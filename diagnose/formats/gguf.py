@@ -39,7 +39,7 @@ def read(path: Path) -> Checkpoint:
     """Read one file, or all parts of a split model if `path` is the first part, as llama.cpp does."""
     header = _read_header(path)
     if header.part:
-        note = f"{path.name} is only part {header.part + 1} of {header.parts}. Give the first for them all."
+        note = f"{path.name} is only part {header.part + 1} of {header.parts}. To read them all, give part 1."
         return Checkpoint(path, "gguf", uniquely_named(path, _tensors_of(header)), notes=(note,))
     others, headers = _later_parts(path, header.parts), [header]
     for number, other in enumerate(others, 1):
@@ -75,7 +75,7 @@ def _later_parts(first: Path, parts: int) -> list[Path]:
     if parts > 1 and not names:
         raise LayerlagError(
             f"{first} is the first of {parts} parts, and the others are found by its name. "
-            f"Make that end in -00001-of-{parts:05}.gguf again."
+            f"Rename it so that it ends in -00001-of-{parts:05}.gguf."
         )
     return [validation.companion(first, name, "part") for name in names[1:]]
 

@@ -109,7 +109,7 @@ class SizeSearch:
         # A short report shows only the first sentence.
         return (
             f"{assumed} {format_shape(found)}; --shape changes it. {reason} "
-            f"The shape used is the first that was found to run, and is written as --shape {flag}."
+            f"layerlag used the first shape at which the model ran, the same as --shape {flag}."
         )
 
     def _fits(self, shape: Shape) -> bool:

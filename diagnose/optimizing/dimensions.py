@@ -46,7 +46,7 @@ def with_open_dimensions(network: Network, shapes: Mapping[str, Shape]) -> tuple
             others = _lowered_at(network, shapes, wanted, growths) if wanted else []
             graph = _merged([*lowerings, *others]) if others else graph
         except _NeedsFixedSize as cause:
-            notes.append(f"The {what} is fixed at your input's, since {cause}.")
+            notes.append(f"The written model takes only the {what} of your input, since {cause}.")
         else:
             lowerings, axes = [*lowerings, *others], [*axes, *wanted]
     inputs = [

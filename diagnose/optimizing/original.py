@@ -52,7 +52,7 @@ def prepare(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_partia
     if _may_vary(original) and not same_bits(outputs, original.model.outputs(feeds)):
         raise LayerlagError(
             f"{name} gives different outputs on every run, so no rewrite can be checked. "
-            "Only ONNX's own random operators, from opset 9 on, can be given fixed draws. "
+            "layerlag can make only ONNX's own random operators repeatable, from opset 9 on. "
             "Export it with those, or with its random values as inputs."
         )
     typed, reshaped = (

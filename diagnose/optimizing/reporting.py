@@ -165,8 +165,8 @@ def _verdict(attempt: Attempt, draft: Draft, sizes: Sequence[TimedSize]) -> str:
     before, after = attempt.cleaning.before, draft.cleaning.after
     if attempt.cleaning.changes and not any(size.interval[0] > 1 for size in sizes):
         return (
-            f"Cleaned: a projected {times(before.slowdown / after.slowdown)} faster on "
-            f"{attempt.options.target.name}, and no measurable gain here. "
+            f"With its tiny weights zeroed, it is a projected {times(before.slowdown / after.slowdown)} "
+            f"faster on {attempt.options.target.name}, with no measurable gain on this CPU. "
             f"Counted subnormal operations went from {before.ops:,} to {after.ops:,}.{losses}"
         )
     equal = [size_of(size.shapes) for size in sizes if size.interval[0] <= 1 <= size.interval[1]]
@@ -207,7 +207,7 @@ def _state(timings: Timings, arm: str, graph: Graph, stalls: StallCost) -> Model
 
 def _random_operators_note(graph: Graph) -> list[str]:
     sentence = (
-        "Both models were checked and timed with the same fixed draws in place of random numbers, and the "
+        "Both models were checked and timed with the same fixed values in place of random numbers, and the "
         "written file keeps the original's random operators."
     )
     return [sentence] if graph.random_nodes else []
@@ -231,7 +231,7 @@ def _harmless_subnormals(attempt: Attempt, stalls: StallCost) -> list[str]:
     if not stalls.ops or stalls.slowdown >= PROBLEM_SLOWDOWN:
         return []
     return [
-        f"Its subnormals are no problem: a projected {times(stalls.slowdown)} on "
+        f"Its subnormals are no problem: a projected {times(stalls.slowdown)} slowdown on "
         f"{attempt.options.target.name}, from {counted(stalls.ops, 'operation')}."
     ]
 

@@ -115,14 +115,14 @@ class SizeGuards:
                 refused = f"some lengths, such as {' and '.join(f'{limit.length:,}' for limit in limits)},"
             places = " and at ".join(dict.fromkeys(str(limit.cause) for limit in limits))
             notes.append(
-                f"The file refuses {refused} on axis {axes[0][1]} of {axes[0][0]}: the module's "
+                f"The written model refuses {refused} on axis {axes[0][1]} of {axes[0][0]}: the module's "
                 f"code treats those differently, at {places}."
             )
             causes.update(limit.cause for limit in limits)
         if others := {self._export.conversions[test] for test in self._tests} - causes:
             notes.append(
                 f"The module's code reads sizes at {listed(sorted({each.place for each in others}))}. "
-                "The file checks them, and refuses any input on which that code would act differently."
+                "The written model refuses any input on whose sizes that code would act differently."
             )
         return notes
 

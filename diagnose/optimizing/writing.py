@@ -71,7 +71,7 @@ def _checked_files(opened: OpenedSource) -> list[Path]:
     source, model = opened.source, opened.source.open()
     if source.is_live and opened.options.generate:
         raise LayerlagError(
-            f"--generate: the export of {source.name} is one call, with no cache. "
+            f"--generate: the export of {source.name} is one forward pass, with no key-value cache. "
             "Leave --generate out, or give an ONNX export that has one."
         )
     if model.network and model.network.native_graph:

@@ -98,9 +98,9 @@ REWRITES: dict[str, Rewrite] = {
         "adding parallel branches into one convolution",
         only_removes_work=True,
     ),
-    "merge-series": Rewrite(fuse_linear_layers.series_sites, "multiplying out consecutive linear layers"),
+    "merge-series": Rewrite(fuse_linear_layers.series_sites, "merging consecutive linear layers into one"),
     "prune-channels": Rewrite(prune_and_pad_channels.channel_sites, "removing the dead channels"),
-    "prune-filters": Rewrite(prune_and_pad_channels.filter_sites, "computing only the live filters"),
+    "prune-filters": Rewrite(prune_and_pad_channels.filter_sites, "computing only the nonzero filters"),
     "merge-siblings": Rewrite(
         fuse_and_split_filters.sibling_sites, "running narrow convolutions of one input as one"
     ),

@@ -87,7 +87,7 @@ def _next_step(file: FileScan) -> str:
         with_module = diagnose.with_options(module="FILE:FACTORY", inputs="INPUT")
         cost = [f"To learn what they cost, name the function that builds the module: {with_module}"]
     cleanable = [tensor for tensor in file.suspects if tensor.role not in ("scale", "aliased")]
-    never = "`clean` never changes scales or shared bytes. To accept them"
+    never = "`clean` never changes quantisation scales or tensors that overlap others. To accept them"
     if not cleanable:
         return "\n".join([*cost, f"{never}: {accept}"])
     zero = clean.with_options(threshold=ABOVE_TINY if any(tensor.tiny for tensor in cleanable) else None)
@@ -107,7 +107,11 @@ def _harmless_values(file: FileScan) -> Iterator[Finding]:
         for role in ("statistic", "optimiser")
     )
     for code, tensors, reason in (
-        ("float16-subnormals", half, "float16, where they are ordinary float32 numbers and may matter"),
+        (
+            "float16-subnormals",
+            half,
+            "float16, which are normal numbers once converted to float32, and may affect the outputs",
+        ),
         ("batchnorm-statistics", statistics, "BatchNorm statistics, which engines fold away before they run"),
         ("optimiser-state", optimiser, "optimiser state, which inference never reads"),
     ):

@@ -83,6 +83,7 @@ _FEWEST_TRAPS_PER_OPERATOR = 2_000
 _LANE_TRAPS = 10_000
 # Above this many FLOPs, analysing a module's ONNX export takes longer than the rest of the diagnosis.
 _MOST_EXPORTED_FLOPS = 20e9
+_NOT_TRIED = "Trials of speed-ups and reruns of single layers were left out"
 
 
 def open_analysis(source: Source, options: Options, engine: str | None = None) -> Analysis:
@@ -365,17 +366,17 @@ class ModuleAnalysis(RunAnalysis):
     def graph_for_advice(self, case: CountedModel, options: Options) -> tuple[CountedModel | None, list[str]]:
         """Counts the module's ONNX export, and keeps only the counts of layers that stall in the module."""
         if options.backward:
-            return None, ["Advice and replays are for inference, and were left out."]
+            return None, ["Advice and reruns of single layers are for inference, and were left out."]
         if options.generate:
-            return None, ["Rewrites and replays were left out. To get them, run without --generate."]
+            return None, [f"{_NOT_TRIED}. To get them, run without --generate."]
         is_large = sum(reading.work.flops for reading in case.run.readings) > _MOST_EXPORTED_FLOPS
         is_wanted = getattr(self.opened.source, "exports", True) or options.thorough or options.engines
         if is_large and not is_wanted:
-            return None, ["Rewrites and replays were left out, to save time. To get them, add --thorough."]
+            return None, [f"{_NOT_TRIED}, to save time. To get them, add --thorough."]
         try:
             exported = self.on_graph(case, options.target.lanes)
         except LayerlagError as error:
-            return None, [f"Rewrites and replays were left out. {error}"]
+            return None, [f"{_NOT_TRIED}. {error}"]
         stalling = [item for item in exported.run.counted if case.run.layer_ops[item.step.layer]]
         return replace(exported, run=replace(exported.run, counted=stalling)), []
 
@@ -408,7 +409,7 @@ class NativeFileAnalysis(RunAnalysis):
             )
             doubt = None if run.is_problem(options.target) else f"{name} meets too many subnormals to count"
         elif any(item.stalls.sampled for item in run.operators):
-            notes.append(f"The layers' counts are estimates, because {name} runs a lone layer differently.")
+            notes.append(f"The layers' counts are estimates, because {name} runs a layer differently alone.")
         total = None if capped else run.subnormal_ops
         return CheckedCount(case, host_lanes(), total, notes=notes, doubt=doubt)
 
@@ -421,7 +422,7 @@ class NativeFileAnalysis(RunAnalysis):
         return refine_shares(case, super()._estimate_causes(case, left, operators))
 
     def graph_for_advice(self, case: CountedModel, options: Options) -> tuple[CountedModel | None, list[str]]:
-        note = "Rewrites and replays need an ONNX graph, and were left out."
+        note = f"{_NOT_TRIED}, because they need an ONNX graph."
         return None, [note] if options.engines or options.thorough else []
 
 

@@ -102,7 +102,7 @@ def _mark_inconclusive(checked: CheckedCount, engine: Deployment, options: Optio
     run, meets = checked.case.run, f"{engine.engine} meets subnormals"
     why = "there are too many to count" if can_trap() else "this machine can't count them in hardware"
     if any(item.flags for item in run.counted):
-        note = f"{meets}, and {why}. Only the simulation of each layer shows that they cause no stall."
+        note = f"{meets}, and {why}. That they cause no stall is known only from a simulation of each layer."
         return checked if run.subnormal_ops else replace(checked, notes=[*checked.notes, note])
     doubt = f"{meets} in the whole model but in no layer run alone, and {why}"
     return checked if run.is_problem(options.target) else replace(checked, doubt=doubt)
@@ -161,7 +161,7 @@ def lane_notes(target: Target) -> list[str]:
 
 def _describe(count: TrapCount, engine: Deployment) -> str:
     ops = f"{'at least ' * count.capped}{counted(count.total, 'subnormal operation')}"
-    return f"In {engine.engine}, the hardware counted {ops} at this CPU's {host_lanes()} lanes."
+    return f"In {engine.engine}, the hardware counted {ops}, with this CPU's {host_lanes()} vector lanes."
 
 
 def with_estimates(case: CountedModel) -> CountedModel:

@@ -155,7 +155,7 @@ def _doubt(recordings: Sequence[_Recording], run: CountedRun, options: Options) 
     item = max(worst, key=lambda item: item.unexplained)
     return (
         f"the operator {item.operator} in layer {item.layer} meets {counted(item.unexplained, 'subnormal')} "
-        "and raises no trap, so it may use an FP mode of its own"
+        "that the CPU did not report, so it may set its own floating-point mode, which hides stalls"
     )
 
 
@@ -167,13 +167,14 @@ def _functions(recording: _Recording) -> str:
 def _notes(recording: _Recording) -> Iterator[str]:
     if ops := sum(map(_stalls, recording)):
         yield (
-            f"torch hands {_functions(recording)} to MKL, where a stall raises no trap. The count "
+            f"torch hands {_functions(recording)} to MKL, where the CPU can't count stalls. The count "
             f"includes {counted(ops, 'operation')} there, estimated from the operands for MKL's AVX-512 code."
         )
     if masked := [item.layer for item in recording if any(call.estimate.masked for call in item.untrapped)]:
         yield (
-            f"Very low exponents in {listed(dict.fromkeys(masked), 3)} were taken for a mask, and not "
-            "counted. torch.exp is slow on them in any FP mode, so prefer torch.softmax where it fits."
+            f"Very negative inputs of exp in {listed(dict.fromkeys(masked), 3)} were assumed to be a mask, "
+            "and not counted. torch.exp is slow on them even with flush-to-zero, so use torch.softmax "
+            "where you can."
         )
 
 
@@ -265,8 +266,8 @@ class UntrappedCount(CheckedCount):
             )
         if finding.code == UNFLUSHED and self.flushes:
             message = (
-                f"Flush-to-zero has no effect inside {_functions(self.recording)}, because MKL sets an FP "
-                f"mode of its own. An estimated {counted(total, 'subnormal operation')} remain."
+                f"Flush-to-zero has no effect inside {_functions(self.recording)}, because MKL sets its own "
+                f"floating-point mode. An estimated {counted(total, 'subnormal operation')} remain."
             )
             return replace(finding, severity="note", message=message, fix=None)
         kind = finding.code.removeprefix("subnormal-")
@@ -314,7 +315,7 @@ class UntrappedCount(CheckedCount):
                     place = f"{function}(x) in layer {item.layer.removesuffix(':backward')}"
                     places.setdefault(line, {})[place] = None
         code = "\n".join(f"# Before {listed(calls, 2)}:\n{line}" for line, calls in places.items())
-        return "Limit the operand in the module's code", code
+        return "Limit the operator's input in the module's code", code
 
     def _is_moment(self, name: str) -> bool:
         """The optimiser's tensors have names such as `weight[exp_avg]`."""

@@ -115,7 +115,7 @@ def _message(group: Sequence[Cause], layers: Sequence[str], ops: int) -> str:
     effect += f" and {counted(len(layers) - 1, 'other layer')}" if len(layers) > 1 else ""
     ending = "" if group[0].kind == "weight" else " Cleaning the weights can't fix that."
     if group[0].spared:
-        ending = f" They start at {group[0].spared[0]}, which is small on purpose and is never cleaned."
+        ending = f" They start at {group[0].spared[0]}, a constant such as an epsilon that `clean` keeps."
     return f"Tiny values in {describe_cause(group[0])}{others} cause {effect}.{ending}"
 
 
@@ -147,7 +147,7 @@ def stored_finding(run: CountedRun, causes: Sequence[Cause]) -> list[Finding]:
     message = (
         f"{counted(total, 'stored subnormal')} in {counted(len(idle), 'tensor')} "
         f"cost{'s' * (total == 1)} nothing on this input. "
-        f"{'Most are in' if len(idle) > 1 else 'They are in' if total > 1 else 'It is in'} {most}."
+        f"{'The largest share is' if len(idle) > 1 else 'They are' if total > 1 else 'It is'} in {most}."
     )
     return [Finding(kind="subnormal", code="harmless-subnormals", severity="note", message=message)]
 
@@ -244,13 +244,13 @@ def steps_sentence(case: CountedModel, steps: Sequence[StepCount], first: int | 
     """A sentence about the steps to append to the verdict, with a leading space. Empty for one call."""
     if steps and case.sample.step is None:
         prompt, *cached = (item.projected_slowdown or 1.0 for item in steps)
-        apart = f": the prompt is at {times(prompt)}, and the worst step at {times(max(cached))}"
+        apart = f": the slowdown is {times(prompt)} for the prompt, and {times(max(cached))} at worst later"
         return (
             f" That covers the prompt and {counted(len(cached), 'later step')}{apart * (first is not None)}."
         )
     if case.sample.step is None or first is None:
         return f" That holds over {len(case.sample.history):,} steps." if case.sample.history[1:] else ""
-    return f" That is at step {case.sample.step}, the worst. The cost begins at step {first}."
+    return f" That is for the worst step, step {case.sample.step}. The slowdown begins at step {first}."
 
 
 def with_state_fix(

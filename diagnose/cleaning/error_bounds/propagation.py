@@ -186,7 +186,7 @@ class _Propagation:
     def _mark_unbounded(self, tensors: Sequence[str], layer: str) -> None:
         for tensor in tensors:
             self._reasons.setdefault(
-                tensor, f"layerlag found no limit to the effect of zeroing them on {layer}"
+                tensor, f"layerlag could not bound how much zeroing them would change {layer}"
             )
 
     def _check_output(self, name: str, output: Bounds) -> None:

@@ -104,7 +104,7 @@ def _count_facts(report: Diagnosis) -> Iterator[Fact]:
         yield Fact(evidence.count_basis(report), operations, f"{count:,}")
         cost = f"{'an assumed' if target.assumed else 'its measured'} {target.ns_per_op:.3g} ns each"
         converted = report.deployments[0].target_ops if report.deployments else None
-        what = f"for about {converted:,} with {target.lanes} lanes, at" if converted else "at"
+        what = f"for about {converted:,} operations with its {target.lanes} lanes, at" if converted else "at"
         yield Fact(
             "projected", f"slowdown on {target.name}, {what} {cost}", times(summary.projected_slowdown)
         )
@@ -119,7 +119,9 @@ def _time_facts(report: Diagnosis) -> Iterator[Fact]:
         return
     if summary.measured_slowdown:
         yield Fact(
-            "measured", "slowdown on this CPU, against flush-to-zero", times(summary.measured_slowdown)
+            "measured",
+            "slowdown on this CPU, against a run with flush-to-zero",
+            times(summary.measured_slowdown),
         )
     engines = [f"{on_threads(summary.threads)} in {summary.engine}"]
     for engine, seconds in summary.engine_seconds.items():

@@ -76,7 +76,8 @@ def _time_bars(seconds: float | None, added_seconds: float, basis: str = "measur
 
 def _legend(report: Diagnosis, basis: str) -> dict[str, str]:
     return {
-        basis: f"{basis} on {report.machine.cpu}" + ", to add up to the model's time" * (basis == "rescaled"),
+        basis: f"{basis} on {report.machine.cpu}"
+        + ", so that the layers add up to the model's time" * (basis == "rescaled"),
         "projected": f"projected: what subnormals would add on {report.target.name}",
     }
 
@@ -173,7 +174,7 @@ def _cause_card(cause: Cause) -> CauseCard:
     if cause.removed_alone is not None:
         text += f" Zeroing only its tiny values removes {percent(cause.removed_alone)} of the operations."
     if cause.together_with:
-        text += f" It shares channels with {listed(cause.together_with, 4)}."
+        text += f" It must be cleaned with {listed(cause.together_with, 4)}, in the same channels."
     path = [cause.tensor, *_shorten_path(cause.path, 3, 3)]
     return CauseCard(percent(cause.share), path, text, cause.layers, cause.exponents)
 
@@ -212,7 +213,7 @@ def step_time_facts(report: Diagnosis) -> Iterator[Fact]:
     worst = report.summary.worst_step
     at_worst = f", and {duration(seconds[worst])} at step {worst:,}" if worst and worst in seconds else ""
     median = duration(statistics.median(seconds.values()))
-    yield Fact("measured", f"a step, as the median of {len(seconds):,}{at_worst}", median)
+    yield Fact("measured", f"per step (the median of {len(seconds):,}){at_worst}", median)
 
 
 def _steps_section(report: Diagnosis) -> Section:
@@ -253,7 +254,7 @@ def no_difference_note(replays: Sequence[Replay], machine: Machine) -> str:
     if not replays or any(replay.speedup for replay in replays if replay.mode != "as-is"):
         return ""
     if not any(replay.is_timed for replay in replays):
-        return "The modes were checked and not timed: this CPU has no penalty. --thorough times them."
+        return "These runs were not timed, since subnormals don't slow this CPU. --thorough times them."
     why = "" if machine.has_penalty else ": this CPU has no subnormal penalty"
     return f"The modes make no measurable difference{why}."
 
@@ -416,7 +417,7 @@ def _roofline_section(report: Diagnosis, explanation: Explanation) -> Section:
         "Roofline",
         [chart, Table(headings, rows, collapsed_as="The same layers as a table")],
         f"In the profile of {explanation.engine}, the layers add up to {duration(account.layer_seconds)}, "
-        f"and {duration(account.conversion_seconds)} of that converts layouts. "
+        f"and {duration(account.conversion_seconds)} of that is spent converting memory layouts. "
         f"Without the profiler, the whole model takes {duration(account.model_seconds)}.",
     )
 

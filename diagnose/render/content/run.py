@@ -46,7 +46,8 @@ def _cost_facts(report: RunReport) -> Iterator[Fact]:
     summary, target = report.summary, report.target
     if summary.vector_math_ops:
         text = (
-            "of them are in MKL's vector math, which runs other code on Intel CPUs, so their number is rough"
+            "of them are in MKL's vector math (exp, tanh and so on). That number is rough, because MKL runs "
+            "different code on Intel CPUs"
         )
         yield Fact("estimated", text, f"{summary.vector_math_ops:,}")
     if target and summary.subnormal_ops and summary.projected_seconds is not None:
@@ -68,7 +69,7 @@ def _verdict(summary: RunSummary) -> str:
         return "No count: part of the program could not be watched, and the rest had no subnormal operation."
     count = counted(summary.subnormal_ops, "subnormal operation")
     if summary.margin is None and summary.vector_math_ops:
-        verdict = f"About {count}, estimated from hardware traps"
+        verdict = f"About {count}, partly counted in hardware and partly estimated"
     elif summary.margin is None:
         verdict = f"{count}, counted in hardware"
     elif summary.subnormal_ops:

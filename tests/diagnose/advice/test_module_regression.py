@@ -91,7 +91,7 @@ def test_a_live_report_holds_a_module_to_its_work():
 def test_inference_is_not_compared_with_a_training_step():
     module, x = healthy(), image()
     for backward, step in ((True, "Add"), (False, "Leave out")):
-        with pytest.raises(LayerlagError, match=f"training step. {step} --backward"):
+        with pytest.raises(LayerlagError, match=f"backward pass. {step} --backward"):
             assert_fast(module, x, baseline=assert_fast(module, x, backward=backward), backward=not backward)
 
 

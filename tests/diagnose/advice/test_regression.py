@@ -163,9 +163,9 @@ def test_a_generation_is_not_compared_with_one_call(tmp_path, small, baseline):
 def test_skipped_layers_must_be_the_same_on_both_sides(tmp_path, small, baseline):
     broken = network(tmp_path / "a", [*SMALL, 16], unknown=True)
     partial = assert_fast(broken, allow_partial=True)
-    with pytest.raises(LayerlagError, match="only this run left out Conv_5"):
+    with pytest.raises(LayerlagError, match="only this run skipped Conv_5"):
         gated(broken, baseline)
-    with pytest.raises(LayerlagError, match="only the baseline left out Conv_5"):
+    with pytest.raises(LayerlagError, match="only the baseline skipped Conv_5"):
         gated(small, partial)
     with pytest.raises(LayerlagError, match="could not check"):
         assert_fast(broken, baseline=partial)

@@ -79,7 +79,7 @@ def test_a_weight_that_is_scaled_up_behind_a_closed_gate_is_withheld(tmp_path):
     huge = np.full(8, 1e30)
     layers = ("ABS",), ("SUB", huge / 1e20), ("RELU",), ("MUL", decayed((8,))), ("MUL", huge), ("MUL", huge)
     report = clean(chain_of(tmp_path, *layers), tmp_path / "clean.tflite")
-    assert not report.changes and "scale the change up" in report.withheld[0].reason
+    assert not report.changes and "amplify the change" in report.withheld[0].reason
 
 
 def test_a_mask_is_no_gain(tmp_path):

@@ -41,7 +41,7 @@ def test_memory_follows_the_widest_layer(tmp_path):
         with counted.deployed(timed=True) as engine:
             time_in(counted, engine, measured)
         measure_further(counted, options, machine, measured)
-        assert measured.times and "No replay was made" in str(measured.notes), measured.notes
+        assert measured.times and "did not rerun" in str(measured.notes), measured.notes
         print(peak() - before)
     """
     assert int(run_script(script, cwd=tmp_path).stdout) < 4 * WIDEST

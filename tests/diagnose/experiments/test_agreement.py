@@ -148,7 +148,7 @@ def test_one_flip_by_rounding_excuses_only_a_few_flips(old, rerun, harmless, har
         original = Function(lambda _, w: old if w is W else rerun)
         return Reference(original).check(Function(lambda *_: new), [CheckInput("x", {"x": X})])
 
-    assert agreement(harmless).holds and "flips" in agreement(harmless).summary()[-1]
+    assert agreement(harmless).holds and "values jump" in agreement(harmless).summary()[-1]
     assert not agreement(harmful).holds
 
 

@@ -47,7 +47,7 @@ def test_a_dense_layer_fixes_the_image_size_and_not_the_batch(tmp_path):
     files = write_net(tmp_path, (1, 3, 11, 11), [*STEM, dense])
     report = optimize(files[1], tmp_path / "out.onnx")
     assert [*declared(report).values()] == [["batch", 3, 11, 11], ["batch", 5]]
-    assert any("image size is fixed" in note for note in report.notes)
+    assert any("only the image size" in note for note in report.notes)
     (expected,) = run_in_opencv(*files, data := normal(4, 3, 11, 11), ["l3"])
     np.testing.assert_allclose(run(report.output, {"data": data})[0], expected, rtol=1e-4, atol=1e-3)
 
@@ -61,7 +61,7 @@ def test_a_layer_that_is_converted_for_one_size_is_named(tmp_path):
         write_weights(tmp_path / "net-0000.params", **WEIGHTS), tmp_path / "out.onnx", shape="1,3,8,8"
     )
     assert declared(report)["data"][2:] == [8, 8]
-    assert any("image size is fixed" in note and "grow" in note for note in report.notes)
+    assert any("only the image size" in note and "grow" in note for note in report.notes)
 
 
 @pytest.mark.parametrize("weights", [[normal(4)], []])

@@ -199,7 +199,7 @@ def test_another_engine_proves_it(tmp_path):
 def test_a_random_model_is_rewritten_and_stays_random(tmp_path, seed):
     net = scaled_convolutions().add("noise", "RandomNormalLike", **seed).add("sum", "Add", "conv2")
     report = optimize(path := saved(net, tmp_path), tmp_path / "out.onnx")
-    assert sum("the same fixed draws" in sentence for sentence in report.proven) == 1
+    assert sum("the same fixed values" in sentence for sentence in report.proven) == 1
     nodes = onnx.load(report.output).graph.node
     assert [node.op_type for node in nodes] == ["Conv", "Relu", "Conv", "RandomNormalLike", "Add"]
     assert {entry.name: entry.f for entry in nodes[3].attribute} == seed

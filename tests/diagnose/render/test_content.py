@@ -174,7 +174,7 @@ def test_one_checked_run_is_no_timing():
     once = [replace(replay, engine="mxnet", seconds=777.0, samples=[777.0]) for replay in replays]
     report = replace(report, layers=[replace(report.layers[0], replays=once)])
     assert "777 s" not in shown(report, full=True) + (page := render_page(report))
-    assert "replays in" not in render_trace(report) and "checked and not timed" in page
+    assert "replays in" not in render_trace(report) and "were not timed" in page
 
 
 def test_a_host_with_a_penalty_shows_what_flushing_gained():

@@ -141,7 +141,7 @@ def test_arithmetic_outside_torch_is_no_all_clear():
 def test_a_module_with_no_export_is_timed_and_says_what_it_lacks():
     report = diagnose(Unpooling(), image())
     assert all(layer.seconds for layer in report.layers)
-    assert any("replays were left out" in note for note in report.notes)
+    assert any("single layers were left out" in note for note in report.notes)
     assert clean(Unpooling(), image()).summary.engine == "torch"
 
 
