@@ -1,4 +1,7 @@
-"""Converts between a module's nested arguments and the flat, named arrays that the analysis works with."""
+"""Converts between a module's nested arguments and the flat, named arrays that the analysis works with.
+
+Those arrays are called feeds. An example is a call as the user gave it, and a sample is its feeds.
+"""
 
 import copy
 import inspect
@@ -54,8 +57,8 @@ class Arguments:
     def tensors(self, feeds: Feeds, training: bool) -> dict[str, Any]:
         """Makes fresh tensors from `feeds`, as they were in the user's example.
 
-        They get the same memory layout, and a tensor that was passed twice is one object again. Torch chooses
-        its kernels by both.
+        They get the example's memory layout, and a tensor that was passed twice is one object again. Both
+        affect which kernels torch chooses.
         """
         tensors = tensors_of(feeds)
         for slot in self._slots:
@@ -88,7 +91,7 @@ def split_example(
     """Splits an example call into the structure of its arguments and their arrays.
 
     A tuple holds positional arguments. A mapping holds keywords, if `forward` takes them. Anything else is
-    one argument. NumPy floats become `float_dtype`, since NumPy's default type is not torch's.
+    one argument. NumPy floats become `float_dtype`, since NumPy defaults to float64 and torch doesn't.
     """
     feeds: dict[str, np.ndarray] = {}
     first_names: dict[int, str] = {}
@@ -105,7 +108,7 @@ def split_example(
 
     if isinstance(example, Mapping) and _takes_keywords(module, example):
         return Arguments((), _with_slots(dict(example), "", to_slot)), feeds
-    values = example if _is_arguments(module, example) else (example,)
+    values = example if _is_argument_tuple(module, example) else (example,)
     names = argument_names(module, len(values))
     args = tuple(_with_slots(value, name, to_slot) for value, name in zip(values, names, strict=True))
     return Arguments(args, {}), feeds
@@ -128,7 +131,7 @@ def keyword_names(module: Any) -> list[str]:
     return [parameter.name for parameter in _parameters(module) if parameter.kind in kinds]
 
 
-def _is_arguments(module: Any, example: Any) -> bool:
+def _is_argument_tuple(module: Any, example: Any) -> bool:
     """Whether the example is a tuple of positional arguments.
 
     A named tuple is a single argument if it has more fields than `forward` has parameters.
@@ -160,7 +163,7 @@ def _parameters(module: Any) -> list[inspect.Parameter]:
 def _with_slots(
     value: Any, name: str, to_slot: Callable[[str, Any], _Slot], inside: tuple[int, ...] = ()
 ) -> Any:
-    """Copies the nesting with a slot for each tensor. A slot's name is its path, such as `state.0`."""
+    """Copies nested containers, with a slot for each tensor. A slot's name is its path, as in `state.0`."""
 
     def child(key: object, item: Any) -> Any:
         return _with_slots(item, f"{name}.{key}" if name else str(key), to_slot, (*inside, id(value)))
@@ -182,7 +185,7 @@ def _holds_a_tensor(value: Any) -> bool:
 
 
 def _with_tensors(value: Any, tensors: Mapping[str, Any], inside: tuple[int, ...] = ()) -> Any:
-    """Copies the nesting with each slot replaced by the tensor of its name."""
+    """Copies nested containers, with each slot replaced by the tensor of its name."""
     if isinstance(value, _Slot):
         return tensors[value.name]
     if isinstance(value, _TensorHolder):
@@ -222,7 +225,7 @@ def module_samples(
     calls, feeds = zip(*(split_example(module, example, dtype) for example in examples), strict=True)
     if any(call != calls[0] for call in calls[1:]):
         raise LayerlagError(
-            "The examples differ in more than their tensors' values and shapes. Run each kind separately."
+            "The examples differ in their nesting, or in arguments that aren't tensors. Run each separately."
         )
     labels = [f"example {number}" for number in range(1, len(feeds) + 1)] if feeds[1:] else ["the example"]
     return calls[0], Samples([*map(Sample, labels, feeds)], synthetic=False, notes=[])
@@ -251,7 +254,7 @@ def _load_inputs(
 
 
 def _input_dtype(module: Any, given: Any, name: str, is_first: bool) -> np.dtype:
-    """Guesses an input's type from the given array, its name and the first layer, as `forward` has none."""
+    """Guesses an input's dtype, which `forward` doesn't declare, from its array, name and first layer."""
     if isinstance(given, np.ndarray) and given.dtype.name in ("bool", "int32", "int64"):
         return np.dtype(given.dtype.name)
     first_layer = next((part for part in module.modules() if [*part.parameters(recurse=False)]), None)

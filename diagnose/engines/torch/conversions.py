@@ -38,10 +38,10 @@ _REPORTING_CALL = re.compile(
 
 
 class ConversionRecorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Adds outputs that check each tensor-to-Python conversion. See `ModuleExport.conversions`.
+    """Makes `tests`: extra graph outputs that show if a converted value differs from the traced one.
 
-    `entry` is the code that calls the module. Conversions that only decide whether to raise an error or to
-    print a message are ignored.
+    A test is the bool itself for a branch, and otherwise the number of values that differ. `entry` is the
+    code that calls the module. Conversions that only lead to an error or a printed message are ignored.
     """
 
     def __init__(self, entry: CodeType) -> None:
@@ -146,7 +146,7 @@ def _syntax_nodes(file: str) -> Iterator[ast.AST]:
 
 @cache
 def _catching_lines(file: str) -> set[int]:
-    """The lines of a source file where an error is caught and the code goes on, which is one more branch."""
+    """The lines in a `try` that recovers from errors. An error there acts as a branch, so it matters."""
     return {
         line
         for node in _syntax_nodes(file)
@@ -162,7 +162,7 @@ def _reporting_lines(file: str) -> set[int]:
     for function in (node for node in _syntax_nodes(file) if isinstance(node, ast.FunctionDef)):
         statements = list(_statements(function.body))
         reporting = {line for each in statements if _only_reports(each) for line in _own_lines(each)}
-        # A variable that only those lines read, as in `largest = x.max().item()`, then `assert largest < 9`.
+        # Add assignments to variables that only those lines read, as in `n = x.item()`, `assert n < 9`.
         reads = [n for n in ast.walk(function) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
         reported = {node.id for node in reads} - {node.id for node in reads if node.lineno not in reporting}
         for each in statements:
@@ -174,7 +174,7 @@ def _reporting_lines(file: str) -> set[int]:
 
 
 def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """The statements at any depth, apart from those in a `try`, where an error is one more branch."""
+    """The statements at any depth, apart from those in a `try`, where an error may change the result."""
     for statement in body:
         yield statement
         if isinstance(statement, ast.If | ast.For | ast.While | ast.With):

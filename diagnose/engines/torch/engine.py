@@ -16,6 +16,7 @@ from layerlag.kernels.fpmode import flush_mode, get_flush
 class Torch(Engine):
     folds = False
     records = True
+    # The code that users are shown to turn on flush-to-zero.
     recipe = """\
 import torch
 # Before the first tensor operation, on the thread that will run the model:
@@ -27,7 +28,9 @@ torch.set_flush_denormal(True)"""
 
     def load(self, job: Job) -> AbstractContextManager[Instance]:
         if not isinstance(job.source, ModuleSource):
-            raise CannotRun("torch runs only modules: name one with --module")
+            raise CannotRun(
+                "torch runs only a torch.nn.Module: name the function that builds it with --module"
+            )
         from layerlag.diagnose.engines.torch.live import load_instance
 
         return load_instance(job, job.source)
@@ -40,7 +43,7 @@ torch.set_flush_denormal(True)"""
 
     @contextmanager
     def load_by_recipe(self, job: Job) -> Iterator[Instance]:
-        """Loads on one thread, so that no thread pool is started before the recipe sets the mode."""
+        """Loads on one thread, so that no thread pool starts before `recipe` turns flush-to-zero on."""
         with self.load(replace(job, threads=1)) as instance, flush_mode(get_flush()):
             import torch
 

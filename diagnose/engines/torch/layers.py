@@ -111,7 +111,7 @@ class _Tracker:
                 self._calls += 1
             self._open.append((name, label if is_layer and not self._inside_a_layer() else None))
             if self._open[-1][1]:
-                # The mode is not needed inside a layer, and can cost more than a small operator.
+                # The TorchFunctionMode is not needed inside a layer, and can cost more than a small operator.
                 if torch.overrides._get_current_function_mode() is self.mode:
                     self.paused.enter_context(torch.overrides._pop_mode_temporarily())
                 self._observer.begin()
@@ -133,7 +133,7 @@ class _Tracker:
             self._in_a_call = False
             self._observer.end()
         op = _function_name(function)
-        # In a trace, sizes are integer scalars. Arithmetic on them is skipped, since no other run has it.
+        # In a trace, sizes are integer tensors. Arithmetic on them is no layer, as untraced runs lack it.
         if op == "setitem" or any(item.dim() or item.is_floating_point() for item in tensors_in(result)):
             owner = self._open[-1][0] if self._open else ""
             self._name(function_label(owner, op))
@@ -177,13 +177,13 @@ class LayerClock:
         self._clock = cpu_clock()
         self._start = self._last = 0.0
         # Reading a CPU clock is a system call, which takes as long as a small operator.
-        self._reading = min(-self._clock() + self._clock() for _ in range(10))
+        self._overhead = min(-self._clock() + self._clock() for _ in range(10))
 
     def begin(self) -> None:
         self._start = self._clock()
 
     def end(self) -> None:
-        self._last = max(self._clock() - self._start - self._reading, 0.0)
+        self._last = max(self._clock() - self._start - self._overhead, 0.0)
 
     def name(self, label: Label) -> None:
         self.seconds[label.layer] += self._last

@@ -1,4 +1,8 @@
-"""Runs, times and traces a torch module in the caller's process, and counts its subnormal operations."""
+"""Runs, times and traces a torch module in the caller's process, and counts its subnormal operations.
+
+Such a module is called live. Feeds are input arrays by name, and a sample is the feeds of one run. A job says
+which weights to load the module with, and on how many threads.
+"""
 
 import re
 import statistics
@@ -42,12 +46,12 @@ class LiveModule:
     name: str
     arguments: Arguments
     samples: Sequence[Sample]
-    folder: Path  # for its traces
+    folder: Path  # a temporary folder for its traced ONNX files
     training: Training | None = None
     # Only for a module that layerlag built from a model folder: each tensor's name in the folder's files.
     names: Mapping[str, str] | None = None
     _traces: dict[int, Trace] = field(default_factory=dict)
-    # The last job's weights, if it changed their rounding. A check runs many inputs with the same ones.
+    # Caches the last job's weights if their last bits were changed at random, to measure rounding noise.
     rounded: dict[tuple, dict[str, np.ndarray]] = field(default_factory=dict)
 
     def borrow(self) -> AbstractContextManager[Snapshot]:
@@ -108,7 +112,7 @@ class LiveModule:
 
     def _trace(self, feeds: Feeds, path: Path, open_axes: OpenAxes | None = None) -> Trace:
         if not self.arguments.is_one_call:
-            raise _cannot_trace("generation calls it in a loop", "Leave out --generate")
+            raise _cannot_trace("text generation calls it in a loop", "Leave out --generate")
         announce(f"Tracing {self.name}")
         if any(isinstance(part, torch.jit.ScriptModule) for part in self.module.modules()):
             raise _cannot_trace("it contains TorchScript", "Give the Python module that it was made from")
@@ -126,7 +130,7 @@ class LiveModule:
             if not is_dense(stored[key]) or stored[key].is_complex():
                 kind = "complex" if stored[key].is_complex() else "sparse or quantised"
                 raise _cannot_trace(f"{key} is a {kind} tensor", "Store it as a dense tensor of floats")
-        if self.names is not None:  # in a library's model, a layer that leaves no node is merely unused
+        if self.names is not None:  # in a Hugging Face or timm model, a layer with no node is just unused
             made = replace(made, skipped=[replace(layer, has_weights=False) for layer in made.skipped])
         return replace(made, weights={value: self.name_in_file(name) for value, name in made.weights.items()})
 
@@ -259,7 +263,7 @@ class ModuleInstance(Instance):
             self._seconds[layer].append(seconds)
 
     def time_calls(self, feeds: Feeds) -> list[float]:
-        """The first call includes the work before it, such as an encoder's, and each the work after it."""
+        """Each call of the module is timed until the next begins. The first includes an encoder's work."""
         self.reset()
         tensors, clock = self._take_inputs(feeds), cpu_clock() if self.threads == 1 else time.perf_counter
         starts = [clock()]

@@ -13,7 +13,7 @@ from layerlag.diagnose.inputs import Samples
 from layerlag.diagnose.inputs.media import Preprocessor
 from layerlag.diagnose.model.values import Feeds
 
-# The value of each input of a tokenizer that has the same effect as leaving that input out.
+# Filling one of these inputs with its value here has the same effect as leaving the input out.
 _NEUTRAL = {"attention_mask": 1, "token_type_ids": 0}
 
 

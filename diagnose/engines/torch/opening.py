@@ -105,7 +105,7 @@ def _capture(
 def _open_program(path: Path, request: ModuleRequest, training: Training | None) -> Iterator[OpenedModule]:
     model = open_model(path)
     checkpoint, file = model.checkpoint, model.checkpoint.path
-    # What the program prints must not land in a JSON report.
+    # What the program prints must not end up in a JSON report on stdout.
     with redirect_stdout(sys.stderr), flush_mode(Flush.OFF):
         loaded = _load_program(checkpoint, request, bool(training))
         module, samples = Program(loaded), _program_samples(loaded, request)
@@ -154,7 +154,7 @@ def _program_samples(loaded: LoadedProgram, request: ModuleRequest) -> Samples:
     if request.inputs is not None or request.shape is not None:
         inputs = name_examples(request.inputs, [spec.name for spec in specs])
         return load_samples(specs, inputs, request.shape, request.image)
-    # A float example of one repeated value, such as zeros, is a placeholder that would hide most subnormals.
+    # A float example of one repeated value, such as zeros, is dropped: it would hide most subnormals.
     example = {
         name: x
         for name, x in loaded.example.items()
@@ -163,7 +163,7 @@ def _program_samples(loaded: LoadedProgram, request: ModuleRequest) -> Samples:
     samples = load_samples(specs, example or None, None, request.image)
     if not example:
         return samples
-    note = f"It ran on the file's own example of {listed(example)}. For real data, add --input."
+    note = f"It ran on the example input stored in the file ({listed(example)}). For real data, add --input."
     labelled = [replace(sample, source="the file's example") for sample in samples.samples]
     return Samples(labelled, synthetic=False, notes=[note, *samples.notes])
 
@@ -239,7 +239,7 @@ def _loading_notes(loaded: Pretrained, live: LiveModule) -> list[str]:
             if _output_bytes(live) != before:
                 raise LayerlagError(
                     f"{folder.name} has no weights for {listed(missing)}, which {kind} would fill with "
-                    "random values, so there is no verdict. Give the complete weights, or name the class "
+                    "random values, so it was not checked. Give the complete weights, or name the class "
                     "that they were saved from under `architectures` in config.json."
                 )
         notes.append(

@@ -1,4 +1,4 @@
-"""Translates a single ONNX node into the torch call that a module would make, to replay it in torch."""
+"""Translates a single ONNX node into the torch call that a module would make, to run that layer in torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ def _conv_transpose(node: _TorchNode) -> Compute:
     pads = node.options.get("pads", [0] * 2 * rank)
     is_automatic = "output_shape" in node.options or node.options.get("auto_pad", b"").startswith(b"SAME")
     if is_automatic or pads[:rank] != pads[rank:]:
-        raise CannotRun("torch pads a transposed convolution only by a given amount at both ends")
+        raise CannotRun("torch needs explicit padding, equal at both ends, for a transposed convolution")
     extra, groups = node.options.get("output_padding", 0), node.options.get("group", 1)
     convolve = getattr(functional, f"conv_transpose{rank}d")
     return partial(convolve, *node.padded(3), stride, pads[:rank], extra, groups, dilation)

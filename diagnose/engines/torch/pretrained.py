@@ -52,7 +52,7 @@ from layerlag.probes.arrays import as_array
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 # Loading must run no foreign code. Hub kernels are downloaded code, and a pickle can hold any code.
 _NO_CODE = {"use_kernels": False, "weights_only": True}
-# `clean`, which zeroes tiny weights, never changes a value of larger magnitude than this.
+# `layerlag clean`, which zeroes tiny weights, never changes a value of larger magnitude than this.
 _SMALL = 1e-8
 
 _DEFAULT_TOKENS, _DEFAULT_AUDIO_SAMPLES = 16, 48_000
@@ -62,7 +62,7 @@ _DEFAULT_TOKENS, _DEFAULT_AUDIO_SAMPLES = 16, 48_000
 class Pretrained:
     folder: ModelFolder
     module: Any
-    precision: str  # for a report
+    precision: str  # such as "float32, as stored"
     # The file's names for each of the module's tensors.
     keys: Mapping[str, list[str]]
     # The module's names for the tensors that the files lack, which the library filled in by itself.
@@ -162,18 +162,18 @@ def _file_keys(module: Any, stored: Mapping[str, Tensor], missing: Collection[st
         for name, value in values.items()
     }
     left = stored.keys() - {key for found in keys.values() for key in found}
-    if not (unplaced := [name for name in keys if not keys[name]]):
+    if not (unmatched := [name for name in keys if not keys[name]]):
         return keys
     by_content = defaultdict(list)
     for key in sorted(left):
         by_content[_fingerprint(stored[key].load())].append(key)
-    for name in unplaced:
+    for name in unmatched:
         same = by_content[_fingerprint(values[name])]
         for alias in aliases[name][: len(same)]:
             keys[name].append(max(same, key=partial(_name_similarity, alias)))
             same.remove(keys[name][-1])
     small = {key: _small_values(stored[key].load()) for same in by_content.values() for key in same}
-    for name in unplaced:
+    for name in unmatched:
         if not keys[name] and (own := _small_values(values[name])).size:
             related = [
                 key for key, theirs in small.items() if theirs.size and _one_contains_other(own, theirs)
@@ -327,7 +327,7 @@ def _fit_to_module(samples: Samples, module: Any, folder: ModelFolder, main: str
 
 
 def _usual_shape(config: Any, main: str) -> tuple[int, ...] | None:
-    """The main input's shape for a folder with no preprocessor, from the config where that says."""
+    """The main input's shape for a folder with no preprocessor, from the config if it gives one."""
     if main == "pixel_values":
         side = getattr(config, "image_size", 224)
         return 1, getattr(config, "num_channels", 3), *(side if isinstance(side, Sequence) else (side, side))

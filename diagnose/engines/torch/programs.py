@@ -53,7 +53,7 @@ class LoadedProgram:
     inputs: Sequence[InputSpec]
     example: Mapping[str, np.ndarray]
     notes: Sequence[str] = ()
-    exports: bool = True  # whether it may have an ONNX form
+    exports: bool = True  # false for TorchScript, which layerlag can't trace to ONNX
     training: bool = False
 
 
@@ -148,7 +148,7 @@ def _is_scope(node: Any) -> bool:
 
 
 def _calls(module: Any) -> Iterator[Any]:
-    """The nodes that call an operator, including those inside such blocks."""
+    """The nodes that call an operator, including those in the blocks that `_is_scope` finds."""
     for node in module.graph.nodes:
         if _is_scope(node):
             inner = (getattr(module, a.target, None) for a in node.all_input_nodes if a.op == "get_attr")
@@ -185,7 +185,7 @@ class _MarkingInterpreter(torch.fx.Interpreter):  # type: ignore[misc]
     def run_node(self, node: Any) -> Any:
         if node in self._layers:
             self._marks.enter(self._layers[node])
-        # The only module that the graph calls checks the inputs' shapes. An earlier run has done that.
+        # Skip the graph's only call of a module. It checks the inputs' shapes, as an earlier run has done.
         if node.op == "call_module" and not node.users:
             return None
         value = super().run_node(node)

@@ -2,7 +2,8 @@
 
 A stall is an instruction that takes an Intel CPU's slow path on a subnormal. Stalls are counted by trapping
 floating-point exceptions. Each trap is slow, so a count stops at a budget. An operator that exceeds the
-budget is run again on a part of its operands, and that count is scaled up.
+budget is run again on a part of its operands, and that count is scaled up. A value is tiny if it is so small
+that its products may be subnormal.
 """
 
 import math
@@ -30,16 +31,17 @@ from layerlag.kernels.fpmode import Flags, get_flags, set_flags
 from layerlag.probes.arrays import as_array
 from layerlag.probes.trap.counter import TrapCounter
 
-# Only pointwise operators and those below are rerun on part of their operands: they check the operands'
-# shapes, where other operators could crash. For _FIRST_OPERAND_ONLY, the other operands stay whole.
+# Only pointwise operators and those below are rerun on part of their operands. They raise an error if the
+# shapes don't fit, while others could crash. For _FIRST_OPERAND_ONLY, the other operands stay whole.
 _PRODUCTS = names("mm bmm addmm baddbmm")
 _FIRST_OPERAND_ONLY = names(
     "convolution native_batch_norm native_layer_norm _softmax _log_softmax avg_pool2d mean sum"
 )
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+# Each cut keeps 1/_SHRINK of an axis. The last axis is cut in blocks of _VECTOR values.
 _SHRINK, _VECTOR, _GOLDEN = 4, 16, (5**0.5 - 1) / 2
 
-# An amount of work, and the operands that give the operator that much.
+# An amount of work, and the operands on which the operator does that much work.
 _Part = tuple[int, Sequence[Any]]
 
 # These cycle counts are fitted to eager modules timed on two Intel Xeons, on one thread with flush-to-zero.
@@ -47,11 +49,11 @@ _Part = tuple[int, Sequence[Any]]
 _LAYER_CYCLES = 12_000
 # The cost of dispatching to a kernel and allocating its output, and of making a view, which needs neither.
 _OPERATOR_CYCLES, _VIEW_CYCLES = 6_000, 2_000
-# A convolution chooses a kernel on every call, and a recurrent layer sets one up and then steps through it.
+# A convolution chooses a kernel on every call. A recurrent layer has a set-up cost and a cost per time step.
 _CONVOLUTION_CYCLES, _RECURRENT_CYCLES, _STEP_CYCLES = 30_000, 300_000, 8_000
 # On every call, a convolution also converts each of its weights and activations to its kernel's layout.
 _WEIGHT_CYCLES, _REORDER_CYCLES = 6.5, 1.5
-# The autograd engine's cost for each operator that is named as a backward one.
+# The autograd engine's cost for each operator with "backward" in its name.
 _BACKWARD_CYCLES = 150_000
 # The cost of each value that is read or written. Pooling costs more, as its loop is not vectorised.
 _VALUE_CYCLES, _POOLING_CYCLES = 0.12, 12.0
@@ -80,7 +82,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(
         self, stored: Mapping[str, Any], inputs: Mapping[str, Any], budget: TrapBudget | None
     ) -> None:
-        """With no `budget`, nothing is trapped, and larger values count as tiny, since MKL stalls on them."""
+        """With no `budget`, only stalls in Intel's MKL are estimated, so "tiny" gets MKL's higher limit."""
         super().__init__()
         self._stored, self._inputs = _NamesByMemory(stored), _NamesByMemory(inputs)
         self._traps_left, self._traps_per_operator = budget or (0, 0)
@@ -112,7 +114,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._seen[at] = replace(item, **label._asdict(), load=item.load._replace(cycles=cycles))
 
     def operations(self) -> list[OperatorRun]:
-        """The recorded operators. One outside any layer, like a sum of gradients, joins the last layer."""
+        """The recorded operators. One in no layer, like a sum of gradients, joins the layer before it."""
         last = next((item for item in self._seen if item.layer), None)
         label = Label(last.layer, last.op, last.call) if last else Label("forward", "forward")
         named = []
@@ -149,14 +151,14 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         operator, read = function.overloadpacket.__name__, tensors_in([args, kwargs])
         dense = [item for item in read if is_dense(item)]
         stored = [item for item in dense if self._stored.of([item])]
-        makers = [self._tiny_writers.get(_memory(item), []) for item in dense]
+        writers = [self._tiny_writers.get(_memory(item), []) for item in dense]
         tiny_from = {
-            at for item, ats in zip(dense, makers, strict=True) if ats and self._is_tiny(item) for at in ats
+            at for item, ats in zip(dense, writers, strict=True) if ats and self._is_tiny(item) for at in ats
         }
         mkl = MklCalls()
         result, stalls, flags = self._run(function, args, kwargs, mkl)
         outputs = tensors_in(result) or (read[:1] if function._schema.is_mutable else [])
-        # A view computes nothing, and fresh memory holds whatever was there before.
+        # A view computes nothing, and the result of `empty` is uninitialised memory.
         is_blank = "empty" in operator
         written = [] if function.is_view or is_blank or operator == "_unsafe_view" else outputs
         arrays = [] if is_blank or (stored and not written) else [*filter(_can_stall, outputs)]
@@ -273,7 +275,7 @@ def _estimate_stalls(
 ) -> Stalls:
     """Counts ever larger parts of the operands while the budget lasts, and scales the last count up.
 
-    `seen` is the incomplete count of the whole operator, which is returned if the operator can't be divided.
+    `seen` is the incomplete count of the whole operator, which is returned if the operands can't be cut.
     """
     name = function.overloadpacket.__name__
     divisible = name in _PRODUCTS | _FIRST_OPERAND_ONLY | {_ATTENTION} or torch.Tag.pointwise in function.tags
@@ -431,7 +433,7 @@ def _multiply_adds(operator: str, args: Sequence[Any], written: Sequence[Any]) -
 
 
 def _other_products(operator: str, args: Sequence[Any], written: Sequence[Any]) -> int:
-    """The multiply-adds of kernels whose speed is unknown. They count as work, but add no cycles."""
+    """The multiply-adds of kernels whose speed is unknown. They are added to the FLOPs only."""
     x, outputs = args[0] if args else None, written[0].numel()
     if operator in _FUSED_TRANSFORMERS and args[0].is_nested:  # torch turns a padded batch into this
         lengths = args[0]._nested_tensor_size()[:, 0].tolist()

@@ -22,7 +22,7 @@ from layerlag.probes.pools import one_thread
 
 _PLAIN = (str, bytes, int, float, type(None), type)
 _RECORDS = (SimpleNamespace, Namespace, UserDict, UserList)
-_NO_RECORDS = (ModuleType, torch.Tensor, np.ndarray)
+_NOT_RECORDS = (ModuleType, torch.Tensor, np.ndarray)
 
 
 def reachable_objects(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -37,7 +37,7 @@ def reachable_objects(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """The attributes of an object that only holds data, and nothing for any other object."""
+    """The object's attributes, or nothing if `_is_record` is false for its class."""
     if not _is_record(value.__class__):
         return {}
     slots = {name: getattr(value, name) for name in _slots(value.__class__) if hasattr(value, name)}
@@ -46,12 +46,12 @@ def attributes(value: Any) -> dict[str, Any]:
 
 @cache
 def _is_record(kind: Any) -> bool:
-    """Whether objects of this class hold state of their own.
+    """Whether the attributes of this class's objects are saved and restored.
 
-    Most standard-library objects, such as loggers, queues and functions, are shared with the whole program.
+    Most standard-library objects, such as loggers and queues, are not: the whole program shares them.
     """
     is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
-    return issubclass(kind, _RECORDS) or not (is_standard or issubclass(kind, (*_PLAIN, *_NO_RECORDS)))
+    return issubclass(kind, _RECORDS) or not (is_standard or issubclass(kind, (*_PLAIN, *_NOT_RECORDS)))
 
 
 @cache
@@ -74,7 +74,8 @@ def _contents(value: Any) -> list[tuple[Any, Any]]:
 class Snapshot:
     """The state of some objects, and of the global random generators.
 
-    `restore` writes only what has changed, and keeps any autograd graph of the caller's valid.
+    `restore` writes only what has changed, and resets version counters, so that the caller can still call
+    `backward` on an earlier result.
     """
 
     def __init__(self, *roots: Any, frozen: bool = False) -> None:

@@ -16,7 +16,7 @@ from layerlag.diagnose.engines.torch.layers import FunctionCalls
 def substitutions(for_deployment: bool) -> Iterator[None]:
     """Makes the substitutions in the block.
 
-    A graph for analysis must show what the user's own export would run, so its attention stays as it is.
+    Attention is replaced only `for_deployment`. A graph for analysis must match the user's own export.
     """
     table = {**_MISSING, functional.scaled_dot_product_attention: _attention} if for_deployment else _MISSING
     with ExitStack() as stack:
@@ -82,7 +82,7 @@ def _transformers_attention(
 
 
 def _full_mask(original: Any, *args: Any, **options: Any) -> Any:
-    """transformers' `sdpa` mask. The original leaves a causal mask out at some lengths."""
+    """transformers' `sdpa` mask. The original omits a causal mask at some lengths; this never does."""
     return original(*args, **{**options, "allow_is_causal_skip": False})
 
 
@@ -116,7 +116,7 @@ def _adaptive_pool(original: Any, rank: int, reduce: Any, x: Any, output_size: A
 _MISSING: dict[Any, Callable[..., Any]] = {
     functional.rms_norm: _rms_norm,
     torch.rms_norm: _rms_norm,
-    torch.Tensor.data.__get__: torch.Tensor.detach,  # the tracer takes `data` for a constant
+    torch.Tensor.data.__get__: torch.Tensor.detach,  # the tracer would record `data` as a constant
     torch.Tensor.mT.__get__: lambda x: x.transpose(-1, -2),
     **{
         (pool := getattr(functional, f"adaptive_{kind}_pool{rank}d")): partial(

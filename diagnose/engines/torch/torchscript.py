@@ -32,7 +32,7 @@ def load_scripted(checkpoint: Checkpoint, inputs: Inputs, trains: bool) -> Loade
     """Loads the file. An optional argument of `forward` is passed only if `inputs` has it."""
     module = torch.jit.load(checkpoint.path, map_location="cpu")
     if not module._c._has_method("forward"):
-        raise LayerlagError(f"{checkpoint.path} has no forward method. Save a module whose forward calls it.")
+        raise LayerlagError(f"{checkpoint.path} has no forward method. Wrap it in a module that has one.")
     notes = []
     if not trains and getattr(module, "training", False):
         notes.append("It was saved in training mode, and ran after eval().")
@@ -89,7 +89,7 @@ def _argument(name: str, kind: Any, tensors: Mapping[str, Any]) -> Any:
 def _specs(
     module: Any, checkpoint: Checkpoint, leaves: list[tuple[str, str]], given: Mapping[str, Any]
 ) -> list[InputSpec]:
-    """The program's inputs. Only a traced file records their types, and its shapes are just examples."""
+    """The program's inputs. Only a file from jit.trace records their types, with example shapes."""
     if len(traced := traced_inputs(checkpoint.path)) == len(leaves):
         pairs = zip(leaves, traced, strict=True)
         return [InputSpec(name, dtype, (None,) * len(shape), shape) for (name, _), (dtype, shape) in pairs]
@@ -235,7 +235,7 @@ def _operator(node: Any) -> str | None:
 
 
 def _surround(graph: Any, node: Any, label: Label) -> None:
-    for said, place in ((label, "insertBefore"), (_NO_LAYER, "insertAfter")):
+    for mark, place in ((label, "insertBefore"), (_NO_LAYER, "insertAfter")):
         with graph.insert_point_guard(node):
-            words = [graph.insertConstant(said.layer), graph.insertConstant(said.op)]
+            words = [graph.insertConstant(mark.layer), graph.insertConstant(mark.op)]
         getattr(graph.create("layerlag::mark", words, 0), place)(node)

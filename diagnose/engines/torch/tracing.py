@@ -1,4 +1,4 @@
-"""Records one forward pass as an ONNX graph under the module's own layer names, with nothing folded."""
+"""Records one forward pass as an ONNX graph under the module's own layer names, with no constant folding."""
 
 import io
 import re
@@ -31,10 +31,10 @@ _LOST = "its result is unused, or passes through code outside torch on the way t
 
 
 def trace(module: Any, call: Arguments, feeds: Feeds, path: Path, open_axes: OpenAxes | None = None) -> Trace:
-    """Writes the graph, without its weights, to `path`. Call this only inside `borrow`.
+    """Writes the graph, without its weights, to `path`. Call this only inside `snapshot.borrow`.
 
-    `open_axes` is given for a graph that will be deployed. Its outputs are then named after the module's
-    results, and are followed by the extra outputs that `ConversionRecorder` adds.
+    `open_axes`, the dynamic axes of each input, is given for a graph that will be deployed. The outputs are
+    then named after the module's results, and are followed by those that `ConversionRecorder` adds.
     """
     scopes = _LayerScopes()
     stored = stored_tensors(module)
@@ -164,7 +164,7 @@ def _label_nodes(nodes: Sequence[onnx.NodeProto], labels: Mapping[int, Label]) -
 
 
 def _name_values(graph: onnx.GraphProto, labels: Sequence[Label], results: Sequence[str] = ()) -> None:
-    """Names each value after its layer, since a report may show it. The last is `<layer>.output`.
+    """Names each value after its layer, since a report may show it. A layer's last value is `<layer>.output`.
 
     The graph's outputs take the names in `results` instead, where those are not in use.
     """

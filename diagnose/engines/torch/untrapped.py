@@ -2,6 +2,7 @@
 
 torch hands exp, tanh, sqrt and the like to MKL, whose stalls are estimated from the operands. For any other
 operator that computes on subnormals and sets no flag, this counts the subnormals, whose cost is unknown.
+All other stalls are left to the trap counter, which counts SIGFPE signals.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -53,7 +54,7 @@ class MklCalls(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.calls: list[UntrappedCall] = []
         self.reached_mkl = False
-        self.cycles = 0  # the total in MKL's scalar code for sqrt(0), which is slow but is not a stall
+        self.cycles = 0  # the CPU cycles in MKL's scalar code for sqrt(0), which is slow but is no stall
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -94,7 +95,7 @@ class MklCalls(TorchDispatchMode):  # type: ignore[misc]
 
 @cache
 def is_composite(function: Any) -> bool:
-    """Whether the operator only calls others. Under inference_mode, it reaches the dispatch mode whole."""
+    """Whether the operator only calls others. Under inference_mode, torch doesn't decompose it for us."""
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, function.name())
     return torch._C._dispatch_has_kernel(function.name()) and (
         has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")

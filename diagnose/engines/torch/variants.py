@@ -29,7 +29,7 @@ from layerlag.probes.timing import cpu_clock
 _FORMATS = {4: "channels_last", 5: "channels_last_3d"}
 # The slow types, and how far rounding to each moves an output, as a fraction of its largest value.
 _SLOW_TYPES = {"float16": 2e-2, "bfloat16": 1e-1, "float64": 1e-4}
-# Up to three lines are tried whose copies each take 2% of a run. The layers after a copy may gain too.
+# Up to three source lines that call `contiguous()` are tried without it, if each takes 2% of a run or more.
 _MOST_COPIES, _LEAST_COPY_SHARE = 3, 0.02
 _TO_DENSE = (
     "[setattr(m, n, torch.nn.Parameter(t.to_dense(), t.requires_grad) if n in m._parameters "
@@ -62,7 +62,7 @@ def _to_float32(live: LiveModule, feeds: Feeds) -> Iterator[Variant]:
     if not slow and not inputs:
         return
     dtype = _type(max([*slow, *inputs.values()], key=lambda item: item.nbytes))
-    cost = "It keeps fewer digits." if dtype == "float64" else "The weights then take twice the memory."
+    cost = "float32 is less precise." if dtype == "float64" else "The weights then take twice the memory."
     conversions = dict.fromkeys(inputs, "float()")
     yield Variant(
         code="slow-dtype",
@@ -126,7 +126,7 @@ def _stored_values(tensor: Any) -> int:
 
 
 def _without_copies(live: LiveModule, feeds: Feeds) -> Iterator[Variant]:
-    """Tries the lines whose `contiguous()` takes much of the time, unless the module fails without it."""
+    """Proposes to remove each slow call of `contiguous()`, unless the module fails without it."""
     modules = live.module.modules()
     own = {
         base for part in modules for base in type(part).__mro__ if not base.__module__.startswith("torch.")
@@ -152,7 +152,7 @@ def _without_copies(live: LiveModule, feeds: Feeds) -> Iterator[Variant]:
 
 
 def _costly_copies(live: LiveModule, feeds: Feeds, skipped: Collection[str]) -> list[str] | None:
-    """The lines that spend most on copies, in a run without the `skipped` ones. None if that run fails."""
+    """The lines whose `contiguous()` is slowest, apart from the `skipped` ones. None if that run fails."""
     try:
         module, clock = ModuleWithoutCopies(live, skipped), cpu_clock()
         start = clock()
@@ -181,7 +181,7 @@ def _to_channels_last(live: LiveModule, feeds: Feeds) -> Iterator[Variant]:
     yield Variant(
         code="memory-format",
         headline=f"Its layers are faster in the {layout} memory format",
-        description=f"Its convolutions or pooling have other kernels for the {layout} memory format.",
+        description=f"torch has separate convolution and pooling kernels for the {layout} memory format.",
         change=f"converting the module to {layout}",
         fix=f"Convert the module{' and its inputs' * bool(inputs)} to torch.{layout}. Shapes stay the same.",
         command=_line(statement, conversions),
@@ -240,7 +240,7 @@ class ModuleWithoutCopies(ChangedModule):
     def __init__(self, live: LiveModule, skipped: Collection[str]) -> None:
         super().__init__(live, "", {})
         self._skipped = skipped
-        self.copy_seconds = defaultdict[str, float](float)  # for each other line that has made a copy
+        self.copy_seconds = defaultdict[str, float](float)  # by line, for the lines that are not skipped
 
     def _run(self, tensors: Mapping[str, Any], observer: Observer | None = None) -> Any:
         original, thread, clock = torch.Tensor.contiguous, threading.get_ident(), cpu_clock()
@@ -284,7 +284,7 @@ def _is_structure(item: Any) -> bool:
 
 
 def _alias(tensor: Any) -> Any:
-    """Another tensor on the same memory. Torch converts a module by giving its tensors new memory."""
+    """A new tensor on the same memory. Converting the copy then leaves the original tensor as it is."""
     if not isinstance(tensor, torch.nn.Parameter):
         return tensor.data
     alias = torch.nn.Parameter(tensor.data, tensor.requires_grad and not tensor.is_inference())

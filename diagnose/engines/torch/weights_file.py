@@ -50,7 +50,7 @@ class StoredModule:
 def build_with_weights(factory: str, path: Path) -> Iterator[StoredModule]:
     """Runs the factory's code, since the user named it. No code in the weights file is ever run."""
     model = open_model(path)
-    # What the user's code prints must not land in a JSON report.
+    # What the user's code prints must not end up in a JSON report on stdout.
     with redirect_stdout(sys.stderr), flush_mode(Flush.OFF):
         module = _build(factory)
         yield _load(module, factory, model)
@@ -95,7 +95,7 @@ def _load(module: Any, factory: str, model: Model) -> StoredModule:
         first: [prefix + name for name in names if prefix + name in checkpoint.tensors]
         for first, names in aliases.items()
     }
-    # Files from before torch 0.4.1, and many conversions, have no batch counters.
+    # Files from before torch 0.4.1, and many conversions, lack BatchNorm's `num_batches_tracked`.
     if missing := [name for name in keys if not keys[name] and not name.endswith("num_batches_tracked")]:
         raise LayerlagError(
             f"{checkpoint.path} has no {listed(missing)}, which {factory} needs. Give that module's weights."

@@ -189,7 +189,7 @@ def test_a_layer_that_the_trace_loses_is_cleaned_by_runs():
         (healthy, torch.zeros(1, 5, 8, 8), r"can't run on the example \(image: float32\[1, 5, 8, 8\]\)"),
         (healthy, None, "--shape"),
         (healthy, 3, r"can't run on the example \(no tensor\)"),
-        (healthy, [(image(), 1.0), (image(), 2.0)], "differ in more than their tensors"),
+        (healthy, [(image(), 1.0), (image(), 2.0)], "arguments that aren't tensors"),
         (lambda: healthy().to("meta"), image(), r"no values in stem\.weight"),
         (lambda: Apply(lambda x: x.sum().item()), image(), "no tensor|can't be captured"),
     ],

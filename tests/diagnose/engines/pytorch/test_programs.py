@@ -111,7 +111,7 @@ def test_a_pt2_runs_on_its_own_example_or_at_any_size_that_it_allows(tmp_path):
     torch.export.save(torch.export.export(Net().eval(), arguments, dynamic_shapes=shapes), path)
     report = diagnose(path, trust=True, target="host")
     assert report.summary.subnormal_ops == stalls(path, arguments)
-    assert any("own example of x." in note for note in report.notes)
+    assert any("in the file (x)." in note for note in report.notes)
     assert all(layer.seconds for layer in report.layers)
     assert any("layerlag clean" in (f.fix or "") and "--trust" in f.fix for f in report.findings)
     np.save(tmp_path / "x.npy", (larger := example(24))[0].numpy())
