@@ -143,7 +143,7 @@ class Deployment(AbstractContextManager["Deployment"]):
 
         A library's thread pool keeps its first size and FP mode, so several threads need a new process.
         """
-        if self._is_live:
+        if self.is_live:
             return call_in_caller(partial(_on_a_new_thread, work) if self._job.by_recipe else work)
         if self._job.threads > 1:
             return call_in_fresh_engine(self.engine, self._job.threads, work)
@@ -159,7 +159,7 @@ class Deployment(AbstractContextManager["Deployment"]):
         return load_engine(self.engine).simulated or is_served_here
 
     @property
-    def _is_live(self) -> bool:
+    def is_live(self) -> bool:
         return self._job.source.is_live and self._job.source.engine == self.engine
 
     def instance(self, feeds: Feeds) -> Instance:

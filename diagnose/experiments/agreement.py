@@ -49,9 +49,9 @@ class Tolerance:
     """The largest relative error allowed. A limit of 0 also turns off the allowance for rounding noise."""
 
     limit: float
-    # The error of a narrow type such as int8 grows with the range of a tensor. So where the precision
-    # changes, errors are relative to the largest magnitude in their output.
-    changes_precision: bool = False
+    # Whether an error is relative to the largest magnitude in its output, and not to its own element. That
+    # suits a narrow type such as int8, whose error grows with the range of a tensor.
+    relative_to_largest: bool = False
 
 
 # Doing the same float32 arithmetic in another order changes the outputs by much less than this.
@@ -109,7 +109,7 @@ class Agreement:
 
     @property
     def _size(self) -> str:
-        return "the output's largest value" if self.tolerance.changes_precision else "its magnitude"
+        return "the output's largest value" if self.tolerance.relative_to_largest else "its magnitude"
 
 
 class DiskStore:
@@ -193,7 +193,7 @@ class Reference:
         if found is None:
             return MISMATCH
         expected, least_sizes = self._outputs.get(given), self._least_sizes(given)
-        if tolerance.changes_precision:
+        if tolerance.relative_to_largest:
             least_sizes = [largest(array) for array in arrays_in(expected)]
         noise = self._noise.get(given, ()) if tolerance.limit else ()
         return difference(expected, found, least_sizes, noise, tolerance.limit, not given.is_finite)

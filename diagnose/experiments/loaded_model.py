@@ -231,6 +231,15 @@ class DeployedModel(LoadedModel):
             raise CannotRun("it returns no tensor")
         return outputs
 
+    def run_all(self, inputs: Sequence[CheckInput]) -> Iterator[Outputs | None]:
+        """Sends a torch module several inputs in one call, since each call may copy all of its weights."""
+        if not self._deployment.is_live:
+            yield from super().run_all(inputs)
+            return
+        for start in range(0, len(inputs), _INPUTS_HELD):
+            some = inputs[start : start + _INPUTS_HELD]
+            yield from self._deployment.call(_run_all, some[0].feeds, some)
+
     def seconds(self, feeds: Feeds, flush: bool) -> float:
         return self._deployment.call(_warm_seconds, feeds, flush)
 
@@ -239,6 +248,10 @@ class DeployedModel(LoadedModel):
 
     def with_threads(self, threads: int, flush: bool) -> LoadedModel:
         return DeployedModel(self._deployment.with_job(threads=threads))
+
+
+def _run_all(instance: Instance, _: Feeds, inputs: Sequence[CheckInput]) -> list[Outputs | None]:
+    return [outputs or None for outputs in LocalModel.of(instance).run_all(inputs)]
 
 
 def _warm_seconds(instance: Instance, feeds: Feeds, flush: bool) -> float:

@@ -258,6 +258,11 @@ def _nested_items(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 _SPEC = re.compile(r"hf:(?P<repo>[^/@]+(/[^/@]+)?)(@(?P<revision>[^/]+))?(/(?P<file>.+))?")
 # The suffixes of the files of configs, tokenizers and preprocessors.
 _CONFIG_SUFFIXES = (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes")
+# Tells the files of a config, a tokenizer or a preprocessor from data and logs, such as train.json.
+_SETTINGS = re.compile(
+    r"config|token|vocab|merges|^(modules|normalizer|dict|emoji)\.|template|(?<!\.json)(?<!\.txt)$",
+    re.IGNORECASE,
+)
 # Matches the names of tokenizer files with other suffixes, and of the files that state the terms of use.
 _DESCRIPTIONS = re.compile(r"tokenizer|vocab|merges|licen[cs]e|notice|readme", re.IGNORECASE)
 # Matches the top folder ("."), and the folder of a sentence-transformers module, such as 1_Pooling.
@@ -406,7 +411,7 @@ def files_for_an_export(folder: ModelFolder) -> list[Path]:
         file
         for part in [*tops, *(top / "additional_chat_templates" for top in tops)]
         for file in files_in(part)
-        if (file.suffix in _CONFIG_SUFFIXES and ".index." not in file.name)
+        if (file.suffix in _CONFIG_SUFFIXES and _SETTINGS.search(file.name))
         or (_DESCRIPTIONS.match(file.name) and not is_named_like_a_model(file, loosely=True))
     ]
     return [file.relative_to(folder.path) for file in dict.fromkeys([*described, *stages]) if file.is_file()]

@@ -102,15 +102,8 @@ class _Pipeline:
         self._attempt = Attempt(source, options, self._trials, samples.synthetic, cleaning, notes)
 
     def run(self, out: Path, destination: Path) -> tuple[list[Path], Optimization]:
-        # With -o FOLDER (`drop_in`), an export is written even with no gain, since it runs without torch.
-        always_write = self._attempt.options.drop_in and self._original.is_export
         if written := self._search_and_check(out):
-            draft = written.draft
-            others = self._time(draft.model, self._trials.workloads[1:], _OTHER_SIZES_BUDGET)
-            written = replace(written, draft=replace(draft, speedups=[*draft.speedups, *others]))
-            if not (always_write or self._is_better(written.draft)):
-                self._reject(written.draft)
-                written = None
+            written = replace(written, draft=self._timed_at_all_sizes(written.draft))
         report = report_of(self._attempt, written)
         notes = (
             self._try_int8(written.draft.candidate, destination)
@@ -153,10 +146,22 @@ class _Pipeline:
             return None
         for candidate in dict.fromkeys([best, self._start] if self._had_slow_subnormals else [best]):
             draft = self._write(candidate, out)
-            if self._is_better(draft) or self._original.is_export:  # an export may gain only at another size
+            # With -o FOLDER (`drop_in`), an export is written even with no gain, since it runs without torch.
+            if self._is_better(draft) or (self._original.is_export and self._attempt.options.drop_in):
+                return draft
+            try:  # an export may gain only at another size
+                if self._original.is_export and self._is_better(draft := self._timed_at_all_sizes(draft)):
+                    return draft
+            except CannotRun:  # the check will find the rewrite that fails at that size
                 return draft
             self._reject(draft)
         return None
+
+    def _timed_at_all_sizes(self, draft: Draft) -> Draft:
+        untimed = self._trials.workloads[len(draft.speedups) :]
+        return replace(
+            draft, speedups=[*draft.speedups, *self._time(draft.model, untimed, _OTHER_SIZES_BUDGET)]
+        )
 
     def _is_better(self, draft: Draft) -> bool:
         """Whether the draft is faster at any size, or is rid of slow subnormals and is no slower.

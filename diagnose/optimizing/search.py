@@ -28,10 +28,12 @@ from layerlag.diagnose.rewrites.registry import REWRITES
 from layerlag.probes.timing import RESOLUTION
 
 BUDGET = Budget(least_gain=1.02 + RESOLUTION, least_seconds=0.07, most_seconds=0.4)
+_SHORT_BUDGET = replace(BUDGET, seconds_for_three_rounds=1.5)
 # The times of two loads of the same model often differ by this factor.
 _LOAD_NOISE = 1.01
-# A rewrite is not timed if its layers take less than this fraction of the model's time.
-_LEAST_SHARE = 0.02
+# A rewrite is not timed if its layers take less than this fraction of the model's time. A slow model gets too
+# few rounds to show a small gain, so its limit is higher.
+_LEAST_SHARE, _LEAST_SHARE_IF_SLOW = 0.02, 0.1
 # About this many seconds are spent on groups of rewrites. The number of groups to try is computed from it in
 # advance, since a deadline would let a busy machine change the result.
 _SECONDS_FOR_GROUPS = 1.5
@@ -81,20 +83,20 @@ class Search:
                 return
             if rewrite.changes_precision and not self._change_precision:
                 raise CannotRun("it changes precision, which --change-precision allows")
-            if self._share(sites) < _LEAST_SHARE:
+            if self._share(sites) < (least := _LEAST_SHARE_IF_SLOW if self._is_slow else _LEAST_SHARE):
                 if rewrite.only_removes_work:
                     candidate = trials.apply(best, name, sites)
                     self._keep(candidate, self._load(candidate), None)
                 else:
                     self.dropped[name] = (
-                        f"not timed: its layers take under {percent(_LEAST_SHARE)} of the time"
+                        f"not timed: its layers take under {percent(least)} of the time"
                     )
                 return
             model = self._load(candidate := trials.apply(best, name, sites))
             speedup = self._time(model, needs_gain=not rewrite.only_removes_work)
             may_hurt_somewhere = len(sites) > (_FEW_SITES if _is_unchanged(speedup) else 1)
-            # Choosing sites takes two profiles and another timing. A large model that gained skips that.
-            may_hurt_somewhere &= not (_is_faster(speedup) and self._trial_seconds > _SECONDS_FOR_GROUPS)
+            # Choosing sites takes two profiles and another timing. A slow model that gained skips that.
+            may_hurt_somewhere &= not (_is_faster(speedup) and self._is_slow)
             if may_hurt_somewhere and (_is_slower(speedup) or not rewrite.only_removes_work):
                 some = helpful_sites(trials, trials.structure(best), sites, candidate.graph)
                 if 0 < len(some) < len(sites):
@@ -151,9 +153,12 @@ class Search:
     @property
     def _trial_seconds(self) -> float:
         """An estimate of the time that it takes to load and time one candidate."""
-        return _RUNS_IN_A_TIMING * self._trials.seconds + _SECONDS_TO_LOAD_A_NODE * len(
-            self._best.graph.nodes
-        )
+        loading = _SECONDS_TO_LOAD_A_NODE * len(self._best.graph.nodes)
+        return loading + _RUNS_IN_A_TIMING * self._trials.seconds
+
+    @property
+    def _is_slow(self) -> bool:
+        return self._trial_seconds > _SECONDS_FOR_GROUPS
 
     @cached_property
     def _first_profile(self) -> Profile:
@@ -171,19 +176,26 @@ class Search:
         """Raises CannotRun if the candidate is invalid, or wrong on the first input."""
         model = self._on_threads(self._trials.load(candidate))
         self._in_trial.append(model)
-        self._trials.check_first_input(model, candidate.tolerance(self._tolerance)).required()
+        # This check only has to catch a gross error, and the full check follows later. Errors relative to an
+        # output's largest value rarely need the slow reruns that measure the original's rounding noise.
+        coarse = replace(candidate.tolerance(self._tolerance), relative_to_largest=True)
+        self._trials.check_first_input(model, coarse).required()
         return model
 
     def _time(self, model: LoadedModel, needs_gain: bool = True) -> Speedup:
         """Times a candidate against the best so far, on the first input."""
 
         def is_unclear(speedup: Speedup) -> bool:
-            is_good_enough = speedup.ratio.value > 1 and not needs_gain
-            return len(speedup.loads) == 1 and not (
-                speedup.ratio.measurable or _is_unchanged(speedup) or is_good_enough
-            )
+            ratio = speedup.ratio
+            if len(speedup.loads) > 1 or ratio.measurable or _is_unchanged(speedup):
+                return False
+            if self._is_slow:  # a second load is worth its time only for a clear hint of a gain or a loss
+                return (
+                    not 1 / BUDGET.least_gain < ratio.value < (BUDGET.least_gain if needs_gain else math.inf)
+                )
+            return needs_gain or ratio.value <= 1
 
-        return compare_speed(self._best_model, model, self._trials.feeds, BUDGET, reload_if=is_unclear)
+        return compare_speed(self._best_model, model, self._trials.feeds, _SHORT_BUDGET, reload_if=is_unclear)
 
     def _require_no_loss(self, model: LoadedModel) -> None:
         """Raises CannotRun if a candidate is slower than the best so far at one of the other input sizes."""

@@ -31,9 +31,9 @@ from layerlag.kernels.errors import LayerlagError
 
 # A module takes long to run on an input of more values than this, so it is tried at fewer sizes.
 _LARGE_INPUT = 100_000
-# `changes_precision` makes errors relative to each output's largest value. That looser test rarely needs the
+# Errors are relative to each output's largest value. That looser test rarely needs the
 # slow measurement of rounding noise. The written file gets the strict test later, on the same probes.
-_PROBE_TOLERANCE = replace(SAME_ARITHMETIC, changes_precision=True)
+_PROBE_TOLERANCE = replace(SAME_ARITHMETIC, relative_to_largest=True)
 
 
 @dataclass(frozen=True)

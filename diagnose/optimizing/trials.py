@@ -34,7 +34,7 @@ from layerlag.diagnose.rewrites.structure import Structure, structure_of, tidied
 from layerlag.kernels.isa import host_lanes
 
 # The default tolerance for a change of precision. Dynamic int8 typically makes errors of about 0.01.
-OTHER_PRECISION = Tolerance(0.05, changes_precision=True)
+OTHER_PRECISION = Tolerance(0.05, relative_to_largest=True)
 # A model with a state runs for this many calls, so that an error that grows from call to call shows.
 _FEWEST_STEPS, _MOST_STEPS = 16, 256
 # The large input of `workloads` may grow until a run takes about this many seconds, and may always double.
@@ -132,14 +132,14 @@ class Trials:
         cases the graphs before and after the exact rewrites are compared too, at the default tolerance.
         """
         inputs = [*self.inputs, *(each for each in timed if each not in self.inputs)]
-        if tolerance.changes_precision:  # a narrow type makes its largest errors on unusual values
+        if candidate.changes_precision:  # a narrow type makes its largest errors on unusual values
             inputs = [each for each in inputs if each.kind in ("given", "ordinary", "empty")]
         elif is_cleaned:  # infinity × weight becomes NaN once a tiny weight is zeroed, which is no fault
             inputs = [each for each in inputs if each.kind != "infinity"]
         if any(map(_changes_nan, candidate.rewrites)):
             inputs = [each for each in inputs if each.kind not in ("nan", "infinity")]
         whole = self._reference.check(model, inputs, tolerance)
-        is_loose = tolerance.changes_precision or tolerance.limit > SAME_ARITHMETIC.limit
+        is_loose = candidate.changes_precision or tolerance.limit > SAME_ARITHMETIC.limit
         again = self.inputs if is_loose else [each for each in self.inputs if each not in inputs]
         for before, after in _around_exact_rewrites(candidate) if whole.holds and again else ():
             with self.original.files.load(before.graph) as old, self.original.files.load(after.graph) as new:
@@ -191,7 +191,7 @@ class Trials:
         groups = [small_inputs(specs, self._sample)]
         if self.seconds < _TOO_SLOW_TO_ENLARGE:
             most = _LARGE_SECONDS_OF_AN_EXPORT if self.original.is_export else _LARGE_SECONDS
-            groups.append(large_inputs(specs, self._sample, growth=max(most / self.seconds, 2)))
+            groups.append(large_inputs(specs, self._sample, growth=most / self.seconds))
         return of_each_size([*evenly_spread(self.given_sizes), *self._first_accepted(groups)])
 
     def _first_accepted(self, groups: Iterable[Iterable[CheckInput]]) -> list[CheckInput]:

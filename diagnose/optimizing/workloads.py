@@ -4,6 +4,7 @@ The sample is the user's first input. An open axis is one whose length the model
 the open axes of the batch, and `groups` the other open axes, in groups that change together.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -51,21 +52,23 @@ def small_inputs(specs: Sequence[InputSpec], sample: Sample) -> Iterator[CheckIn
 
 
 def large_inputs(specs: Sequence[InputSpec], sample: Sample, growth: float) -> Iterator[CheckInput]:
-    """Alternatives for the large input, which has up to `growth` times the sample's work.
+    """Alternatives for the large input, which has up to `growth` times as many values as the sample.
 
-    The last open axis, the batch and the other open axes are doubled in turn, each up to its own limit.
+    The last open axis, the batch and the other open axes are doubled in turn, each up to its own limit. The
+    first doubling is made even if it exceeds `growth`.
     """
     batch, groups = open_axes(specs, sample.feeds)
     turns = [axes for axes in (*groups[-1:], batch, *groups[:-1]) if axes]
-    lengths = {axis: _length(sample, axes) for axes in turns for axis in axes}
+    lengths = given = {axis: _length(sample, axes) for axes in turns for axis in axes}
     for axes in turns * _LONG_SEQUENCE.bit_length():
         n, now = _length(sample, axes), lengths[axes[0]]
         limit = (
             _LARGE_BATCH if axes is batch else max(2 * n, 0 if _is_image(sample, axes) else _LONG_SEQUENCE)
         )
-        if 0 < now < (longer := min(2 * now, limit)) <= now * growth:
-            lengths |= dict.fromkeys(axes, longer)
-            growth /= longer / now
+        longer = lengths | dict.fromkeys(axes, min(2 * now, limit))
+        is_first = lengths == given
+        if 0 < now < limit and (is_first or _values(sample.feeds, longer) <= growth * _values(sample.feeds)):
+            lengths = longer
     yield from _alternatives(sample, lengths, batch, groups)
     if batch and (n := _length(sample, batch)):  # for a model that refuses longer sequences or larger images
         yield resized(sample, dict.fromkeys(batch, 2 * n))
@@ -91,5 +94,9 @@ def _is_image(sample: Sample, axes: Sequence[Axis]) -> bool:
     return sample.feeds[axes[0][0]].ndim >= 4
 
 
-def _values(feeds: Feeds) -> int:
-    return sum(value.size for value in feeds.values())
+def _values(feeds: Feeds, lengths: Lengths | None = None) -> int:
+    """The number of values in the feeds, if the axes in `lengths` had those lengths."""
+    return sum(
+        math.prod((lengths or {}).get((name, axis), n) for axis, n in enumerate(value.shape))
+        for name, value in feeds.items()
+    )

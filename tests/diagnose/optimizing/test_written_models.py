@@ -160,11 +160,12 @@ def test_a_subnormal_problem_is_written_with_its_gain_projected(tmp_path, monkey
     assert "projected" in report.summary.verdict and "measured" not in report.summary.verdict
 
 
-def test_a_folder_of_links_is_written_as_real_files_without_the_broken_link(tmp_path):
+def test_a_folder_of_links_is_written_as_real_files_without_data_or_broken_links(tmp_path):
     blobs, folder = tmp_path / "blobs", tmp_path / "snapshot"
     blobs.mkdir(), (folder / "onnx").mkdir(parents=True)
     path = saved(net := scaled_convolutions(), blobs)
     (blobs / "config").write_text('{"model_type": "resnet"}')
+    (folder / "train.json").write_text('["private training data"]')
     for name, blob in {"onnx/model.onnx": path.name, "config.json": "config", "README.md": "absent"}.items():
         (folder / name).symlink_to(blobs / blob)
     before, report = path.read_bytes(), optimize(folder, tmp_path / "out")
