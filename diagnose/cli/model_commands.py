@@ -239,8 +239,9 @@ def optimize_command(
     force: bool = FORCE,
     allow_partial: bool = ALLOW_PARTIAL,
 ) -> None:
-    """Each rewrite is kept only if the outputs agree with the original's on the inputs that are tried, and it
-    is measured to be faster on this machine. If there is nothing to gain, nothing is written.
+    """The result is written only if its outputs agree with the original's on the inputs that are tried, and
+    it is measured to be faster on this machine. It is also written if it is rid of slow subnormals, or if it
+    is a folder for ONNX loaders that was exported from PyTorch.
     """
     from layerlag.diagnose.optimizing.writing import optimize_model
 

@@ -144,7 +144,7 @@ class Deployment(AbstractContextManager["Deployment"]):
         A library's thread pool keeps its first size and FP mode, so several threads need a new process.
         """
         if self.is_live:
-            return call_in_caller(partial(_on_a_new_thread, work) if self._job.by_recipe else work)
+            return call_in_caller(partial(_on_a_new_thread, work) if self._job.threads > 1 else work)
         if self._job.threads > 1:
             return call_in_fresh_engine(self.engine, self._job.threads, work)
         return call_in_engine(self.engine, work)

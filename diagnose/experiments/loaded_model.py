@@ -247,7 +247,7 @@ class DeployedModel(LoadedModel):
         return DeployedModel(self._deployment.with_job(rounding_seed=seed))
 
     def with_threads(self, threads: int, flush: bool) -> LoadedModel:
-        return DeployedModel(self._deployment.with_job(threads=threads))
+        return DeployedModel(self._deployment.on_threads(threads, flush))
 
 
 def _run_all(instance: Instance, _: Feeds, inputs: Sequence[CheckInput]) -> list[Outputs | None]:

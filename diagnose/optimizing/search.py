@@ -33,7 +33,7 @@ _SHORT_BUDGET = replace(BUDGET, seconds_for_three_rounds=1.5)
 _LOAD_NOISE = 1.01
 # A rewrite is not timed if its layers take less than this fraction of the model's time. A slow model gets too
 # few rounds to show a small gain, so its limit is higher.
-_LEAST_SHARE, _LEAST_SHARE_IF_SLOW = 0.02, 0.1
+_LEAST_SHARE, _LEAST_SHARE_IF_SLOW = 0.02, 0.05
 # About this many seconds are spent on groups of rewrites. The number of groups to try is computed from it in
 # advance, since a deadline would let a busy machine change the result.
 _SECONDS_FOR_GROUPS = 1.5
@@ -88,9 +88,7 @@ class Search:
                     candidate = trials.apply(best, name, sites)
                     self._keep(candidate, self._load(candidate), None)
                 else:
-                    self.dropped[name] = (
-                        f"not timed: its layers take under {percent(least)} of the time"
-                    )
+                    self.dropped[name] = f"not timed: its layers take under {percent(least)} of the time"
                 return
             model = self._load(candidate := trials.apply(best, name, sites))
             speedup = self._time(model, needs_gain=not rewrite.only_removes_work)

@@ -28,6 +28,7 @@ from layerlag.diagnose.optimizing.constant_folding import with_constants_folded
 from layerlag.diagnose.optimizing.interface import interface_for
 from layerlag.diagnose.optimizing.size_guards import SizeGuards
 from layerlag.kernels.errors import LayerlagError
+from layerlag.probes.cpu import allowed_cpus
 
 # A module takes long to run on an input of more values than this, so it is tried at fewer sizes.
 _LARGE_INPUT = 100_000
@@ -53,7 +54,9 @@ def exported(module: OpenedModel, sample: Sample, files: ModelFiles) -> Export:
                 "Make the state an input and an output, and name them with --state."
             )
     announce("Finding the sizes that the module takes")
-    reference = Reference(DeployedModel(module.deployed()))
+    # These runs are not timed, so a library's model gets two threads. The user's own code gets only one.
+    threads = 1 if source.may_keep_state else min(2, allowed_cpus())
+    reference = Reference(DeployedModel(module.deployed().with_job(threads=threads)))
     probes, notes = _probes(reference, sample), list[str]()
     while True:
         axes = [axis for group in probes for axis in group]
