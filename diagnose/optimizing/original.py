@@ -10,6 +10,7 @@ from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.experiments.differences import same_bits
 from layerlag.diagnose.experiments.fixed_draws import LEAST_OPSET
 from layerlag.diagnose.experiments.loaded_model import (
+    DeployedModel,
     LoadedModel,
     LocalModel,
     ModelFiles,
@@ -82,7 +83,7 @@ def _as_onnx(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_parti
         return Original(
             export.graph,
             files.with_interface(interface_for(export.graph, feeds)),
-            export.reference.model,
+            DeployedModel(module.deployed()),  # on one thread, unlike the export's reference
             f"the module in {module.engine}",
             is_converted=True,
             export=export,

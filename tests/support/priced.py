@@ -34,6 +34,7 @@ def price(monkeypatch, cost=by_node, rewrites=None, module=1000, by_size=None):
             proto = onnx.load(model.path, load_external_data=False) if isinstance(model, OnnxModel) else None
             return by_size(proto, next(iter(feeds.values())).shape) * _UNIT
         if isinstance(model, DeployedModel):
+            assert model._deployment._job.threads == 1  # as the export that it is compared with
             return module * _UNIT
         if not isinstance(model, OnnxModel):  # a network that is converted for each shape
             return cost(to_onnx(model._network.lower(shapes_of(feeds)))) * _UNIT
