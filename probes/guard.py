@@ -166,8 +166,9 @@ def _detect_by_traps(detection: Detection) -> Iterator[None]:
         if reading.capped and not detection.stalled:
             detection.flags = get_flags() & Flags.OPERAND
             detection.missed = (
-                f"after {_MAX_HARMLESS_TRAPS:,} harmless instructions, such as compares and deep underflows, "
-                "only the calling thread's operands were checked. Use a smaller input or a smaller block"
+                f"the full check stopped after {_MAX_HARMLESS_TRAPS:,} instructions that met tiny values "
+                "without stalling, such as comparisons. After that, other threads and subnormal results were "
+                "not checked. Use a smaller input, or check less code at a time"
             )
         # Nothing trapped, so any raised flag comes from an instruction that ran while trapping was off.
         elif reading.missed and not reading.free:

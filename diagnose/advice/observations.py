@@ -132,7 +132,10 @@ def gain_hidden_by_subnormals(trial: Experiment) -> float | None:
 def flushing_remark(trial: Experiment) -> str:
     """A sentence, with a leading space, on how flush-to-zero bears on the timing. Empty if it does not."""
     if gain := gain_hidden_by_subnormals(trial):
-        return f" Subnormals limit the gain: with flush-to-zero on in both runs, it is {times(gain)}."
+        return (
+            " Subnormals limit the gain. With flush-to-zero on before and after the change, "
+            f"the gain is {times(gain)}."
+        )
     return " Both runs had flush-to-zero on." * trial.flushed
 
 

@@ -41,7 +41,7 @@ _NOTICEABLE_REORDERS, _COSTLY_REORDERS = 0.04, 0.15
 _WITH_OWN_CHECK = {"cancel-transposes", "expand-prelu", "fold-scales", "pad-channels", "prune-channels"}
 _WITH_OWN_CHECK |= {"prune-filters", "regroup-filters", "unlist-weights"}
 _GROUP_FIXES = {
-    "repeat": "Repeat each input channel, so that a depthwise layer has one filter a channel.",
+    "repeat": "Duplicate the input channels, so that a depthwise layer has exactly one filter per channel.",
     "split": "Write a layer with small groups as a sum of depthwise layers, one for each input of a group.",
     "lift": "Write one-dimensional convolutions as two-dimensional ones of height 1.",
 }
@@ -152,7 +152,7 @@ def _dead_filters(model: ProfiledModel, reported: Container[str]) -> Iterator[Pr
         f"channels ({model.cost_of(masks)})."
     )
     sites = [site for site in prune_and_pad_channels.filter_sites(model) if site.steps[0] in masks]
-    fix = "Prune those filters, and put their constant channels back into each layer's output."
+    fix = "Remove those filters. Each one outputs a constant, so fill its output channel with that constant."
     headline = f"{percent(dead / total)} of the filters of {counted(len(layers), 'layer')} are zero"
     saving = dead / total * model.seconds_in(masks)
     seen = Proposal(_DEAD, headline, description, layers, expected_saving=saving)

@@ -239,9 +239,9 @@ def optimize_command(
     force: bool = FORCE,
     allow_partial: bool = ALLOW_PARTIAL,
 ) -> None:
-    """The result is written only if its outputs agree with the original's on the inputs that are tried, and
-    it is measured to be faster on this machine. It is also written if it is rid of slow subnormals, or if it
-    is a folder for ONNX loaders that was exported from PyTorch.
+    """The result's outputs must always agree with the original's on the inputs that are tried. It is then
+    written if it is measured to be faster on this machine, if it is rid of slow subnormals and is no slower,
+    or if you asked to export a PyTorch model folder as an ONNX model folder.
     """
     from layerlag.diagnose.optimizing.writing import optimize_model
 

@@ -201,7 +201,7 @@ def _fallback_finding(engine: str, notes: Sequence[str]) -> Iterator[Finding]:
             severity="suspect",
             headline=f"{engine} can't run this model in its default configuration",
             message=" ".join(
-                [f"The counts and times hold only for the way in which {engine} ran it here.", *notes]
+                [f"{engine} ran the model with other settings, so your counts and times may differ.", *notes]
             ),
         )
 

@@ -125,9 +125,9 @@ def time_in(
             except CannotRun as error:  # a branch that is not taken may hold an operator that doesn't load
                 whole, outcome = None, f"does not run there: {error}"
             measured.notes.append(
-                f"In {name}, the layers were timed with each If replaced by the branch that this input "
-                f"takes. That graph needs {duration(time.seconds)} on one thread, and the model with its If "
-                f"nodes {outcome}."
+                f"To time the layers in {name}, each ONNX If node was replaced by the branch that this input "
+                f"takes. That simpler graph takes {duration(time.seconds)} on one thread, and the model with "
+                f"its If nodes {outcome}."
             )
         if threads > 1:
             measured.threaded[name] = seconds_on(whole or engine, threads)

@@ -68,7 +68,10 @@ def with_later_steps(
         ) from None
     notes = ["Only one call was made. To feed the state back, add --steps N."] if steps == 1 else []
     if unknown := sum(ops is None for sample in chosen if not sample.step for ops in sample.history):
-        notes.append(f"{unknown:,} of the steps meet subnormals and were not counted by the hardware.")
+        notes.append(
+            f"{unknown:,} of the steps meet subnormals but have no hardware count, so the worst step may "
+            "be among them."
+        )
     return replace(samples, samples=chosen, notes=[*samples.notes, *notes])
 
 

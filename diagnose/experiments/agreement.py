@@ -102,8 +102,8 @@ class Agreement:
         if flips:
             sentences.append(
                 f"Up to {counted(flips, 'value')} in one output changed by more than the tolerance. That was "
-                f"accepted, because rounding alone makes at least 1/{ROUNDING_FACTOR} as many values jump in "
-                "the original, as when two scores are tied."
+                "accepted, because some values jump in the original too when only its rounding changes. "
+                f"Two tied scores may swap, for example. Up to {ROUNDING_FACTOR}× as many may change here."
             )
         return sentences
 

@@ -189,7 +189,8 @@ def named_graph(path: Path) -> Identified:
     found = identify(path)
     if found.format.text_suffix:
         raise LayerlagError(
-            f"`scan` finds the weights of {path} by name. Call them {path.stem}.bin, beside it."
+            f"`scan` looks for the weights of {path} in {path.stem}.bin, in the same folder. "
+            "Rename or move the weights file to match."
         )
     if not found.is_graph:
         raise LayerlagError(f"{path} holds weights. --graph takes an MXNet symbol file or a Caffe prototxt.")
@@ -214,7 +215,8 @@ def _from_graph(graph: Identified) -> Located:
     if not (candidates := Pairing(folder).weights_for(graph)):
         others = [found.path.name for found in folder.weights if found.format.name == graph.format.name]
         note = (
-            f"Did not use {listed(others)}: most of the tensors that {graph.path.name} reads are not there."
+            f"Did not use {listed(others)}. A weights file must hold most of the tensors that "
+            f"{graph.path.name} needs."
         )
         return Located(None, graph, (note,) if others else ())
     weights, notes = _latest(graph.path, candidates)

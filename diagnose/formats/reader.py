@@ -133,7 +133,7 @@ class FileWindow(io.RawIOBase):
 
     def write(self, buffer: Any) -> int:
         if self._at + memoryview(buffer).nbytes > len(self._span):
-            raise OSError(errno.EFBIG, "a member of the archive would have to grow")
+            raise OSError(errno.EFBIG, "the changed data no longer fits in its place in the zip file")
         self._at += (count := os.pwrite(self._file.fileno(), buffer, self._span.start + self._at))
         return count
 

@@ -144,7 +144,7 @@ class _Conversion(LocalModel):
     @contextmanager
     def _load_for(self, feeds: Feeds) -> Iterator[Instance]:
         if not all(value.size for value in feeds.values()):
-            raise CannotRun("the network takes no empty input")
+            raise CannotRun("layerlag can't convert the model for an input with an axis of length 0")
         try:
             graph = self._network.lower(shapes_of(feeds))
         except LayerlagError as error:

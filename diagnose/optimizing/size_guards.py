@@ -122,7 +122,8 @@ class SizeGuards:
         if others := {self._export.conversions[test] for test in self._tests} - causes:
             notes.append(
                 f"The module's code reads sizes at {listed(sorted({each.place for each in others}))}. "
-                "The written model refuses any input on whose sizes that code would act differently."
+                "The written model keeps only what that code did for the exported input, and raises an error "
+                "for sizes at which the code would do something else."
             )
         return notes
 

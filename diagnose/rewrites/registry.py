@@ -105,7 +105,8 @@ REWRITES: dict[str, Rewrite] = {
         fuse_and_split_filters.sibling_sites, "running narrow convolutions of one input as one"
     ),
     "split-filters": Rewrite(
-        fuse_and_split_filters.split_sites, "splitting convolutions instead of their outputs"
+        fuse_and_split_filters.split_sites,
+        "replacing a convolution and a Split with one convolution per part",
     ),
     "pad-channels": Rewrite(prune_and_pad_channels.padding_sites, "padding channel counts to whole vectors"),
     "regroup-filters": Rewrite(
@@ -115,15 +116,19 @@ REWRITES: dict[str, Rewrite] = {
         conv1d_to_conv2d.sites, "writing one-dimensional convolutions in two dimensions"
     ),
     "expand-prelu": Rewrite(
-        keep_blocked_layout.prelu_sites, "writing PReLU with operators that have blocked kernels"
+        keep_blocked_layout.prelu_sites, "writing PReLU with operators that need no layout conversion"
     ),
     "keep-blocked": Rewrite(
-        keep_blocked_layout.sites, "writing shifts and means with operators that have blocked kernels"
+        keep_blocked_layout.sites,
+        "writing bias additions and means with operators that need no layout conversion",
     ),
     "spread-gates": Rewrite(
-        keep_blocked_layout.gate_sites, "enlarging squeeze-and-excite gates to keep the blocked layout"
+        keep_blocked_layout.gate_sites,
+        "resizing squeeze-and-excite gates to their feature maps to avoid layout conversions",
     ),
-    "turn-short-axes": Rewrite(transpose_short_axis.sites, "slicing and joining along a long axis"),
+    "turn-short-axes": Rewrite(
+        transpose_short_axis.sites, "transposing around Slice and Concat to copy whole rows"
+    ),
     "expand-softmax": Rewrite(
         expand_pow_and_softmax.softmax_sites, "writing a two-class Softmax elementwise"
     ),

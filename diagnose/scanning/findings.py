@@ -119,7 +119,8 @@ def _harmless_values(file: FileScan) -> Iterator[Finding]:
         yield from _note(file, "subnormal", code, tensors, f"{what} in {reason}")
     nonfinite = [tensor for tensor in file.tensors if tensor.nonfinite]
     what = counted(sum(tensor.nonfinite for tensor in nonfinite), "infinite or NaN value")
-    yield from _note(file, "runtime", "nonfinite", nonfinite, f"{what}, which may be masks or bounds")
+    message = f"{what}, which may be intended, as in attention masks or clipping limits"
+    yield from _note(file, "runtime", "nonfinite", nonfinite, message)
 
 
 def _sparsity(file: FileScan) -> Iterator[Finding]:

@@ -102,7 +102,7 @@ def _mark_inconclusive(checked: CheckedCount, engine: Deployment, options: Optio
     run, meets = checked.case.run, f"{engine.engine} meets subnormals"
     why = "there are too many to count" if can_trap() else "this machine can't count them in hardware"
     if any(item.flags for item in run.counted):
-        note = f"{meets}, and {why}. That they cause no stall is known only from a simulation of each layer."
+        note = f"{meets}, and {why}. A simulation of each layer found no stalls, but that is unconfirmed."
         return checked if run.subnormal_ops else replace(checked, notes=[*checked.notes, note])
     doubt = f"{meets} in the whole model but in no layer run alone, and {why}"
     return checked if run.is_problem(options.target) else replace(checked, doubt=doubt)
@@ -115,8 +115,8 @@ def _check_flushed(case: CountedModel, engine: Deployment, options: Options) -> 
     moved = difference(engine.outputs(case.sample.feeds), run.outputs)
     change = moved.relative
     checked = _with_hardware_counts(case, run.counts, engine, options)
-    moves = f"moves an output by {change:.2g} of its magnitude, and no value by more than"
-    effect = f"{moves} {moved.absolute:.2g}" if change else "leaves the outputs as they are"
+    most = f"{change:.2g} in relative terms and {moved.absolute:.2g} in absolute terms"
+    effect = f"changes the outputs by at most {most}" if change else "leaves the outputs as they are"
     note = f"{engine.engine} ran with flush-to-zero on {THREADS} threads, which {effect}."
     unseen = any(count.capped for count in run.counts) and not checked.hardware_ops
     doubt = f"only part of the flush-to-zero run was counted in {engine.engine}" if unseen else None

@@ -172,9 +172,9 @@ def _notes(recording: _Recording) -> Iterator[str]:
         )
     if masked := [item.layer for item in recording if any(call.estimate.masked for call in item.untrapped)]:
         yield (
-            f"Very negative inputs of exp in {listed(dict.fromkeys(masked), 3)} were assumed to be a mask, "
-            "and not counted. torch.exp is slow on them even with flush-to-zero, so use torch.softmax "
-            "where you can."
+            f"In {listed(dict.fromkeys(masked), 3)}, exp receives very negative values, probably a mask. "
+            "They slow torch.exp even with flush-to-zero, and the count leaves that cost out. "
+            "Use torch.softmax where you can."
         )
 
 

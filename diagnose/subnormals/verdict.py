@@ -115,7 +115,10 @@ def _message(group: Sequence[Cause], layers: Sequence[str], ops: int) -> str:
     effect += f" and {counted(len(layers) - 1, 'other layer')}" if len(layers) > 1 else ""
     ending = "" if group[0].kind == "weight" else " Cleaning the weights can't fix that."
     if group[0].spared:
-        ending = f" They start at {group[0].spared[0]}, a constant such as an epsilon that `clean` keeps."
+        ending = (
+            f" They come from the constant {group[0].spared[0]}. `clean` won't zero it, because it may be "
+            "needed, as an epsilon is."
+        )
     return f"Tiny values in {describe_cause(group[0])}{others} cause {effect}.{ending}"
 
 

@@ -109,17 +109,17 @@ class TrapCounter:
 def _why_missed(scope: Scope, handle: object, unreached_worked: Callable[[], bool]) -> str | None:
     if scope.interrupted:
         return (
-            "counting was paused while another thread imported a native library, switched "
-            "faulthandler or ran layerlag. Do that before the block"
+            "counting was paused while another thread did one of these: imported a native library, turned "
+            "faulthandler on or off, or called layerlag. Do those before the block"
         )
     if scope.thread == threading.get_ident() and native.trap_was_masked():
-        return "code in the block reset the FPU's exception masks, which stops the counting"
+        return "code in the block reset the CPU's floating-point exception masks, which stops the counting"
     if native.trap_found_by_ticks(handle) & _UNWATCHED_STALL:
         return UNWATCHED_STALLS
     if native.trap_found_by_ticks(handle) & _RAN_MASKED:
         return (
-            "a library in the block ran in an FP mode of its own, which stops the counting. "
-            "`layerlag run` can count a library that keeps the mode that it started in"
+            "a library in the block used floating-point settings of its own, which stops the counting. "
+            "Try `layerlag run -- COMMAND`, which starts counting before the library loads"
         )
     if unreached_worked():
         return "a thread that blocks SIGFPE ran, and such a thread can't be trapped"

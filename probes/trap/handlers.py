@@ -37,8 +37,8 @@ def mode_saving_warning() -> str | None:
     """If one of _MODE_SAVING_LIBRARIES is loaded, return a warning that a count may miss its stalls."""
     name = loaded_mode_saving_library()
     return name and (
-        f"{name} is loaded, and runs in the FP mode that it started in, which hides its work. "
-        "`layerlag run` can count it"
+        f"{name} is loaded. It keeps the floating-point settings that it started with, so its work may not "
+        "be counted. `layerlag run -- COMMAND` starts counting before it loads"
     )
 
 

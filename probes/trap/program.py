@@ -36,8 +36,9 @@ _LARGEST_BUDGET = 2**56
 # tracker, end just after their parent.
 _GRACE_SECONDS, _POLL_SECONDS = 1.0, 0.01
 _GAPS = {
-    Gap.MASKED: "a thread worked with the FPU's exceptions masked, so part of its work was not counted",
-    Gap.COSTLY: "code that can't be sampled trapped too often, so part of its work was not counted",
+    Gap.MASKED: "a thread turned off the floating-point traps, so part of its work was not counted",
+    Gap.COSTLY: "some code met too many subnormals to count one by one, and it can't be sampled, so part of "
+    "its work was not counted. A higher --budget counts for longer",
     Gap.OWN_TRAPS: "the program traps underflow itself",
     Gap.HELPER_THREAD: "a SIGEV_THREAD timer runs its function on a thread that can't be trapped",
     Gap.SIGNAL_TAKEN: "the program installed a SIGFPE handler without going through the C library",

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from layerlag.diagnose.base.progress import announce
-from layerlag.diagnose.base.wording import counted, listed
+from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.engines.live_source import LIVE, ModuleSource
 from layerlag.diagnose.engines.module_opening import ModuleRequest, OpenedModule
 from layerlag.diagnose.engines.torch.arguments import module_samples, named_arguments
@@ -243,7 +243,7 @@ def _loading_notes(loaded: Pretrained, live: LiveModule) -> list[str]:
                     "that they were saved from under `architectures` in config.json."
                 )
         notes.append(
-            f"The folder lacks {counted(len(missing), 'tensor')} that no output uses: {listed(missing)}."
+            f"The folder has no values for {listed(missing)}. The outputs are the same without them."
         )
     return notes
 

@@ -104,13 +104,15 @@ def _count_facts(report: Diagnosis) -> Iterator[Fact]:
         yield Fact(evidence.count_basis(report), operations, f"{count:,}")
         cost = f"{'an assumed' if target.assumed else 'its measured'} {target.ns_per_op:.3g} ns each"
         converted = report.deployments[0].target_ops if report.deployments else None
-        what = f"for about {converted:,} operations with its {target.lanes} lanes, at" if converted else "at"
+        what = (
+            f"whose {target.lanes} lanes make that about {converted:,} operations, at" if converted else "at"
+        )
         yield Fact(
             "projected", f"slowdown on {target.name}, {what} {cost}", times(summary.projected_slowdown)
         )
     yield from evidence.step_facts(report)
     if report.deployments and (change := report.deployments[0].max_output_change):
-        yield Fact("flushing", f"changes an output by {change:.2g} of its largest value")
+        yield Fact("flushing", f"changes an output value by up to {change:.2g} of its magnitude")
 
 
 def _time_facts(report: Diagnosis) -> Iterator[Fact]:

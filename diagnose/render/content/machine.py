@@ -48,7 +48,9 @@ def machine_blocks(report: MachineReport, full: bool) -> Iterator[Block]:
         "Nanoseconds per instruction",
         [Table(headings, rows, _MAX_PENALTIES, "case", droppable=("flushed",))],
         "Each case was also timed with ordinary numbers, and with flush-to-zero. "
-        "The last column says whether layerlag counts the case as a subnormal operation.",
+        "The last column says whether layerlag counts the case as a subnormal operation. "
+        "In an underflow to zero, the result is too small even for a subnormal. In a deep underflow, it is "
+        "smaller still. A case that is onto a subnormal adds its product to one.",
     )
     yield findings.notes()
 
@@ -61,8 +63,9 @@ def setup_section(machine: Machine, target: Target | None = None, facts: Sequenc
             f"and a sustained {target.gflops:.0f} GFLOP/s and {target.gb_per_second:.0f} GB/s "
             f"({'assumed' if target.assumed else 'from a measured profile'})"
         )
-        shared = f", on a core that another thread slowed {target.contention:g}×" * (target.contention > 1)
-        rows.append(Fact("target", text + shared))
+        if target.contention > 1:
+            text += f". Another thread shared the profiled core, slowing it about {target.contention:g}×"
+        rows.append(Fact("target", text))
     return Section("setup", "How this was run", [Facts(rows + _machine_facts(machine))])
 
 

@@ -403,8 +403,8 @@ def test_weights_that_an_export_folds_into_subnormals_are_named_and_cleaned():
 @pytest.mark.parametrize(
     ("flushing", "as_it_is", "promised", "words"),
     [
-        (Flushing.BOTH, 1.1, None, "with flush-to-zero on in both runs, it is 2.80×"),
-        (Flushing.BOTH, 1.6, 1.6, "with flush-to-zero on in both runs, it is 2.80×"),
+        (Flushing.BOTH, 1.1, None, "before and after the change, the gain is 2.80×"),
+        (Flushing.BOTH, 1.6, 1.6, "before and after the change, the gain is 2.80×"),
         (Flushing.OFF, 1.6, 1.6, "1.60× faster"),
         (Flushing.ON, 1.1, 2.8, "Both runs had flush-to-zero on"),
     ],

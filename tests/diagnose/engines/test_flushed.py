@@ -47,7 +47,7 @@ def test_the_command_passes_and_says_what_flushing_does(tmp_path):
         assert_fast(path := net.save(tmp_path), net.feeds)
     done = layerlag("diagnose", path, "--input", tmp_path / "x.npz", "--flushed", "--all")
     assert done.returncode == 0 and done.stdout.startswith("onnxruntime with flush-to-zero: No arithmetic")
-    assert "by 1 of its magnitude, and no value by more than 3.2e-41" in " ".join(done.stdout.split())
+    assert "at most 1 in relative terms and 3.2e-41 in absolute terms" in " ".join(done.stdout.split())
 
 
 def test_a_recipe_is_run_and_never_helped(register, tmp_path):

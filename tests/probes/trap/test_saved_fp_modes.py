@@ -37,7 +37,7 @@ def test_without_a_patch_the_guard_fails_and_the_count_says_that_it_is_incomplet
     library.start(False)
     with pytest.raises(AssertionError, match=r"a stall: .* in mode_saver\.so"), no_subnormals():
         library.infer_unpatched()
-    with pytest.warns(RuntimeWarning, match="FP mode of its own"), count_subnormal_ops() as counted:
+    with pytest.warns(RuntimeWarning, match="settings of its own"), count_subnormal_ops() as counted:
         library.infer_unpatched()
     assert counted.capped
 
