@@ -33,8 +33,11 @@ from layerlag.diagnose.rewrites.registry import REWRITES
 _NEGLIGIBLE_SHARE = 0.01
 # Trained models often have a few dead channels. They get a note if they are this fraction of the channels.
 _MANY_DEAD = 0.125
-# Unaligned channels and transposes get a note if they take 5% of the model's time, and scales if 2%.
-_COSTLY_SHARE, _COSTLY_SCALES = 0.05, 0.02
+# From this share of the model's time, channel counts that aren't multiples of 8 get a note. So do transposes
+# that have no other fault than their cost.
+_COSTLY_SHARE = 0.05
+# In a model with no unfused norm, folding scales is proposed only if they take this share of the time.
+_COSTLY_SCALES = 0.02
 # Rewriting PReLU is tried if layout reorders take 4% of the model's time. From 15% they get a note.
 _NOTICEABLE_REORDERS, _COSTLY_REORDERS = 0.04, 0.15
 # These rewrites have a function of their own below. Any other is proposed wherever it has sites.
@@ -50,11 +53,12 @@ _GROUP_FIXES = {
 class _Wording(NamedTuple):
     code: str = "slow-operator"
     headline: str = "{op} runs on a slow kernel"
+    # The rewrite gets a note if its measured speed-up is at least this. It is below 1 for int8 and float16,
+    # which are pointless if float32 is about as fast.
     note_from: float | None = None
 
 
 _DEAD, _UNFUSED, _LAYOUT = "dead-channels", "unfused-operators", "layout-conversion"
-# int8 and float16 are chosen for speed, so they get a note even where float32 is merely about as fast.
 _WORDINGS = {
     "dequantize": _Wording("slow-dtype", "Dynamic int8 gains little or nothing over float32 here", 0.8),
     "widen-half": _Wording("slow-dtype", "float16 gains nothing over float32 here", 0.9),

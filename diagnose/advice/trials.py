@@ -126,7 +126,7 @@ class AdviceTrials:
         )
 
     def compare(self, code: str, change: str, before: LoadedModel, after: LoadedModel) -> Experiment:
-        """Times two ways to run the model, on the user's threads. Raises CannotRun unless they agree."""
+        """Times two models, which must come from `load_threaded`. Raises CannotRun unless they agree."""
         with before, after:
             error = require_agreement(before, after, self.feeds).change
             speedup = self.time(before, after, self.feeds)
@@ -167,9 +167,10 @@ def excerpt_of(model: ProfiledModel, chosen: Iterable[Step]) -> Excerpt:
 
 
 def with_neighbours(model: ProfiledModel, steps: Iterable[Step]) -> set[Step]:
-    """The steps, and those around them as far as the next convolution each way.
+    """The steps, and their neighbours up to _REACH steps before and after them.
 
-    An engine converts layouts at the edges of what it runs, and that must not be charged to the change.
+    The walk ends at a Conv, which is included, or before a matrix product or control flow. The neighbours are
+    added because an engine converts layouts at an excerpt's edges, which must not be charged to the change.
     """
     producers = model.plan.producers
 

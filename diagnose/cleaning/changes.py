@@ -38,12 +38,14 @@ class Cleaned:
     can_count: bool  # False if the two counts below mean nothing on this machine
     ops_before: int  # the number of stalls
     ops_after: int
-    # The projected time of a run without stalls. If the stalls were counted at another vector width than the
-    # target CPU's, it is scaled so that its ratio to the counts is right for the target.
+    # The baseline for projecting a slowdown from those counts: the target CPU's time without stalls,
+    # times (stalls counted / stalls on the target). That factor is 1 if both are for the same vector width.
     clean_seconds: float
     findings: list[Finding]  # about the stalls that remain
     notes: list[str]
-    checked: frozenset[str]  # the tensors for which the counts show whether they slow the model
+    # The tensors whose stalls the counts would show. That leaves out, for example, lookup tables and weights
+    # in a branch that did not run. It is empty if the engine flushes subnormals, or the count is partial.
+    checked: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class NotRun:
 
 def load_only(_instance: object, _feeds: object) -> None:
     """Runs nothing. Passing it to `Deployment.call` tests whether the engine can load the model."""
-    # The engine's worker imports this function's module. In pipeline.py, it would import onnxruntime too.
+    # Defined here because the engine's worker imports its module, and pipeline.py would load onnxruntime.
 
 
 def can_clean(tensor: Tensor) -> bool:

@@ -79,7 +79,8 @@ def compare_sources(
     slow_time, fast_time, ratio = _side_by_side(slow, fast, flush, profiled=True)
     fast_measured = Measurements({other.engine: fast_time} if fast_time else {})
     fast_profile = fast_time.profile if fast_time else None
-    # That timing was on one thread and without If nodes. With more threads, or an If, time the models again.
+    # That timing used one thread, and may have replaced each If by the branch that the input takes. If the
+    # user runs the models on more threads or with such an If, time them again that way.
     if fast_time and (options.threads > 1 or any(deployed_with_ifs(x, other.engine) for x in (slow, fast))):
         slow_time, fast_time, ratio = _side_by_side(slow, fast, flush, options.threads)
         if fast_time:
@@ -90,8 +91,8 @@ def compare_sources(
     with fast.deployed() as engine:
         fast_checked = add_untrapped(check_on_hardware(fast, engine, options), options)
     slow_ops, fast_ops = diagnosis.summary.subnormal_ops, fast_checked.case.run.subnormal_ops
-    # Swaps run in onnxruntime without flushing. With another engine or --flushed, they are useful only if the
-    # slow model stalls there too.
+    # Swaps always run in onnxruntime without flushing. If the user chose another engine or --flushed, skip
+    # them unless the slow model stalls in the user's setting.
     other_setting = opened.engine != DEFAULT_ENGINE or options.flushed
     can_swap = one_engine and (slow_ops or not other_setting)
     swaps, clamped = _swap_worst_layers(*graphs, options) if graphs and can_swap else ([], [])

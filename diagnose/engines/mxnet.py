@@ -143,13 +143,13 @@ class _BoundSymbol(Instance):
         return outputs
 
     def reset(self) -> None:
-        """Keeps the latest run for `unload_and_check`. That is done here, because it must not be timed."""
+        """Saves the latest run for `unload_and_check`. Unlike `infer`, this method is never timed."""
         if (run := self._latest) and len(self._distinct) < _MOST_CHECKED_RUNS:
             self._distinct.setdefault(hash(tuple(output.tobytes() for output in run.outputs)), run)
         self._latest = None
 
     def unload_and_check(self) -> None:
-        """Raises CannotRun if any run of the fused graph gave other outputs than the unfused graph gives."""
+        """Raises CannotRun if a fused run that `reset` saved has other outputs than the unfused graph."""
         copies = [self, *([self._monitored[0]] if "_monitored" in vars(self) else [])]
         for copy in copies:
             copy.reset()
@@ -243,10 +243,11 @@ def _read_model(job: Job) -> tuple[Symbol, _Loaders]:
         for name, tensor in stored.items()
     }
     values |= {name: partial(np.asarray, array, np.float32) for name, array in feeds.items()}
-    # Every weight is known to be present. Only labels, initial states and fixed gammas can be missing.
     shapes, _, _ = symbol.infer_shape(**{name: array.shape for name, array in feeds.items()})
     if shapes is None:
         raise CannotRun("MXNet can't infer the shapes of all its inputs")
+    # An argument with no value gets zeros. All weights are present, so it can only be a label, an initial
+    # state, or a BatchNorm gamma that fix_gamma ignores.
     for name, shape in zip(symbol.list_arguments(), shapes, strict=True):
         values[name] = (
             partial(reshaped, values[name], shape) if name in values else partial(np.zeros, shape, np.float32)

@@ -55,8 +55,8 @@ _POOLS = operators.names("AveragePool GlobalAveragePool GlobalMaxPool MaxPool")
 def as_optimised(graph: Graph, constants: Constants) -> Graph:
     """The graph after the runtime's fusions and eliminations, or unchanged if the runtime rejects it.
 
-    Weights are declared as inputs, so that they are not loaded and keep their names. The runtime therefore
-    can't fold BatchNorm or scales into them. `plan.fold` does that afterwards.
+    Large weights, and the other constants that `_may_show` rejects, are declared as inputs. So the runtime
+    keeps their names, and can't fold BatchNorm or scales into them. `plan.fold` does that afterwards.
     """
     ahead: list[Node] = []
     running: list[Node] = []

@@ -31,7 +31,7 @@ _NOT_MODELS = (
 
 
 class UnknownFormatError(LayerlagError):
-    """The file shows no sign of damage, but is in no format that layerlag reads."""
+    """The file's content matches no signature that this module knows."""
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,9 @@ from layerlag.probes.cpu import allowed_cpus
 
 # A module takes long to run on an input of more values than this, so it is tried at fewer sizes.
 _LARGE_INPUT = 100_000
-# Errors are relative to each output's largest value. That looser test rarely needs the
-# slow measurement of rounding noise. The written file gets the strict test later, on the same probes.
+# Errors are relative to each output's largest value, not to each element. This test seldom fails, which
+# saves time: a failure reruns the module to see whether rounding explains it. The written file is later
+# checked element by element, on the same probes.
 _PROBE_TOLERANCE = replace(SAME_ARITHMETIC, relative_to_largest=True)
 
 
@@ -54,7 +55,8 @@ def exported(module: OpenedModel, sample: Sample, files: ModelFiles) -> Export:
                 "Make the state an input and an output, and name them with --state."
             )
     announce("Finding the sizes that the module takes")
-    # These runs are not timed, so a library's model gets two threads. The user's own code gets only one.
+    # These runs are not timed, so they can use two threads. That is done only for a model whose code comes
+    # from a library such as transformers, which is when `may_keep_state` is false.
     threads = 1 if source.may_keep_state else min(2, allowed_cpus())
     reference = Reference(DeployedModel(module.deployed().with_job(threads=threads)))
     probes, notes = _probes(reference, sample), list[str]()
@@ -100,7 +102,7 @@ def _check_runs(export: LoadedModel, sample: Sample, name: str) -> None:
 
 
 def _must_agree(export: LoadedModel, guards: SizeGuards, probe: CheckInput) -> bool:
-    """Whether the export must agree with the module on this input. It need not if it refuses the input."""
+    """False for a probe that the guards refuse, and for an empty probe that the export can't run."""
     return guards.accepts(probe.feeds) and (probe.kind != "empty" or export.accepts(probe))
 
 

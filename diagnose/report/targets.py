@@ -29,8 +29,8 @@ _FMA_UNITS = 2
 # The extra cycles of one subnormal operation. On Intel cores from Haswell to Emerald Rapids, it is 120 to
 # 129.
 _STALL_CYCLES = 128
-# The next three are for `_contention`. A profile's timing loop for FMAs runs within this factor of the core's
-# peak rate, unless another hardware thread shares the core.
+# The next three are for `_contention`. The FMA loop behind a profile's `penalties` is at most this many times
+# slower than the core's peak rate, unless another hardware thread shares the core.
 _UNSHARED_LIMIT = 1.25
 # If that loop is r times slower than the peak, a model is r ** _CONTENTION_EXPONENT times slower. The model
 # loses more than the loop, because the other thread also takes cache space.

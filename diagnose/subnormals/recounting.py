@@ -1,4 +1,4 @@
-"""Finds the causes of stalls in the real engine, where no simulation applies.
+"""Finds the causes of stalls by rerunning the real engine, when layerlag can't simulate its kernels.
 
 A stall is an instruction that takes an Intel CPU's slow path on a subnormal, and a share is a fraction of the
 stalls. A suspect is a tensor or input with tiny values, and to clean it is to set those to zero. In a trial,
@@ -135,7 +135,8 @@ def recounted_causes(
     guessed = {cause.tensor: cause for cause in guesses if cause.kind != "operator"}
     search = _CauseSearch(case, defaultdict(float, {name: cause.share for name, cause in guessed.items()}))
     removable, effects = search.run(all_suspects(case.run), likely)
-    # If a stall needs two tiny factors, cleaning either one removes it. Count it half for each, not twice.
+    # A stall that needs two tiny factors is in both suspects' `removed`, and in neither's `caused`. Taking
+    # the mean of `removed` and `caused` puts it into this total only once.
     explained = sum(min(each.removed, (each.removed + each.caused) / 2) for each in effects)
     joint_part = max(removable - explained, 0) / (sum(each.joint for each in effects) or math.inf)
     joint = [suspect.name for each in effects if each.joint for suspect in each.group]
@@ -225,8 +226,9 @@ class _CauseSearch:
 def refine_shares(case: CountedModel, estimates: Sequence[Cause]) -> list[Cause]:
     """Measures the shares of the largest estimated causes, by counting each with all other suspects cleaned.
 
-    Together these trials take about as many traps as one run, far fewer than a bisection. Suspects that
-    stall only jointly keep their estimates.
+    Together these trials take about as many traps as one run, far fewer than a bisection. They miss stalls
+    that need two suspects at once. So if they explain less than _MOSTLY of these causes' estimated total,
+    the rest is divided in proportion to the estimates.
     """
     suspects, total = all_suspects(case.run), max(case.run.subnormal_ops, 1)
     largest = [cause for cause in estimates if cause.kind != "operator"][:_MOST_REFINED]

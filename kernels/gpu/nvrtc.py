@@ -1,8 +1,8 @@
 """Compiles CUDA source with NVIDIA's NVRTC library, which needs no GPU.
 
 A driver runs machine code from an NVRTC of its own major version or of an older one. So of the NVRTC packages
-that pip has installed, for layerlag or for PyTorch, the oldest is used. It is called through ctypes, because
-each release of NVIDIA's cuda-bindings works with one major version, and PyTorch pins that release.
+that pip has installed, for layerlag or for PyTorch, the oldest is used. It is called through ctypes, which
+can load any version. NVIDIA's cuda-bindings package could load only the major version that PyTorch pins.
 """
 
 import ctypes

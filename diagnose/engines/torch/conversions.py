@@ -76,7 +76,7 @@ class ConversionRecorder(torch.overrides.TorchFunctionMode):  # type: ignore[mis
         if name == "unbind":  # a loop over a tensor calls this, and runs once for each result
             self._record([operands[0].size(args[1] if args[1:] else kwargs.get("dim", 0))])
         # Torch itself converts a tensor that stands for a number, as in `torch.tensor([n])` or `scale=n`.
-        # The traced call then lacks that tensor among its inputs.
+        # No hook sees that, so it is detected by the call adding no use of that tensor to the trace.
         numbers = [item for item in operands if not item.dim() or name in _FROM_PYTHON]
         values = [torch._C._get_value_trace(item) for item in numbers]
         uses = [len(value.uses()) for value in values]
@@ -103,7 +103,9 @@ class ConversionRecorder(torch.overrides.TorchFunctionMode):  # type: ignore[mis
         with torch._C._SetExcludeDispatchKeyGuard(torch._C._dispatch_key_parse("Tracer"), False):
             if branch is None:
                 tests = [_count_of_changed_values(each) for item in tensors for each in (*item.shape, item)]
-            else:  # without the clone, the tracer would put this cast into the module's own graph
+            else:
+                # `.bool()` may return the same tensor. Without the clone, the module's later uses of that
+                # tensor would then be traced through this cast.
                 tests = [tensors[0].clone().bool().long().reshape(1)]
         self.tests += tests
         self.conversions += [Conversion(place, linecache.getline(file, line).strip(), branch)] * len(tests)

@@ -1,4 +1,4 @@
-"""Finds the operands of residual Adds that have equal lengths, where onnxruntime can't see that by itself.
+"""Declares that both operands of a residual Add have the same lengths: batch size, height and width.
 
 onnxruntime fuses an Add into a convolution only if it knows that both operands have the same shape. It loses
 track of variable lengths at a dilated convolution, but it accepts lengths that the file declares by name.

@@ -86,7 +86,8 @@ def _fit(model: Structure, rows: np.ndarray, formula: Formula) -> Norm | None:
     """The norm that gives the formula's results on `rows`, if there is one."""
     y, added = formula.result, (step.constants for step in formula.steps if step.op_type == "Add")
     scalars = [model.constant(name) for names in added for name in names if set(model.shape(name)) <= {1}]
-    # A norm adds two constants, epsilon and the shift. A third could round away if merged into the shift.
+    # A norm adds two constants, epsilon and the shift. A formula that adds more is refused, as they would
+    # be merged into one shift, and in float32 (y + a) + b can differ greatly from y + (a + b).
     shifts = sum(bool(step.constants) for step in formula.steps if step.op_type in ("Add", "Sub"))
     if y.shape != rows.shape or not np.all(np.abs(y) < np.finfo(np.float32).max) or shifts > 2:
         return None

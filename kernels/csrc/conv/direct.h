@@ -31,7 +31,8 @@ enum { FEWEST_SUMS = 8, MOST_SETS = 4 };
 enum { FEWEST_PIXELS = 96, MOST_PIXELS = 768 };
 
 /* A tile issues one prefetch of the next slab's weights for every PREFETCH_PERIOD weights that it multiplies. At one
- * cache line for each prefetch, the whole next slab has been fetched once 48 pixels are computed. */
+ * cache line (DEPTH floats) for each prefetch, the whole next slab has been fetched after 48 / TILE_ROWS tiles, which
+ * is 48 pixels. */
 enum { PREFETCH_PERIOD = DEPTH * 48 / TILE_ROWS(VECTORS), CACHE_LINE = 64 };
 #define PREFETCH_TO_L1(address) __builtin_prefetch((const void *)(address), 0, 3)
 #define PREFETCH_TO_L2(address) __builtin_prefetch((const void *)(address), 0, 2)
@@ -160,7 +161,7 @@ static void list_runs(Slab *slab, const Shape *s, const Plan *plan, const Region
                                weight + (y * s->kernel_x + x) * depth * BLOCK};
         if (depth == DEPTH) slab->narrow_runs = run;
     }
-    /* A run of DEPTH floats prefetches the next entry's input. This extra entry is the next tile's first input. */
+    /* A sentinel: multiply_tile prefetches run[1].input, so this extra entry holds the next tile's first input. */
     run->input = ys.start * step_y + xs.start * step_x + slab->next_tile;
     slab->runs_end = run, slab->narrow_length = joined * (channels % DEPTH);
 }

@@ -34,8 +34,9 @@ typedef struct {
     uint64_t magic, budget, started_ns;            /* `budget` is the number of traps after which sampling starts */
     _Atomic uint64_t stalls, traps, sampled_traps; /* `traps` leaves out `sampled_traps` and `check_traps` */
     _Atomic uint64_t variance, sampled;            /* the variance of `stalls`, and whether any part was sampled */
-    /* A stub (trap/patches.h) tests the operands of instructions that can't trap. These are how many runs of stubs
-     * made those tests, and how many of the tests trapped. */
+    /* Some instructions, such as AVX-512 arithmetic with embedded rounding, stall without raising SIGFPE. Each is
+     * replaced by a stub (trap/patches.h) that can first "check" its operands, with an instruction that does raise it.
+     * `checked_runs` counts the stub executions that were sampled for checks, and `check_traps` the checks' traps. */
     _Atomic uint64_t checked_runs, check_traps;
     _Atomic uint64_t gaps, launch_count;           /* `gaps` is a set of Gap bits */
     _Atomic uint64_t keys[MAX_PLACES];             /* the hash table's key for each of `places`; 0 marks a free slot */

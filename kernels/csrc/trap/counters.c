@@ -38,7 +38,7 @@ typedef struct Counter {
      * traps. */
     uint64_t serial, cap, free_cap;
     /* `free` counts the traps that are not stalls, and `met` those of them that computed with a subnormal. `wide`
-     * counts the stalls in this CPU's widest vectors, and `wide_halves` the halves of those vectors that stall. */
+     * counts the stalls in this CPU's widest vectors. `wide_halves` is how many those would be at half that width. */
     _Atomic uint64_t stalls, free, met, wide, wide_halves;
     atomic_int found_by_ticks; /* a set of the bits below */
     const void *first_address; /* the first instruction that stalled or, if none has, the first counted in `met` */
@@ -46,7 +46,7 @@ typedef struct Counter {
 } Counter;
 
 /* What a tick can find. RAN_MASKED: a counted thread was computing with the exceptions masked. UNWATCHED_STALL: it was
- * at a stall that raises no trap. */
+ * at one of the few instructions that stall without raising SIGFPE, such as x87 arithmetic, and no patch checks it. */
 enum { RAN_MASKED = 1, UNWATCHED_STALL = 2 };
 
 static Counter *_Atomic counters;
@@ -63,8 +63,8 @@ static bool is_full(const Counter *counter) {
     return counter->stalls >= counter->cap || counter->free >= counter->free_cap;
 }
 
-/* Says which counters a thread adds to: its own if it has opened any, and otherwise those of every other thread.
- * Counters whose serial is at most `excluded_up_to` are left out. */
+/* Says which counters a thread adds to: its own if it has opened any, and otherwise other threads' counters that
+ * are not `alone`. Counters whose serial is at most `excluded_up_to` are left out. */
 typedef struct {
     bool has_its_own;
     uint64_t excluded_up_to;
@@ -338,7 +338,8 @@ static PyObject *trap_exclude_thread(PyObject *self, PyObject *unused) {
     return open_counter(0, 0, Py_None, true, true);
 }
 
-/* Returns the fields of a TrapCount (probes/trap/counter.py), all but the last. */
+/* Returns (stalls, is_full, the library that holds first_address, free, met, wide, wide_halves). These are the first
+ * fields of a TrapCount in probes/trap/counter.py. */
 static PyObject *trap_read(PyObject *self, PyObject *handle) {
     Counter *counter = PyCapsule_GetPointer(handle, "counter");
     if (!counter) return NULL;
