@@ -46,10 +46,11 @@ class SubnormalWarning(RuntimeWarning):
 
 
 class Watcher:
-    """Call `step()` after each optimiser step. Once in `every` steps, it checks all tensors for tiny values.
+    """Call `step()` after each optimiser step. Once in `every` steps, it checks the tensors for tiny values.
 
     `model` is a torch module, or a mapping from names to arrays that is kept up to date. Each tensor is
-    reported at most twice, when it first has tiny values and when it first has subnormal ones.
+    reported at most twice, when it first has tiny values and when it first has subnormal ones. Only float32,
+    bfloat16 and float64 tensors are checked.
     """
 
     def __init__(self, model: Any, optimizer: Any = None, *, every: int = 100, start: int = 0) -> None:

@@ -1,7 +1,7 @@
 """Sums a model's time by block (a group of layers), operator and overhead, for any engine.
 
 It also compares times with the machine's peaks: its arithmetic speed and its memory speed. Efficiency is the
-least time that those allow, divided by the real time. A laggard is a layer that loses much time that way.
+least time that those allow, divided by the real time. A laggard is a layer that is slower than they allow.
 """
 
 import math
@@ -31,10 +31,10 @@ from layerlag.diagnose.report.explanation import (
 from layerlag.probes.machine import Machine
 
 _MOST_LAGGARDS = 3
-# A layer is listed as inefficient if it takes over this many times the least time that the machine's peak
-# speeds allow. The margin covers the error in those peaks.
+# A layer is a laggard if even the lower bound on its time is over this many times the least time that the
+# machine's peaks allow. The margin covers the error in those peaks.
 _LAG = 1.05
-# From this efficiency on, a model is called close to the limit. Tuned kernels reach 80% to 90%.
+# The least efficiency at which a model can be called close to the limit. Tuned kernels reach 80% to 90%.
 _AT_LIMIT = 0.8
 _KINDS: dict[str, OverheadKind] = {"Cast": "casts"}
 _KINDS |= dict.fromkeys(("ReorderInput", "ReorderOutput", "Transpose"), "reorders")
@@ -70,7 +70,7 @@ def breakdown_of(
     ]
     lagging.sort(key=lambda point: _least_seconds(point) - point.seconds)
     needed = (p for p, layer in zip(points, ran, strict=True) if _is_unavoidable(p, layer))
-    # A second lower bound: fusion can save a layer's memory traffic, but never its arithmetic.
+    # The time of all the arithmetic is a lower bound too, since fusion saves only memory traffic.
     arithmetic = sum(layer.flops for layer in layers) / machine.gflops / 1e9
     efficiency = min(max(sum(map(_least_seconds, needed)), arithmetic) / max(total, time.seconds), 1.0)
     blocks, blocks_from = blocks_of(ran)
@@ -235,7 +235,7 @@ def _by_name(names: Sequence[str]) -> list[str]:
 
 
 def _are_blocks(labels: Sequence[tuple[str, ...]]) -> bool:
-    """Whether equal labels are mostly consecutive. The "Conv" of Conv_3 and Conv_7, say, is scattered."""
+    """Whether enough labels repeat, in at most _MOST_BLOCKS groups, and equal ones are mostly consecutive."""
     sizes = Counter(labels)
     grouped = [label for label in labels if sizes[label] > 1]
     kinds = len(set(grouped))

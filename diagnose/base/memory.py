@@ -14,7 +14,7 @@ _ROOM = 140 << 20
 _CACHE_BYTES, _TIGHT_CACHE_BYTES = 64 << 20, 24 << 20
 _trim, _set_option = (getattr(ctypes.CDLL(None), name, None) for name in ("malloc_trim", "mallopt"))
 # Options of glibc's allocator: how much free memory its heap may keep, and the size from which a block gets
-# pages of its own. A process that frees large blocks reaches the values in _USUAL by itself.
+# pages of its own. By default glibc raises both as large blocks are freed, up to the values in _USUAL.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20}
 _watched: ContextVar[psutil.Process | None] = ContextVar("layerlag_heap", default=None)
@@ -35,7 +35,7 @@ def is_tight() -> bool:
 
 
 def trim_heap() -> None:
-    """Inside `tight_heap`, releases the free parts of glibc's heap, which reach 80 MB in a long run."""
+    """Calls `release_heap`, but only inside `tight_heap` and if the process uses over _ROOM bytes."""
     if (process := _watched.get()) and process.memory_info().rss > _ROOM:
         release_heap()
 
@@ -48,9 +48,9 @@ def release_heap() -> None:
 
 @contextmanager
 def unfragmented_heap(weight_bytes: int) -> Iterator[None]:
-    """For the load of a large model. Each freed tensor goes back to the system, at the cost of page faults.
+    """If `weight_bytes` exceeds _ROOM, makes glibc return freed blocks of 512 KiB or more to the system.
 
-    An engine copies the weights in each pass over a model, and the heap would otherwise grow with each copy.
+    An engine copies the weights several times as it loads a model, and each copy would grow the heap.
     """
     if not (_trim and _set_option and weight_bytes > _ROOM):
         yield
@@ -88,5 +88,5 @@ class ValueCache:
         return self._values[key]
 
 
-# The process has a single cache, because an analysis holds several plans at once.
+# One cache for the whole process, so that its size limit holds however many models are open.
 value_cache = ValueCache()

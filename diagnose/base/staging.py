@@ -2,8 +2,7 @@
 
 Output files are written to a hidden staging folder, checked there, and only then moved into place.
 
-Libraries report a full disk in many different ways. So after any failure, this module tries a small write of
-its own to learn whether the disk is full.
+Libraries report a full disk in many different ways, so this module tests for one with its own small write.
 """
 
 import errno
@@ -136,7 +135,7 @@ def staging(destination: Path) -> Iterator[Path]:
 
 
 def publish(staged: Sequence[Path], destination: Path, originals: Sequence[Path], force: bool) -> None:
-    """Move the staged files into the folder of `destination`. The first one becomes `destination` itself."""
+    """Move the staged files into the folder of `destination`. The first must have `destination`'s name."""
     moves = {path: destination.with_name(path.name) for path in staged}
     for companion in staged[1:]:
         if moves[companion].is_file() and filecmp.cmp(companion, moves[companion], shallow=False):

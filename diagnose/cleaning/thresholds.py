@@ -1,4 +1,4 @@
-"""Finds, for each tensor of a graph, the lowest threshold that does as well as the highest allowed one.
+"""Finds each tensor's lowest threshold that prevents as many stalls as its highest allowed one.
 
 Cleaning zeroes a tensor's values below a threshold, to remove stalls (instructions that take an Intel CPU's
 slow path on a subnormal). A product that only just underflows stalls, but a product with zero, or one that
@@ -41,7 +41,7 @@ _STAGE = "Searching for thresholds"
 MARGIN = 2.0**16
 # A product below this fraction of the smallest normal number doesn't stall.
 _DEEP_UNDERFLOW, _DEEP_UNDERFLOW_FLOAT64 = 2.0**-34, 2.0**-66
-# A channel that is zero on one input is assumed to have values of about this magnitude on another.
+# On another input, every channel is assumed to have values this small, even one that is all zeros now.
 _UNSEEN_ACTIVATION = 2.0**-12
 # The smallest and the largest nonzero magnitude.
 _Range = tuple[np.ndarray, np.ndarray]
@@ -53,7 +53,7 @@ _LINEAR = operators.names(
 
 
 def find_thresholds(plan: Plan, feeds: Feeds, caps: Mapping[str, float]) -> dict[str, float]:
-    """The thresholds for one input. No tensor exceeds its limit in `caps`, so others may go higher."""
+    """Each tensor's threshold for one input, if it needs one. `caps` has upper limits, by tensor."""
     return _Search(_with_folded_copies(plan), feeds, caps).thresholds()
 
 
@@ -239,7 +239,7 @@ def _near_products(a: _Range, b: _Range, dtype: np.dtype) -> int:
 
 
 def _cancellations(call: Call) -> int:
-    """Counts the sums that may cancel to a subnormal: those with two normal but nearly subnormal terms."""
+    """Counts the sums that may cancel to a subnormal: those with several barely normal terms."""
     operands = [call.operand(index) for index in range(len(call.step.proto.input))]
     near = [x for x in operands if _near_values(x)]
     if len(near) < 2:
@@ -253,7 +253,7 @@ def _cancellations(call: Call) -> int:
 
 
 def _elementwise_products(call: Call) -> int:
-    """Exposure of a Mul or PRelu. A zero weight never stalls, but a zero activation depends on the input."""
+    """Exposure of a Mul or PRelu. Only a zero weight of a Mul makes a nearly subnormal factor harmless."""
     a, b = (np.abs(call.operand(index), dtype=np.float64) for index in (0, 1))
     dtype, count = call.operand(0).dtype, 0
     for x, other, name in ((a, b, call.step.proto.input[1]), (b, a, call.step.proto.input[0])):

@@ -37,7 +37,7 @@ def scan_command(
     Output(as_json, full).emit(report)
     if report.errors:
         raise LayerlagError("\n".join(error.message for error in report.errors))
-    # A skipped model gives exit code 2, unless a suspect tensor in another file already gives exit code 1.
+    # Exit code 1, for a suspect tensor, takes precedence over exit code 2, for a skipped model.
     if not allow_partial and not (report.reaches("suspect") and report.reaches(fail_on.value)):
         require_complete(report, "--allow-partial")
     exit_on(report, fail_on)

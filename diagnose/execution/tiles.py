@@ -1,4 +1,4 @@
-"""Splits each layer with large weights into tiles, so that its whole tensor is never in memory at once.
+"""Splits layers with large weights into tiles, so that a whole tensor need not be in memory at once.
 
 A product (a convolution or matrix product) is split by output channels, so every sum keeps its terms and
 their order. An embedding table is split by rows. Axes are negative, counting from the end, so that an
@@ -103,10 +103,7 @@ def _packed_cut(node: onnx.NodeProto, shapes: Shapes) -> tuple[int, Cut] | None:
 
 
 def _cut_through(node: onnx.NodeProto, shapes: Shapes, axis: int) -> Cut | None:
-    """The axis to slice in each input of an elementwise operator or Transpose, to slice its output on `axis`.
-
-    Returns None for any other operator.
-    """
+    """The axis to slice in each input so that the output is sliced on `axis`, or None if unsupported."""
     op = standard_op(node)
     if op in _BROADCASTS:
         return [axis if shape is None else _broadcast(shape, axis) for shape in shapes]
@@ -130,12 +127,12 @@ def _broadcast(shape: Shape | None, axis: int) -> int | None:
 
 
 def working_bytes(constant: Constant) -> int:
-    """The bytes that a constant takes once an engine has widened its values to at least 32 bits."""
+    """The bytes of a stored constant once an engine widens it to at least 32 bits. 0 if it isn't stored."""
     return math.prod(constant.shape) * max(constant.stored.dtype.itemsize, 4) if constant.stored else 0
 
 
 def tiled(graph: Graph) -> Graph:
-    """An equivalent graph in which each large layer is split into tiles.
+    """An equivalent graph in which large products and embedding tables are split into tiles if possible.
 
     Layers that an engine folds into a split layer are split with it, so the values between them disappear.
     """
@@ -209,7 +206,7 @@ class _Tiler:
         return nodes[::-1]
 
     def _follow_weights(self, node: onnx.NodeProto) -> None:
-        """Records a node that reshapes, casts or scales large weights, so that it can be tiled later."""
+        """Records a node that reshapes large weights or that `_cut_through` supports, to tile it later."""
         if len(node.output) != 1 or not node.input or node.output[0] not in self._values:
             return
         source, made, op = node.input[0], node.output[0], standard_op(node)

@@ -19,7 +19,7 @@ MAX_ACTIVATION_BYTES = 8 << 30  # for one input, activation or expanded sparse t
 
 
 def check_limit(path: Path, what: str, amount: int, limit: int) -> None:
-    """Refuse a file that declares more of `what` than the limit, before any memory is spent on it."""
+    """Refuse a file that declares more of `what` than the limit."""
     if amount > limit:
         raise LayerlagError(
             f"{path} declares {amount:,} {what}, and the limit is {limit:,}. "
@@ -87,7 +87,7 @@ def check_not_placeholder(path: Path, head: bytes) -> None:
 
 
 def companion(model: Path, name: str, what: str) -> Path:
-    """The path of a file that `model` refers to by `name`. It must exist inside the model's folder."""
+    """The path of a file that `model` refers to by `name`. It must exist, and pass `_stays_inside`."""
     relative = PureWindowsPath(name)  # reads either separator
     path = model.parent.joinpath(*relative.parts)
     if relative.anchor or ".." in relative.parts or not name.isprintable() or not _stays_inside(model, path):
@@ -101,10 +101,10 @@ def companion(model: Path, name: str, what: str) -> Path:
 
 
 def _stays_inside(model: Path, path: Path) -> bool:
-    """Whether `path`, with links resolved, is in the model's folder or in its Hugging Face cache.
+    """Whether `path`, with links resolved, is in the model's folder, beside its target, or in its cache.
 
-    In that cache, a model's files are links into the repository's `blobs` folder. A blob may itself be a link
-    into a store that all repositories of the cache share.
+    The last two apply if `model` is a link. In a Hugging Face cache, a model's files are links into the
+    repository's `blobs` folder. A blob may itself be a link into a store that all repositories share.
     """
     folder, target = Path(os.path.realpath(model.parent)), Path(os.path.realpath(path))
     if target.is_relative_to(folder) or target.parent == Path(os.path.realpath(model)).parent:

@@ -35,9 +35,9 @@ from layerlag.kernels.isa import host_lanes
 
 # The default tolerance for a change of precision. Dynamic int8 typically makes errors of about 0.01.
 OTHER_PRECISION = Tolerance(0.05, relative_to_largest=True)
-# A model with a state runs for this many calls, so that an error that grows from call to call shows.
+# The range for the number of calls in the check of a model with a state, whose error may grow with each.
 _FEWEST_STEPS, _MOST_STEPS = 16, 256
-# The large input of `workloads` may grow until a run takes about this many seconds, and may always double.
+# The large input of `workloads` may grow until a run takes about this many seconds, or to twice the size.
 # An export gets more seconds, because the size often decides whether torch or ONNX is faster.
 _LARGE_SECONDS, _LARGE_SECONDS_OF_AN_EXPORT = 0.1, 1.0
 # The longest input in `sizes` is shortened if a run on it is expected to take more seconds than this.
@@ -126,7 +126,7 @@ class Trials:
         is_cleaned: bool = False,
         timed: Sequence[CheckInput] = (),
     ) -> Agreement:
-        """Compares `model`, which is `candidate` loaded, with the original on `inputs` and on `timed`.
+        """Compares `model`, which is `candidate` loaded, with the original on `self.inputs` and `timed`.
 
         A loose tolerance, or an input that is left out, could hide a fault in an exact rewrite. So in those
         cases the graphs before and after the exact rewrites are compared too, at the default tolerance.
@@ -186,7 +186,7 @@ class Trials:
 
     @cached_property
     def workloads(self) -> list[CheckInput]:
-        """The inputs to time: the user's own, one of each size, and then a generated small and large one."""
+        """The inputs to time: a few of the user's, of distinct sizes, then up to two generated ones."""
         specs = self.original.graph.inputs
         groups = [small_inputs(specs, self._sample)]
         if self.seconds < _TOO_SLOW_TO_ENLARGE:

@@ -1,6 +1,6 @@
 """Draws a report's blocks (its sentences, lists and tables; see blocks.py) as lines for a terminal.
 
-A summary, which is the report without --all, is shortened until it fits one screen. The name of a layer or
+A summary, which is the report without --all, is cut to fit one screen if it can. The name of a layer or
 file may be shortened, but is never split across lines. An action is a problem or a piece of advice, with its
 fix. Caveats are notes that affect how far the report can be trusted, and remarks are the other notes.
 """
@@ -73,7 +73,7 @@ class _Limits(NamedTuple):
     rows: int | None = None  # the number of rows in each table
     remarks: int | None = None
     caveats: int | None = None
-    name: int | None = None  # the width of a name in a sentence
+    name: int | None = None  # the width of a name, or any other word, in a paragraph
     actions: int | None = None  # how many actions are shown with their fix; each later one gets one line
 
 

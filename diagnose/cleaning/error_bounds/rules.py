@@ -2,8 +2,8 @@
 
 `Bounds` give the range of a value's magnitude on any input, and its errors: how far it can move when each
 stored tensor's tiny weights are zeroed. The sample is the one input that the graph is run on. Input shapes
-and inputs with a default look constant on the sample, but a caller can change them. That can make a zero
-factor nonzero or raise an exponent, so neither is treated as a constant.
+and inputs with a default look constant on the sample, but a caller can change them, for example to make a
+zero factor nonzero. So they are not treated as constants.
 """
 
 import re
@@ -98,7 +98,7 @@ def _from_integers(
     source = operands[node.input[0]]
     if source.value.dtype == np.bool_:
         return Bounds(value, ONE, ZERO, origin=Origin.SWITCH)
-    # Integers that are cast to floats are judged like a model input, to tell pixels from a mask.
+    # The integers may be pixels or a mask, so take the bounds from the sample, as for a model input.
     seen = from_sample(value)
     return replace(seen, high=np.maximum(seen.high, source.high.max(initial=0)))
 
@@ -113,7 +113,7 @@ def _with_origin(result: Bounds, node: onnx.NodeProto, operands: Mapping[str, Bo
     if origin == Origin.CONSTANT:
         return exact(result.value, result.errors)
     if op in _POINTWISE or op in operators.PRODUCTS or origin == Origin.SIGNAL:
-        # An elementwise function keeps the origin SWITCH if probing found that it saturates.
+        # An elementwise function of a SIGNAL gets the origin SWITCH if probing found that it saturates.
         return replace(result, origin=min(origin, result.origin) if op in _POINTWISE else Origin.SIGNAL)
     if op not in ("Add", "Sub", "Sum"):
         return replace(result, origin=origin)
@@ -157,15 +157,15 @@ def _by_rule(
 
 
 def _exceeds_sample(x: Bounds) -> bool:
-    """Whether a value comes from a shape or a setting, and so can be far larger than on the sample."""
+    """Whether `x` is not a SIGNAL, and its upper bound is over twice its largest magnitude on the sample."""
     return x.origin != Origin.SIGNAL and x.high.max() > 2 * np.abs(x.value).max()
 
 
 def _allow_for_step_functions(results: list[Bounds], given: Sequence[Bounds]) -> list[Bounds]:
     """Makes an error infinite if it is large in an operand but probing saw no effect on the result.
 
-    The operator is then a step function, such as ArgMax or Floor, and on another input the error could push
-    an operand across a step.
+    The operator may then be a step function, such as ArgMax or Floor, and on another input the error could
+    push an operand across a step.
     """
     seen = {tensor for result in results for tensor, error in result.errors.items() if error.any()}
     missed = {

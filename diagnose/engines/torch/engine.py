@@ -1,4 +1,4 @@
-"""Eager PyTorch as an engine. Every process imports this file, so only its methods import torch."""
+"""Eager PyTorch as an engine. This file is imported even if torch is unused, so it imports torch lazily."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager

@@ -1,7 +1,7 @@
 """Wraps a .pt2 or TorchScript program as a module, and loads .pt2 files (see also torchscript.py).
 
-A program can hold any code, so the user must give --trust. It calls no Python modules, so hooks can't see its
-layers, and it reports them itself.
+A program can hold any code, so the user must give --trust. Its layers are not torch.nn.Module calls, so
+hooks can't see them, and it reports them through `LayerMarks`.
 """
 
 import operator
@@ -158,7 +158,10 @@ def _calls(module: Any) -> Iterator[Any]:
 
 
 def _layers(module: Any) -> dict[Any, Label | None]:
-    """The nodes at which a layer begins. A module that calls no other module is one layer."""
+    """The label of the layer that begins at each node, or None where a layer only ends.
+
+    A module that calls no other module is one layer.
+    """
     stacks = {n: [*(n.meta.get("nn_module_stack") or {"": ("", "")}).items()] for n in _calls(module)}
     parents = {path for stack in stacks.values() for _, (path, _) in stack[:-1]}
     layers: dict[Any, Label | None] = {}

@@ -43,7 +43,7 @@ _BUILT_IN = names("aten prim prims profiler quantized mkldnn onednn")
 
 
 class MklCalls(TorchDispatchMode):  # type: ignore[misc]
-    """Collects an estimate for each call of MKL's vector math that stalls, or that reads an attention mask.
+    """Collects an estimate for each call of MKL's vector math that stalls or reads masked attention scores.
 
     Use it as a dispatch mode around a whole run, or pass single operators to `call`.
     """
@@ -134,11 +134,11 @@ def _base_name(function: Any) -> str:
 def unexplained_subnormals(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tiny: Sequence[Any], is_product: bool
 ) -> int:
-    """The most subnormals in one tensor of an operator that set no FP flag and did not use MKL.
+    """The most subnormals in one tensor of `tiny`. Call it if the operator set no FP flag and used no MKL.
 
     `tiny` are its operands and results that hold tiny values. On x86 without flush-to-zero, arithmetic on a
-    subnormal sets a flag, so the kernel must have suppressed it, and the cost is unknown. Only float32 and
-    float64 count, since the hardware for bfloat16 products always flushes.
+    subnormal sets a flag, so the kernel must have suppressed it. In other settings, or if the operator does
+    no arithmetic, the result is 0. Only float32 and float64 count, as hardware for bfloat16 products flushes.
     """
     name = _base_name(function)
     if function.namespace in _BUILT_IN:

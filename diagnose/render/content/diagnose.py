@@ -188,7 +188,7 @@ def _subnormal_gain(report: Diagnosis, finding: Finding) -> Gain:
 
     Flush-to-zero removes every subnormal operation, but zeroing tiny weights removes only those that weights
     cause. The exception is `untrapped_ops` (as in MKL's exp), which flush-to-zero may not remove. If there
-    are any, the gain is always projected, and only from the causes that this finding is about.
+    are any, the gain is always projected, and counts only this finding's causes if it has some.
     """
     slowdown, removed = report.summary.projected_slowdown, 1.0
     is_partial = finding.code == "subnormal-weight" and any(cause.kind != "weight" for cause in report.causes)

@@ -51,7 +51,7 @@ _BROADCAST = 0.65
 _EDGES = 5.7
 # The cycles to load, bias and store one vector of sums.
 _STORE = 3
-# The cycles to start a row of a depthwise convolution, a matrix product, and a recurrent layer.
+# The cycles to start: one row of a depthwise convolution, a whole matrix product, and a recurrent layer.
 _DEPTHWISE_ENTRY = 110
 _GEMM_ENTRY = 400
 _RECURRENT_ENTRY = 7_000

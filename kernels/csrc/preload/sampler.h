@@ -28,7 +28,8 @@ extern PER_THREAD Sampling sampling;
 extern const uint8_t countdown_handler[];
 bool in_countdown_handler(uintptr_t address);
 
-/* Starts the countdown of a thread that has just trapped, and masks its exceptions. */
+/* Starts the countdown of a thread that has just trapped, and masks its exceptions. `could_stall` says whether the
+ * instruction that trapped is one that decrements the countdown. */
 void begin_sampling(mcontext_t *registers, bool could_stall);
 
 /* Records that a sampled instruction trapped. If it stalls, it adds as many stalls as the sample stands for. */
