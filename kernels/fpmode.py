@@ -75,8 +75,8 @@ def flush_mode(mode: Flush) -> Iterator[None]:
 def flags_raised_by(work: Callable[[], object]) -> Flags:
     """Run `work`, and return the flags that it raises on this thread.
 
-    `work` must not end in NumPy arithmetic, which clears the underflow flag. On aarch64 it runs a second
-    time, with flush-to-zero on, to learn whether it reads a subnormal.
+    `work` must not end in NumPy arithmetic, which clears the underflow flag. On aarch64, if flush-to-zero is
+    off, it runs a second time with that on, to learn whether it reads a subnormal.
     """
     set_flags(Flags.NONE)
     work()

@@ -26,7 +26,7 @@ VERBS = {
     "machine": ("machine_commands", "Measure this CPU's peak speed, and what subnormals cost on it."),
     "bench": ("machine_commands", "Benchmark and tune layerlag's convolution kernels."),
 }
-# For each command that runs a model in a subprocess (the worker): the module that the worker imports.
+# The commands whose worker (the subprocess that runs the model) starts early, and the module that it imports.
 _WORKER_MODULES = {
     "diagnose": "diagnosis.diagnosis",
     "optimize": "optimizing.pipeline",

@@ -165,7 +165,7 @@ def summarise(
 
 
 def _check_comparable(opened: OpenedModel, samples: Samples, options: Options) -> None:
-    """Refuses a --baseline that was made in another engine or on inputs of other shapes."""
+    """Refuses a --baseline whose engine, --backward, --generate or input shapes differ from this run's."""
     if options.baseline:
         shapes = [shapes_of(sample.feeds) for sample in samples.samples]
         options.baseline.check_setting(opened.engine, options.backward, options.generate or 0, shapes)
@@ -182,7 +182,7 @@ def _compare_with_baseline(case: CountedModel, options: Options) -> tuple[list[F
 
 
 def _count_like(baseline: Baseline, case: CountedModel, lanes: int) -> CountedRun:
-    """Counts the model as the baseline was counted: on the same input, vector width and method."""
+    """Counts with the baseline's vector width and method, on its input or else on one of the same shapes."""
     fitting = [sample for sample in case.samples.samples if baseline.has_shapes(shapes_of(sample.feeds))]
     sample = next((sample for sample in fitting if sample.source == baseline.input), fitting[0])
     # A torch module can be counted as it runs, or by simulating its ONNX export. Their figures differ.
@@ -207,7 +207,7 @@ def _fallback_finding(engine: str, notes: Sequence[str]) -> Iterator[Finding]:
 
 
 def _slowdown_findings(measured: Measurements, opened: OpenedModel, projected: float) -> Iterator[Finding]:
-    """A finding for each of the user's engines where flush-to-zero gains more than the counts explain."""
+    """A finding for each of the user's engines whose measured slowdown is a problem, if `projected` isn't."""
     for engine, time in measured.times.items():
         if engine not in (opened.engine, opened.home_engine):
             continue

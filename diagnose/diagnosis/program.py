@@ -15,7 +15,8 @@ from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.trap.program import DEFAULT_BUDGET, ProgramCount, count_program
 
 _TRAP_SECONDS = 6e-6  # about what one trap costs in a virtual machine
-# A cost from 1% of the CPU time is suspect, since start-up may be nearly all of the program's CPU time.
+# A cost of at least this share of the CPU time is suspect. The share is low because start-up may take nearly
+# all of that time, and so hide a large slowdown of the real work.
 _NOTABLE_SHARE = 0.01
 _FLUSH = (
     "Turn on flush-to-zero in every thread that runs the work, or set the tiny values in its data to zero. "

@@ -35,7 +35,11 @@ _JUMP = 0.01
 
 @dataclass(frozen=True)
 class Difference:
-    """`relative` and `absolute` are infinite if a shape, a label or the place of a NaN or inf differs."""
+    """How far two lists of outputs differ.
+
+    `relative` and `absolute` are infinite if a NaN or inf differs, or if a shape or a label differs and
+    rounding noise does not explain it.
+    """
 
     relative: float = 0.0  # the largest relative change, apart from those that rounding explains
     absolute: float = 0.0  # the largest difference of any element
@@ -79,7 +83,7 @@ class RoundingNoise:
     def allowed(self, values: np.ndarray) -> np.ndarray:
         """How far each value may move, from the errors of the elements that are smaller or about as large."""
         enough = int(np.searchsorted(np.cumsum(self._counts[1:]), _FEWEST_ERRORS)) + 1
-        lowest = min(enough, _EXPONENT_OFFSET + _ORDINARY.stop)  # huge elements are never pooled
+        lowest = min(enough, _EXPONENT_OFFSET + _ORDINARY.stop)  # pooling stops above _ORDINARY
         errors = np.maximum.accumulate(self._errors)[np.maximum(_exponent_index(values) + 1, lowest)]
         return ROUNDING_FACTOR * errors
 

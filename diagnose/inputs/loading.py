@@ -178,7 +178,7 @@ def load_samples(
     image: ImageOptions | None = None,
     check: Callable[[Feeds], None] | None = None,
 ) -> Samples:
-    """Makes one sample of each file or array. Values for different inputs are joined into one sample.
+    """Makes a sample of each batch in the files or arrays. Values for different inputs share a sample.
 
     `check` raises SizeMismatch if the model can't run on the arrays that it is given. If there is a `check`,
     any input size that neither the model nor the user fixes is found by trying sizes until one runs.
@@ -260,7 +260,10 @@ def _make_samples(
 
 
 def _empty_inputs(sample: Sample, specs: Sequence[InputSpec]) -> list[str]:
-    """The inputs with no elements. States don't count, since a decoder's cache is meant to start empty."""
+    """The inputs with no elements. If there are some, and no input has elements, raises LayerlagError.
+
+    States are not listed, since a decoder's cache is meant to start empty.
+    """
     empty = [spec.name for spec in specs if not sample.feeds[spec.name].size and role_of(spec) != "state"]
     if empty and not any(value.size for value in sample.feeds.values()):
         raise LayerlagError(

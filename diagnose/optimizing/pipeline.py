@@ -61,7 +61,7 @@ def optimize_into(
     out: Path,
     destination: Path,
 ) -> tuple[list[Path], Optimization]:
-    """Returns the files written at `out`, if any, and the report. The caller moves them to `destination`."""
+    """Returns the files written at `out`, if any, and the report, which refers to `out` as `destination`."""
     with scratch_folder() as folder:
         try:
             pipeline = _Pipeline(OpenedModel(source, engine), options, tolerance, change_precision, folder)
@@ -119,7 +119,7 @@ class _Pipeline:
         return int8_note(self._attempt, result, file) if file and gain < _GAIN_WITHOUT_INT8 else []
 
     def _search_and_check(self, out: Path) -> Written | None:
-        """Returns a draft whose outputs agree with the original's. Rewrites that break that are left out."""
+        """Returns a draft whose outputs agree with the original's, or None. Failing rewrites are dropped."""
         attempt, best, banned = self._attempt, self._start, dict[str, str]()
         while True:
             search = Search(self._trials, best, banned, self._tolerance, self._change_precision)
@@ -141,7 +141,10 @@ class _Pipeline:
             banned[culprit.rewrite.name], best = f"it {agreement.failure()}", culprit.parent
 
     def _draft_worth_checking(self, best: Candidate, out: Path) -> Draft | None:
-        """Writes `best`. If that gains nothing but cleaning fixed slow subnormals, writes it unrewritten."""
+        """Writes and times `best`. Returns None if no draft is worth keeping.
+
+        If `best` is rejected and the model had slow subnormals, the cleaned model is tried without rewrites.
+        """
         if not (best.rewrites or self._attempt.cleaning.changes or self._original.is_export):
             return None
         for candidate in dict.fromkeys([best, self._start] if self._had_slow_subnormals else [best]):
@@ -166,8 +169,8 @@ class _Pipeline:
     def _is_better(self, draft: Draft) -> bool:
         """Whether the draft is faster at any size, or is rid of slow subnormals and is no slower.
 
-        The second case exists because subnormals may cost nothing on this CPU. It applies to the last draft
-        that `_draft_worth_checking` would try.
+        The second case exists because subnormals may cost nothing on this CPU. It applies only to an export,
+        or to a draft with no rewrites.
         """
         ratios = [speedup.ratio for _, speedup in draft.speedups]
         is_last = draft.candidate is self._start or self._original.is_export

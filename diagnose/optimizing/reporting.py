@@ -75,7 +75,7 @@ class Written:
 
 
 def report_of(attempt: Attempt, written: Written | None) -> Optimization:
-    """Builds the report. The caller fills in `output`, once the files are in place."""
+    """Builds the report. Its `output` is None, since the files are not in their final place yet."""
     cleaning, draft = attempt.cleaning, written.draft if written else None
     dropped = {**({"clean-subnormals": cleaning.refusal} if cleaning.refusal else {}), **attempt.dropped}
     kept = {rewrite.name for rewrite in draft.candidate.rewrites} if draft else set()

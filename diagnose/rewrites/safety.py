@@ -64,12 +64,18 @@ def needs_exact_zeros(model: Structure, value: str) -> bool:
 
 
 def is_tested_for_nan(model: Structure, value: str) -> bool:
-    """Whether the value reaches a comparison, IsNaN or IsInf, which the model may use to replace a NaN."""
+    """Whether the value reaches a comparison, IsNaN or IsInf before any layer that sums over channels.
+
+    The model may use such a test to replace a NaN.
+    """
     return value in model.once(_before_nan_tests)
 
 
 def is_max_pooled(model: Structure, value: str) -> bool:
-    """Whether the value reaches a max pool. onnxruntime's max pools skip a NaN, but not an infinity."""
+    """Whether the value reaches a max pool or ReduceMax before any layer that sums over channels.
+
+    onnxruntime's max pools skip a NaN, but not an infinity.
+    """
     return value in model.once(_before_max_pools)
 
 
@@ -111,7 +117,7 @@ def has_huge_gain(model: Structure) -> bool:
 
 
 def has_nonempty_planes(model: Structure, value: str) -> bool:
-    """Whether no axis after the second has length 0, on any input that the model accepts.
+    """Whether it is known that no axis after the second has length 0, on any input that the model accepts.
 
     onnxruntime's convolutions, pools and edge padding refuse such a length. Most operators accept it.
     """

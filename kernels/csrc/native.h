@@ -17,7 +17,7 @@ extern Isa active_isa;
 #if defined(__x86_64__)
 #define TARGET_AVX2 __attribute__((target("avx2,fma")))
 #define TARGET_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma")))
-/* The variant of `name` (name_base, name_avx2 or name_avx512) for this CPU. */
+/* The variant of `name` (name_base, name_avx2 or name_avx512) for `active_isa`. */
 #define DISPATCH(name) \
     (active_isa == ISA_AVX512 ? name##_avx512 : active_isa == ISA_AVX2 ? name##_avx2 : name##_base)
 /* Compiles the ALWAYS_INLINE function `name` once for each instruction set. */

@@ -48,7 +48,8 @@ _CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 # A function that takes a subgraph, the bounds of its inputs and `matches_sample`, and returns the bounds of
 # its outputs. `matches_sample` is false inside a loop, where one trip's values are not typical of all.
 RunBody = Callable[[onnx.GraphProto, Sequence[Bounds], bool], list[Bounds]]
-# Bounds are propagated through _FOLLOWED_TRIPS trips of a loop, and then extrapolated to _MOST_TRIPS.
+# Bounds are propagated through at most _FOLLOWED_TRIPS trips of a loop. They are then extrapolated to
+# _MOST_TRIPS, or to a Loop's constant trip limit if that is lower.
 _FOLLOWED_TRIPS, _MOST_TRIPS = 24, LARGEST_COUNT
 # If a bound changes by less than this fraction in one trip, the change is taken to be rounding.
 _NOISE = 1e-5
@@ -214,7 +215,7 @@ class _Propagation:
 
 
 def _control_flow_bounds(node: onnx.NodeProto, operands: Mapping[str, Bounds], run: RunBody) -> list[Bounds]:
-    """The bounds of an If, Loop or Scan's outputs. The caller fills in their `value` fields."""
+    """The bounds of an If, Loop or Scan's outputs. Their `value` fields need not be the real outputs."""
     given = [operands.get(name) for name in node.input]
     if node.op_type == "If":
         branches = (run(attribute(node, name), [], True) for name in ("then_branch", "else_branch"))

@@ -175,7 +175,7 @@ def check_written_values(
     thresholds: Mapping[str, float],
     path: Path,
 ) -> None:
-    """Raises LayerlagError unless the written file holds exactly the cleaned values that were checked."""
+    """Raises LayerlagError unless each tensor in `thresholds` was written as the module's, cleaned."""
     for name, expected in _cleaned_values(module, thresholds).items():
         for key in keys[name]:
             if written[key].load().astype(expected.dtype).tobytes() != expected.tobytes():

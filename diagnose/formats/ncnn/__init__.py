@@ -172,7 +172,8 @@ def _first_shape_dependent_layer(
 ) -> tuple[ParamLayer | None, bool]:
     """Find the first layer after `blob` that needs a certain shape.
 
-    The second result is False if a Padding layer lies between them, since that may change any length.
+    The layer is None if there is none, or if the value is not its first input. The second result is False if
+    a Padding layer lies between them, since that may change any length.
     """
     exact = True
     for _ in range(len(readers)):

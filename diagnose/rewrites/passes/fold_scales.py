@@ -7,8 +7,8 @@ forward fold into the layer after it.
     forward:   W·(x·s + t) + b  =  (W·s)·x + (W·t + b)
 
 The new weights must neither overflow nor underflow, and the new bias must not round away an epsilon (a tiny
-added constant). The shift stays as an Add if the layer can't have a bias. In a forward fold it also stays if
-the layer pads or the shift is large.
+added constant). The shift stays as an Add if the layer is a MatMul. In a forward fold it also stays if the
+layer is not a Gemm or an unpadded Conv, if the shift is large, or if it would round away a tiny bias.
 
 Consecutive steps (operators) that only scale and shift, by one number or per channel, are first merged into a
 chain: one `x * scale + shift`. A chain ends where merging would lose digits: after a large shift, and before
@@ -182,7 +182,10 @@ def _column(values: np.ndarray, rank: int) -> np.ndarray:
 
 
 def chains(model: Structure) -> list[Affine]:
-    """All chains, except within activation functions and LayerNorms, which onnxruntime must find intact."""
+    """The chains whose scale and shift are safe from overflow and underflow.
+
+    Steps within activation functions and LayerNorms are left out, since onnxruntime must find those intact.
+    """
     formulas = [formula for formula, _ in model.once(activations)] + [n.formula for n in model.once(norms)]
     in_formulas = {step for formula in formulas for step in formula.steps}
     ending_in: dict[str, Affine] = {}

@@ -6,7 +6,8 @@
   Reshape's computed target also becomes a constant if 0 and -1 can stand for all of its varying lengths.
 - share-duplicates: where several steps (operators) compute the same result, only the first is kept. They need
   the same operator, attributes and inputs, or else shape inference must show that their results are equal, as
-  for the batch size of two tensors. Random steps, and those with subgraphs or several outputs, always stay.
+  for the batch size of two tensors. Identity, Dropout, random and custom operators always stay, as do steps
+  with subgraphs, several outputs or a weight that the file also lists as an input.
 
 In an inferred shape, a number below SYMBOL_LIMIT is a symbol for a length that varies with the input.
 """

@@ -4,8 +4,8 @@
 #include "trap/classify.h"
 
 /* Where control goes after an instruction. A PLAIN one goes on to the next, and a BRANCH is a conditional jump. An
- * IN_PLACE one must run at its own address and can't be copied: system calls, loads and stores of the FP mode (MXCSR),
- * and all unknown instructions. */
+ * IN_PLACE one must run at its own address and can't be copied. Examples are system calls, far jumps, loads
+ * and stores of the FP mode (MXCSR), and unknown instructions. */
 typedef enum { IN_PLACE, PLAIN, BRANCH, JUMP, CALL, RETURN, JUMP_INDIRECT, CALL_INDIRECT } Flow;
 
 enum { IF_RCX_IS_ZERO = 16 }; /* the `condition` of jrcxz; 0 to 15 are x86's codes for testing the flags */
@@ -13,7 +13,7 @@ enum { IF_RCX_IS_ZERO = 16 }; /* the `condition` of jrcxz; 0 to 15 are x86's cod
 typedef struct {
     Flow flow;
     const uint8_t *modrm, *end, *target; /* `end` is NULL if the instruction is unknown */
-    int rex, condition, segment, second; /* `second` is the register in a VEX prefix */
+    int rex, condition, segment, second; /* `second` is the vvvv register, if there is a VEX or EVEX prefix */
     /* `may_stall`: subnormals can slow it. `silent`: they can, and it raises no exception. `loads_mode`: ldmxcsr. */
     bool rip_relative, may_stall, silent, loads_mode;
 } InstructionInfo;

@@ -67,7 +67,7 @@ static inline const uint8_t *trampoline_origin(const uint8_t *trampoline) {
 }
 
 /* Writes to `code` a trampoline that will run at `place`. Returns false if the instruction's rip-relative operand is
- * out of reach from there. */
+ * out of reach from there, or if the instruction has been replaced by a jump. */
 static bool write_trampoline(uint8_t code[TRAMPOLINE_BYTES], const uint8_t *place, const uint8_t *start,
                              const Instruction *i) {
     const uint8_t *end = end_of(i);

@@ -84,7 +84,7 @@ def where(layer: LayerBuilder, options: Attributes) -> Value:
 
 
 def cast(layer: LayerBuilder, options: Attributes) -> Value:
-    """Cast to the requested type and back to float32, since all values between layers are float32."""
+    """Cast, and then cast back, since values between layers are float32. Any integer type acts as int64."""
     dtype = options.text("dtype")
     if dtype in ("float32", "float64"):
         return layer.x
