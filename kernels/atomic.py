@@ -35,9 +35,9 @@ def move_into_place(
     must be the file that a loader opens first. That file's old version is removed first and its new version
     arrives last, so a loader never finds it beside an incomplete set of files.
 
-    An error puts the old files back, and a signal is delayed until all the new files are in place. SIGKILL
-    may leave files missing, but never old ones beside new ones: all old files go to `RESULT.backup-XXXX`
-    before the first new one arrives. Copying that folder's contents back restores them.
+    An error puts the old files back. On the main thread, _ENDING_SIGNALS are delayed until all the new files
+    are in place. With several moves, SIGKILL may leave files missing, but never old ones beside new ones: all
+    old files first go to `RESULT.backup-XXXX`. Copying that folder's contents back restores them.
 
     `on_placed(result)` is called once the files are in place, before any delayed signal is delivered.
     """

@@ -135,7 +135,7 @@ def least_magnitudes(array: np.ndarray, axis: int | None = None) -> np.ndarray:
 
 
 def products_are_safe(a: np.ndarray, b: np.ndarray, scale: float = 1.0) -> bool:
-    """Whether the values of `a` and `b` are so large that no sum of their products, times `scale`, stalls."""
+    """Whether the nonzero values of `a` and `b` are so large that no product, times `scale`, stalls."""
     if abs(scale) < floatbits.SMALLEST_NORMAL:
         return not scale
     safe = _SAFE_PRODUCT / min(abs(scale), 1.0)

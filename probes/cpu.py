@@ -32,7 +32,7 @@ def cpu_identity() -> str:
 
 
 def allowed_cpus() -> int:
-    """Return the number of logical CPUs in this process's affinity mask."""
+    """Return the number of logical CPUs in this process's affinity mask, or in the machine without one."""
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 

@@ -68,8 +68,8 @@ class Machine:
     def stalls_on(self, case: Penalty) -> bool:
         """Whether the extra time of `case` is long enough to be a stall.
 
-        The extra time must be at least a quarter of this CPU's typical stall. It must also be three times the
-        instruction's normal time, since a divide can be a few times slower on a subnormal without stalling.
+        It must be at least PENALTY_NS, a quarter of this CPU's typical stall, and three times the normal
+        time. The last is because a divide can be a few times slower on a subnormal without stalling.
         """
         return case.extra_ns >= max(PENALTY_NS, self.ns_per_op / 4, 3 * case.normal_ns)
 

@@ -106,6 +106,8 @@ def time_paired(
 ) -> Timings:
     """Warm each arm up, then time rounds until the seconds that the arms return add up to `budget`.
 
+    `min_rounds` and `max_rounds` take priority over the budget.
+
     With `by_wall_clock`, the budget is of elapsed time. That suits an arm which takes much longer than the
     time that it returns, such as the launch of a small GPU kernel.
     """
@@ -128,13 +130,14 @@ def time_until_decided(
     warm_up: bool = True,
     seconds_for_three_rounds: float = math.inf,
 ) -> Timings:
-    """Times rounds of "before" and "after" until their ratio shows a speed-up or rules out `least`.
+    """Times rounds of "before" and "after" until their ratio is settled and `budget` seconds are spent.
 
-    The rounds last at least `budget` seconds. They stop at `most_seconds` or `max_rounds` even if the ratio
-    is undecided. With `warm_up`, each arm first runs once outside the rounds. If that run is very quick, the
-    arms are repeated within each round.
+    The ratio is settled when its interval shows a clear gain, lies below `least`, or is as narrow as it gets.
+    Timing also ends after `most_seconds`, but not before three rounds, or six if the ratio shows a
+    difference. It always ends at `max_rounds`, or if the first three rounds take `seconds_for_three_rounds`.
 
-    A difference normally needs six rounds, but timing ends after three that take `seconds_for_three_rounds`.
+    With `warm_up`, each arm first runs once outside the rounds. If that run is very quick, the arms are
+    repeated within each round.
     """
     next_test = _FEWEST_ROUNDS // 2
     for samples, spent in _rounds([before, after], warm=2 * warm_up):

@@ -86,7 +86,10 @@ class Baseline:
         return sorted(ours.values()) == sorted(theirs.values())
 
     def check_setting(self, engine: str, backward: bool, generated: int, shapes: Sequence[Shapes]) -> None:
-        """Raises LayerlagError unless this run has the same engine, --backward, --generate and shapes."""
+        """Raises LayerlagError unless this run has the same engine, --backward, --generate and shapes.
+
+        `shapes` has an entry for each of the run's sets of inputs, and one match is enough.
+        """
         if (theirs := self.engine) != engine:
             self._refuse(f"it was made in {theirs}, and this run is in {engine}", f"Use --deploy {theirs}")
         if (trained := self.backward) != backward:

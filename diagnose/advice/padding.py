@@ -87,7 +87,8 @@ def padded_batch(feeds: Feeds) -> PaddedBatch | None:
 def _from_mask(name: str, marked: np.ndarray) -> PaddedBatch | None:
     """The batch that a mask describes, or None unless the padding is all at one end of the rows.
 
-    Padding is marked by 0, or by 1 if the mask's name contains "pad".
+    Padding is marked by 0, or by 1 if the mask's name contains "pad". The result is also None for a causal
+    (triangular) mask, and if a row is all padding.
     """
     kept = ~marked if "pad" in name.lower() else marked
     lengths, width = kept.sum(axis=1), kept.shape[1]
@@ -128,7 +129,7 @@ class _InBuckets(LoadedModel):
     def _without_padding(
         self, whole: np.ndarray, piece: np.ndarray, length: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Views of one row's output from the batch and from its bucket, cut to `length` where they differ."""
+        """Views of a row's output in the batch and in its bucket. Axes that differ are cut to `length`."""
         axes = list(zip(whole.shape, piece.shape, strict=True))
         if any(a != b and (a != self._batch.width or b < length) for a, b in axes):
             raise CannotRun("the outputs' shapes depend on the padding")

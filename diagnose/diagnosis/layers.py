@@ -72,7 +72,8 @@ def layer_table(
 def _arithmetic_type(run: CountedRun, step: Step, dequantised: set[str]) -> str:
     """The type that the step computes in.
 
-    `dequantised` has the outputs of DequantizeLinear. Engines run an operator on two of those in integers.
+    `dequantised` has the outputs of DequantizeLinear. If the step's first two inputs are among them, engines
+    run it in integers.
     """
     operands = step.proto.input[:2]
     if step.proto.domain == "torch" and INTEGER_ARITHMETIC.search(step.op_type):

@@ -48,7 +48,7 @@ class CpuRunner:
 
     def run_with_flags(self) -> tuple[float, Flags]:
         """Like `run`, and also returns the floating-point exception flags that the run raised."""
-        runs: list[tuple[float, Sequence[Any]]] = []  # on aarch64, flags_raised_by runs twice
+        runs: list[tuple[float, Sequence[Any]]] = []  # on aarch64, flags_raised_by may run it twice
         self._outputs = []
         self._reset()
         with flush_mode(self._mode):

@@ -25,9 +25,9 @@ from layerlag.kernels.fpmode import Flush, flush_mode
 
 # Some steps meet subnormals but are not counted. If no counted step stalls, about this many are diagnosed.
 _MOST_UNRANKED = 12
-# Counting one stall costs one trap. These limit the traps for all the steps together, and for one step.
+# Counting one stall costs one trap. These are a rough budget for all the steps, and the limit for one step.
 _MOST_TRAPS, _MOST_IN_A_STEP = 5_000_000, 500_000
-# The whole sequence of steps is repeated until it reaches one of these limits.
+# For timing, the whole sequence of steps is repeated until it reaches one of these limits.
 _MOST_REPEATS, _MOST_SECONDS = 5, 1.0
 
 
@@ -52,6 +52,8 @@ def with_later_steps(
     next_inputs: Callable[[Feeds, Sequence[np.ndarray]], Feeds] | None = None,
 ) -> Samples:
     """Replaces each sample (one set of inputs) by the inputs of its first and worst calls.
+
+    If no counted call stalls, the inputs of some uncounted calls that meet subnormals are included.
 
     `state` maps each input to the output that feeds it, and `outputs` gives the names of all outputs.
     """
@@ -101,7 +103,7 @@ def _steps_of(sample: Sample, engine: Deployment, feedback: Feedback) -> Iterato
 
 
 def _count_steps(instance: Instance, _feeds: Feeds, feedback: Feedback) -> list[int | None]:
-    """The stalls of each step. A step that meets subnormals but was not counted, to save time, has None."""
+    """The stalls of each step, or None for a step that meets subnormals but was not counted."""
     counts: list[int | None] = []
     traps, due = _MOST_TRAPS, 0
     for step, (given, runner, _) in enumerate(_calls(instance, feedback)):

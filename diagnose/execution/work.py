@@ -61,7 +61,11 @@ def second_factor(call: Call) -> np.ndarray:
 
 
 def multiply_adds(call: Call) -> int:
-    """The multiply-adds of a call. With no formula, it counts one per element of its largest tensor."""
+    """The multiply-adds of a call.
+
+    For an operator with no formula here, it is one per element of the largest tensor, or an estimate from the
+    tensors' sizes if the operator's name suggests a matrix product.
+    """
     op, x = kind(call), call.operand(0)
     if op in CONVOLUTIONS:
         return call.output.size * math.prod(second_factor(call).shape[1:])
@@ -114,7 +118,7 @@ def _einsum(call: Call) -> int:
 
 
 def broadcast_span(call: Call) -> int:
-    """The length of an elementwise kernel's inner loop, over which the operands broadcast alike."""
+    """The length of an elementwise kernel's inner loop, in which each operand is contiguous or constant."""
     return min(_span(value.shape, call.output.shape) for value in call.arrays)
 
 

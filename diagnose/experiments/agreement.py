@@ -2,7 +2,7 @@
 
 Two models agree when, on every input tried, each element of each output differs by at most the tolerance, or
 by at most a few times the original's own rounding noise on that input. Shapes and labels (outputs that are
-not floats) must match, and whatever was finite must stay finite.
+not floats) must match unless rounding noise changes them too, and whatever was finite must stay finite.
 
 The rounding noise is measured only when the tolerance is not met: the original runs again with the last bit
 of its inputs and weights changed at random. In this file, "size" means magnitude, not shape.
@@ -229,7 +229,7 @@ class Reference:
 
 
 def _input_with_other_rounding(array: np.ndarray, seed: int) -> np.ndarray:
-    """Changes the last bit of values at random. Repeated values, such as padding, must stay equal."""
+    """Changes the last bit of values at random. Repeated values, such as padding, are not changed."""
     if (moved := with_other_rounding(array, seed)) is array:
         return array
     _, places, counts = np.unique(raw_bits(array), return_inverse=True, return_counts=True)

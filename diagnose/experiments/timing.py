@@ -17,7 +17,7 @@ from layerlag.probes.timing import RESOLUTION, Arm, Ratio, Timings, time_paired,
 _CACHE_SENSITIVE_SECONDS = 3e-3
 # One run of a model that takes longer than this is a fair sample of its time.
 _STEADY_SECONDS = 0.02
-# With this many loads, those with the highest and the lowest speedup don't widen the confidence interval.
+# With at least this many loads, the two with the highest and the lowest speedup don't widen the interval.
 _LOADS_TO_DROP_OUTLIERS = 5
 
 
@@ -32,7 +32,7 @@ class Flushing(Enum):
 
 @dataclass(frozen=True)
 class Budget:
-    """Limits the timing of one load, which ends once a speedup is shown or `least_gain` is ruled out."""
+    """Limits the timing of one load. `least_gain` is the smallest speedup that is worth detecting."""
 
     least_gain: float
     least_seconds: float

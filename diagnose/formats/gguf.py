@@ -215,7 +215,7 @@ class _Block(NamedTuple):
     values: int
     size: int
     start: int = 0  # the offset of the block's scale, and of its minimum if it has one
-    width: int = 2  # the bytes that the scale and the minimum take together
+    width: int = 2  # the bytes read there: the scales and any minimum, or all that `decode` needs
     scale: type = np.float16
     # Turns those bytes into one scale, if they aren't plain floats.
     decode: Callable[[np.ndarray], np.ndarray] | None = None

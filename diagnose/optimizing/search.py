@@ -44,7 +44,7 @@ _FEW_SITES = 4
 
 
 class Search:
-    """Tries each rewrite that is not `banned`. After `run`, `dropped` says why each was not kept."""
+    """Tries each rewrite that is not `banned`. `dropped` says why any that had sites was not kept."""
 
     def __init__(
         self,
@@ -196,7 +196,7 @@ class Search:
         return compare_speed(self._best_model, model, self._trials.feeds, _SHORT_BUDGET, reload_if=is_unclear)
 
     def _require_no_loss(self, model: LoadedModel) -> None:
-        """Raises CannotRun if a candidate is slower than the best so far at one of the other input sizes."""
+        """Raises CannotRun if a candidate is measurably slower than the best so far at another input size."""
         for size in self._trials.workloads[1:]:
             if not is_clearly_no_slower(self._best_model, model, size.feeds):
                 ratio = compare_speed(self._best_model, model, size.feeds, BUDGET).ratio
@@ -216,7 +216,10 @@ class Search:
 
     @contextmanager
     def _trial(self, names: Sequence[str]) -> Iterator[None]:
-        """Drops the named rewrites if the block raises, so that one fault doesn't lose the other gains."""
+        """Drops the named rewrites if the block raises, so that one fault doesn't lose the other gains.
+
+        MemoryError, OSError and NoRoom are raised again instead.
+        """
         try:
             yield
         except (MemoryError, OSError, NoRoom):

@@ -1,7 +1,7 @@
 """Opens the model for `optimize`, has a worker process optimize it, and puts the new files in place.
 
-A model folder is a folder in Hugging Face's layout. An export is the ONNX form of a torch module, which is
-the kind of source that `is_live`. Files are first staged, that is, written to a temporary place.
+A model folder is a folder in Hugging Face's layout. An export is the ONNX form of a torch module.
+`source.is_live` is true for such a module. Files are first staged, that is, written to a temporary place.
 """
 
 import os
@@ -41,7 +41,7 @@ _Optimize = Callable[[Path, Path], tuple[list[Path], Optimization]]
 def optimize_model(
     model: Any, request: Request, output: Path, tolerance: float | None, change_precision: bool, force: bool
 ) -> Optimization:
-    """A model folder is written as a folder, unless `output` ends in .onnx. Any other model is one file."""
+    """Writes a folder if the model is a folder and `output` doesn't end in .onnx, or else an ONNX file."""
     start = time.monotonic()
     check_magnitude("--tolerance", tolerance or 0)
     engine, drop_in = _only_engine(request.options), output.suffix.lower() != ".onnx"

@@ -37,7 +37,7 @@ class LinearLayer:
 
 
 def as_linear_layer(step: Step, weight: Shape) -> LinearLayer | None:
-    """The step as a linear layer, or None if it isn't one. `weight` is the shape of its second input."""
+    """The step as a linear layer, or None if it doesn't fit. `weight` is the shape of its second input."""
     data, *operands = step.proto.input
     if step.activations != [data] or data in operands or len(weight) < 2 or 0 in weight:
         return None
@@ -65,7 +65,7 @@ class ReceptiveField:
     kernel: Shape
     strides: Shape
     dilations: Shape
-    pads: Shape | str  # the amounts, or the auto_pad mode if they depend on the input's size
+    pads: Shape | str  # the amounts, or the auto_pad mode if it is SAME_* and the kernel isn't pointwise
 
     @classmethod
     def pointwise(cls, rank: int) -> "ReceptiveField":

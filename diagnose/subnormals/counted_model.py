@@ -82,7 +82,7 @@ class CountedRun:
     counted: Sequence[CountedStep]  # the steps of `engine_plan`
     unattributed: int = 0  # the stalls of the whole model that no step accounts for
     operators: Sequence[OperatorRun] = ()  # one for each step if an engine recorded the run, or else none
-    lane_factor: float = 1.0  # the target's stalls for each counted one, if counted at another vector width
+    lane_factor: float = 1.0  # multiplies a count made at another vector width to give the target's count
 
     @cached_property
     def subnormal_ops(self) -> int:
@@ -155,7 +155,7 @@ class Analysis(ABC):
         """Counts one run. `stage` is the text that the progress display shows meanwhile."""
 
     def recount(self, run: CountedRun, engine: Deployment, feeds: Feeds, traps: int) -> TrapCount:
-        """Counts the whole model's stalls again. In `engine`, some tensors may have tiny values zeroed."""
+        """Counts the whole model's stalls again, in `engine`."""
         return engine.count(feeds, traps, traps)
 
     def can_check(self, case: "CountedModel") -> bool:
@@ -185,18 +185,18 @@ class Analysis(ABC):
 
     @abstractmethod
     def on_graph(self, case: "CountedModel", lanes: int) -> "CountedModel":
-        """`case` counted on an ONNX graph, whose layers can run alone. Raises LayerlagError if none."""
+        """`case` counted on an ONNX graph, so layers can run alone. Raises LayerlagError without a graph."""
 
     def graph_for_advice(
         self, case: "CountedModel", options: Options
     ) -> tuple["CountedModel | None", list[str]]:
-        """`case` on an ONNX graph whose layers advice can rewrite and time, or None and notes on why."""
+        """`case` on an ONNX graph, so that changes can be tried and timed, or None with notes on why not."""
         return case, []
 
 
 @dataclass(frozen=True)
 class CountedModel:
-    """A model's stall count on each sample, and the layer-by-layer run of the sample with the most."""
+    """A model's stall count on each sample, and the layer-by-layer run of one, normally the worst."""
 
     analysis: Analysis
     samples: Samples
@@ -249,7 +249,7 @@ class CheckedCount:
 
     @property
     def flushes(self) -> bool:
-        """Whether the engine ran with flush-to-zero turned on, and no stall remained."""
+        """Whether the engine ran with flush-to-zero turned on, and the hardware counted no stall."""
         return self.flush_change is not None and not self.hardware_ops
 
     @property
@@ -262,7 +262,7 @@ class CheckedCount:
         return self.case.analysis.find_causes(self)
 
     def revise_fixes(self, findings: Sequence[Finding]) -> list[Finding]:
-        """Replaces the suggested fix of each finding where that fix would not remove the stalls."""
+        """Lets a subclass replace each suggested fix that would not remove the stalls."""
         return list(findings)
 
 

@@ -123,7 +123,10 @@ def _has_calls(recording: _Recording) -> bool:
 
 
 def _with_estimates(run: CountedRun, recording: _Recording) -> CountedRun:
-    """Adds each operator's untrapped stalls to its own entry in `run`, or else to its layer's last one."""
+    """Adds each operator's untrapped stalls to its step in `run`.
+
+    If `run` doesn't list the same operators, they go to their layer's last step, or else to `unattributed`.
+    """
     steps, unattributed = list(run.counted), run.unattributed
     last_of_layer = {item.step.layer: at for at, item in enumerate(steps)}
     is_aligned = [item.operator for item in run.operators] == [item.operator for item in recording]
@@ -140,13 +143,16 @@ def _with_estimates(run: CountedRun, recording: _Recording) -> CountedRun:
             steps[place], count=Count(own + ops if run.operators else max(own, ops), "estimated")
         )
     result = replace(run, counted=steps, unattributed=unattributed)
-    # The estimates don't depend on this CPU's vector width, so only the other stalls are converted.
+    # The estimates don't depend on this CPU's vector width, so lane_factor must scale only the other stalls.
     trapped_share = run.subnormal_ops / result.subnormal_ops if result.subnormal_ops else 1.0
     return replace(result, lane_factor=1 + (run.lane_factor - 1) * trapped_share)
 
 
 def _doubt(recordings: Sequence[_Recording], run: CountedRun, options: Options) -> str | None:
-    """Names the operator with the most subnormals of unknown cost, if one stall each would be a problem."""
+    """A clause that names the operator with the most subnormals that the CPU did not report.
+
+    It is None if there are none, or if the slowdown would be no problem even if each of them stalled once.
+    """
     worst = max(recordings, key=lambda recording: sum(item.unexplained for item in recording))
     most = run.subnormal_ops + sum(item.unexplained for item in worst)
     slowdown = projected_slowdown(options.target, most, run.clean_seconds(options.target))
@@ -338,7 +344,7 @@ class UntrappedCount(CheckedCount):
 def _as_trapped(recording: _Recording) -> list[OperatorRun]:
     """The operators with their untrapped stalls in `stalls`, which is where the search for causes reads them.
 
-    If most of an operator's stalls are underflows, it is their cause, whatever tiny values it also reads.
+    If most of an operator's stalls are underflows, its `tiny_from` is cleared, so that it is blamed itself.
     """
     return [
         replace(

@@ -80,7 +80,7 @@ def count_program(
 ) -> ProgramCount:
     """Run `command` to its end. The first `budget` traps are counted one by one, and the rest are sampled.
 
-    A child process that can't be counted is reported in `gaps`, unless its file name is in `ignore`.
+    A child process that can't be counted is reported in `gaps`, unless it is ldconfig or named in `ignore`.
     """
     library = find_spec("layerlag.kernels._preload")
     if (reason := why_cannot_trap()) or not (library and library.origin):
@@ -159,7 +159,7 @@ _FORWARDED = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
 def _launch(
     command: Sequence[str], variables: Mapping[str, str], stdout: int | None
 ) -> tuple[int, int, float]:
-    """Run a program with this process's open files and terminal, and forward this process's signals to it.
+    """Run a program with this process's open files and terminal, and pass it the signals in _FORWARDED.
 
     Returns its process id, its exit code and its CPU time. If a signal ended it, the exit code is minus that
     signal's number.

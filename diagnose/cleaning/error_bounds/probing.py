@@ -185,7 +185,7 @@ def _distance(a: Value, b: Value) -> np.ndarray:
 
 
 def _at_least_one_bit(error: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Raises each nonzero error to at least the smallest subnormal, since any error can flip a last bit."""
+    """Makes each nonzero error at least the smallest subnormal, since any error can flip a last bit."""
     return np.where(error > 0, np.maximum(error, np.float64(ml_dtypes.finfo(dtype).smallest_subnormal)), 0)
 
 

@@ -25,7 +25,8 @@ CONVOLUTIONS = ("Convolution", "ConvolutionDepthwise", "DepthwiseConvolution")
 class CaffeMessage:
     """A protobuf message that is parsed without a schema, so that fields from any Caffe fork are accepted.
 
-    Each getter raises ValueError for a field that is malformed, or absent with no default.
+    The getters raise ValueError for a malformed number or enum. `text`, `number` and `integer` also raise it
+    for an absent field with no default.
     """
 
     fields: Mapping[str, Sequence[str | CaffeMessage]] = field(default_factory=dict)
@@ -133,7 +134,7 @@ class NetLayer:
 
 @dataclass(frozen=True)
 class NetInput:
-    """An input. `declared` is its shape, with None for a length that the file doesn't give."""
+    """An input. `declared` is its shape. It, or a length in it, is None if the file doesn't give it."""
 
     name: str
     declared: tuple[int | None, ...] | None
@@ -141,7 +142,7 @@ class NetInput:
 
 @dataclass(frozen=True)
 class Net:
-    """A whole net. `labels` names the outputs of data layers after the first, which only training uses."""
+    """A whole net. `labels` names each data layer's second and later outputs, which only training uses."""
 
     path: Path
     inputs: Sequence[NetInput]

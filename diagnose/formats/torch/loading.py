@@ -115,7 +115,7 @@ def _named_tensors(
 
 
 def _is_optimiser(container: Any, keys: tuple[str, ...]) -> bool:
-    """Whether `container` is optimiser state. Tensor names are no guide: a layer may be called `opt_proj`."""
+    """Whether `container` has the keys of an optimiser's state_dict, or its own key names an optimiser."""
     if isinstance(container, Mapping) and "state" in container and "param_groups" in container:
         return True
     return bool(keys and _OPTIMISER_KEY.fullmatch(keys[-1]))

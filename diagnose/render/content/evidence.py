@@ -250,7 +250,7 @@ def replays_section(report: Diagnosis) -> Section:
 
 
 def no_difference_note(replays: Sequence[Replay], machine: Machine) -> str:
-    """Return a sentence to show in place of the speed-ups, or "" if any mode changed a layer's speed."""
+    """Return a sentence on why no replay shows a change in speed. It is "" if one does, or none ran."""
     if not replays or any(replay.speedup for replay in replays if replay.mode != "as-is"):
         return ""
     if not any(replay.is_timed for replay in replays):

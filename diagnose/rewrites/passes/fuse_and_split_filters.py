@@ -5,7 +5,7 @@
 - merge-siblings: convolutions with few filters, such as a detector's heads, become one convolution followed
   by slices. They need the same input, kernel size, stride, dilation and padding. Run separately, each would
   leave SIMD lanes unused.
-- split-filters: a convolution and its activation function, whose output is only sliced along the channels,
+- split-filters: a convolution and any activation after it, whose output is only sliced along the channels,
   become one convolution for each slice. Slice and Split would make onnxruntime convert the value out of its
   fast blocked (NCHWc) layout. Each slice needs at least two vectors of channels.
 """
