@@ -38,7 +38,7 @@ from layerlag.probes.timing import cpu_stopwatch
 
 _CODE = "unstructured-sparsity"
 _PATTERNS = {"scattered": "scattered", "blocks": "in blocks of four", "2:4": "in a 2:4 pattern"}
-# An output counts as sparse if this fraction of its values are zero. Any ReLU gives about half.
+# An output counts as sparse if at least this fraction of its values are zero. Any ReLU gives about half.
 _SPARSE_OUTPUT = 0.9
 _LEAST_SHARE = 0.01
 
@@ -99,8 +99,8 @@ def _with_results(
     sentences += [
         describe_result(trial, trial.layers[0], f"against {DEFAULT_ENGINE}") for trial in sparse
     ] or [describe_result(control, control.layers[0])]
-    # Timed alone, the engine's layer also converts layouts, which inflates the gain. So limit the gain by the
-    # layer's time in the whole model's profile, less a 10% margin.
+    # Timed alone, the engine's layer also converts layouts, which inflates the gain. So take the engine's
+    # time to be at most the layer's time in the whole model's profile, divided by 1.1 as a margin.
     saved = sum(
         min(seconds_saved(trial), model.profile.seconds.get(trial.layers[0], 0) / 1.1 - trial.after_seconds)
         for _, *rest in trials

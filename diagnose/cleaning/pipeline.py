@@ -48,7 +48,10 @@ _CLEANERS: dict[type[Analysis], type[Cleaner]] = {
 def clean_if_runnable(
     source: Source, options: Options, threshold: float | None, out: Path, tolerance: float
 ) -> Cleaned | NotRun:
-    """Like `clean_into`, but returns NotRun for a TFLite, OpenVINO or ncnn file that can't be run here."""
+    """Like `clean_into`, but may return NotRun for a TFLite, OpenVINO or ncnn file that can't be run here.
+
+    It never does so if the user gave an engine, inputs, a shape or --state.
+    """
     engines, model = options.deployed, source.open()
     if not engines and model.network and model.network.native_graph and (own := model.network.engine):
         # Some engines flush subnormals by default, and would show no stall. Use a configuration that doesn't.
@@ -153,7 +156,7 @@ def _open_cleaner(
 
 
 def _count_original(source: Source, options: Options, engine: str | None) -> CountedModel:
-    """Counts a torch module on its ONNX export if it can, as a graph gives bounds for untried inputs."""
+    """Counts the stalls. For a torch module it prefers the ONNX export, which can bound untried inputs."""
 
     def count(by_runs: bool) -> CountedModel:
         opened = open_for_engine(source, options, not by_runs, engine)

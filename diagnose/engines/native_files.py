@@ -188,7 +188,7 @@ def _stores_below(tensor: Tensor, threshold: float) -> bool:
 
 
 def _census(values: np.ndarray) -> Census:
-    """Counts subnormal, tiny and other values. A float16 subnormal is normal as float32, so isn't one."""
+    """Counts values by magnitude. float16 subnormals don't count: in float32 they are normal."""
     counts = census(values) if values.dtype.kind not in "OSU" else Census()
     return replace(counts, subnormal=0) if values.dtype == np.float16 else counts
 

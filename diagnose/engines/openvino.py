@@ -71,8 +71,8 @@ class ModeRequest(Instance):
         self, compile_model: Callable[[], Any], feeds: Feeds, traps: bool, restore_names: Callable[[str], str]
     ) -> None:
         self._restore_names = restore_names
-        # `trapped(n)` turns traps off after n of them. The tasks must start with traps on, which happens
-        # during compilation or the first run, so both limits are high.
+        # The tasks start during compilation or the first run, and traps must still be on then. `trapped(n)`
+        # turns them off after n traps, so both calls pass a high n.
         with _refusals(restore_names), trapped(sys.maxsize) if traps else nullcontext():
             self._request = compile_model().create_infer_request()
         ports = list(enumerate(self._request.model_inputs))

@@ -27,7 +27,7 @@ from layerlag.diagnose.model.values import Feeds, InputSpec, SizeMismatch, Skipp
 _AFFINE = operators.names("Add BatchNormalization Mul")
 _BETWEEN = operators.VIEWS | {"Cast"}
 
-# Shape inference gets the values of constants up to this size, such as pads, and only the others' shapes.
+# Shape inference gets a constant's values if it has at most this many, as pads do. Otherwise just its shape.
 _LARGEST_SHAPE_CONSTANT = 64
 # An activation of more bytes than this is large, because experiments on a layer hold a dozen copies of it.
 _WIDE_BYTES = 64 << 20
@@ -40,7 +40,7 @@ class Plan:
     constants: Constants
     executor: Executor
     folds: bool  # whether BatchNorm and scales are folded into weights
-    unseen: frozenset[str] = frozenset()  # tensors never to blame or zero, as those of failed steps
+    unseen: frozenset[str] = frozenset()  # tensors never to blame or zero, such as those of failed steps
 
     @cached_property
     def producers(self) -> dict[str, Step]:

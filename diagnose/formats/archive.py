@@ -99,7 +99,7 @@ def members(path: Path, inside: Member | None = None) -> list[Member]:
 
 @contextmanager
 def open_member(path: Path, member: Member) -> Iterator[IO[bytes]]:
-    """A stream of the member's bytes, decompressed. Reading to its end verifies the checksum.
+    """A stream of the member's bytes, decompressed. Reading to its end verifies the checksum, if any.
 
     ZipFile.open is not used, because it would read the archive's directory again for each member.
     """

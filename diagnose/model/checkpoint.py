@@ -93,7 +93,7 @@ _SUFFIXES = (".absmax", ".quant_map", ".quant_state.bitsandbytes__nf4", ".quant_
 _PACKED_NAME = re.compile(r"(^|[./])(qweight|qzeros|W_q|weight_packed|packed_weight)$")
 # Only this many chunks that are not all zero are examined for packed integers.
 _MOST_CHUNKS = 4
-# A chunk with this many nonzero values, none of them huge, shows that the tensor holds real floats.
+# The tensor holds real floats if the first chunk examined has this many nonzero values, and none is huge.
 _ENOUGH_ORDINARY = 1024
 # A tensor is taken to hold packed integers if 2% of its nonzero values exceed 2**32, with at least 4
 # different exponents. In a real float tensor only a mask or a limit is that large, and it repeats one value.

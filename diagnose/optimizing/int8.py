@@ -68,7 +68,7 @@ q.quantize_static(model, "int8.onnx", Reader(), activation_type=q.QuantType.QUIn
 
 
 def int8_note(attempt: Attempt, candidate: Candidate, file: Path) -> list[Finding]:
-    """`file` is the user's path of the float model, `candidate`. There is no note if int8 doesn't apply."""
+    """The note on quantising `candidate`, if int8 applies. `file` is the model path that the note prints."""
     trials, graph = attempt.trials, candidate.graph
     if trials.original.files.engine != DEFAULT_ENGINE or not _may_gain(graph, attempt):
         return []
@@ -141,7 +141,7 @@ def _quantiser_lines(graph: Graph, is_static: bool, is_folded: bool) -> str:
 
 
 def _inputs_lines(attempt: Attempt, file: Path, count: int) -> str:
-    """The lines that load the user's inputs. What was given as a Python object is `module` or `inputs`."""
+    """The lines that load the user's inputs. They call objects passed from Python `module` and `inputs`."""
     step = attempt.options.optimize_step(attempt.source, DEFAULT_ENGINE)
     keywords = {name: value for name, value in step.options.items() if value}
     model = str(file) if attempt.options.drop_in else step.model

@@ -30,7 +30,7 @@ class Finding:
 
     @property
     def is_fallback(self) -> bool:
-        """Whether the advice is only to switch to another runtime. Such a finding is listed last."""
+        """Whether the advice is only to switch to another runtime."""
         return self.code == "faster-engine"
 
 

@@ -178,7 +178,7 @@ class Diagnosis(Report):
     layers: list[Layer]
     causes: list[Cause]
     notes: list[str]  # what was assumed or left out
-    next_command: str | None  # the `clean` command, if cleaning fixes a problem
+    next_command: str | None  # `clean`, if that fixes a problem; `diagnose` if a demo deleted its files
     explanation: Explanation | None = None
     breakdown: Breakdown | None = None  # where the time goes, in any engine that times its layers
     steps: list[StepCount] = field(default_factory=list)  # with --state or --generate

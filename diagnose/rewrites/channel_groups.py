@@ -102,13 +102,16 @@ def single_layer_group(model: Structure, step: Step) -> ChannelGroup | None:
 
 
 def has_channels(model: Structure, name: str, group: ChannelGroup) -> bool:
-    """Whether an elementwise operand differs from channel to channel, and is not broadcast over them."""
+    """Whether the value's length along the group's channel axis is the group's width."""
     shape = model.shape(name)
     return len(shape) >= -group.axis and shape[group.axis] == group.width
 
 
 def _add_linear_layer(model: Structure, step: Step, owners: dict[str, ChannelGroup]) -> list[ChannelGroup]:
-    """Adds the layer to its input's and output's groups, and returns them. `owners` maps value to group."""
+    """Adds the layer to its input's and output's groups, and returns them. `owners` maps value to group.
+
+    A grouped convolution joins no group, unless it is depthwise.
+    """
     layer, data = model.linear_layers[step], step.proto.input[0]
     depthwise = layer.is_depthwise(model.shape(step.proto.input[WEIGHT]))
     if layer.groups > 1 and not depthwise:
@@ -129,7 +132,7 @@ def _add_linear_layer(model: Structure, step: Step, owners: dict[str, ChannelGro
 def _groups_of_channelwise_step(
     model: Structure, step: Step, owners: dict[str, ChannelGroup]
 ) -> list[ChannelGroup]:
-    """The groups of the step's inputs. Empty if the step mixes channels, or an input is in no group."""
+    """The groups of the step's inputs, if the step is channelwise and can join them. Otherwise empty."""
     found = list(dict.fromkeys(owners[name] for name in step.activations if name in owners))
     if not found or len(step.writes) != 1:
         return []
@@ -159,7 +162,7 @@ def _merge(absorbed: ChannelGroup, group: ChannelGroup, owners: dict[str, Channe
 
 
 def _routes(model: Structure, value: str, axis: int, readers: list[Step]) -> list[Route]:
-    """All routes from `value` through these readers. Empty if any path would break at another width."""
+    """All routes from `value` through these readers. Empty if one can't be followed, or if too many."""
     positions = np.arange(model.shape(value)[axis])[:, None]
     found: list[Route] = []
     for reader in readers:

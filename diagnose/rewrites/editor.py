@@ -37,7 +37,7 @@ _FORMER_ATTRIBUTES = {
 class Editor:
     """Records edits to a graph's steps. A node that is added for a step gets that step's layer name.
 
-    Callers write nodes in the form of the newest opset, and the editor converts them for an older model.
+    Pass the values listed in `_FORMER_ATTRIBUTES` as inputs. For an older opset, they become attributes.
     """
 
     def __init__(self, model: Structure) -> None:

@@ -30,7 +30,8 @@ class ScanJob:
 
     file: Identified
     graph: Identified | None = None
-    # True if the user named the graph, with --graph or as a path to scan. A damaged graph is then an error.
+    # True if the graph came from --graph, or was itself among the files to scan. A damaged graph is then an
+    # error.
     user_chose_graph: bool = False
     why_no_graph: str | None = None  # the error from looking for its graph, if there was one
 

@@ -1,7 +1,8 @@
 """Formulas for the `Bounds` of arithmetic, and of operators that move, select or sum values along an axis.
 
-`Bounds` give the largest and smallest magnitude of a value on any input, and its errors: how far it can move
-when each stored tensor's tiny weights are zeroed. The sample is the one input that the graph is run on.
+The sample is the one input that the graph is run on. For inputs of its scale, `Bounds` give a value's largest
+magnitude (`high`), its smallest typical magnitude (`low`), and how far it can move when each stored tensor's
+tiny weights are zeroed (`errors`).
 """
 
 import math
@@ -65,7 +66,7 @@ def add(terms: Operands) -> Bounds:
 
 def multiply(a: Bounds, b: Bounds) -> Bounds:
     size = max(np.size(a.value), np.size(b.value))
-    # One zero in a broadcast operand zeroes many products at once, so use its bound for single elements.
+    # One zero in a broadcast operand zeroes many products at once, so use `least`, which allows for zeros.
     lows = [x.least if np.size(x.value) < size else x.low for x in (a, b)]
     errors = merge_errors(
         {tensor: _times(error, other.high) for tensor, error in x.errors.items()}
@@ -85,8 +86,8 @@ def divide(a: Bounds, b: Bounds) -> Bounds:
     quotient = multiply(a, Bounds(b.value, 1 / least, 1 / _float64(b.high), errors))
     if a.is_constant or b.is_constant:
         return quotient
-    # A computed divisor is usually a norm of the dividend, so assume that it stays above its smallest value
-    # on the sample, or above 1 if that is lower.
+    # A computed divisor is usually a norm of the dividend. So for `high`, assume that the divisor is at least
+    # min(1, its smallest magnitude on the sample).
     usual = np.fmin(np.abs(b.value).min(), ONE)
     return replace(quotient, high=_times(a.high, 1 / np.maximum(least, usual)))
 
@@ -273,7 +274,7 @@ def _run_on_bounds(
 def _any_row(node: onnx.NodeProto, operands: Mapping[str, Bounds], output: np.ndarray) -> Bounds:
     """Bounds for a lookup whose indices may select any row.
 
-    Rows of zeros, such as a padding row, are left out of the lower bound.
+    The zeros of a constant table, such as a padding row, are left out of the lower bound.
     """
     table, op = operands[node.input[0]], node.op_type
     axes: Sequence[int] = range(table.value.ndim)

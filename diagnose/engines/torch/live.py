@@ -51,7 +51,7 @@ class LiveModule:
     # Only for a module that layerlag built from a model folder: each tensor's name in the folder's files.
     names: Mapping[str, str] | None = None
     _traces: dict[int, Trace] = field(default_factory=dict)
-    # Caches the last job's weights if their last bits were changed at random, to measure rounding noise.
+    # Caches the last job's weights if it has a `rounding_seed`, which changes their last bits at random.
     rounded: dict[tuple, dict[str, np.ndarray]] = field(default_factory=dict)
 
     def borrow(self) -> AbstractContextManager[Snapshot]:
@@ -79,7 +79,7 @@ class LiveModule:
         return self._forward(tensors, observer)
 
     def tensors(self) -> dict[str, Any]:
-        """Every tensor that could hold subnormals: the module's own, its caches' and the optimiser's."""
+        """The dense, non-complex tensors by name: the module's own, its caches' and the optimiser's."""
         found = (
             (name, item)
             for name, item in reachable_objects({"": self.module})
@@ -103,7 +103,7 @@ class LiveModule:
         raise LayerlagError(f"it was not run on inputs of shape {wanted}. Pass such an input.")
 
     def export(self, feeds: Feeds, open_axes: OpenAxes) -> Trace:
-        """The graph for deployment, with extra outputs that check each tensor-to-Python conversion."""
+        """The graph for deployment. Extra outputs check the tensors that were turned into Python values."""
         return self._trace(feeds, self.folder / "export.onnx", open_axes)
 
     def _forward(self, tensors: Mapping[str, Any], observer: Observer | None) -> Any:
@@ -240,7 +240,7 @@ def _changed_values(job: Job, source: ModuleSource, own: Mapping[str, Any]) -> d
 
 
 class ModuleInstance(Instance):
-    """The module as an engine's loaded model. Every run starts from the state that the caller left."""
+    """The module as an engine's loaded model. `reset` restores the state that the caller left it in."""
 
     def __init__(self, live: LiveModule, snapshot: Snapshot, stored: Mapping[str, Any]) -> None:
         self._live, self._snapshot, self._stored = live, snapshot, stored

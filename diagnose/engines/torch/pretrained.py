@@ -52,7 +52,7 @@ from layerlag.probes.arrays import as_array
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 # Loading must run no foreign code. Hub kernels are downloaded code, and a pickle can hold any code.
 _NO_CODE = {"use_kernels": False, "weights_only": True}
-# `layerlag clean`, which zeroes tiny weights, never changes a value of larger magnitude than this.
+# A value below this is tiny. It is the highest threshold that `layerlag clean` tries without --threshold.
 _SMALL = 1e-8
 
 _DEFAULT_TOKENS, _DEFAULT_AUDIO_SAMPLES = 16, 48_000
@@ -151,7 +151,7 @@ def _file_keys(module: Any, stored: Mapping[str, Tensor], missing: Collection[st
     """The keys in the files that hold each of the module's tensors.
 
     A library may rename, split or join tensors as it loads them. So a tensor is matched by its name, or else
-    by its content, or else by its tiny values, which are the only ones that cleaning changes.
+    by its content, or else by its tiny values, which are the ones that cleaning zeroes.
     """
     state, aliases = module.state_dict(), aliases_of(module)
     values = {

@@ -2,8 +2,8 @@
 
 A stall is an instruction that takes an Intel CPU's slow path on a subnormal. Stalls are counted by trapping
 floating-point exceptions. Each trap is slow, so a count stops at a budget. An operator that exceeds the
-budget is run again on a part of its operands, and that count is scaled up. A value is tiny if it is so small
-that its products may be subnormal.
+budget is run again on a part of its operands, if they can be cut, and that count is scaled up. A value is
+tiny if it is so small that its products may be subnormal.
 """
 
 import math
@@ -31,8 +31,8 @@ from layerlag.kernels.fpmode import Flags, get_flags, set_flags
 from layerlag.probes.arrays import as_array
 from layerlag.probes.trap.counter import TrapCounter
 
-# Only pointwise operators and those below are rerun on part of their operands. They raise an error if the
-# shapes don't fit, while others could crash. For _FIRST_OPERAND_ONLY, the other operands stay whole.
+# Only pointwise operators and those below are rerun on part of their operands. Others could crash on
+# shapes that don't fit. For _FIRST_OPERAND_ONLY, the other operands stay whole.
 _PRODUCTS = names("mm bmm addmm baddbmm")
 _FIRST_OPERAND_ONLY = names(
     "convolution native_batch_norm native_layer_norm _softmax _log_softmax avg_pool2d mean sum"
@@ -82,7 +82,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(
         self, stored: Mapping[str, Any], inputs: Mapping[str, Any], budget: TrapBudget | None
     ) -> None:
-        """With no `budget`, only stalls in Intel's MKL are estimated, so "tiny" gets MKL's higher limit."""
+        """With no `budget`, nothing is trapped, and values count as tiny if they could stall Intel's MKL."""
         super().__init__()
         self._stored, self._inputs = _NamesByMemory(stored), _NamesByMemory(inputs)
         self._traps_left, self._traps_per_operator = budget or (0, 0)
@@ -273,7 +273,7 @@ def _count_stalls(
 def _estimate_stalls(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, seen: Stalls, traps: int
 ) -> Stalls:
-    """Counts ever larger parts of the operands while the budget lasts, and scales the last count up.
+    """Counts ever larger parts of the operands while the budget lasts, and scales a count up to the whole.
 
     `seen` is the incomplete count of the whole operator, which is returned if the operands can't be cut.
     """

@@ -10,7 +10,7 @@ from layerlag.probes.arrays import as_array
 
 
 def to_tensor(array: np.ndarray) -> Any:
-    """Copies the array bit for bit, so that an in-place operation on the tensor can't change it."""
+    """A tensor with a copy of the array's values, so that writing to it leaves the array unchanged."""
     copy = np.array(array, dtype=array.dtype.newbyteorder("=") if array.dtype != BFLOAT16 else None)
     if copy.dtype == BFLOAT16:
         return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
@@ -33,7 +33,7 @@ def is_dense(tensor: Any) -> bool:
 
 
 def tensors_in(value: Any) -> list[Any]:
-    """Every tensor in a module's result, however it is nested."""
+    """The tensors in `value`, looking inside lists, tuples, mappings, dataclasses and distributions."""
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, torch.distributions.Distribution):
@@ -68,7 +68,7 @@ def stored_tensors(module: Any) -> dict[str, Any]:
 
 
 def plain_tensors(part: Any) -> dict[str, Any]:
-    """Constants that a module keeps without registering them, such as a filter bank."""
+    """The float32 and float64 constants that a module keeps unregistered, such as a filter bank."""
     return {
         name: value
         for name, value in vars(part).items()

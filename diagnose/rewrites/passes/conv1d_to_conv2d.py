@@ -11,8 +11,8 @@ have explicit pads, no groups and no dilation. Its kernel size must be a multipl
 weights with zeros would carry a NaN to outputs that never read it.
 
 A blocked Conv computes a whole vector of filters even if the layer has only one, like a vocoder's last layer.
-Such a layer becomes a 1×1 Conv with a filter for each tap (kernel position). Its outputs are shifted and
-summed.
+Where `_has_one_filter` allows, such a layer becomes a 1×1 Conv with a filter for each tap (kernel position).
+Its outputs are shifted and summed.
 
 Convolutions are lifted in regions, together with the elementwise steps between and after them. The values
 inside a region keep the new axis, because every Squeeze converts a value out of the blocked layout.
@@ -72,7 +72,11 @@ def sites(model: Structure) -> list[Site]:
 
 
 def _may_gain(model: Structure, site: Site) -> bool:
-    """False for a lone convolution with one tap: it is a matrix product, which the blocked layout slows."""
+    """Whether the region has a convolution that is worth lifting.
+
+    A lone one with one tap is a matrix product, which the blocked layout slows. It is lifted only if the
+    region also has a Squeeze or Unsqueeze, which links it to 2-D layers.
+    """
     taps = [model.shape(step.proto.input[WEIGHT])[-1] for step in site.focus]
     has_2d_neighbour = any(step.op_type in ("Squeeze", "Unsqueeze") for step in site.steps)
     return bool(taps) and (taps != [1] or has_2d_neighbour)
@@ -163,7 +167,7 @@ def _lift(editor: Editor, steps: Sequence[Step]) -> None:
 
 
 def _has_whole_phases(step: Step, kernel: int) -> bool:
-    """Whether every output of the ConvTranspose sums equally many taps, apart from the cropped ends."""
+    """Whether the ConvTranspose's padding, dilation and kernel size let it be written as a Conv."""
     (stride,), (dilation,) = step.attribute("strides", [1]), step.attribute("dilations", [1])
     is_explicit = step.attribute("auto_pad", "NOTSET") == "NOTSET" and not step.attribute("output_shape")
     return is_explicit and dilation == 1 and kernel % stride == 0 and min(_crops(step)) >= 0

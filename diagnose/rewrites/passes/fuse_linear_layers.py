@@ -12,8 +12,8 @@ merge-series multiplies out two linear layers that have nothing between them.
     W₂·(W₁·x + b₁) + b₂  =  (W₂·W₁)·x + (W₂·b₁ + b₂)
 
 Both must be the same operator, in float32 and without groups, and the second must be pointwise (1×1). The
-new weight must have no more values than the two old ones together, and must not overflow or underflow. The
-new bias must not round away an epsilon.
+new weight must have no more values than the two old ones together, and must not overflow. If the input may be
+huge, the weight must not underflow either. The new bias must not round away an epsilon.
 """
 
 import math

@@ -35,7 +35,8 @@ bool open_shared_counts(void) {
     return true;
 }
 
-/* Finds or adds the entry for an instruction and the current line of Python. Returns NULL if the table is full. */
+/* Finds or adds the entry for an instruction and the current line of Python.
+ * Returns NULL if the PLACE_TRIES slots that it tries all hold other entries. */
 static Place *place_of(uintptr_t address) {
     const PythonLine *python = python_line();
     const Mapping *mapping = mapping_of(address);

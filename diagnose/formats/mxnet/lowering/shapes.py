@@ -343,7 +343,10 @@ def _valid_scores(layer: LayerBuilder, options: Attributes, rows: Value) -> Valu
 
 
 def _scores_by_class(layer: LayerBuilder, options: Attributes, candidates: Value, scores: Value) -> Value:
-    """Return a row of scores for each class that occurs, with the boxes of other classes marked invalid."""
+    """Return a row of scores for each class that occurs, with the boxes of other classes marked invalid.
+
+    If suppression ignores classes, `scores` is returned unchanged.
+    """
     id_index = options.integer("id_index", -1)
     if id_index < 0 or options.flag("force_suppress"):
         return scores
