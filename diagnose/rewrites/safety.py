@@ -183,9 +183,12 @@ def _hides_rounding(model: Structure, step: Step) -> bool:
         return bool(np.all((filters.min(rest) < 0) == (filters.max(rest) > 0)))
     if step.op_type in ("ReduceMean", "ReduceSum"):  # a sum of squares can't round to below 0
         square = model.producer(step.proto.input[0], "Mul", "Pow")
-        return bool(
-            square and len(square.activations) == 1 and (square.op_type == "Pow" or not square.constants)
-        )
+        if not square or len(square.activations) != 1:
+            return False
+        if square.op_type == "Mul":
+            return not square.constants
+        exponent = square.proto.input[1]
+        return exponent in square.constants and bool(np.all(model.constant(exponent) % 2 == 0))
     return step.op_type in {*HIDES_ZERO, *_NORMALIZES, "ReduceL2"}
 
 

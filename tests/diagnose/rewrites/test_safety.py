@@ -57,6 +57,14 @@ def test_an_exact_zero_stays_exact_before_a_square_root(check, mean):
     check(net, np.full((1, 8, 2, 2), mean))
 
 
+@pytest.mark.parametrize("mean", [0.7, 3.3, 49.0])
+def test_an_exact_zero_stays_exact_before_the_root_of_a_sum_of_cubes(check, mean):
+    net = OpenNet("n", 8, "h", "w")
+    cubes = net.add("Pow", pointwise(net, net.add("Div", net.add("Sub", "x", mean), 7.0), MEAN), 3.0)
+    net.add("Sqrt", net.add("ReduceSum", cubes))
+    check(net, np.full((1, 8, 2, 2), mean))
+
+
 def test_rounding_by_a_large_shift_is_kept(check):
     net = OpenNet("n", 8, "h", "w")
     pointwise(net, net.relu(net.add("Sub", net.add("Add", "x", 12582912.0), 12582912.0)), MEAN)
