@@ -67,7 +67,7 @@ class Proposal(Observation):
 
 
 def findings_of(observations: Sequence[Observation]) -> list[Finding]:
-    """One finding for each code, with the largest gain first."""
+    """One finding for each code that has something to report, with the largest gain first."""
     by_code: dict[str, list[Observation]] = {}
     for each in sorted(observations, key=lambda o: (-o.saved, not o.experiments, -o.expected_saving)):
         if each.saved > 0 or not each.only_if_gain or any(map(gain_hidden_by_subnormals, each.experiments)):

@@ -93,7 +93,7 @@ class ProfiledModel(Structure):
         return sum(self._traffic[layer] for layer in {step.layer for step in steps})
 
     def expected_saving(self, sites: Sequence[Site], rewrite: str | None) -> float:
-        """Guesses the seconds saved. Removed layers save all their time, and others get a good efficiency."""
+        """Guesses the seconds saved, assuming that the layers are removed or else reach _GOOD_EFFICIENCY."""
         layers = {step.layer for step in affected_steps(sites)}
         points = [self.points[layer] for layer in layers if layer in self.points]
         if rewrite and REWRITES[rewrite].only_removes_work:

@@ -52,7 +52,7 @@ class GraphCleaner(Cleaner):
         return super().checked_tensors().difference(analysis.tiny_tensors_in_untaken_branches(self.original))
 
     def search(self) -> CleanedCopy:
-        """Finds thresholds for one sample that stalls, and raises them if other samples still stall."""
+        """Finds thresholds for lookup tables and one stalling sample, then raises them for other inputs."""
         tables = self.make_safe(self.table_thresholds())
         if not (first := self._first_stalling_sample()):
             return self.write(tables)

@@ -77,8 +77,8 @@ def assert_fast(
     The message names the layer, the tensor and the fix. `baseline` is an earlier report or its JSON file. If
     it is given, this also fails if the model's work has grown since then by more than the ratio `max_growth`.
 
-    Nothing is timed, so the returned report has no times. If a layer with weights can't run, LayerlagError is
-    raised, unless `allow_partial` is set.
+    Nothing is timed, so the returned report has no times. If a layer with weights can't run, or the count of
+    subnormal operations is in doubt, LayerlagError is raised, unless `allow_partial` is set.
     """
     __tracebackhide__ = True
     if not max_slowdown >= 1:

@@ -53,7 +53,7 @@ def require_complete(report: Diagnosis, override: str) -> None:
 
 def compare_models(slow: Any, fast: Any, request: Request) -> Comparison:
     with _open_compared(slow, request) as first, _open_compared(fast, request) as second:
-        # Opening a torch module converts its inputs to arrays. If either model is one, both use those arrays.
+        # Opening a torch module converts its inputs to arrays. If there is one, both models use its arrays.
         shared = next((item for item in (first, second) if item.source.is_live), first).options
         return call_in_engine(DEFAULT_ENGINE, _compare, first.source, second.source, shared, host_machine())
 

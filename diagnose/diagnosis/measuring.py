@@ -172,7 +172,7 @@ def measure_further(case: CountedModel, options: Options, machine: Machine, meas
 
 
 def _doubt_gains_if_threads_wait(engine: str, threads: int, measured: Measurements) -> None:
-    """Turns advice into notes if the threads mostly wait, since a measured gain is then only noise."""
+    """If the threads mostly wait, gains are noise, so advice becomes notes, except that about threads."""
     if engine not in measured.threaded:
         return
     if (slowdown := measured.threaded[engine] / measured.on_one_thread(engine)) > _WAITING:
@@ -285,7 +285,7 @@ def _measure_padding(case: CountedModel, options: Options, measured: Measurement
 
 
 def _time_in_home_engine(case: CountedModel, options: Options, measured: Measurements) -> bool:
-    """Times the model in the framework that wrote it, and returns whether it could be run there."""
+    """Tries to time the model in the framework that wrote it. Returns whether replays can be tried there."""
     home = case.opened.home_engine
     if not is_installed(home):
         return False

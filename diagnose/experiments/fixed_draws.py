@@ -26,8 +26,8 @@ from layerlag.diagnose.model.graph import Graph, Producers, subgraphs
 LEAST_OPSET = 9
 # The length of a table, which is repeated to fill a tensor. It is a prime, so that the tensor's rows differ.
 _PERIOD = 4099
-# Each iteration of a Loop starts this much further on in the table. If all iterations got the same draws, a
-# loop that ends on a certain draw might never end.
+# From opset 10, each iteration of a Loop starts this much further on in the table. If all iterations got the
+# same draws, a loop that ends on a certain draw might never end.
 _LOOP_STRIDE = 1531
 
 
@@ -44,7 +44,7 @@ def with_fixed_draws(graph: Graph) -> Graph:
 
 
 def copy_with_fixed_draws(path: Path, graph: Graph, destination: Path) -> None:
-    """Copies the file that `graph` was saved to, and changes nothing in it but the draws."""
+    """Copies `path`, the saved `graph`, with fixed draws. The copy has its weights in a .data file."""
     model, fixer = onnx.load(path), _Fixer(graph)
     fixer.edit(model.graph)
     for function in model.functions:

@@ -20,7 +20,7 @@ _SECONDS, _MOST_SECONDS = 0.1, 0.2
 _FEWEST_RUNS, _MOST_RUNS = 3, 15
 # A run of under _SHORT seconds needs warming up, and a run of over _LONG seconds is profiled fewer times.
 _SHORT, _LONG = 5e-3, 0.5
-# If a run's wall time is this many times its CPU time, the machine is busy, and more runs are profiled.
+# If a run's wall time is this many times its CPU time, the machine is busy, so a quick model runs more.
 _DISTURBED, _RUNS_IF_DISTURBED = 1.25, 6
 # A profile is rescaled if its sum differs from the model's time by more than this fraction.
 _TOLERANCE = 0.15
@@ -30,7 +30,7 @@ _TIME_SLICE = 1e-3
 
 @dataclass(frozen=True, kw_only=True)
 class FittedProfile(Profile):
-    """A profile that adds up to the model's time."""
+    """A profile that adds up to the model's time, within _TOLERANCE."""
 
     profiled_seconds: float  # the profile's total before any rescaling
     rescaled: bool
@@ -46,7 +46,7 @@ NO_PROFILE = FittedProfile({}, profiled_seconds=0.0, rescaled=False, least={})
 class ModelTime:
     seconds: float
     profile: FittedProfile | None  # None in an engine that can't time its layers
-    slowdown: Ratio | None = None  # its time ÷ its time with flush-to-zero; None if it met no subnormal
+    slowdown: Ratio | None = None  # its time ÷ its time with flush-to-zero; None if that was not measured
     read_a_subnormal: bool = False  # according to the CPU's status flag
 
 

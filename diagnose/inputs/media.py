@@ -99,7 +99,7 @@ def media_among(inputs: Any, text: Sequence[str], notes: list[str]) -> tuple[lis
 
 
 def mixed_kinds(others: Sequence[Any]) -> LayerlagError:
-    """The error for text or audio that was given together with `others`, which are arrays or bad paths."""
+    """The error for text or audio given with --shape, image options or `others` (arrays or bad paths)."""
     if absent := [item for item in others if isinstance(item, str | Path) and not os.path.lexists(item)]:
         return LayerlagError(f"{absent[0]} does not exist. Check the path.")
     return LayerlagError(
@@ -125,7 +125,7 @@ def _kind_of(path: Path, named_by_user: bool = True) -> Kind | None:
 def _is_text(path: Path) -> bool:
     """Whether a file is plain text.
 
-    A text file that is named like an array or an image doesn't count: it is probably a download's error page.
+    A file named like a model, an array or another non-text type doesn't count: it may be a failed download.
     """
     guessed = mimetypes.guess_type(path.name)[0] or "text/"
     head = read_head(path, 4096)
@@ -202,8 +202,8 @@ class Preprocessor:
     def samples(self, media: Sequence[Medium], needed: Collection[Kind], taken: Collection[Kind]) -> Samples:
         """Makes the samples to run. Sample n has the nth text batch, the nth image and the nth recording.
 
-        `taken` are the kinds of media that the model accepts. A `needed` kind that was not given gets a
-        default.
+        A kind with fewer items than the others repeats them. `taken` are the kinds that the model accepts. A
+        `needed` kind that was not given gets a default.
         """
         for item in media:
             if item.kind not in taken:
@@ -310,7 +310,7 @@ def quietly(folder: ModelFolder) -> Iterator[None]:
 
 @contextmanager
 def library_errors(folder: ModelFolder, fault: str, step: str) -> Iterator[None]:
-    """Turns any exception from a library into a LayerlagError. `step` tells the user what to do next."""
+    """Turns a library's errors, except MemoryError, into a LayerlagError. `step` says what to do next."""
     try:
         yield
     except (LayerlagError, MemoryError):

@@ -31,7 +31,7 @@ from layerlag.kernels.errors import LayerlagError
 # An engine's error message shows the name of the node that failed.
 _GUARD = "the_export_does_not_hold_for_this_input_size"
 _LONGEST = 1 << 20  # the search for a refused length ends here
-# The module is traced again only on inputs of up to this many elements, or this many times the sample's.
+# The module is traced again only on inputs within one of these limits: in elements, or in times the sample.
 _MOST_VALUES_TO_TRACE, _MOST_GROWTH_TO_TRACE = 4096, 4
 # These operators' output shapes depend on the values of some inputs: those from this index on.
 _FIRST_SHAPE_OPERAND = {
@@ -92,7 +92,7 @@ class SizeGuards:
         return not self._failing(shapes_of(feeds))
 
     def why_fixed(self, axes: Sequence[Axis]) -> Conversion | None:
-        """The conversion that makes the guard refuse every length of these axes but the sample's, if any."""
+        """The conversion that makes the guard refuse all the other lengths tried for these axes, if any."""
         length = self._length(axes)
         others = [*_lengths_from(length, -1), *_lengths_from(length, 1)]
         is_fixed = all(self._failing(_with_length(self._shapes, axes, other)) for other in others)
@@ -128,7 +128,7 @@ class SizeGuards:
         return notes
 
     def graph(self) -> Graph:
-        """The export's graph, with the guard on its smallest output."""
+        """The export's graph, with the guard on its smallest computed output if any test is needed."""
         graph = self._export.graph
         if self._tests:
             computed = (spec for spec in self._export.outputs if spec.name not in graph.constants)
@@ -200,7 +200,7 @@ class SizeGuards:
         return True
 
     def _has_same_graph(self, shapes: _Shapes) -> bool:
-        """Whether a trace at these shapes computes the same outputs, and needs no further test."""
+        """Whether a trace at these shapes computes the same outputs with no new test. False if too large."""
         values, usual = (sum(map(math.prod, each.values())) for each in (shapes, self._shapes))
         if values > max(_MOST_VALUES_TO_TRACE, _MOST_GROWTH_TO_TRACE * usual):
             return False

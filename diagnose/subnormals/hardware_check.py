@@ -70,7 +70,8 @@ def spot_check(case: CountedModel, engine: Deployment, options: Options) -> Chec
 def _spot_check_run(case: CountedModel, engine: Deployment, options: Options) -> CheckedCount:
     run, lanes = case.run, options.target.lanes
     is_problem = run.is_problem(options.target)
-    # Missing a problem is the worse error, so a low count gets more traps, and a count of 0 gets the most.
+    # The first limit is on traps that stall, and the second on those that don't. Missing a problem is the
+    # worse error, so the first is higher if the simulation found no problem, and the second if it counted 0.
     real = engine.count(
         run.feeds,
         _CONFIRM_TRAPS if is_problem else _SETTLE_TRAPS,
@@ -98,7 +99,7 @@ def _spot_check_run(case: CountedModel, engine: Deployment, options: Options) ->
 
 
 def _mark_inconclusive(checked: CheckedCount, engine: Deployment, options: Options) -> CheckedCount:
-    """Adds a note or a doubt, for a run that meets more subnormals than the hardware could count."""
+    """For a run that the hardware could not count in full, adds a note or a doubt if it seems harmless."""
     run, meets = checked.case.run, f"{engine.engine} meets subnormals"
     why = "there are too many to count" if can_trap() else "this machine can't count them in hardware"
     if any(item.flags for item in run.counted):
@@ -126,7 +127,7 @@ def _check_flushed(case: CountedModel, engine: Deployment, options: Options) -> 
 def _with_hardware_counts(
     case: CountedModel, counts: list[TrapCount], engine: Deployment, options: Options
 ) -> CheckedCount:
-    """The result for the sample with the highest of `counts`, with its layers scaled to add up to that."""
+    """The result for the sample with the highest of `counts`, with its layers' counts fitted to it."""
     samples, layers_match = case.samples.samples, case.analysis.layers_match_engine
     worst = max(
         range(len(counts)), key=lambda i: (counts[i].total, counts[i].capped, samples[i] is case.sample)

@@ -228,7 +228,7 @@ def _patches(call: Call, positions: np.ndarray) -> np.ndarray:
 
 
 def spread(total: int, wanted: int) -> np.ndarray:
-    """Indices below `total`: all of them, or one from each of `wanted` equal stretches."""
+    """`wanted` evenly spread indices below `total`, but at least _FEWEST_INDICES and at most `total`."""
     wanted = max(wanted, _FEWEST_INDICES)
     if total <= wanted:
         return np.arange(total)

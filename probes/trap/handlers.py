@@ -46,11 +46,13 @@ _Manager = Callable[[], AbstractContextManager[object]]
 
 
 class _CallWrappers:
-    """Wraps the Python functions that may install a SIGFPE handler, so that counting pauses while they run.
+    """Wraps the Python functions that may install a SIGFPE handler, to pause counting around imports.
 
     When an import starts, only the importing thread stops being counted. Once the import loads native code or
     sets a signal handler, counting pauses on every thread until the import ends. Pausing just for the load
     would not be enough, since some packages install their handler after their library has loaded.
+
+    Outside an import, only faulthandler's calls pause counting. A ctypes load is followed by `refresh`.
     """
 
     def __init__(self, pause: _Manager, refresh: Callable[[], None]) -> None:
@@ -125,7 +127,7 @@ class Scope:
 
     trapping: bool
     alone: bool
-    # Whether to patch the loaded libraries, so that stalls that would not trap do
+    # Whether to patch the loaded libraries, which makes stalls trap that otherwise would not
     # (kernels/csrc/trap/patches.h). None means that the enclosing scope decides.
     patched: bool | None
     thread: int = field(default_factory=threading.get_ident)

@@ -119,7 +119,7 @@ def tensors_of(feeds: Feeds) -> dict[str, Any]:
 
 
 def argument_names(module: Any, count: int | None = None) -> list[str]:
-    """The names of the first `count` positional arguments; by default, of those that are required."""
+    """The names of the first `count` positional arguments; by default the required ones, at least one."""
     named = [parameter for parameter in _parameters(module) if parameter.kind in _POSITIONAL]
     if count is None:
         count = max(1, sum(parameter.default is parameter.empty for parameter in named))
@@ -134,7 +134,7 @@ def keyword_names(module: Any) -> list[str]:
 def _is_argument_tuple(module: Any, example: Any) -> bool:
     """Whether the example is a tuple of positional arguments.
 
-    A named tuple is a single argument if it has more fields than `forward` has parameters.
+    A PackedSequence is a single argument. So is a named tuple with more fields than `forward` can take.
     """
     if isinstance(example, torch.nn.utils.rnn.PackedSequence) or not isinstance(example, tuple):
         return False

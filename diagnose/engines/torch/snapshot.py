@@ -1,4 +1,7 @@
-"""Runs a user's module without lasting effects: saves all that it holds, and puts that back afterwards."""
+"""Runs a user's module without lasting effects: saves its state, and puts that back afterwards.
+
+Tensors that are not dense, memory-mapped arrays and most standard-library objects are not saved.
+"""
 
 import random
 import sys
@@ -26,7 +29,7 @@ _NOT_RECORDS = (ModuleType, torch.Tensor, np.ndarray)
 
 
 def reachable_objects(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Yields each object inside the roots once, with its shortest path, such as `layers.0.cache.3`."""
+    """Yields each object in the roots, except _PLAIN ones, with its shortest path, as in `layers.0.cache`."""
     waiting, seen = deque(roots.items()), set()
     while waiting:
         path, value = waiting.popleft()
@@ -74,8 +77,8 @@ def _contents(value: Any) -> list[tuple[Any, Any]]:
 class Snapshot:
     """The state of some objects, and of the global random generators.
 
-    `restore` writes only what has changed, and resets version counters, so that the caller can still call
-    `backward` on an earlier result.
+    `restore` writes to a tensor only if it has changed, and resets its version counter, so that the caller
+    can still call `backward` on an earlier result.
     """
 
     def __init__(self, *roots: Any, frozen: bool = False) -> None:
@@ -175,8 +178,8 @@ def _same_bits(a: Any, b: Any) -> bool:
 def borrow(module: Any, *others: Any, training: bool = False, frozen: bool = False) -> Iterator[Snapshot]:
     """Runs the block eagerly, on one thread and without flush-to-zero.
 
-    Unless `training`, the module is in eval mode and records no gradients. Afterwards, all that the module
-    and the `others` hold is restored. The snapshot can also restore them between runs.
+    Unless `training`, the module is in eval mode and records no gradients. Afterwards, the state of the
+    module and the `others` is restored. The snapshot can also restore it between runs.
     """
     with torch.inference_mode(False), ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(training))

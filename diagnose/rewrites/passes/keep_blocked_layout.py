@@ -4,7 +4,7 @@ That layout stores the channels in blocks of one SIMD vector. onnxruntime conver
 back for every operator that has no blocked kernel.
 
 - keep-blocked: a per-channel scale and shift ahead of a convolution becomes a BatchNormalization, and a mean
-  over the height and width becomes a GlobalAveragePool, if neither of them can be 0.
+  over the height and width becomes a GlobalAveragePool, if neither length can be 0.
 - spread-gates: a squeeze-and-excite gate of shape (N, C, 1, 1) is resized to its feature map, whose size must
   be fixed. Mul has a blocked kernel only for inputs of equal shape.
 - expand-prelu: a PReLU is written with Relu and per-channel factors.
@@ -41,7 +41,7 @@ _PRELU_RULES = {
     name: ELEMENTWISE[name] for name in ("Abs", "Add", "Max", "Min", "Mul", "Neg", "PRelu", "Relu", "Sub")
 }
 _KINKED = {"Abs", "Max", "Min", "PRelu", "Relu"}
-# The largest slope that is rewritten. Above it, the two terms of a short form nearly cancel and lose digits.
+# The largest |slope| that is rewritten. Above it, a short form's two terms nearly cancel and lose digits.
 _STEEPEST = 16.0
 _SMALLEST_DIVISOR = 1e-3
 
@@ -113,7 +113,7 @@ def prelu_sites(model: Structure) -> list[Site]:
 
 
 def _prelus(model: Structure) -> Iterator[Formula]:
-    """Every PReLU, whether it is one operator or several, as Keras and others export it."""
+    """The PReLUs to rewrite. Each is one operator, or several, as Keras and others export it."""
     taken: set[Step] = set()
     for root in roots(model, _PRELU_RULES):
         lengths = model.fixed(root) or ()
@@ -139,11 +139,12 @@ def _by_channel(model: Structure, root: str, step: Step, name: str) -> np.ndarra
 
 
 def _is_prelu(steps: Sequence[Step], below: np.ndarray, above: np.ndarray) -> bool:
-    """Whether steps whose outputs are `below` at -1 and `above` at 1 compute a PReLU."""
+    """Whether steps whose outputs are `below` at -1 and `above` at 1 compute a PReLU to rewrite."""
     ops = {step.op_type for step in steps}
     is_quadratic = any(step.op_type in ("Mul", "PRelu") and not step.constants for step in steps)
     if is_quadratic or ops.isdisjoint(_KINKED):
         return False
+    # Without a PRelu operator, the slopes must differ between channels. That leaves out a plain Relu.
     leaks = "PRelu" in ops or bool(np.ptp(below))
     return leaks and bool(np.all(above == 1) and np.all(np.abs(below) <= _STEEPEST))
 

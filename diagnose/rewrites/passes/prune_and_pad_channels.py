@@ -8,10 +8,11 @@
   channel's weights among its copies: w·x = w/2·x + w/2·x. Model outputs keep their width. float16 is left
   alone, because the division would round visibly.
 
-A group is the steps (operators) and values that share one set of channels, and its width is their number. Its
-consumers are the layers that sum over the channels, and a route is a path to one. Its exits are the values
-that other steps read. A level is a constant channel's value. The basis channels are a few constant channels
-that are kept, because all the other constant channels are linear combinations of them.
+A group is the steps (operators) and values that share one set of channels. Its width is the channel count.
+Its consumers are the layers that sum over the channels, and a route is a path to one. Its exits are its
+values that are model outputs or are read outside it. A level is a constant channel's value. The basis
+channels are a few constant channels that are kept, because the other constant ones are linear combinations
+of them.
 """
 
 from collections.abc import Callable
@@ -114,14 +115,14 @@ def padding_site(model: Structure, group: ChannelGroup) -> Site:
 
 
 def is_convolved(group: ChannelGroup) -> bool:
-    """Whether a convolution reads the group. onnxruntime itself pads a convolution's outputs."""
+    """Whether a convolution reads the group."""
     return any(step.op_type == "Conv" for step in (*group.channelwise, *group.consumers))
 
 
 def _widen(editor: Editor, group: ChannelGroup, width: int) -> None:
     """Add copies of the first channels. Each consumer divides a channel's weights among its copies.
 
-    Zero weights on the new channels would turn an infinity into NaN.
+    Giving the copies zero weights instead would turn an infinite input into NaN (0 × infinity).
     """
     sources = np.arange(width) % group.width
     renamed = _select(editor, group, sources)

@@ -266,7 +266,7 @@ static bool make_room(void) {
     return true;
 }
 
-/* Finds or makes the copy of the block at `origin`. Returns NULL if the cache is full. */
+/* Finds or makes the copy of the block at `origin`. Returns NULL if there is no memory for copies. */
 static const uint8_t *copy_of(const uint8_t *origin) {
     return make_room() ? existing_copy(origin) ?: new_copy(origin) : NULL;
 }

@@ -16,7 +16,7 @@ static char *next_field(char *at) {
     return at + strspn(at, " ");
 }
 
-/* Parses a line of the maps file, "start-end rwxp offset device inode path", and keeps it if it is executable. */
+/* Parses "start-end rwxp offset device inode path", and keeps it if it is readable and executable. */
 static void add_mapping(char *line) {
     char *access = next_field(line), *offset = next_field(access), *end;
     if (strlen(access) < 4 || access[0] != 'r' || access[2] != 'x' || count == MAPPINGS) return;

@@ -18,9 +18,10 @@ IF_PYTHON uint32_t PyUnicode_ReadChar(char *text, ssize_t index);
 /* Only the free-threaded build has this symbol. Its objects are laid out differently, so it is not supported. */
 IF_PYTHON void _Py_DecRefShared(char *object);
 
-/* Byte offsets into CPython's structures, with one Layout for each version. `top` is that of the innermost frame in the
- * thread state. `code` and `previous` are those of the code object and the caller's frame in a frame. Up to 3.12, `top`
- * points to a _PyCFrame, which holds the frame pointer at offset `through`. After that, `through` is -1. */
+/* Byte offsets of pointers in CPython's structures, with one Layout for each version.
+ *   top:            in the thread state, the innermost frame (up to 3.12, a _PyCFrame)
+ *   through:        in that _PyCFrame, the innermost frame; -1 from 3.13
+ *   code, previous: in a frame, its code object and its caller's frame */
 typedef struct { int top, through, code, previous; } Layout;
 static const Layout LAYOUTS[] = {{56, 8, 32, 48}, {56, 0, 0, 8}, {72, -1, 0, 8}, {72, -1, 0, 8}};
 enum { FIRST_VERSION = 0x30b, TYPE_AT = 8, BASIC_SIZE_AT = 32, INSTRUCTION_AT = 56, FILENAME_AT = 112 };

@@ -44,8 +44,8 @@ typedef struct {
 #define READ_SHAPE(shape) *(shape)
 #endif
 
-/* WINDOW_UNROLLED unrolls a loop over the filter's window, unless that would take too long to compile. WINDOW_STEPS is
- * about the number of iterations for each output pixel. */
+/* WINDOW_UNROLLED unrolls a loop over the filter's window if the shape is fixed and the loop is short
+ * enough to compile quickly. WINDOW_STEPS is about the number of iterations for each output pixel. */
 #if defined(FIXED_SHAPE) && WINDOW_STEPS <= 128
 #define WINDOW_UNROLLED UNROLLED
 #else
