@@ -28,7 +28,7 @@ def announce(stage: str, done: int = 0, total: int = 0) -> None:
 
 
 def tracked(items: Sequence[T], stage: str) -> Iterator[T]:
-    """Yield the items, and announce the progress of `stage` about 50 times on the way."""
+    """Yield the items, and announce the progress of `stage` fewer than 100 times on the way."""
     stride = max(1, len(items) // 50)
     for index, item in enumerate(items):
         if index % stride == 0:

@@ -108,7 +108,7 @@ class RunCleaner(Cleaner):
         return chosen
 
     def _find_harmful(self, thresholds: Thresholds) -> dict[str, str]:
-        """The tensors whose cleaning moves an output on the tried inputs, with the reasons."""
+        """The tensors whose cleaning moves an output too far on the tried inputs, with the reasons."""
         reasons = {}
 
         def is_harmless(names: list[str]) -> bool:
@@ -152,7 +152,7 @@ class NativeFileCleaner(RunCleaner):
     """Cleans a TFLite, OpenVINO or ncnn file."""
 
     def checked_tensors(self) -> set[str]:
-        """Empty if the model has branches or loops, since a run doesn't show which of their layers ran."""
+        """No tensor counts as checked if the model has branches or loops: a run may have skipped some."""
         graph = self.original.opened.network.native_graph
         assert graph
         return set() if any(layer.body for layer in graph.operations) else super().checked_tensors()
@@ -168,7 +168,7 @@ class NativeFileCleaner(RunCleaner):
         return [*super().withheld(thresholds), *find_guarded_subnormals(self.original.opened.model)]
 
     def _find_thresholds(self) -> dict[str, float]:
-        """Also zeroes every stored subnormal, since other builds of the engine may stall on it."""
+        """Also zeroes the subnormals of every cleanable tensor, as other builds of the engine may stall."""
         stored = find_subnormals(self.checkpoint, self.cleanable())
         return {change.tensor: change.threshold for change in stored} | super()._find_thresholds()
 
@@ -181,7 +181,7 @@ class NativeFileCleaner(RunCleaner):
 
     @cached_property
     def _gains(self) -> dict[str, float]:
-        """For each activation and stored tensor, the product of the gains between it and an output."""
+        """For each activation and stored tensor, the largest product of gains on a path to an output."""
         gains: dict[str, float] = {}
         for layer in reversed(working_layers(self.original.opened.model)):
             op = layer.operation.onnx_op

@@ -40,6 +40,7 @@ from layerlag.probes.machine import Machine
 
 _SECONDS = 0.4
 # The time for all of a model's replays on one engine, divided among the layers by their stalls.
+# --thorough takes ten times as long.
 _REPLAY_SECONDS = 0.3
 TO_SAVE_MEMORY = "because the activations would take too much memory. To include that, add --thorough."
 
@@ -130,8 +131,8 @@ def replay_affected(
 ) -> tuple[dict[str, list[Replay]], list[str]]:
     """Returns each stalling layer's replays, and notes.
 
-    `slowed` says whether subnormals slow this CPU. If not, all modes take the same time, so a CPU engine runs
-    each only once, to compare the outputs. --thorough and --engine ask for times all the same.
+    `slowed` says whether subnormals slow this CPU. If not, a CPU engine only compares the outputs of a
+    layer's three forms, and doesn't time them, unless --thorough is given or --engine names it.
     """
     gpus, notes = registry.gpu_engines()
     if not gpus and not notes:

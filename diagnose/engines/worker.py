@@ -58,7 +58,7 @@ def run_in_worker(engine: str, function: Callable[P, T], /, *args: P.args, **kwa
 
 
 def start_early(engine: str, module: str) -> None:
-    """Starts the worker, which imports `module` in the background. Any error shows at its first call."""
+    """Starts the worker, which imports `module` in the background. An error here is ignored."""
     with _lock, contextlib.suppress(OSError):
         if (key := (os.getpid(), engine)) not in _workers:
             _workers[key] = _Worker(engine, first_import=module)

@@ -28,8 +28,9 @@ _SCALES = {"an input of zeros": 0.0, "an input 255× larger": 255.0, "an input 2
 _MOST_AXIS_GROUPS = _MOST_NONFINITE_INPUTS = 4
 # A network that merges feature maps of several resolutions needs lengths divisible by its total stride.
 STRIDE = 32
-# A sequence is also tried at the length _LONG, or less if its number of elements or its batch × length would
-# exceed the other two limits. An image's side is only doubled, as attention over more pixels fills memory.
+# A sequence is also tried at the length _LONG, lowered to keep its number of values and its batch × length
+# within the other two limits, but at least doubled.
+# An image's side is only doubled, as attention over more pixels fills memory.
 _LONG, _MOST_LONG_VALUES, _MOST_LONG_POSITIONS = 1024, 1 << 20, 4096
 
 
@@ -87,7 +88,7 @@ def other_values(sample: Sample) -> list[CheckInput]:
 
 
 def nonfinite_values(sample: Sample) -> list[CheckInput]:
-    """The sample with one NaN, and with one infinity, in each of its inputs in turn."""
+    """The sample with one NaN, and with one infinity, in each of its first few float data inputs in turn."""
     values: dict[Kind, float] = {"nan": math.nan, "infinity": math.inf}
     found = []
     for name, array in [*_data_inputs(sample.feeds).items()][:_MOST_NONFINITE_INPUTS]:
@@ -151,7 +152,7 @@ def open_axes(specs: Sequence[InputSpec], feeds: Feeds) -> tuple[list[Axis], lis
 
 
 def resized(sample: Sample, lengths: Mapping[Axis, int]) -> CheckInput:
-    """An input with these lengths on these axes. Values are newly drawn, so that batch items differ."""
+    """An input with these lengths on these axes. Floats are redrawn and tokens shuffled, so items differ."""
     feeds = {
         name: _tile_to(name, x, tuple(lengths.get((name, i), n) for i, n in enumerate(x.shape)))
         for name, x in sample.feeds.items()

@@ -201,8 +201,8 @@ class TensorSpan(NamedTuple):
 def tensors_from_spans(path: Path, spans: Sequence[TensorSpan]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Return the distinct tensors, and a map from each span's name to the tensor that holds its values.
 
-    A span inside another of the same dtype gets no tensor of its own, so that its values are counted once.
-    Tensors that overlap in any other way get the role "aliased", and cleaning leaves them alone.
+    A span inside another of the same dtype, and aligned with its values, gets no tensor of its own, so that
+    they are counted once. Tensors that overlap in any other way get the role "aliased", and are not cleaned.
     """
     check_limit(path, "tensors", len(spans), MAX_TENSORS)
     length, spans = path.stat().st_size, [_without_padding(path, span) for span in spans]

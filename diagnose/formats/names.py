@@ -47,7 +47,7 @@ def natural_key(path: Path) -> tuple[list[str | int], str]:
 
 
 def training_order(path: Path) -> tuple[list[str | int], str]:
-    """A key like `natural_key` that ignores a score, such as the 0.31 in `loss=0.31-epoch=9`."""
+    """Like `natural_key`, but ignores a score in a name with an epoch: the 0.31 in `loss=0.31-epoch=9`."""
     if not is_named_like_an_epoch(path):
         return natural_key(path)
     name = re.sub(rf"({_EPOCH}[0-9.]*)|[0-9]+\.[0-9]+", lambda match: match[1] or "", path.name.casefold())

@@ -177,7 +177,7 @@ def cleaned_name(weights: Path) -> str:
 
 
 def is_named_like_a_model(path: Path, loosely: bool = False) -> bool:
-    """Whether the name has a model's suffix. Callers report such a file as damaged if they can't read it.
+    """Whether the name ends in a suffix of one of the FORMATS.
 
     `loosely` adds suffixes that other files have too, such as .bin.
     """

@@ -22,7 +22,7 @@ from layerlag.diagnose.report.cleaning import Change
 from layerlag.diagnose.subnormals.analysis import choose_analysis
 from layerlag.diagnose.subnormals.counted_model import projected_slowdown
 
-# Cleaning takes the time of hundreds of runs, so it is skipped for a projected slowdown below this.
+# Cleaning takes as long as hundreds of runs, so for onnxruntime it is skipped below this projected slowdown.
 _WORTH_CLEANING = 1.05
 # New stalls that add less than this to the projected slowdown are not worth a second cleaning.
 _NEGLIGIBLE = 0.01
@@ -40,7 +40,7 @@ class CleaningResult:
     after: StallCost
     changes: Sequence[Change] = ()
     findings: Sequence[Finding] = ()  # about the stalls that remain
-    refusal: str | None = None  # why the model was not cleaned, if that changed its outputs too much
+    refusal: str | None = None  # set if cleaning was rejected because it changed the outputs too much
 
     @property
     def thresholds(self) -> dict[str, float]:
@@ -53,9 +53,10 @@ NO_STALLS = CleaningResult(StallCost(0, 1.0), StallCost(0, 1.0))
 def find_cleaning(
     source: Source, as_onnx: Path, options: Options, engine: str, tolerance: float | None, known_ops: int
 ) -> CleaningResult:
-    """Finds the thresholds, unless the stalls cost too little. `as_onnx` is `source` as an ONNX file.
+    """Finds the thresholds. `as_onnx` is `source` as an ONNX file.
 
-    `known_ops` is the number of stalls that an earlier cleaning left. Only clearly more start a new search.
+    For onnxruntime, the search is skipped if the stalls cost little, or barely more than the `known_ops`
+    stalls that an earlier cleaning left.
     """
     simulated, target = engine == DEFAULT_ENGINE, options.target
 
@@ -68,7 +69,7 @@ def find_cleaning(
         if found.slowdown < max(_WORTH_CLEANING, known.slowdown + _NEGLIGIBLE):
             return CleaningResult(found, found)
         del run  # frees its memory
-    # onnxruntime's stalls are counted by simulation. Listing it would add a far slower count by FP traps.
+    # onnxruntime's stalls are simulated. Naming it in `engines` would add a far slower count by FP traps.
     engines = [] if simulated and not source.engine else [engine]
     tolerance = DEFAULT_TOLERANCE if tolerance is None else min(tolerance, DEFAULT_TOLERANCE)
     with scratch_folder() as folder:

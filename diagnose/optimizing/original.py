@@ -70,7 +70,7 @@ def prepare(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_partia
 
 
 def _may_vary(original: Original) -> bool:
-    """Whether two runs could differ. Standard ONNX operators can't, as their random numbers get fixed."""
+    """Whether two runs could differ. From LEAST_OPSET on, standard ONNX gets fixed random numbers."""
     opsets = original.graph.opsets
     return original.is_export or opsets.keys() != {""} or opsets[""] < LEAST_OPSET
 
@@ -83,7 +83,7 @@ def _as_onnx(opened: OpenedModel, sample: Sample, files: ModelFiles, allow_parti
         return Original(
             export.graph,
             files.with_interface(interface_for(export.graph, feeds)),
-            DeployedModel(module.deployed()),  # on one thread, unlike the export's reference
+            DeployedModel(module.deployed()),  # runs on one thread
             f"the module in {module.engine}",
             is_converted=True,
             export=export,

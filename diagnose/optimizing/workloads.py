@@ -14,7 +14,8 @@ from layerlag.diagnose.inputs import Sample
 from layerlag.diagnose.model.values import Feeds, InputSpec, shapes_of
 
 MOST_GIVEN_SIZES = 8
-# The lengths that the small and the large input aim for. An image's sides are only halved and doubled.
+# The small input's sequences shrink to a quarter, but not below _SHORT_SEQUENCE. The large input's grow to
+# at most _LONG_SEQUENCE or twice their length, whichever is more. An image's sides are halved and doubled.
 _SHORT_SEQUENCE, _LONG_SEQUENCE, _LARGE_BATCH = 8, 128, 16
 # An input is not worth timing as the small one unless the user's has this many times as many values.
 _LEAST_SHRINKING = 1.5
@@ -52,10 +53,10 @@ def small_inputs(specs: Sequence[InputSpec], sample: Sample) -> Iterator[CheckIn
 
 
 def large_inputs(specs: Sequence[InputSpec], sample: Sample, growth: float) -> Iterator[CheckInput]:
-    """Alternatives for the large input, which has up to `growth` times as many values as the sample.
+    """Alternatives for the large input, which aims for up to `growth` times the sample's number of values.
 
-    The last open axis, the batch and the other open axes are doubled in turn, each up to its own limit. The
-    first doubling is made even if it exceeds `growth`.
+    The last group, the batch and the other groups are doubled in turn, each up to its own limit. The first
+    doubling, and a final alternative that doubles only the batch, may exceed `growth`.
     """
     batch, groups = open_axes(specs, sample.feeds)
     turns = [axes for axes in (*groups[-1:], batch, *groups[:-1]) if axes]

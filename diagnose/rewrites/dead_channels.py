@@ -75,7 +75,7 @@ def constant_levels(model: Structure, group: ChannelGroup) -> Levels:
 
 
 def needed_channels(model: Structure, group: ChannelGroup, levels: Levels) -> np.ndarray:
-    """The mask of the channels that depend on the input where something reads them."""
+    """The mask of the channels that are read at a point where they can't be treated as constant."""
     needed = np.zeros(group.width, bool)
     for route in group.routes:
         is_ignored = _negligible_weights(model, route.consumer).dead_inputs[route.positions].all(axis=1)
@@ -163,7 +163,7 @@ def _taps_inside(
 
 
 def basis_channels(level: np.ndarray) -> list[int]:
-    """The fewest constant channels of which all the other constant channels are linear combinations.
+    """A small set of constant channels of which all the other constant channels are linear combinations.
 
     Pruning keeps these, and moves the others' weights onto them. Unlike folding the constants into a bias,
     that is correct at a padded border, for every input size.
@@ -201,7 +201,9 @@ def _safe_zeros(model: Structure, step: Step) -> WeightZeros:
 
 
 def _are_hidden(model: Structure, producer: Step, small: np.ndarray, axis: int) -> bool:
-    """Whether the output channels in the mask `small` have ordinary values added to them on every path."""
+    """Whether the channels in the mask `small` reach no output, and no step that could magnify them, while
+    they are still small. Always false if all channels are small, or if the model has huge constant factors.
+    """
     if safety.has_huge_gain(model) or small.all():
         return False
     exposed = {producer.writes[0]: (small, axis)} if small.any() else {}

@@ -1,9 +1,9 @@
 """Finds the type and shape of every value on one sample input, by running steps (operators) in onnxruntime.
 
 ONNX's own shape inference fails on many real models, and running the whole model after every rewrite would be
-slow. So a value is really computed only if its contents can affect a shape. Any other step runs on arrays of
-ones, once for each combination of operator and input shapes. An InputSpec (a dtype and a shape) stands for a
-value whose contents don't matter.
+slow. So a value is really computed only if its contents may affect a shape, as is assumed for the inputs of
+any operator not listed below. Other values are replaced by ones, and small results are cached. An InputSpec
+(a dtype and a shape) stands for a value whose contents don't matter.
 """
 
 from collections.abc import Hashable, Mapping, Sequence, Set
@@ -33,7 +33,7 @@ _BY_SETTINGS = operators.names(
     " Unsqueeze Upsample"
 )
 _READS_NO_CONTENTS = operators.names("RandomNormalLike RandomUniformLike Shape Size")
-_LARGEST_REMEMBERED = 64  # the most elements of an array that is cached or is part of a cache key
+_LARGEST_REMEMBERED = 64  # the most elements of an array that `fingerprint` accepts
 # For each executor (the object that runs single nodes), a cache of the outputs of earlier runs.
 _remembered = WeakKeyDictionary[Executor, dict[Hashable, Sequence[Value]]]()
 

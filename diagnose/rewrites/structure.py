@@ -210,7 +210,8 @@ def _executor(opsets: frozenset[tuple[str, int]]) -> Executor:
 def tidied(graph: Graph) -> Graph:
     """The graph without its Identity nodes, and without the nodes and constants that no output depends on.
 
-    Inputs and outputs keep their names, so an Identity that copies an input to an output stays.
+    Inputs, constants, outputs and values that subgraphs read keep their names, so an Identity between two of
+    those stays.
     """
     live = Producers(graph.nodes).needed_for(graph.outputs)
     made = {name for node in live for name in node.writes}

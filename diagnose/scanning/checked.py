@@ -25,7 +25,7 @@ def write_record(file: FileScan, checked: Container[str], engine: str, used_defa
 
     An earlier record is always replaced, since its hash could still match and keep it in force.
     """
-    # A suspect that such a record covers is marked as checked instead.
+    # A suspect that an earlier record lists has `checked` set, and not `suspect`.
     names = [t.name for t in file.tensors if (t.suspect or t.checked) and t.name in checked]
     if names or (used_defaults and file.suspects) or record_path(Path(file.path)).exists():
         record = {

@@ -51,7 +51,7 @@ def scan_paths(paths: Sequence[str], graph: Path | None, jobs: int | None, sched
 
 
 def require_complete(report: Scan, override: str) -> None:
-    """Raise LayerlagError if a model was skipped. `override` is the flag with which the user accepts that."""
+    """Raise LayerlagError if a model was skipped. The message suggests the flag `override`."""
     if report.skipped:
         raise LayerlagError(
             f"The scan is incomplete. {_describe_skipped(report.skipped)}\n"

@@ -113,7 +113,7 @@ def _specs(
 
 
 def _attributes(module: Any, checkpoint: Checkpoint) -> dict[str, Any]:
-    """The module's attribute for each name in the file. Tensors that share memory are tied again."""
+    """The module's dense tensors by their names in the file. Those that view the same values become one."""
     tensors, first = {}, dict[object, Any]()
     for name in checkpoint.tensors:
         owner, value = None, module._c

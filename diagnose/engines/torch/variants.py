@@ -27,7 +27,8 @@ from layerlag.diagnose.model.values import Feeds
 from layerlag.probes.timing import cpu_clock
 
 _FORMATS = {4: "channels_last", 5: "channels_last_3d"}
-# The slow types, and how far rounding to each moves an output, as a fraction of its largest value.
+# The slow types, and how far a variant may move the outputs of a module that uses each, as a fraction of
+# their largest value.
 _SLOW_TYPES = {"float16": 2e-2, "bfloat16": 1e-1, "float64": 1e-4}
 # Up to three source lines that call `contiguous()` are tried without it, if each takes 2% of a run or more.
 _MOST_COPIES, _LEAST_COPY_SHARE = 3, 0.02
@@ -261,7 +262,7 @@ class ModuleWithoutCopies(ChangedModule):
 
 
 def _copy_sharing_weights(module: Any) -> Any:
-    """Copies only modules and containers, because `deepcopy` fails on a lock or a pruned weight."""
+    """Copies only modules and containers, because a full `deepcopy` fails on a lock or a pruned weight."""
     memo = {
         id(item): _alias(item) if isinstance(item, torch.Tensor) else item
         for _, item in reachable_objects({"": module})
@@ -310,7 +311,7 @@ class _Recomputed(NamedTuple):
 
 _PRUNING = _Recomputation("a pruning mask", "prune.remove", "_mask")
 _PARAMETRIZATION = _Recomputation("a parametrization", "parametrize.remove_parametrizations")
-# Each hook's type, and the attribute in which it keeps its weight's name.
+# Each hook's type, the attribute in which it keeps its weight's name, and why it recomputes the weight.
 _HOOKS = (
     (prune.BasePruningMethod, "_tensor_name", _PRUNING),
     (WeightNorm, "name", _Recomputation("weight norm", "remove_weight_norm", "_g")),

@@ -38,7 +38,7 @@ def rank_findings(findings: Iterable[Finding], gain_of: Callable[[Finding], Gain
     """Sort the findings into four groups. Each group is sorted by gain, or else by severity.
 
     First come problems and suspects with no known gain, since they may make the other gains unreliable. Then
-    come findings with a gain, then advice to switch to another runtime (`is_fallback`), and then the rest.
+    come findings with a gain, then those whose gain needs another runtime (`is_fallback`), and then the rest.
     """
 
     def rank(finding: Finding) -> tuple[int, float]:
@@ -52,8 +52,8 @@ def rank_findings(findings: Iterable[Finding], gain_of: Callable[[Finding], Gain
 class FindingBlocks:
     """Shows each finding once.
 
-    A finding above the severity "note" is an action (a numbered item with instructions) if it has a fix, and
-    otherwise a warning. A summary has at most three of each. All other findings are listed as notes.
+    A finding above the severity "note" is an action (a numbered item with instructions) if it has a fix or a
+    command, and otherwise a warning. A summary has at most three of each. The rest are listed as notes.
     """
 
     def __init__(

@@ -37,7 +37,7 @@ def undoes(model: Structure, closing: Step, opening: Step) -> bool:
 
 
 def _region(model: Structure, opening: Step) -> list[Step]:
-    """The steps from `opening` to the transposes that undo it. Empty if a step needs the transposed order."""
+    """The steps from `opening` to the transposes that undo it. Empty if they can't be rewritten."""
     if not opening.attribute("perm") and model.fixed(opening.writes[0]) is None:
         return []
     permutation = _permutation(model, opening)

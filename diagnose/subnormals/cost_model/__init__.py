@@ -42,7 +42,7 @@ class Effort(NamedTuple):
 
 
 def clean_seconds(efforts: Sequence[Effort], target: Target) -> float:
-    """The time of one inference. Weights stay in a cache only if all of them fit in it together."""
+    """The time of one inference. The share of weights that miss a cache depends on their total size."""
     cycles, spilled, weights = _total(efforts)
     from_memory = _uncached(weights, _SHARED_CACHE_BYTES)
     streamed = spilled * _SPILL_COST + (_uncached(weights) - from_memory) * _SHARED_CACHE_COST + from_memory
@@ -129,13 +129,13 @@ class Meter:
 
 
 class _EngineCosts(NamedTuple):
-    """How an engine that is built on oneDNN differs from onnxruntime. Its cycles are an extra overhead."""
+    """How an engine that is built on oneDNN differs from onnxruntime. Its cycles add to onnxruntime's."""
 
     call_cycles: float
     layer_cycles: float
     product_factor: float  # the time of its convolutions and matrix products, relative to onnxruntime's
     fuses: bool = False  # whether elementwise layers join the product or the elementwise layer before them
-    scalar_cycles: float = 0.0  # for each value of a layer that oneDNN lacks
+    scalar_cycles: float = 0.0  # for each output element of a layer that oneDNN lacks
     onednn_layers: frozenset[str] = frozenset()  # the types of layer that oneDNN has a kernel for
 
 

@@ -35,7 +35,7 @@ typedef struct {
 } UnwindIndex;
 enum { USUAL_INDEX_FORMAT = 0x3b031b01, FUNCTION_SIZE_AT = 12 };
 
-/* Returns NULL if the file has no index, or an empty one. */
+/* Returns NULL if the file has no index, an empty one, or one in an unusual format. */
 static const UnwindIndex *unwind_index(const struct dl_phdr_info *file) {
     const ElfW(Phdr) *segment = find_segment(file, PT_GNU_EH_FRAME);
     const UnwindIndex *index = segment ? (const void *)segment_range(file, segment).start : NULL;
