@@ -41,13 +41,15 @@ from layerlag.diagnose.rewrites.registry import REWRITES
 from layerlag.diagnose.rewrites.registry import rewrite as apply_everywhere
 from layerlag.kernels.errors import LayerlagError
 
-# A rewrite for something that is often harmless is not timed if it is expected to save under 2% of the time.
+# An `only_if_gain` proposal (one that is reported only if it gains) is not timed alone if it is expected to
+# save under 2% of the time. A group of proposals must also reach this share.
 _SMALL_SHARE = 0.02
-# Up to three rewrites that are expected to save 15% are timed even when the time for trials has run out.
+# Up to three rewrites that are expected to save 15% or more are timed even after the time budget is spent.
 _LARGE_SHARE, _MOST_LARGE = 0.15, 3
-# A rewrite that is expected to save less than 1% is not even timed together with others.
+# An `only_if_gain` proposal that is expected to save under 1% is not timed in a group either.
 _NEGLIGIBLE_SHARE = 0.01
-# A change of precision is tried at this tolerance. The printed command gets it if the default is too tight.
+# A change of precision is checked at this tolerance. The printed command gets it as --tolerance if the
+# outputs moved by nearly the default tolerance, or by more.
 _LOOSEST = replace(OTHER_PRECISION, limit=0.25)
 
 
@@ -138,7 +140,7 @@ class RewriteTrials:
         )
         places = f"{len(sites)} of {counted(len(proposal.sites), 'place')}"
         timed = "the whole model" if is_whole else f"that part of the model ({places})"
-        # If the timing is too noisy to decide on advice, a note needs the low end of its interval to qualify.
+        # A speed-up of `note_from` or more gets a note. A noisy timing is judged by its interval's low end.
         ratio = speedup.ratio
         is_note = (ratio.value if trial.decided else ratio.low) >= (proposal.note_from or math.inf)
         result = _describe_ratio(trial, ratio.value, timed) if is_note else describe_result(trial, timed)
@@ -180,8 +182,9 @@ class RewriteTrials:
         return None
 
     def _by_optimizer(self, parts: Sequence[Proposal]) -> tuple[Speedup, Agreement, bool] | None:
-        """Times and checks the rewrites as `optimize` would. None if it finds no site, as inside an If.
+        """Times and checks the rewrites as `optimize` would.
 
+        None if `optimize` can't be used on this model, or finds no site, as inside an If.
         The last item is true if the rewrites gain but their outputs were compared on only one input.
         """
         if not self._optimizer:
@@ -226,7 +229,7 @@ class RewriteTrials:
     def _on_profiled_graph(
         self, proposal: Proposal, parts: Sequence[Proposal], sites: Sequence[Site]
     ) -> tuple[Speedup, Agreement, bool]:
-        """Like `_by_optimizer`, for a change that it can't time. The last item is always false."""
+        """Times and checks a change on the profiled graph, or on part of it. The last item is false."""
         model, trials = self._model, self._trials
         old, feeds = model.plan.graph, trials.feeds
         if len(parts) > 1:

@@ -37,7 +37,7 @@ class BenchPlan:
     cpu_only: bool = False
 
     def devices(self) -> dict[str, Device]:
-        """Open the devices of the GPU engines in `engines`, or of every available one if none is named."""
+        """Open the GPU engines in `engines`. If it is empty, open all available ones, unless `cpu_only`."""
         if self.engines or self.cpu_only:
             return {name: gpu.open_device(name) for name in self.engines if name in gpu.DRIVERS}
         return {name: gpu.open_device(name) for name, labels in gpu.devices_by_engine().items() if labels}

@@ -153,7 +153,7 @@ def open_for_engine(
         opened.check_runs_in(name)
     if opened.network.native_graph:
         require([opened.engine])
-    # --flushed runs `recipe`, the code that turns on flush-to-zero, so that must be for the engine in use.
+    # --flushed runs `home_engine`'s code for turning on flush-to-zero, so that must be the engine in use.
     needs_reopening = options.flushed and opened.home_engine != opened.engine
     return OpenedModel(source, opened.engine, tiles) if needs_reopening else opened
 

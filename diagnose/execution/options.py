@@ -15,7 +15,7 @@ from layerlag.diagnose.report.next_step import NextStep
 from layerlag.diagnose.report.targets import BUILT_IN, DEFAULT_TARGET, Target
 from layerlag.kernels.errors import LayerlagError
 
-# The square root of the smallest normal float32. The product of two values above it cannot underflow.
+# About the square root of the smallest normal float32. The product of two smaller values underflows.
 DEFAULT_THRESHOLD = 1.08e-19
 DEFAULT_MAX_GROWTH = 1.10
 DEFAULT_TOLERANCE = 1e-6  # the default of `layerlag clean --tolerance`

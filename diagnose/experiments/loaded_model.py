@@ -34,9 +34,9 @@ from layerlag.diagnose.model.values import Feeds, shapes_of
 Outputs = list[Any]
 # The time limit for an empty or non-finite input. A NaN can keep a loop in a model from ending.
 _MOST_SECONDS_ON_A_RISKY_INPUT = 60
-# A run that takes longer than this is hardly slowed by being the first after a load.
+# If the first run after a load takes longer than this, its warm-up cost is negligible.
 _SECONDS_THAT_HIDE_A_COLD_START = 0.1
-# Inputs are run in groups of the first number. One with more bytes than the second is never run in parallel.
+# Inputs run in groups of _INPUTS_HELD. An input larger than _MOST_BYTES_ON_A_THREAD never runs in parallel.
 _INPUTS_HELD, _MOST_BYTES_ON_A_THREAD = 6, 4 << 20
 
 
@@ -255,7 +255,7 @@ def _run_all(instance: Instance, _: Feeds, inputs: Sequence[CheckInput]) -> list
 
 
 def _warm_seconds(instance: Instance, feeds: Feeds, flush: bool) -> float:
-    """Times a quick model's second run, since each call to another process loads the model afresh."""
+    """Times one run. A quick model gets a warm-up run first, since it may just have been loaded."""
     runner = CpuRunner.of(instance, feeds, flush)
     return first if (first := runner.run()) > _SECONDS_THAT_HIDE_A_COLD_START else runner.run()
 

@@ -77,7 +77,7 @@ class Network:
     engine: str | None = None
     # An ONNX file's inputs, outputs and metadata, for writing a changed graph with the same interface.
     onnx_header: "ModelProto | None" = None
-    # Set if only that engine can run the model. `lower` then raises.
+    # Set if only `engine` can run the model. `lower` then raises.
     native_graph: NativeGraph | None = None
 
     @classmethod
@@ -134,8 +134,8 @@ def working_layers(model: Model) -> list[WorkingLayer]:
         constants = {name: [*sources[name].values()] for name in reads if name in sources}
         feeders = {index for name in constants for index in producers.get(name, ())}
         layer = WorkingLayer(operation, constants, [operations[index] for index in sorted(feeders)])
-        # A layer whose operands are all constant only prepares weights. A layer of an unknown type is not
-        # assumed to, since it may draw random numbers.
+        # A layer whose operands are all constant only prepares weights. The exceptions are a loop, a branch,
+        # and a layer of an unknown type, which may draw random numbers.
         if reads and not layer.activations and operation.onnx_op and not operation.body:
             sources.update(dict.fromkeys(operation.writes, layer.stored))
             producers.update(dict.fromkeys(operation.writes, feeders | {at}))

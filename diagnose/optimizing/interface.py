@@ -78,7 +78,7 @@ def _shared_axis_names(graph: Graph, feeds: Feeds) -> dict[Axis, str]:
 
 
 def with_engine(interface: onnx.ModelProto, engine: str) -> onnx.ModelProto:
-    """Adds the engine that the model was tuned for to its metadata."""
+    """A copy of the interface, whose metadata names the engine that the model was tuned for."""
     named = onnx.ModelProto.FromString(interface.SerializeToString())
     entries = {entry.key: entry.value for entry in interface.metadata_props}
     helper.set_model_props(named, {**entries, "layerlag.engine": engine})
@@ -88,7 +88,10 @@ def with_engine(interface: onnx.ModelProto, engine: str) -> onnx.ModelProto:
 def with_output_types(
     interface: onnx.ModelProto, values: Sequence[Any], forget_lengths: bool
 ) -> onnx.ModelProto:
-    """Gives each output the type and rank of its value, since onnx's checker requires both."""
+    """A copy in which each output with no shape has its value's type and rank, as onnx's checker requires.
+
+    With `forget_lengths`, the outputs that have a shape are replaced too, so that all their axes are open.
+    """
     typed = onnx.ModelProto.FromString(interface.SerializeToString())
     for output, value in zip(typed.graph.output, values, strict=False):
         if isinstance(value, np.ndarray) and (

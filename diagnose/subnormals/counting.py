@@ -53,7 +53,7 @@ _SUMS = operators.names("CumSum Range ReduceL1 ReduceSum Sum")
 # onnxruntime runs these operators with at most 8 lanes, even on AVX-512.
 _NEVER_WIDER = operators.names("Sigmoid Tanh com.microsoft.FastGelu")
 _FIRST_ROWS = 16
-# Counting part of a layer aims for a number of traps. Any one count stops at this many times that number.
+# A hardware count stops at this many times `traps`, the number of traps that the layer's budget allows.
 _TRAP_HEADROOM = 8
 _SSE_LANES = NARROW_BYTES // 4
 # The square of a smaller value is so far below the subnormals that it causes no stall.
@@ -130,7 +130,7 @@ def _has_extra_arithmetic(call: Call) -> bool:
 
 class Trapped(NamedTuple):
     ops: float
-    exact: bool  # the whole layer was counted, and not converted from another vector width
+    exact: bool  # `ops` was neither scaled up from some rows nor converted from another vector width
     capped: bool = False  # `ops` is then a lower bound
 
 
@@ -169,7 +169,7 @@ def count_layer(case: LayerCase, traps: int, blocked: bool = False) -> tuple[Tra
 def _count_some_rows(call: Call, case: LayerCase, lanes: int, blocked: bool, traps: int) -> Trapped | None:
     """Counts some rows, planes or images of a large layer, and scales the count up.
 
-    None if the layer is small, or if the outputs show that it does not treat its rows independently.
+    None if the layer is small, if it traps rarely, or if its rows can't be run independently.
     """
     x, output = call.operand(0), call.output
     if not isinstance(x, np.ndarray) or not isinstance(output, np.ndarray) or x.size <= traps:
@@ -179,7 +179,7 @@ def _count_some_rows(call: Call, case: LayerCase, lanes: int, blocked: bool, tra
             continue
         rows, wanted = math.prod(x.shape[:axes]), _FIRST_ROWS
         while output.shape[:axes] == x.shape[:axes] and wanted * 2 <= rows:
-            # Keep the axis's remainder modulo 16, by which onnxruntime chooses its kernel.
+            # onnxruntime picks its kernel by this axis's length modulo 16, so keep that remainder.
             chosen = spread(rows, wanted + x.shape[axes - 1] % _FIRST_ROWS)
             try:
                 reading, result = count_layer(
@@ -289,7 +289,7 @@ def _estimate_recurrent(call: Call, lanes: int, budget: int) -> float:
     rows, states = x.reshape(-1, x.shape[-1]), _states(call)
     total = 0.0
     for direction, (inputs, recurrence) in enumerate(zip(input_weights, state_weights, strict=True)):
-        # The kernel multiplies the previous step's state. This step's has the same tiny channels.
+        # Each step's state stands in for the previous step's, assuming that the same channels are tiny.
         state = states[:, direction].reshape(-1, states.shape[-1])
         total += count_product(rows, inputs.T, lanes, budget, packed=True)
         total += count_product(state, recurrence.T, lanes, budget, packed=True)

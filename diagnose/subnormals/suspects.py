@@ -73,7 +73,7 @@ def stores_below(plan: Plan, constant: str, threshold: float) -> bool:
 
 
 def decayed_channels(values: np.ndarray, axes: tuple[int, ...]) -> tuple[int | None, list[int]]:
-    """The one of `axes` along which the smallest values gather, and the indices along it that hold them."""
+    """Picks the channel axis from `axes`, and returns it with the channels that hold the smallest values."""
     mask = floatbits.nonzero_below(values, floatbits.TINY)
     if not mask.any():
         mask = floatbits.nonzero_below(values, SMALL)
@@ -89,15 +89,17 @@ def decayed_channels(values: np.ndarray, axes: tuple[int, ...]) -> tuple[int | N
 
 
 def guard_tensors(plan: Plan) -> set[str]:
-    """The tensors never to clean: epsilons, divisors, bounds, scales, variances, and those of failed layers.
+    """The stored tensors that are never suspects.
 
-    A BatchNorm variance is a divisor if its epsilon is zero. Otherwise it is added to that and can't stall.
+    They are epsilons, divisors, bounds, quantisation scales, BatchNorm variances, and the tensors of layers
+    that failed to run. A variance is either added to a much larger epsilon, which doesn't stall, or has no
+    such epsilon and is then a divisor.
     """
     return _guards(plan) | _variances(plan)
 
 
 def padded_variances(plan: Plan) -> set[str]:
-    """The variances whose epsilon is so large that zeroing their subnormals changes no bit of the sum."""
+    """The BatchNorm variances whose subnormals are safe to zero, since a much larger epsilon is added."""
     return _variances(plan) - _guards(plan)
 
 

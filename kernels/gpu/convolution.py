@@ -33,8 +33,8 @@ from layerlag.kernels.gpu.tunings import (
 # a sum in each work-item, and adds those once at the end.
 Reduction = Literal["barrier", "private"]
 
-# The largest array. Indices are 32-bit ints, and need a margin because the work-items are rounded up to whole
-# work-groups.
+# The most values in one array. Indices are 32-bit ints, and need a margin because the number of work-items is
+# rounded up to whole work-groups.
 _MOST_VALUES = 2**31 - 2**16
 # The range of default work-group sizes. A GPU runs 32 or more work-items together, so fewer leave lanes idle.
 _LEAST_WORK_GROUP, _MOST_WORK_GROUP = 32, 128
@@ -99,7 +99,7 @@ def _source_for(device: Device, shape: ConvShape, kernel: str, **constants: int)
 
 
 def _default_work_group(device: Device, items: int) -> int:
-    """Return the largest default size that gives each compute unit two work-groups, or else the least."""
+    """The largest default size that gives each compute unit two or more groups, or else the smallest."""
     size = _MOST_WORK_GROUP
     while size > _LEAST_WORK_GROUP and items < size * _GROUPS_PER_UNIT * device.compute_units:
         size //= 2

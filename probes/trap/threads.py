@@ -47,7 +47,7 @@ def block_ticks() -> None:
 
 
 def sync_threads(skip: Collection[int] = ()) -> set[int]:
-    """Arm or disarm each thread, as the open counters need. Returns the threads that did not respond."""
+    """Arm or disarm each thread not in `skip`, as the open counters need. Returns those not reached."""
     native.trap_sync()
     seen = {threading.get_native_id(), *skip}
     unreached = set()
@@ -59,7 +59,7 @@ def sync_threads(skip: Collection[int] = ()) -> set[int]:
 
 
 def make_activity_check(threads: Collection[int]) -> Callable[[], bool]:
-    """Return a function that tells whether any of these threads has used CPU time since this call."""
+    """Return a function that tells whether any of these threads has worked or ended since this call."""
     if not threads:
         return lambda: False
     python_threads = {thread.native_id for thread in threading.enumerate()}

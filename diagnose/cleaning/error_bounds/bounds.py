@@ -41,7 +41,7 @@ class Origin(IntEnum):
 class Bounds:
     """Bounds on the magnitude and the error of a value, over all inputs of the sample's scale.
 
-    The arrays broadcast to the value's shape, and have length 1 along the axes on which they vary little.
+    The arrays broadcast to the value's shape.
     """
 
     value: Value  # the value that the sample gave
@@ -195,7 +195,7 @@ def _least(array: np.ndarray) -> float:
 
 
 def _compact(array: np.ndarray, extreme: Callable[..., np.ndarray]) -> np.ndarray:
-    """Reduces the axes along which the bounds vary little, so a feature map keeps one number per channel."""
+    """Shortens a large array to length 1 along the axes on which it varies little, the longest first."""
     for axis in np.argsort(array.shape, kind="stable")[::-1]:
         if array.size > _MOST_ELEMENTS and array.shape[axis] > 1:
             profile = array.max(tuple(other for other in range(array.ndim) if other != axis))

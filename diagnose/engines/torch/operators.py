@@ -28,7 +28,7 @@ class _TorchNode:
 
 
 def bind(case: LayerCase) -> Compute:
-    """Returns a function that computes the node in torch. Raises CannotRun if torch has no equivalent."""
+    """Returns a function that computes the node in torch. Raises CannotRun if it can't be translated."""
     proto = case.node
     if proto.domain not in ("", "ai.onnx") or proto.op_type not in _SAME_OPERANDS | _CONVERTERS:
         raise CannotRun(f"layerlag has no torch form of {proto.op_type}")

@@ -34,7 +34,8 @@ def trace(module: Any, call: Arguments, feeds: Feeds, path: Path, open_axes: Ope
     """Writes the graph, without its weights, to `path`. Call this only inside `snapshot.borrow`.
 
     `open_axes`, the dynamic axes of each input, is given for a graph that will be deployed. The outputs are
-    then named after the module's results, and are followed by those that `ConversionRecorder` adds.
+    then named after the module's results. Extra outputs follow them, which show whether a tensor that the
+    module converted to a Python value, as in `if x.sum() > 0`, differs from the traced one.
     """
     scopes = _LayerScopes()
     stored = stored_tensors(module)
@@ -144,7 +145,7 @@ def _export(flat: _FlatModule, feeds: Feeds, open_axes: OpenAxes) -> onnx.ModelP
 def _name_every_tensor(module: Any) -> dict[str, Any]:
     """Registers each of the module's tensors in its state dict, and returns each under all of its names.
 
-    The tracer would make a nameless constant of any other tensor. `borrow` undoes the registration.
+    The tracer makes a nameless constant of an unregistered tensor. `snapshot.borrow` undoes the registration.
     """
     for part in module.modules():
         part._non_persistent_buffers_set.clear()

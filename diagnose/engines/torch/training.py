@@ -77,7 +77,7 @@ def _loss(result: Any) -> Any:
 
 
 def _own_loss(result: Any) -> Any:
-    """The result called `loss`, or else the first differentiable result that is a single number."""
+    """The first differentiable result that is a single number, or None. One called `loss` is preferred."""
     named = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
     return next((item for item in _differentiable([named, result]) if item.numel() == 1), None)
 
@@ -106,7 +106,7 @@ class _BackwardNames:
         self._labels.update(dict.fromkeys(made, Label(f"{label.layer}:backward", label.op)))
 
     def follow(self, loss: Any) -> None:
-        """Hooks each autograd node that leads to the loss, so that it is reported as a layer when it runs."""
+        """Hooks the loss's autograd nodes that a forward layer made, to report each as a layer."""
         waiting, seen = [loss.grad_fn], {None}
         while waiting:
             if (node := waiting.pop()) not in seen:

@@ -287,7 +287,7 @@ class _TensorFinder:
         self.entries.append(TensorEntry(tensor, trail, value, form="initializer"))
 
     def unique_name(self, value: str) -> str:
-        """A unique name for the next tensor, since two subgraphs may use the same name."""
+        """Makes `value` unique, since two subgraphs may use one name. Nameless tensors all share a name."""
         check_limit(self.reader.path, "tensors or more", len(self.entries) + 1, validation.MAX_TENSORS)
         return self.names.fresh(value) if value else "an attribute"
 

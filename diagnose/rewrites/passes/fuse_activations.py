@@ -42,7 +42,7 @@ _FAST = ("Abs", "Clip", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu")
 _ARITHMETIC = {"Add", "Div", "Mul", "Sub"}
 # The relative error of a few roundings of a constant to float32.
 _TOLERANCE = 1e-6
-_TAIL_FROM = 64  # from this |x| on, a formula must match even where its result is near 0
+_TAIL_FROM = 64  # from this |x| on, almost no absolute error is allowed in a match, only a relative one
 # The replacement and the original are both run in onnxruntime on these inputs, and compared.
 _EXTREMES = np.outer([1, -1], [np.nan, np.inf, np.finfo("f").max, 1e30, 1e15, 1e4, 1e-30, 0]).astype("f")
 # Adds a node from an operator, its inputs and its attributes, and returns the node's output.
@@ -79,7 +79,7 @@ def sites(model: Structure) -> list[Site]:
 def _keeps_extremes(model: Structure, site: Site, root: str) -> bool:
     """Whether the edit keeps onnxruntime's results for NaN, infinities, and huge and tiny values.
 
-    The results may differ only where the original overflows, or makes a NaN out of a number.
+    They may differ only where the original overflows, or gives NaN for an input that is not NaN.
     """
     editor = Editor(model)
     old = editor.evaluate(site.steps, {root: _EXTREMES}).reshape(_EXTREMES.shape)

@@ -68,7 +68,7 @@ static inline bool run_once_masked(mcontext_t *registers, const Instruction *ins
 }
 
 /* Undoes run_once_masked for an instruction that has raised one of the program's own exceptions, so that the program's
- * handler finds it at its own address. `stepping` is what run_once_masked returned. */
+ * handler finds it at its own address. `*stepping` is what run_once_masked returned. */
 static inline void cancel_masked_run(mcontext_t *registers, siginfo_t *info, bool *stepping) {
     greg_t *address = &registers->gregs[REG_RIP];
     if (!*stepping && !in_trampoline(*address)) return;
@@ -107,7 +107,8 @@ static inline bool holds_an_x87_subnormal(const struct _libc_fpstate *state) {
 }
 
 /* Whether a tick has found the thread at a stall that neither traps nor has a patch: in x87 arithmetic, or at a silent
- * instruction in generated code, for example. A tick can show that such stalls exist, but can't count them. */
+ * instruction in generated code, for example. A tick can show that such stalls exist, but can't count them.
+ * Always false while patching is off. */
 static inline bool is_at_an_unwatched_stall(const mcontext_t *registers) {
     uintptr_t address = registers->gregs[REG_RIP];
     if (!patches_are_on) return false;
