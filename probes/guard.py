@@ -170,7 +170,7 @@ def _detect_by_traps(detection: Detection) -> Iterator[None]:
                 "without stalling, such as comparisons. After that, other threads and subnormal results were "
                 "not checked. Use a smaller input, or check less code at a time"
             )
-        # Nothing trapped, so any raised flag comes from an instruction that ran while trapping was off.
+        # No harmless instruction trapped, so a raised flag comes from a stall or from code that was missed.
         elif reading.missed and not reading.free:
             detection.flags = get_flags()
 

@@ -44,7 +44,7 @@ from layerlag.diagnose.scanning.reporting import scan_paths
 from layerlag.kernels import floatbits
 from layerlag.kernels.errors import LayerlagError
 
-# When a model folder is cleaned, an output with one of these suffixes is a file, and any other is a folder.
+# A cleaned model folder is written as one file if the output has one of these suffixes and is not a folder.
 _FILE_SUFFIXES = (".safetensors", ".bin", ".json", ".pt", ".pth", ".onnx", ".tflite", ".xml", ".param")
 
 

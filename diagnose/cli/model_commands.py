@@ -63,7 +63,7 @@ _TOLERANCE_HELP = "How much an output may change, relative to its magnitude."
 
 @dataclass(frozen=True)
 class ModelFlags:
-    """The flags of `clean` and `optimize`."""
+    """The flags that `clean`, `optimize`, `diagnose` and `compare` share."""
 
     graph: Path | None = GRAPH
     module: str | None = flag(

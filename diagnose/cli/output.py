@@ -1,6 +1,6 @@
 """Handles a command's output: the progress bar, the printed report, files and the exit code.
 
-Each file that a flag such as --html names is checked before the work starts, and is written atomically.
+Files that flags such as --html name are written atomically, unless they are pipes or devices.
 """
 
 import os
@@ -29,7 +29,7 @@ from layerlag.kernels.atomic import write_atomically
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.text import encode
 
-# For each flag that writes a file: what error messages call that file, and a pattern for how it starts. An
+# For each of these flags: what error messages call its file, and a pattern for how the file starts. An
 # existing file is overwritten only if it is empty or matches the pattern. Any other file could be part of the
 # model, even if the command line doesn't name it, as with ONNX external data.
 _FILE_KINDS = {

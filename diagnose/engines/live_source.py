@@ -46,8 +46,9 @@ class ModuleExport:
     name: str
     graph: Graph
     outputs: Sequence[InputSpec]  # each one's usual shape is the one that it had during tracing
-    # A trace freezes each conversion's value, so the graph has an extra integer output, named by the key, to
-    # check it. That output is a bool's new value, or else the number of values that differ from the trace.
+    # Tracing turns each conversion's result into a constant. Each key names an extra integer output of the
+    # graph that shows whether the constant is right for the current input. For a bool, the output is its
+    # current value. For any other result, it is the number of values that differ from the traced ones.
     conversions: Mapping[str, Conversion]
 
 

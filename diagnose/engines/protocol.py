@@ -1,8 +1,8 @@
 """The interface that every engine implements, and the plain data that passes through it.
 
-An engine is a library that runs models, such as ONNX Runtime. Its module defines `ENGINE`, and imports an
-optional library only inside methods. A stall is an instruction that takes an Intel CPU's slow path on a
-subnormal. Stalls are counted with traps: each floating-point exception interrupts the run, which is slow.
+An engine is a library that runs models, such as ONNX Runtime. A stall is an instruction that takes an Intel
+CPU's slow path on a subnormal. Unless an engine is `simulated`, its stalls are counted with traps: each
+floating-point exception interrupts the run, which is slow.
 The FP mode is a thread's flush-to-zero setting. Tiny values are subnormal or nearly so.
 """
 
@@ -187,7 +187,7 @@ class OperatorRun:
     exponents: Mapping[int, int] = field(default_factory=dict)
     call: int = 0  # which call of the model it is in, if one run makes several
     untrapped: tuple[UntrappedCall, ...] = ()  # their stalls are not in `stalls`
-    unexplained: int = 0  # the number of subnormal operands, if it raised no trap for an unknown reason
+    unexplained: int = 0  # the most subnormals in one of its tensors, if it should have trapped but didn't
 
 
 class Instance:

@@ -39,7 +39,7 @@ from layerlag.kernels.census import census
 from layerlag.kernels.counting import holds_below
 from layerlag.kernels.errors import LayerlagError
 
-# Only magnitudes below this may be named as a cause or set to zero. A product of five of them is subnormal.
+# Magnitudes below this count as near zero. A product of five of them underflows in float32.
 SMALL = 1e-8
 # At most this many variations are followed through one value. In a residual network every block adds some to
 # the same sum, so the work would otherwise grow with the square of the depth.
@@ -248,7 +248,8 @@ def _small_differences(a: Value, b: Value) -> int:
 def inner_calls(call: Call, most_nodes: int) -> Iterator[tuple[Call, int]]:
     """Yields each call inside an If, Loop or Scan, with the number of iterations that it represents.
 
-    About `most_nodes` calls are run. The last iteration that is run represents all the remaining ones.
+    About `most_nodes` calls are run, and at least one iteration. If the number of iterations is known, the
+    last one that is run represents all the remaining ones.
     """
     body = _body(call)
     constants = call.step.constants | {tensor.name for tensor in body.initializer}

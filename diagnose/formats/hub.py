@@ -132,7 +132,7 @@ def _weights_name(names: Collection[str]) -> str:
 
 
 def check_is_one_model(path: Path, name: str) -> None:
-    """Refuses a folder that holds several models, and says which of its parts can be given instead."""
+    """Refuses a diffusers pipeline or a sentence-transformers Router, and names the models inside it."""
     modules = _modules(path / "modules.json") if is_folder(path) else []
     routers = [entry["path"] for entry in modules if str(entry["type"]).endswith((".Router", ".Asym"))]
     if not routers and (not os.path.lexists(path / "model_index.json") or model_folder(path)):
@@ -258,7 +258,8 @@ def _nested_items(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 _SPEC = re.compile(r"hf:(?P<repo>[^/@]+(/[^/@]+)?)(@(?P<revision>[^/]+))?(/(?P<file>.+))?")
 # The suffixes of the files of configs, tokenizers and preprocessors.
 _CONFIG_SUFFIXES = (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes")
-# Tells the files of a config, a tokenizer or a preprocessor from data and logs, such as train.json.
+# Matches the names of config, tokenizer and preprocessor files, and any name that doesn't end in .json or
+# .txt. This leaves out data and logs, such as train.json.
 _SETTINGS = re.compile(
     r"config|token|vocab|merges|^(modules|normalizer|dict|emoji)\.|template|(?<!\.json)(?<!\.txt)$",
     re.IGNORECASE,
@@ -379,7 +380,7 @@ def other_copies_note(folder: ModelFolder, checkpoints: Sequence[Checkpoint]) ->
 
 
 def _write_patched(file: Path, copy: Path, checkpoint: Checkpoint, thresholds: Mapping[str, float]) -> None:
-    # The `write` functions of these formats would rename the data files.
+    # Patch a copy of the bytes, because these formats' own writers would rename the data files.
     if checkpoint.format in ("onnx", "openvino", "ncnn"):
         copy_patched(file, copy, checkpoint, thresholds)
         return

@@ -92,10 +92,7 @@ def _why_not_a_folder_destination(path: Path, original: Path, read: Sequence[Pat
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:
-    """Yield the files at any depth that are not hidden.
-
-    A link to a folder is yielded like a file. The caller then refuses it, and never writes through the link.
-    """
+    """Yield the files at any depth that are not hidden. A link to a folder is yielded, and not followed."""
     for path in folder.iterdir():
         if not path.name.startswith("."):
             yield from _visible_files(path) if path.is_dir() and not path.is_symlink() else [path]

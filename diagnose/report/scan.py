@@ -24,8 +24,7 @@ class TensorScan:
     dead_channels: int = 0  # how many slices along the first axis hold only zeros or values below 1.08e-19
     strided: bool = False  # whether its values are not stored contiguously in row-major order
     suspect: bool = False
-    # True if the tensor would be a suspect, but `clean` has run this very file and found that it does no
-    # harm.
+    # True if the tensor would be a suspect, but `clean` ran this file and found the tensor harmless.
     checked: bool = False
 
     @property
@@ -81,7 +80,9 @@ class Trend:
     """The checkpoints of one training run, in order."""
 
     checkpoints: list[TrendPoint]
-    began_at: str | None  # the first checkpoint with a suspect tensor, if there is one
+    # The first checkpoint with a suspect tensor, if any. Suspects with the same counts in every checkpoint
+    # are ignored, unless there are no others.
+    began_at: str | None
     tensor: str | None  # the worst tensor in that checkpoint
 
 

@@ -137,7 +137,10 @@ PLANEWISE: dict[str, Rule] = {
 
 
 def is_planewise(model: Structure, step: Step, axis: int) -> bool:
-    """Whether the step is in PLANEWISE, and works for any number of channels on `axis` (negative)."""
+    """Whether the step is in PLANEWISE, and would still work if channels were removed from its input.
+
+    `axis` is the channel axis as a negative index. The result is false unless that is the second axis.
+    """
     x, *others = step.proto.input
     rank = len(model.fixed(x) or ())
     if step.op_type not in PLANEWISE or rank + axis != 1 or step.activations != [x] or x in others:
@@ -159,7 +162,7 @@ def is_planewise(model: Structure, step: Step, axis: int) -> bool:
 
 
 def roots(model: Structure, rules: Mapping[str, Rule]) -> list[str]:
-    """The float32 values that these operators read. Equal formulas differ visibly in float16."""
+    """The float32 activations that `rules`' operators read. In float16, a rewrite's rounding would show."""
     read = (name for step in model.steps(*rules) for name in step.activations)
     return [name for name in dict.fromkeys(read) if model.dtype(name) == np.float32]
 
@@ -171,7 +174,7 @@ def formulas(
     rules: Mapping[str, Rule],
     operand: Callable[[Step, str], np.ndarray | None],
 ) -> Iterator[Formula]:
-    """Every formula of `root` that uses only operators in `rules`, in the order of their last steps.
+    """The formulas of `root` with up to `_MOST_STEPS` steps, all in `rules`, ordered by their last steps.
 
     `probe` stands for the root. The callback `operand(step, name)` returns that constant reshaped to
     broadcast with `probe`, or None to reject the step.

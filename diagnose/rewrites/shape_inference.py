@@ -54,14 +54,14 @@ class SmallTensors:
         return symbol
 
     def get(self, name: str) -> np.ndarray | None:
-        """The contents, which may hold symbols. None if unknown, or for a constant in the symbols' range."""
+        """The contents, with any symbols. None if unknown, or if a constant looks like a symbol."""
         if name not in self._plan.constants:
             return self._values.get(name)
         value = self.known(name)
         return None if value is None or (value.dtype.kind == "i" and np.any(value <= SYMBOL_LIMIT)) else value
 
     def known(self, name: str) -> np.ndarray | None:
-        """The tensor's contents if they are the same for every input, or else None."""
+        """The tensor's contents if it is small and known to be the same for every input, or else None."""
         if name not in self._plan.constants:
             return None if name in self._symbolic else self._values.get(name)
         constants = self._plan.constants
@@ -115,8 +115,8 @@ class ShapeInference:
         for spec in plan.graph.inputs:
             self._record(spec.name, None if spec.shape is None else list(spec.shape))
         for step in plan.steps:
-            # Operators from other domains are skipped. So are subgraphs, whose declared shapes are often
-            # just those of the input that the model was exported with.
+            # Skip operators outside ONNX's standard domain, and those with subgraphs. A subgraph's declared
+            # shapes are often just those of the input that the model was exported with.
             if step.op_type == step.proto.op_type and not step.node.has_subgraph:
                 self._follow(step)
 

@@ -166,7 +166,7 @@ def _tensor_names(tensors: Sequence[TensorScan]) -> str:
 
 
 def find_trends(files: Sequence[FileScan]) -> list[Trend]:
-    """Groups the files into training runs, and finds the first checkpoint of each with a suspect tensor.
+    """Groups the files into training runs, and finds the checkpoint at which each run's tiny values began.
 
     Files form a run if they have the same tensor names, and their names or folders differ only in numbers.
     """

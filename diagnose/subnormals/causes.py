@@ -2,9 +2,10 @@
 
 A suspect is a stored tensor or input with tiny values, and to clean it is to set those to zero. Every suspect
 is tried in two runs of the graph. In the first, only that suspect is cleaned, which shows the stalls that
-need it. In the second, only that suspect is left uncleaned. The second run finds tensors that each cause the
-same stalls, so that cleaning just one changes nothing. Stalls that remain with all suspects cleaned are
-attributed to an operator. A culprit is a suspect or such an operator, and a share is a fraction of stalls.
+need it. In the second, only that suspect is left uncleaned. The second run is needed because two suspects
+can cause the same stalls, and then cleaning either one removes none. Stalls that remain with all suspects
+cleaned are attributed to an operator. A culprit is a suspect or such an operator, and a share is a fraction
+of stalls.
 """
 
 import contextlib
@@ -67,7 +68,8 @@ class _Evidence:
     def blame(self) -> dict[_Culprit, float]:
         """Divides the stalls beyond `residue` among the suspects, in proportion to `removed` + `caused`.
 
-        A suspect gets at least its `removed`, so the shares can add up to more than 1.
+        `origins` share the residue equally. A suspect gets at least its `removed`, so the shares can add up
+        to more than 1.
         """
         tried = dict.fromkeys([*self.removed, *self.caused])
         weights = {key: self.removed.get(key, 0) + self.caused.get(key, 0) for key in tried}

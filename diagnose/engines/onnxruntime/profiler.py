@@ -53,7 +53,7 @@ def start_profiling(options: Any, folder: Path) -> None:
 
 
 def node_seconds(session: sessions.Session, nodes: Sequence[onnx.NodeProto], runs: int) -> dict[str, float]:
-    """Each node's time in the last `runs` runs.
+    """Each node's seconds per run, estimated from the last `runs` runs.
 
     This ends the profiling. Nodes that have no name are given the names that the profile uses for them.
     """
@@ -209,7 +209,7 @@ class Attribution:
         return found
 
     def _with_conversions(self, own: Mapping[str, str]) -> dict[str, str]:
-        """Returns `own`, the layer of each node, with each inserted reorder or cast given a layer too."""
+        """Extends `own`, which maps nodes to layers. Other nodes, such as casts, get a neighbour's layer."""
         layers = dict(own)
         for node in [*self._optimised, *reversed(self._optimised)]:
             before = [self._writers[name] for name in node.input if name in self._writers]

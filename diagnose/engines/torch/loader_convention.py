@@ -30,7 +30,7 @@ def for_loaders(module: Any, folder: ModelFolder, samples: Samples) -> tuple[Arg
 
 
 def _with_tokenizer_inputs(feeds: Feeds, module: Any, folder: ModelFolder) -> dict[str, np.ndarray]:
-    """Adds the inputs that the user's arrays lack. An export with no mask would attend to padding."""
+    """Adds the mask and token types if needed. An export with no mask would attend to padding."""
     if (tokens := feeds.get("input_ids")) is None:
         return dict(feeds)
     missing = [name for name in _NEUTRAL if name in keyword_names(module) and name not in feeds]

@@ -67,7 +67,8 @@ class Weights:
     def bind(self, name: str, shape: Shape, role: Role, view: Shape) -> tuple[Constant, np.dtype]:
         """Return the parameter, reshaped to `view`, and its element type.
 
-        If it is missing, or is not stored with `shape`, that is recorded and random values are returned.
+        The values are random if there is no weights file. They are also random if the parameter is missing
+        from the file or is not stored with `shape`, and that fault is recorded.
         """
         if self._tensors is not None:
             tensor = self._tensors.get(name)
@@ -196,7 +197,7 @@ class LayerBuilder:
         return self._inputs[index]
 
     def weight(self, index: int, shape: Shape, role: Role, view: Shape | None = None) -> Value:
-        """Return an operand that must have `shape`, reshaped to `view` if that is given."""
+        """Return an operand as `view`, or else as `shape`. A computed one needs only the size of `shape`."""
         operand = self._operand(index)
         if isinstance(operand, Parameter):
             return self.bind(operand, shape, role, view)

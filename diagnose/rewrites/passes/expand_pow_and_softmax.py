@@ -2,12 +2,12 @@
 
 expand-powers writes Pow and LRN with products and square roots. LRN needs a fixed number of channels.
 
-    Pow:  x^1.75 = x · √x · √√x, and likewise for any constant multiple of ¼ from -8 to 8
+    Pow:  x^1.75 = x · √x · √√x, and likewise for constant multiples of ¼ from -8 to 8, except 0, 2 and 3
     LRN:  x · (bias + alpha / size · Σ x²) ^ -beta, where the sum over channels adds shifted copies of x²
 
 expand-softmax writes a Softmax over many rows of two classes as 1 / (1 + e^(other - own)). `own` is the
-class's logit. This gives 0 where Softmax may give a subnormal, so the rewrite is skipped if the result
-reaches a Log or a divisor, or if the model multiplies by huge constants.
+class's logit. This gives 0 where Softmax may give a subnormal, so the rewrite is skipped if a later step
+is sensitive to rounding, as a Log or a comparison is, or if the model multiplies by huge constants.
 """
 
 import math

@@ -1,10 +1,10 @@
 """expand-resize: writes a cubic or linear Resize of the last two axes with vectorised operators.
 
 - Enlarging by a whole factor f: a depthwise convolution computes the f² output pixels that lie between the
-  same input pixels, and DepthToSpace arranges them. The height and width may vary, but not be 0. A linear
-  Resize needs an even f and half-pixel coordinates.
-- Any other cubic Resize of a fixed size: along each axis, a Gather picks each output's input pixels, and a
-  MatMul weights them.
+  same input pixels, and DepthToSpace arranges them. The height and width may vary, but not be 0. The number
+  of channels must be fixed. A linear Resize needs an even f and half-pixel coordinates.
+- Other cubic Resizes of a fixed size, up to `_LONGEST_AXIS`: along each axis, a Gather picks each output's
+  input pixels, and a MatMul weights them.
 
 The input must be 4-D and float32. The weights are found by running the Resize in onnxruntime on impulses
 (images with a single 1), so no interpolation formula is repeated here. An output reads only the pixels that

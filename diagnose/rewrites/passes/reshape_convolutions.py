@@ -8,9 +8,9 @@ layer of an image generator. The layer must have no groups, padding or dilation:
 regroup-filters writes grouped convolutions as depthwise 2-D ones, with up to three changes:
 
 - repeat: a depthwise layer with several filters per channel gets a copy of the channel for each filter.
-- split: a float32 layer with k input channels per group, where k is less than the SIMD width, becomes the sum
-  of k depthwise layers. The j-th of them reads channel j of each group. (One convolution with block-diagonal
-  weights would instead carry a NaN from one group into the others.)
+- split: a float32 layer with k input channels per group, where 1 < k < the SIMD width, becomes the sum of k
+  depthwise layers, unless a later step is sensitive to rounding. The j-th layer reads channel j of each
+  group. (One convolution with block-diagonal weights would carry a NaN from one group into the others.)
 - lift: a 1-D layer becomes a 2-D layer of height 1.
 """
 

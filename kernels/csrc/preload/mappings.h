@@ -13,5 +13,5 @@ typedef struct {
 /* The mapping that holds `address`, or one that is all zeros if there is none. */
 const Mapping *mapping_of(uintptr_t address);
 
-/* Reads the mappings again. Returns whether the set of `fixed` mappings has changed. */
+/* Reads the mappings again, if they were read before. Returns whether the `fixed` ones have changed. */
 bool refresh_mappings(void);

@@ -1,4 +1,4 @@
-/* State that every other file uses: the process id, one lock for the library's tables, and each thread's FP mode. */
+/* The preloaded library's shared state: the process id, one lock for its tables, and each thread's MXCSR. */
 #pragma once
 
 #include "preload.h"
