@@ -58,9 +58,9 @@ class OpenedSource:
     source: Source
     options: Options  # in a form that can be sent to a worker process
     files: Sequence[Path]  # the other files that the command reads, besides the source's
-    # These two are set for a torch module, whose source is only a temporary copy of its weights. `save`
-    # writes a copy of the user's own weights file with tiny values zeroed, and `saved_names` gives each
-    # tensor's name in that file.
+    # These two are only for a torch module, whose source is a temporary copy of its weights. `save`, if set,
+    # writes the user's weights to a file with tiny values zeroed. `saved_names` maps a tensor's name in the
+    # module to its name in the user's files.
     save: SaveFile | None = None
     saved_names: Mapping[str, str] = field(default_factory=dict)
     # These two are set if the user gave a folder. `save_folder` writes a copy of it with tiny values zeroed.

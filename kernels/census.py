@@ -37,9 +37,9 @@ class Census:
 
 
 def census(array: np.ndarray, tiny_below: float = floatbits.TINY) -> Census:
-    """Count an array's values in one pass.
+    """Count an array's values.
 
-    Only a strided or byte-swapped array is copied, a chunk at a time.
+    An array of 16-, 32- or 64-bit floats is copied only if it is strided or byte-swapped, a chunk at a time.
     """
     if not floatbits.is_float(array.dtype):
         return _census_of_other_types(array)

@@ -1,7 +1,4 @@
-"""`flush_to_zero`, which makes the CPU treat subnormal floats as zero inside a block or a function.
-
-It returns a ContextDecorator, which is defined here and which `no_subnormals` (guard.py) returns too.
-"""
+"""`flush_to_zero`, which makes the CPU treat subnormal floats as zero inside a block or a function."""
 
 import inspect
 import sys
@@ -81,6 +78,8 @@ class ContextDecorator(AbstractContextManager[None]):
 def flush_to_zero(enabled: bool = True) -> ContextDecorator:
     """Treat subnormal operands and results as zero (FTZ and DAZ), as a context manager or a decorator.
 
+    With `enabled` false, flush-to-zero is turned off instead.
+
     Only the calling thread's mode changes, but that affects every asyncio task on the thread. Other existing
     threads keep their modes. On Linux, a thread started inside the block inherits the block's mode, and keeps
     it after the block.
@@ -102,7 +101,10 @@ def _set_mode(mode: Flush) -> Iterator[None]:
 
 @contextmanager
 def record_modes_set_by_other_tasks() -> Iterator[set[Flush]]:
-    """Yield a set that collects the modes that other asyncio tasks on this thread set with flush_to_zero."""
+    """Yield a set that collects the modes that other asyncio tasks on this thread set with flush_to_zero.
+
+    The set stays empty if the caller is not in a task.
+    """
     token, modes = object(), set[Flush]()
     _listeners[token] = current_thread_and_task(), modes
     try:

@@ -1,4 +1,4 @@
-"""The --baseline check: fails if a model's work (FLOPs and memory traffic) grew since an earlier report."""
+"""The --baseline check: compares a model's work (FLOPs and memory traffic) with an earlier report's."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
@@ -13,8 +13,8 @@ REGRESSION = "regression"
 # The weight of one byte of traffic, in FLOPs. It is not measured, so that baselines compare across machines.
 _FLOPS_A_BYTE = 8
 # The cost of an operation relative to float32: a vector holds four times as many int8 values, and half as
-# many float64 ones. A CPU computes float16 and bfloat16 in float32. The FLOPs of torch's qint8 layers were
-# reduced when they were counted.
+# many float64 ones. A CPU computes float16 and bfloat16 in float32. torch's qint8 is not listed, because
+# its layers' `flops` already include the discount.
 _COST_BY_TYPE = {"int8": 0.25, "float64": 2.0}
 _MOST_NAMED = 3
 
@@ -74,7 +74,7 @@ def compare_work(table: Sequence[Layer], baseline: Baseline, limit: float) -> tu
 
 
 def _infer_types(layers: Sequence[LayerWork]) -> list[LayerWork]:
-    """An older report has no types, so both sides get only those that the operators' names show."""
+    """Sets each layer's type from its operator's name, for a comparison with a report that has no types."""
     return [x._replace(dtype="int8" if INTEGER_ARITHMETIC.search(x.op) else "float32") for x in layers]
 
 

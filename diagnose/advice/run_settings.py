@@ -28,7 +28,7 @@ from layerlag.probes.timing import RESOLUTION, Timings, cpu_stopwatch, stopwatch
 _FEWEST_VALUES = 256
 _FLOATS = ("float16", "float32", "float64")
 _MOST_BUFFER_BYTES = 64 << 20
-# Reusing the output arrays is tried where writing them takes this fraction of the model's time.
+# Reusing the output arrays is tried only if writing them takes at least this fraction of the model's time.
 _COSTLY_OUTPUTS = 0.1
 # Smaller outputs are cheap, since malloc reuses small blocks without asking the system for new pages.
 _LEAST_OUTPUT_BYTES = 128 << 10
@@ -49,7 +49,7 @@ class _ConvertingInstance(Instance):
 
 
 class WallClockModel(LoadedModel):
-    """Times a model that uses several threads, as the mean of runs that together last `least_seconds`."""
+    """Times a model that uses several threads, as the mean of runs lasting `least_seconds` or more."""
 
     def __init__(self, model: LoadedModel, least_seconds: float) -> None:
         self.model, self._least_seconds = model, least_seconds
@@ -211,7 +211,7 @@ def thread_sweep(
     if trials.thorough:
         counts |= {usable, *(2**power for power in range(usable.bit_length()))}
     timings, error = None, 0.0
-    # For the time budget, assume a run halfway between normal speed and a slowdown of threads / CPUs.
+    # For the time budget, average the fastest case (no slowdown) and the slowest (threads / CPUs).
     mean_run = (
         max(trials.model.seconds, _shortest_sample(machine)) * (1 + max(counts, default=0) / usable) / 2
     )

@@ -49,17 +49,17 @@ _LEAST_GAINS = {"memory-format": 1.25, "faster-engine": 1.3}
 # layout to be tried.
 _SPATIAL = re.compile(r"conv|pool|upsample|resize|(batch|group|instance)_?norm", re.IGNORECASE)
 _LEAST_SPATIAL_SHARE = 0.25
-# No other engine is suggested for a quicker model, whose time is mostly Python's overhead.
+# By default no other engine is tried for a quicker model, whose time is mostly Python's overhead.
 _SHORTEST_SECONDS = 5e-4
 # A layer is named in a finding if it accounts for this fraction of the time saved.
 _NAMED_SHARE = 0.02
-# These faults are rare, so their fixes are worth trying on models 10 times slower than `_Limits.run_seconds`.
+# Few models have these faults, so their fixes are tried on runs of up to 10 times `_Limits.run_seconds`.
 _RARE_FAULTS = ("slow-dtype", "pruning-mask", "sparse-storage")
 
 
 @dataclass(frozen=True)
 class _Limits:
-    run_seconds: float  # no change is tried on a model whose run takes longer
+    run_seconds: float  # on a model whose run takes longer, only the fixes for _RARE_FAULTS are tried
     added_bytes: float  # the most memory that a trial may add
     least_seconds: float  # for each timing
     most_seconds: float
@@ -185,7 +185,7 @@ def _attempt(
     thorough: bool,
     advice: ModuleAdvice,
 ) -> None:
-    """Adds the experiment and any finding to `advice`, or a note on why there is none."""
+    """Adds the experiment and any finding to `advice`, or a note if the trial is skipped or fails."""
     limits = _THOROUGH if thorough else _QUICK
     slowest = limits.run_seconds * (10 if variant.code in _RARE_FAULTS else 1)
     if variant.added_bytes > psutil.virtual_memory().available / 2:
@@ -239,7 +239,8 @@ def _finding(variant: Variant, trial: Experiment) -> Finding:
 def _rank(findings: list[Finding]) -> list[Finding]:
     """Sorts by gain, and drops a change whose gain may come from a fault that another change fixes.
 
-    channels_last must beat a change of type. Another engine must clearly beat every change within torch.
+    channels_last is kept only if it gains more than a change of data type. The fastest other engine comes
+    last, and is kept only if it clearly beats every change within torch.
     """
 
     def gain(finding: Finding) -> float:

@@ -24,7 +24,7 @@ def import_optional(module: str, title: str, extra: str) -> Any:
 
 @contextmanager
 def garbage_collection_paused() -> Iterator[None]:
-    """Pause the garbage collector in the block. Imports spend a quarter of their time in it, to free little.
+    """Pause the garbage collector, which otherwise takes a quarter of an import's time and frees little.
 
     Objects that exist when the block ends are never collected, so use this only in layerlag's own processes.
     """

@@ -64,7 +64,7 @@ def _figures(value: float) -> str:
 
 
 def size_of(shapes: Mapping[str, Sequence[int]]) -> str:
-    """List the distinct shapes of a model's inputs, as in "16×128".
+    """List the first three distinct shapes of a model's inputs, as in "16×128".
 
     Scalars and vectors are left out if any input has more dimensions.
     """

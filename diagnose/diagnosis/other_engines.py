@@ -52,7 +52,7 @@ class OtherDeployments:
 
 
 def other_deployments(case: CountedModel, options: Options) -> OtherDeployments:
-    """Checks each --deploy engine after the first, and the first engine's alternative configuration."""
+    """Checks each --deploy engine after the first and, if not `options.flushed`, the first's alternative."""
     others, source, engine = OtherDeployments(), case.opened.source, case.opened.engine
     for name in options.deployed[1:]:
         others.add(source, name, options)

@@ -80,7 +80,7 @@ class Deployment(AbstractContextManager["Deployment"]):
     def on_threads(self, threads: int, flushed: bool) -> "Deployment":
         """The same model on `threads` threads, for timing.
 
-        With `flushed`, a thread pool gets flush-to-zero from the recipe. The timer sets the calling thread's.
+        With `flushed` and several threads, the model is loaded by the recipe, so that its pool flushes too.
         """
         return self.with_job(threads=threads, by_recipe=flushed and threads > 1, for_timing=True)
 
@@ -93,7 +93,7 @@ class Deployment(AbstractContextManager["Deployment"]):
     ) -> T:
         """Calls `function` on the loaded model.
 
-        It may be sent to another process, so it must be at the top level of a module that imports no engine.
+        `function` may be pickled, so it must be at the top level of a module that imports no engine.
         """
         return self._call(function, feeds, args, kw)
 
@@ -153,7 +153,8 @@ class Deployment(AbstractContextManager["Deployment"]):
     def _is_here(self) -> bool:
         """Whether to load the model in this process.
 
-        That is always so for onnxruntime, the only `simulated` engine, since each session has its own pool.
+        That is so for onnxruntime (the only `simulated` engine), whose sessions each have their own thread
+        pool. Another engine needs this process to be its worker, and the job to use one thread.
         """
         is_served_here = current_worker() == self.engine and self._job.threads == 1
         return load_engine(self.engine).simulated or is_served_here

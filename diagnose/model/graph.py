@@ -56,7 +56,7 @@ class Node:
 
     @cached_property
     def operator(self) -> tuple:
-        """A key that two nodes share if they compute the same outputs from the same inputs."""
+        """A key that two nodes share if they have the same operator, attributes and omitted outputs."""
         settings = sorted(entry.SerializeToString() for entry in self.proto.attribute)
         return self.op_type, self.proto.overload, tuple(map(bool, self.proto.output)), *settings
 
@@ -112,9 +112,8 @@ class Graph:
     # The constants that the file also lists as inputs, so that a caller could override them. That keeps an
     # engine from folding or prepacking them.
     overridable: frozenset[str] = frozenset()
-    # The inputs that a caller may leave out, each with the constant of the same name as its default. This is
-    # all of `overridable`, or is empty if those constants are inputs only because the exporter listed every
-    # weight as one.
+    # The inputs that a caller may leave out, each with the constant of the same name as its default. This
+    # equals `overridable`, except that it is empty if the exporter merely listed every weight as an input.
     optional_inputs: frozenset[str] = frozenset()
 
     @cached_property
@@ -147,7 +146,7 @@ class Graph:
         return replace(self, constants={**self.constants, **changed})
 
     def with_other_rounding(self, seed: int) -> "Graph":
-        """A copy with the last bit of each weight changed at random, for measuring rounding noise."""
+        """A copy with each constant passed through `rounded_weight`, for measuring rounding noise."""
         changed = {
             name: replace(item, load=partial(rounded_weight, item.load, seed))
             for name, item in self.constants.items()
@@ -156,7 +155,7 @@ class Graph:
 
 
 def rounded_weight(load: Callable[[], np.ndarray], seed: int) -> np.ndarray:
-    """Loads a weight and, if it is a matrix or a filter, changes the last bit of each value at random.
+    """Loads a weight and, if it is a matrix or a filter, moves its values by one ulp in random directions.
 
     A vector is left unchanged, since it may be a mean that must cancel another value exactly.
     """

@@ -23,7 +23,7 @@ from layerlag.kernels.fpmode import Flush, flush_mode
 _PROFILED_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.25, 2, 6
 # A site affects the time of layers up to this many nodes away, as an engine fuses and reorders around it.
 _REACH = 2
-# Sites that together lose less than this fraction of the model's time are not worth leaving out.
+# All sites are kept if those that got slower add at most this fraction to the model's time.
 _LEAST_LOSS = 0.015
 
 
@@ -45,7 +45,7 @@ def profiles(trials: Trials, graphs: Sequence[Graph]) -> list[Profile]:
 def share_of_time(profile: Profile, model: Structure, sites: Sequence[Site]) -> float:
     """The fraction of the model's time that a rewrite at `sites` can save at most. 1 if `profile` is empty.
 
-    That is the time of the sites' layers, and of the layout conversions that the engine put next to them.
+    That is the time of the sites' layers, and of the layout conversions that the engine put near them.
     """
     conversions = defaultdict[str | None, float](float)
     for node in profile.nodes:

@@ -42,14 +42,13 @@ class Note(NamedTuple):
 
     severity: str
     text: str
-    code: str = (
-        ""  # the finding's identifier, such as "subnormal-weight"; only the page shows it and `layers`
-    )
+    # Only the page shows these two. `code` is the finding's identifier, such as "subnormal-weight".
+    code: str = ""
     layers: Sequence[str] = ()
 
 
 class Notes(NamedTuple):
-    """A list of notes. A summary in the terminal cuts each to one line, and omits remarks before caveats."""
+    """A list of notes. A summary in the terminal cuts each to one line, and drops remarks first to fit."""
 
     caveats: Sequence[Note]  # these affect how far the verdict can be trusted
     remarks: Sequence[Note] = ()

@@ -59,7 +59,7 @@ class LayerSparsity:
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
-    """A change to the model that was built, checked against the original, and timed alternately with it."""
+    """A change to the model that was built, and timed alternately with the original."""
 
     code: str
     change: str
@@ -81,7 +81,7 @@ class Experiment:
     # The speed-up with flush-to-zero on. It is measured only if subnormals slow the model on this CPU.
     flushed_speedup: float | None = None
     threads: int = 1  # the number of threads that it was timed on
-    # True if the outputs were compared only on the diagnosed input, and `optimize` compares them on more.
+    # True if the outputs were compared only on the diagnosed input, whereas `optimize` uses more inputs.
     checked_briefly: bool = False
 
 
@@ -95,7 +95,7 @@ class ThreadTiming:
 
 @dataclass(frozen=True, kw_only=True)
 class BufferCost:
-    """The time to write every layer's output once: into reused buffers, and into new, zero-filled ones."""
+    """The time to write the layers' outputs, up to 64 MB, into reused buffers and into new, zeroed ones."""
 
     bytes: int
     reused_seconds: float
@@ -112,7 +112,7 @@ class Explanation:
     threads: list[ThreadTiming] = field(default_factory=list)
     buffers: BufferCost | None = None
     busy: bool = False  # whether other programs took CPU time during the measurements
-    # The `Experiment.code` of each change whose timing was not conclusive.
+    # The `Experiment.code` of each change that might gain, but was not timed or had too noisy a timing.
     unsettled: list[str] = field(default_factory=list)
     untried: list[str] = field(default_factory=list)  # the rewrites that apply but were not timed
 
@@ -162,7 +162,7 @@ class PaddingWaste:
 
 @dataclass(frozen=True, kw_only=True)
 class Breakdown:
-    """Where the time goes, in the report's main engine. Each list is sorted with the largest time first."""
+    """Where the time goes, in the report's main engine."""
 
     engine: str
     seconds: float  # the whole model's time, without the profiler
@@ -174,9 +174,10 @@ class Breakdown:
     blocks_from: Literal["names", "structure"] = "names"  # found from the layers' names, or from the graph
     operators: list[TimeShare] = field(default_factory=list)
     overhead: list[Overhead] = field(default_factory=list)
-    laggards: list[Laggard] = field(default_factory=list)  # at most three
+    laggards: list[Laggard] = field(default_factory=list)  # at most three, largest `lost_seconds` first
     padding: PaddingWaste | None = None
-    efficiency: float | None = None  # the model's time at the machine's peak rates, divided by `seconds`
+    # The time of the unavoidable work at the machine's peak rates, as a fraction of the model's time.
+    efficiency: float | None = None
     # Whether the model runs so near the machine's peak rates that little is left to gain on one thread.
     at_limit: bool = False
     conclusion: str = ""  # one sentence

@@ -31,7 +31,7 @@ from layerlag.diagnose.rewrites.structure import Structure, structure_of
 
 @dataclass(frozen=True)
 class Rewrite:
-    """Calling a rewrite returns its sites, the places where it applies. The caller measures any gain."""
+    """Calling a rewrite returns its sites, the places where it applies, whether or not it gains there."""
 
     sites: Callable[[Structure], list[Site]]
     phrase: str  # for a report, as in "1.3× faster by ..."
@@ -136,6 +136,6 @@ REWRITES: dict[str, Rewrite] = {
 
 
 def rewrite(name: str, graph: Graph, feeds: Feeds, lanes: int) -> Graph:
-    """Applies the rewrite at all its sites. `feeds` is a sample, but the result suits every input."""
+    """Applies the rewrite at all its sites. The result is valid for inputs other than `feeds` too."""
     model = structure_of(graph, feeds, lanes)
     return rewritten(model, REWRITES[name](model))

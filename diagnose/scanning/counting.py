@@ -1,7 +1,7 @@
 """Counts the subnormal, tiny, zero and non-finite values of each tensor in one file, in bounded memory.
 
-A tiny value is normal but below 1.08e-19, so the product of two underflows in float32. A tensor is suspect if
-its values may slow the model. Its role says what it is for, such as weights or optimiser state.
+A tiny value is normal but below 1.08e-19, so the product of two tiny values underflows in float32. A tensor
+is suspect if its values may slow the model. Its role says what it is for, such as weights or optimiser state.
 """
 
 import operator
@@ -31,8 +31,8 @@ _STATISTIC = re.compile(
 )
 # The names of PyTorch's optimiser state, which survive conversion to other formats.
 _OPTIMISER = re.compile(r"[./](exp_avg|(max_)?exp_avg_sq|momentum_buffer|square_avg)$")
-# A tensor with no subnormals is suspect if 100 of its values are tiny, or if 0.1% of them are and that is at
-# least 2. A single tiny value may be an epsilon, and a few tiny values rarely meet a tiny activation.
+# A tensor has many tiny values if they are at least 0.1% of its values. One is never enough, since it may be
+# an epsilon, and 100 always are. A few tiny weights are rarely multiplied by a tiny activation.
 _FEWEST_TINY, _ALWAYS_MANY_TINY = 2, 100
 _MANY_TINY_SHARE = 0.001
 # A threshold for `clean` that is just above every tiny value.
@@ -140,7 +140,10 @@ def _describe(tensor: Tensor, count: Census, role: Role, checkpoint: Checkpoint)
 
 
 def _dead_channels(tensor: Tensor, count: Census) -> int:
-    """The number of output channels (rows of the first axis) whose values are all zero or tiny."""
+    """The number of output channels (rows of the first axis) whose values are all below 1.08e-19.
+
+    Returns 0 for a tensor that is strided or sparse, or that has only one axis or one channel.
+    """
     in_order = not tensor.strided and count.size == tensor.size
     if len(tensor.shape) < 2 or not tensor.size or not in_order or not floatbits.is_float(tensor.dtype):
         return 0

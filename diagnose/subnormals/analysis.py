@@ -92,9 +92,9 @@ def open_analysis(source: Source, options: Options, engine: str | None = None) -
 
 
 def choose_analysis(opened: OpenedModel, by_runs: bool | None = None) -> Analysis:
-    """Picks the analysis. `by_runs` chooses for a model that allows both kinds, as a torch module does.
+    """Picks the analysis. A torch module allows both kinds, and gets a RunAnalysis if `by_runs` is true.
 
-    By default such a model gets a RunAnalysis if this machine can count stalls in hardware.
+    `by_runs` defaults to whether this machine can count stalls in hardware.
     """
     if opened.network.native_graph:
         return NativeFileAnalysis(opened)
@@ -243,9 +243,10 @@ def _with_layer_counts(run: CountedRun, ops: Mapping[str, float]) -> CountedRun:
 
 
 def _count_products_in_hardware(run: CountedRun) -> CountedRun:
-    """Has the hardware count each convolution, matrix product and estimated layer, running each alone.
+    """Has the hardware count the convolutions, matrix products and estimated layers, running each alone.
 
-    Other layers keep their simulated counts, because alone they run other kernels than in the whole model.
+    A layer keeps its simulated count if it raised no floating-point flag, or if the limit of traps is
+    reached. So do other kinds of layer, because alone they run other kernels than in the whole model.
     """
     chosen = {
         item.step
@@ -351,7 +352,7 @@ class ModuleAnalysis(RunAnalysis):
     def check(self, case: CountedModel, engine: Deployment, options: Options) -> CheckedCount:
         if all(item.stalls.is_exact for item in case.run.operators):
             return count_in_full(case, engine, options)
-        # The operators had too many subnormals to count in full, so a count of the whole run would too.
+        # Some operator had too many subnormals to count in full, so don't try to count the whole run.
         case = self._record_exactly(case, options.target.lanes) if options.exact else case
         run, notes, doubt = case.run, lane_notes(options.target), None
         if sampled := dict.fromkeys(item.layer for item in run.operators if item.stalls.sampled):
@@ -393,7 +394,7 @@ class NativeFileAnalysis(RunAnalysis):
         return replace(run, plan=plan, engine_plan=plan)
 
     def check(self, case: CountedModel, engine: Deployment, options: Options) -> CheckedCount:
-        """Needs no second count, since the recorded total is the hardware's count of a whole run."""
+        """The recorded total is of a whole run, so it is counted again only if capped and with --exact."""
         name, lanes = engine.engine, options.target.lanes
         case = self._record_exactly(case, lanes) if options.exact and _is_capped(case.run) else case
         run, capped = case.run, _is_capped(case.run)

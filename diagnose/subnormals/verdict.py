@@ -101,7 +101,10 @@ def arithmetic_findings(
 
 
 def _slowed_layers(run: CountedRun, group: Sequence[Cause], all_causes: Sequence[Cause] | None) -> list[str]:
-    """The layers with stalls that `group` slows and, given `all_causes`, those that no cause names."""
+    """The stalling layers that `group` names and, given `all_causes`, those that no cause names.
+
+    If there are none, returns every layer that `group` names.
+    """
     layers = list(dict.fromkeys(layer for cause in group for layer in cause.layers))
     stalling = dict.fromkeys(item.step.layer for item in run.affected)
     named = {layer for cause in all_causes or () for layer in cause.layers}
@@ -128,7 +131,7 @@ def _flush_instead(kind: str, recipe: str) -> str:
 
 
 def state_fix(causes: Sequence[Cause], checkpoint: Checkpoint, recipe: str) -> str | None:
-    """The fix if the tensor that causes most stalls is optimiser state or a cache, which `clean` skips."""
+    """The fix if the first cause of kind "weight" is optimiser state or a cache, which `clean` skips."""
     first = next((checkpoint.tensors.get(cause.tensor) for cause in causes if cause.kind == "weight"), None)
     if first is None or first.role != "optimiser":
         return None

@@ -97,7 +97,7 @@ def as_feed(value: Any) -> Any:
 
 
 def write_model(graph: Graph, folder: Path, overridable: bool = False) -> Path:
-    """Save the graph with its weights in a side file, one at a time, so that any size fits.
+    """Save the graph with its large weights in a side file, written one at a time, to avoid the 2 GB limit.
 
     With `overridable`, the weights that the user's file lists as inputs are listed here too.
     """

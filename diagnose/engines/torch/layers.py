@@ -1,8 +1,8 @@
 """Divides a forward pass into named layers, in the same way whether it is traced, timed or counted.
 
-A module with no children is one layer under its own name, such as `features.3`. Each torch function that any
-other module calls is a layer too, such as `features:add`. A name that recurs gets `#2`, `#3` and so on. When
-one run calls the whole module again, as text generation does, that numbering starts afresh.
+A submodule with no children is one layer under its own name, such as `features.3` (`_is_layer` has the full
+rule). A torch function called outside those is a layer too, such as `features:add`. A name that recurs gets
+`#2`, `#3` and so on. When one run calls the whole module again, as text generation does, that starts afresh.
 """
 
 import threading
@@ -133,7 +133,8 @@ class _Tracker:
             self._in_a_call = False
             self._observer.end()
         op = _function_name(function)
-        # In a trace, sizes are integer tensors. Arithmetic on them is no layer, as untraced runs lack it.
+        # Tracing turns sizes into integer scalar tensors. Leave operations on those unnamed, so that traced
+        # and untraced runs have the same layers.
         if op == "setitem" or any(item.dim() or item.is_floating_point() for item in tensors_in(result)):
             owner = self._open[-1][0] if self._open else ""
             self._name(function_label(owner, op))

@@ -215,7 +215,7 @@ def _open_folder(
 
 
 def _needs_preprocessor(request: ModuleRequest) -> bool:
-    """Whether the inputs include text or audio, which only the folder's preprocessor can turn into arrays."""
+    """Whether the request has text, audio or --generate, all of which need the folder's preprocessor."""
     media = media_among(request.inputs, request.text, [])[0]
     return bool(request.generate) or any(item.kind != "image" for item in media)
 

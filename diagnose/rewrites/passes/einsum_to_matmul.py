@@ -3,7 +3,8 @@
     Einsum(A, B)  =  MatMul(A as (batch, rows, summed), B as (batch, summed, columns)),  transposed as needed
 
 The Einsum must have two float operands of known rank and sum over at least one shared axis. It may not take a
-diagonal, sum over an axis of one operand alone, or broadcast a summed axis.
+diagonal, sum over an axis of one operand alone, or broadcast a summed axis. If it has several summed or
+column axes, all the summed and column axes must have fixed lengths.
 """
 
 import math

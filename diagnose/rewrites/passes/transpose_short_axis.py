@@ -57,7 +57,7 @@ def _can_transpose(model: Structure, step: Step) -> bool:
 
 
 def _transpose(editor: Editor, steps: Sequence[Step]) -> None:
-    """Runs the steps with the last two axes swapped, and swaps back each output that others read."""
+    """Runs the steps with the last two axes swapped, and adds a Transpose to swap each output back."""
     model = editor.model
     rank = len(model.shape(steps[0].writes[0]))
     swapped = [*range(rank - 2), rank - 1, rank - 2]

@@ -3,7 +3,7 @@
  *
  * A stall is an instruction that takes an Intel CPU's slow path on a subnormal. Every thread is "armed", which means
  * that an instruction that meets a subnormal raises SIGFPE (a "trap"). The first `shared->budget` traps are counted one
- * by one. After those, a thread that traps moves to the sampler (sampler.c), which estimates the rest.
+ * by one. After those, a thread that traps moves, if it can, to the sampler (sampler.c), which estimates the rest.
  *
  * Each thread also gets a periodic timer signal (a "tick"), whose handler arms it again if need be. `shared->gaps`
  * collects the reasons why the count may be incomplete.

@@ -16,6 +16,7 @@ static const bool IS_LEGACY_PREFIX[256] = {[0x26] = 1, [0x2e] = 1, [0x36] = 1, [
 typedef struct {
     /* `map` is the opcode map (MAP_...), or 0 for an encoding that isn't known here, such as XOP or APX. */
     int map, opcode, prefix, segment;
+    /* SSE has no VEX.vvvv field, so there `second` equals `first`. */
     int first, second, third;  /* the register numbers in ModRM.reg, VEX.vvvv and (unless it is memory) ModRM.rm */
     int base_high, index_high; /* 8 if the base or index register is one of r8 to r15, and otherwise 0 */
     int bytes, mask;           /* the vectors' width, and the number of the AVX-512 mask register (0 for none) */
