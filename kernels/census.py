@@ -42,7 +42,7 @@ def census(array: np.ndarray, tiny_below: float = floatbits.TINY) -> Census:
     An array of 16-, 32- or 64-bit floats is copied only if it is strided or byte-swapped, a chunk at a time.
     """
     if not floatbits.is_float(array.dtype):
-        return _census_of_other_types(array)
+        return _census_of_other_types(array, tiny_below)
     bounds = _bounds(array.dtype, tiny_below)
     total = Census()
     for bits in _contiguous_bits(array):
@@ -85,7 +85,7 @@ def _from_cumulative_counts(size: int, zero: int, below_normal: int, below_tiny:
     return Census(size, below_normal - zero, below_tiny - below_normal, zero, size - finite)
 
 
-def _census_of_other_types(array: np.ndarray) -> Census:
+def _census_of_other_types(array: np.ndarray, tiny_below: float) -> Census:
     """Count an array that is not of 16-, 32- or 64-bit floats.
 
     A complex value is classified by its larger part. The subnormals of an 8-bit float can't slow a CPU, so
@@ -93,7 +93,7 @@ def _census_of_other_types(array: np.ndarray) -> Census:
     """
     if array.dtype.kind == "c" and floatbits.is_float(array.real.dtype):
         magnitudes = np.maximum(floatbits.magnitude_bits(array.real), floatbits.magnitude_bits(array.imag))
-        return census(np.asarray(magnitudes).view(array.real.dtype.newbyteorder("=")))
+        return census(np.asarray(magnitudes).view(array.real.dtype.newbyteorder("=")), tiny_below)
     if array.dtype.itemsize == 1 and array.dtype.kind not in "biuSU":
         # This is an 8-bit float. ml_dtypes is slow, since it tests one value at a time. So test each of the
         # 256 bit patterns once, and count how often each occurs.

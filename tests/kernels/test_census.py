@@ -94,6 +94,7 @@ def test_other_types():
     assert census(np.array([0, -0.0, 2**-9, np.nan], ml_dtypes.float8_e4m3fn)) == Census(
         4, zero=2, nonfinite=1
     )
+    assert census(np.array([1e-12j, 1e-3], np.complex64), 1e-10).tiny == 1
     spectrum = np.array([1e-40j, 0, 1 + 1e-40j], np.complex64)
     with flush_mode(Flush.ON):
         assert census(spectrum) == Census(3, subnormal=1, zero=1)

@@ -1,4 +1,4 @@
-/* State that every file of the preloaded library uses: the process id, one lock, and each thread's floating-point mode.
+/* The shared state of the preloaded library: the process id, one lock, and each thread's floating-point mode.
  * To "arm" a thread is to unmask its denormal and underflow exceptions. process.h describes each function. */
 #include "process.h"
 
