@@ -30,7 +30,8 @@ def _loaded_pools() -> list[_Pool]:
     for library in ThreadpoolController().lib_controllers:
         kinds = {library.internal_api, getattr(library, "threading_layer", None)}
         per_thread = bool(kinds & {"openmp", "mkl"})
-        # From threadpoolctl 3.8, OpenBLAS's public setter obeys only the first thread that called it.
+        # Since threadpoolctl 3.8, once a thread has called `set_num_threads` for OpenBLAS, calls from other
+        # threads do nothing while that thread lives. The private method works from any thread.
         resize = getattr(library, "_real_set_num_threads", library.set_num_threads)
         pools.append(_Pool(library.filepath, library.num_threads, resize, per_thread))
     return pools

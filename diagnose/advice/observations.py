@@ -124,7 +124,7 @@ def experiment_of(
 
 
 def gain_hidden_by_subnormals(trial: Experiment) -> float | None:
-    """The change's gain with flush-to-zero on, if that is clearly more than its gain as the model is."""
+    """The change's speed-up with flush-to-zero on, if that clearly exceeds its speed-up with it off."""
     is_more = (trial.flushed_speedup or 0) >= LEAST_SPEEDUP * max(trial.speedup or 1, 1)
     return trial.flushed_speedup if is_more else None
 

@@ -49,7 +49,7 @@ _LARGE_SHARE, _MOST_LARGE = 0.15, 3
 # An `only_if_gain` proposal that is expected to save under 1% is not timed in a group either.
 _NEGLIGIBLE_SHARE = 0.01
 # A change of precision is checked at this tolerance. The printed command gets it as --tolerance if the
-# outputs moved by nearly the default tolerance, or by more.
+# outputs moved by over 90% of OTHER_PRECISION's limit, which is what `optimize` allows by default.
 _LOOSEST = replace(OTHER_PRECISION, limit=0.25)
 
 
@@ -184,7 +184,7 @@ class RewriteTrials:
     def _by_optimizer(self, parts: Sequence[Proposal]) -> tuple[Speedup, Agreement, bool] | None:
         """Times and checks the rewrites as `optimize` would.
 
-        None if `optimize` can't be used on this model, or finds no site, as inside an If.
+        None if `optimize` can't be used on this model or finds no site, as for layers in an ONNX If node.
         The last item is true if the rewrites gain but their outputs were compared on only one input.
         """
         if not self._optimizer:
@@ -199,7 +199,8 @@ class RewriteTrials:
                 trials.original.model, model, trials.feeds, threads=self._model.threads
             )
             gains = speedup.ratio.value >= LEAST_SPEEDUP  # only a gain is worth the time of the full check
-            # Always check a change of precision in full, since its worst error sets the printed --tolerance.
+            # A change of precision gets the full check however long that takes, since its worst error decides
+            # whether the printed command needs --tolerance.
             is_full = candidate.changes_precision or affords_full_check(
                 self._model.seconds, self._trials.thorough
             )
@@ -210,7 +211,10 @@ class RewriteTrials:
         return speedup, agreement, gains and not is_full
 
     def _apply(self, trials: Trials, candidate: Candidate, parts: Sequence[Proposal]) -> Candidate:
-        """Applies rewrites in registry order. Finding sites is slow, so disjoint sites share one edit."""
+        """Applies rewrites in registry order.
+
+        Each edit forces a slow new search for sites, so sites that don't overlap are applied in one edit.
+        """
         by_name, pending, last = {each.rewrite: each for each in parts}, list[Site](), ""
 
         def sites_of(name: str) -> Sequence[Site]:

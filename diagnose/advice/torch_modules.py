@@ -49,7 +49,7 @@ _LEAST_GAINS = {"memory-format": 1.25, "faster-engine": 1.3}
 # layout to be tried.
 _SPATIAL = re.compile(r"conv|pool|upsample|resize|(batch|group|instance)_?norm", re.IGNORECASE)
 _LEAST_SPATIAL_SHARE = 0.25
-# By default no other engine is tried for a quicker model, whose time is mostly Python's overhead.
+# A run that takes less than this is mostly Python's overhead, so by default no other engine is tried.
 _SHORTEST_SECONDS = 5e-4
 # A layer is named in a finding if it accounts for this fraction of the time saved.
 _NAMED_SHARE = 0.02

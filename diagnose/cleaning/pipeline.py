@@ -156,7 +156,10 @@ def _open_cleaner(
 
 
 def _count_original(source: Source, options: Options, engine: str | None) -> CountedModel:
-    """Counts the stalls. For a torch module it prefers the ONNX export, which can bound untried inputs."""
+    """Counts the stalls, for a torch module in its ONNX export if possible.
+
+    With a graph, the cleaner can estimate how far the outputs would move on inputs that were not run.
+    """
 
     def count(by_runs: bool) -> CountedModel:
         opened = open_for_engine(source, options, not by_runs, engine)

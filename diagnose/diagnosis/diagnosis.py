@@ -137,7 +137,8 @@ def summarise(
     own = measured.times.get(name := case.opened.engine)
     slowdown = slowdowns.pop(name, None)
     is_slowed_here = slowdown and slowdown > 1 and (machine.has_penalty or slowdown >= PROBLEM_SLOWDOWN)
-    # Untrapped stalls are in library code that ignores flush-to-zero, so `slowdown` would leave them out.
+    # `slowdown` compares runs with and without flush-to-zero. Stalls that raise no trap are in library code
+    # that ignores that mode, so they slow both runs and `slowdown` misses them.
     is_slowed_here = is_slowed_here and not checked.untrapped_ops
     steps = verdict.step_counts(case, target)
     first_costly = verdict.first_costly(steps, case, target)

@@ -31,7 +31,7 @@ class ModuleRequest:
     generate: int | None = None
     backward: bool = False
     optimizer: Any = None
-    drop_in: bool = False  # whether `optimize` is to write a model folder for ONNX loaders
+    drop_in: bool = False  # whether `optimize` is to write a Hugging Face folder that holds an ONNX file
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 OpenVINO is forced to float32, since by default it would use bfloat16 on a CPU that has it.
 
 The FP mode is two settings: flush-to-zero, and whether subnormals trap (raise SIGFPE), which is how layerlag
-counts them. OpenVINO computes in tasks that keep the FP mode in force when they started, even on the calling
+counts them. Each compiled model runs in an executor, which is OpenVINO's wrapper of a thread pool. An
+executor saves the FP mode when it starts, and applies it to all of its later work, even work on the calling
 thread. So a model is compiled once for each FP mode that it runs in.
 """
 
@@ -71,8 +72,8 @@ class ModeRequest(Instance):
         self, compile_model: Callable[[], Any], feeds: Feeds, traps: bool, restore_names: Callable[[str], str]
     ) -> None:
         self._restore_names = restore_names
-        # The tasks start during compilation or the first run, and traps must still be on then. `trapped(n)`
-        # turns them off after n traps, so both calls pass a high n.
+        # The executor starts during compilation or the first run, and traps must still be on then.
+        # `trapped(n)` turns them off after n traps, so both calls pass a high n.
         with _refusals(restore_names), trapped(sys.maxsize) if traps else nullcontext():
             self._request = compile_model().create_infer_request()
         ports = list(enumerate(self._request.model_inputs))
@@ -101,7 +102,7 @@ class ModeRequest(Instance):
 class InEachMode(Instance):
     """A model with one request for each FP mode.
 
-    No request is released early, because a new request would reuse its idle tasks, in the wrong FP mode.
+    No request is released early, because the next one would reuse its executor, in the wrong FP mode.
     """
 
     def __init__(self, compile_model: Callable[[], Any], restore_names: Callable[[str], str] = str) -> None:
@@ -205,7 +206,7 @@ class IrModel(NativeFileInstance):
                     port.replace_source_output(parameters[-1].output(0))
             model = ov.Model(node.outputs(), parameters)
         # This model need not be kept in `self.compiled`. Single layers always run with traps on, so the next
-        # layer can safely reuse its tasks.
+        # layer can safely reuse its executor.
         return partial(InEachMode(partial(self._core.compile_model, model, "CPU")).infer, feeds)
 
     def _read(self) -> Any:
@@ -241,8 +242,8 @@ class OpenVino(Engine):
     recipe = """\
 import openvino
 core = openvino.Core()
-# On the first model that the process compiles: tasks keep the mode that they started with.
-# It leaves the calling thread flushed too.
+# Set this on the first model that the process compiles, since later models may inherit its mode.
+# It also leaves flush-to-zero on in the calling thread.
 model = core.compile_model("model.onnx", "CPU", {"CPU_DENORMALS_OPTIMIZATION": True})"""
 
     def device(self) -> str:
@@ -253,7 +254,7 @@ model = core.compile_model("model.onnx", "CPU", {"CPU_DENORMALS_OPTIMIZATION": T
 
     @contextmanager
     def load(self, job: Job) -> Iterator[Instance]:
-        gc.collect()  # ends the tasks of earlier models, which would be reused in their old FP mode
+        gc.collect()  # frees earlier models, whose executors would be reused in their old FP mode
         if self._is_ir(job):
             with model_files(job) as files, _releasing_at_exit((model := IrModel(job, files)).compiled):
                 model.threads = job.threads

@@ -1,7 +1,8 @@
 """Long-lived worker processes, one for each engine (a library that runs models, such as onnxruntime).
 
-Libraries permanently change a process's floating-point (FP) mode and thread pools, so no engine loads in the
-caller's process. Workers are started afresh, never forked, and end with their parent.
+Libraries permanently change a process's floating-point (FP) mode and thread pools, so models run in workers.
+The exception is a torch module, which runs in the process that holds it. Workers are started afresh, never
+forked, and end with their parent.
 """
 
 import atexit

@@ -54,7 +54,7 @@ class Options:
     export: Path | None = None
     export_layer: str | None = None
     allow_partial: bool = False
-    # For `optimize`: whether the result is a model folder for ONNX loaders, and not one file.
+    # Whether `optimize` writes a Hugging Face folder (ONNX file, config, tokenizer), and not one .onnx file.
     drop_in: bool = False
     measure: bool = True  # if false, nothing is timed
     threads: int = 1  # for timing whole models; subnormal operations are always counted on one thread

@@ -1,9 +1,9 @@
 """Measures how far one set of outputs is from another.
 
 The relative change of an element is its difference divided by its size. The size is the element's own
-magnitude or, if that is larger, the typical magnitude of its output. So 0.90 → 0.94 is a large change even
-beside 600, and noise in an element that happens to be near zero is not. A label is an element of an output
-that is not floating-point, such as a class index.
+magnitude or, if that is larger, the typical magnitude of its output. So 0.90 → 0.94 is a large change even if
+one other element of the output is 600, and noise in an element that happens to be near zero is not. A label
+is an element of an output that is not floating-point, such as a class index.
 """
 
 import math
@@ -44,7 +44,9 @@ class Difference:
     relative: float = 0.0  # the largest relative change, apart from those that rounding explains
     absolute: float = 0.0  # the largest difference of any element
     by_rounding: float = 0.0  # the largest difference above the tolerance that rounding noise explains
-    flips: int = 0  # the most flips (see `RoundingNoise`) in one output that rounding noise explains
+    # The most elements of one output that moved too far, but were excused because rounding alone flips a
+    # comparable number of them (see `RoundingNoise`).
+    flips: int = 0
 
     def __or__(self, other: "Difference") -> "Difference":
         return Difference(*map(max, astuple(self), astuple(other)))
@@ -83,7 +85,8 @@ class RoundingNoise:
     def allowed(self, values: np.ndarray) -> np.ndarray:
         """How far each value may move, from the errors of the elements that are smaller or about as large."""
         enough = int(np.searchsorted(np.cumsum(self._counts[1:]), _FEWEST_ERRORS)) + 1
-        lowest = min(enough, _EXPONENT_OFFSET + _ORDINARY.stop)  # pooling stops above _ORDINARY
+        # The smallest elements share one estimate. Keep huge values out of it, as their errors are huge too.
+        lowest = min(enough, _EXPONENT_OFFSET + _ORDINARY.stop)
         errors = np.maximum.accumulate(self._errors)[np.maximum(_exponent_index(values) + 1, lowest)]
         return ROUNDING_FACTOR * errors
 

@@ -50,7 +50,7 @@ class WeightsFormat(Protocol):
 class GraphFormat(Protocol):
     """The functions of a format that has a graph.
 
-    A format that keeps its graph and its weights in one file needs only `read_model`.
+    Only a format with `graph_naming` set needs all three. Any other needs only `read_model`.
     """
 
     def recognises_graph(self, path: Path, head: bytes) -> bool:
@@ -60,7 +60,10 @@ class GraphFormat(Protocol):
         """The name and role (such as "filters" or "statistic") of each stored tensor that the graph reads."""
 
     def read_model(self, graph: Path, checkpoint: Checkpoint | None) -> Model:
-        """The graph with its weights, or with seeded random weights if there is no checkpoint."""
+        """The graph with its weights.
+
+        With no checkpoint, MXNet and Caffe graphs get seeded random weights. Other formats read their own.
+        """
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,9 @@ class Format:
     # The name of the format whose graphs use these weights: "mxnet" for .npz, for example. None if layerlag
     # reads no graph for them.
     graph_format: str | None = None
-    # Set if the graph is a separate file. The first item is a regex for the end of the weights file's stem,
-    # and the second replaces that end: net-0010.params gives net-symbol.json.
+    # Set if the graph is a separate file that is found from the weights file's name. The first item is a
+    # regex for the end of the weights file's stem, and the second replaces that end: net-0010.params gives
+    # net-symbol.json. A format with `text_suffix` leaves this unset, since it is opened by its graph file.
     graph_naming: tuple[str, str] | None = None
     # False for a format, such as .npy, whose files hold inputs as often as weights.
     is_model: bool = True

@@ -53,9 +53,9 @@ def has_open_size(spec: InputSpec) -> bool:
 class SizeSearch:
     """Searches for the shapes of the inputs `unsized`. `check` raises SizeMismatch for shapes that don't fit.
 
-    Only one input, `main`, is searched. The others take their lengths from it, as an attention mask does from
-    the token ids. `images` names the inputs that are given image files, and `layout` is the value of
-    --layout.
+    Only one input, `main`, is searched. Another input takes its lengths from `main` if their shapes
+    correspond, as an attention mask does from the token ids, and otherwise gets a usual shape. `images` names
+    the inputs that are given image files, and `layout` is the value of --layout.
     """
 
     def __init__(

@@ -57,7 +57,9 @@ class LiveModule:
     def borrow(self) -> AbstractContextManager[Snapshot]:
         """Readies the module for runs, and restores all of its state when the block ends."""
         trains = bool(self.training)
-        frozen = self.names is not None and not trains  # nobody else holds a module that layerlag built
+        # With `frozen`, parameters are not saved and restored. The user never sees a module that layerlag
+        # built, so its parameters need restoring only after a training step.
+        frozen = self.names is not None and not trains
         return borrow(self.module, self.arguments, self.training, training=trains, frozen=frozen)
 
     def input_tensors(self, feeds: Feeds) -> dict[str, Any]:
@@ -103,7 +105,11 @@ class LiveModule:
         raise LayerlagError(f"it was not run on inputs of shape {wanted}. Pass such an input.")
 
     def export(self, feeds: Feeds, open_axes: OpenAxes) -> Trace:
-        """The graph for deployment. Extra outputs check the tensors that were turned into Python values."""
+        """The graph that `optimize` starts from.
+
+        Tracing fixes each Python value that the module reads from a tensor, as in `if x.sum() > 0`. So the
+        graph has extra outputs, which show whether another input would have changed such a value.
+        """
         return self._trace(feeds, self.folder / "export.onnx", open_axes)
 
     def _forward(self, tensors: Mapping[str, Any], observer: Observer | None) -> Any:
@@ -130,7 +136,9 @@ class LiveModule:
             if not is_dense(stored[key]) or stored[key].is_complex():
                 kind = "complex" if stored[key].is_complex() else "sparse or quantised"
                 raise _cannot_trace(f"{key} is a {kind} tensor", "Store it as a dense tensor of floats")
-        if self.names is not None:  # in a Hugging Face or timm model, a layer with no node is just unused
+        # `skipped` lists layers that ran but left no node. In a Hugging Face or timm model, that only means
+        # that their results are unused, so don't report that their weights went unchecked.
+        if self.names is not None:
             made = replace(made, skipped=[replace(layer, has_weights=False) for layer in made.skipped])
         return replace(made, weights={value: self.name_in_file(name) for value, name in made.weights.items()})
 
@@ -263,7 +271,10 @@ class ModuleInstance(Instance):
             self._seconds[layer].append(seconds)
 
     def time_calls(self, feeds: Feeds) -> list[float]:
-        """Each call of the module is timed until the next begins. The first includes an encoder's work."""
+        """The seconds of each step of text generation, from one call of the module to the next.
+
+        The first step also includes whatever runs before the first call, such as an encoder.
+        """
         self.reset()
         tensors, clock = self._take_inputs(feeds), cpu_clock() if self.threads == 1 else time.perf_counter
         starts = [clock()]

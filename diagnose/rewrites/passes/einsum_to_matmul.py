@@ -27,7 +27,7 @@ class _Product:
     rows: str
     summed: str
     columns: str
-    lengths: dict[str, int]  # the length of each letter's axis, where that is the same for every input
+    lengths: dict[str, int]  # the length of each letter's axis, unless it varies with the model's inputs
 
     def size(self, letters: str) -> int | None:
         return math.prod(self.lengths.get(letter, 0) for letter in letters) or None

@@ -83,7 +83,10 @@ class Meter:
         return [self._effort(call, done, _weight_bytes(call, done)), *self._reorders(call)]
 
     def _read_body(self, call: Call) -> tuple[Work, Effort]:
-        """The totals of a loop or branch. Iterations reread the weights, so those count as activations."""
+        """The totals of a loop or branch.
+
+        Each iteration rereads the weights, so their bytes are charged to `spilled` and not to `weights`.
+        """
         flops, traffic, efforts = 0, 0, [Effort(_NODE_CYCLES)]
         for inner, repeats in inner_calls(call, _MOST_INNER_NODES):
             if inner.step.op_type in CONTROL_FLOW:

@@ -41,9 +41,9 @@ static inline bool is_a_trap(const siginfo_t *info, const mcontext_t *registers)
 
 /* Applies stall_rule.h to the trapped instruction. If it ran from a copy, `origin` is the original's address.
  *
- * MKL's vector math functions, such as exp, pick their code by the CPU's maker. On other makers' CPUs they convert a
- * subnormal to float64, where no instruction stalls. On Intel they take 15 to 42 times as long on the same values. So
- * as an estimate of what Intel would do, each conversion of a subnormal in those functions counts as one stall.
+ * MKL's vector math functions, such as exp, pick their code by the CPU's maker. On Intel CPUs a subnormal input or
+ * result makes them 15 to 42 times slower. On other CPUs they compute in float64, in which such a value is normal, so
+ * nothing stalls. To estimate what Intel would do, each conversion of a subnormal in them counts as one stall.
  */
 static inline Event classify_trap(const Instruction *instruction, const mcontext_t *registers, uintptr_t origin) {
     bool is_estimated = converts_precision(instruction) && !flushes(registers->fpregs->mxcsr) && in_vector_math(origin);
@@ -106,9 +106,9 @@ static inline bool holds_an_x87_subnormal(const struct _libc_fpstate *state) {
     return false;
 }
 
-/* Whether a tick has found the thread at a stall that neither traps nor has a patch: in x87 arithmetic, or at a silent
- * instruction in generated code, for example. A tick can show that such stalls exist, but can't count them.
- * Always false while patching is off. */
+/* Whether a tick sees a sign of a stall that neither traps nor has a patch. Either an x87 register holds a subnormal,
+ * whatever the next instruction is, or the next instruction is silent, unpatched (as in generated code) and will stall.
+ * Ticks can't count such stalls. Always false while patching is off. */
 static inline bool is_at_an_unwatched_stall(const mcontext_t *registers) {
     uintptr_t address = registers->gregs[REG_RIP];
     if (!patches_are_on) return false;

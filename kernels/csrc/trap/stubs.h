@@ -51,9 +51,9 @@ static void emit_copy(Writer *w, const uint8_t *start, const InstructionInfo *s)
     if (s->modrm) emit_operands(w, s);
 }
 
-/* Writes an ldmxcsr, followed by code that arms the thread again if it was armed before. The thread is not armed again
- * if the program has unmasked underflow itself, which shows in the x87 control word. Such a program would get the very
- * signals that the library meant to turn off. */
+/* Writes an ldmxcsr, followed by code that arms the thread again if it was armed before. It does not do so if the
+ * program has unmasked underflow itself, since that program would then get the signals that the ldmxcsr is meant to
+ * turn off. Such a program is recognised by the x87 control word, which feenableexcept changes and arming doesn't. */
 static void emit_mode_load(Writer *w, const uint8_t *start, const InstructionInfo *s) {
     uint8_t rearm[LONGEST_REARM];
     emit_stack_move(w, -136);
@@ -102,8 +102,8 @@ static void emit_check(Writer *w, const uint8_t *start, const InstructionInfo *s
 }
 
 /* Writes code that lets only a sample of a stub's runs be checked. It decrements the thread's countdown. At zero, it
- * calls `on_sample` and goes on to the checks. Otherwise it runs the replaced instruction and goes back to the original
- * code. */
+ * calls `on_sample` and goes on to the checks. Otherwise it runs the patch's first instruction, which is the only one
+ * that the jump to the stub overwrote, and resumes in the library just after that instruction. */
 static void emit_countdown(Writer *w, const uint8_t *start) {
     InstructionInfo s = inspect_instruction(start);
     emit_stack_move(w, -128), EMIT(w, 0x51);                                                /* push %rcx */

@@ -37,7 +37,7 @@ import sys
 from pathlib import Path
 from layerlag.probes import count_subnormal_ops
 from support.deployed_files import image_for, loaded
-with count_subnormal_ops(cap=None):  # OpenVINO's tasks keep the mode that they start in
+with count_subnormal_ops(cap=None):  # OpenVINO's executors keep the mode that they start in
     run, image = loaded(Path(sys.argv[1]), xnnpack=False), image_for("ncnn")
     run(image)
     with count_subnormal_ops(cap=None) as counted:
