@@ -30,13 +30,13 @@ def _goes_wrong(stage):
     if effect == "crashes":
         ctypes.string_at(0)
     if effect == "raises":
-        raise real._load().MXNetError("MXNetError: Check failed: !IsMKLDNNData()")
+        raise real._library().MXNetError("MXNetError: Check failed: !IsMKLDNNData()")
     return True
 
 
 @cache
 def _install():
-    mx = real._load()
+    mx = real._library()
     bind = mx.sym.Symbol.bind
 
     def failing_bind(*arguments, **keywords):
