@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
 
-from layerlag.diagnose.base.progress import announce
+from layerlag.diagnose.base.progress import announce, listening
 from layerlag.diagnose.base.staging import NoRoom
 from layerlag.diagnose.base.wording import percent, times
 from layerlag.diagnose.engines.protocol import CannotRun, Profile
@@ -221,7 +221,8 @@ class Search:
         MemoryError, OSError and NoRoom are raised again instead.
         """
         try:
-            yield
+            with listening(lambda *_: None):  # mutes progress messages, so the rewrite's name stays shown
+                yield
         except (MemoryError, OSError, NoRoom):
             raise
         except Exception as error:
