@@ -42,6 +42,8 @@ _FEWEST_STEPS, _MOST_STEPS = 16, 256
 _LARGE_SECONDS, _LARGE_SECONDS_OF_AN_EXPORT = 0.1, 1.0
 # The longest input in `sizes` is shortened if a run on it is expected to take more seconds than this.
 _LONGEST_CHECK_SECONDS = 1.0
+# Even for a slow model, this lets an input with few values grow, such as the tokens beside a spectrogram.
+_LEAST_GROWTH = 1.1
 # A model that takes more seconds than this on the first input is not timed on a larger one.
 _TOO_SLOW_TO_ENLARGE = 2.0
 
@@ -191,7 +193,7 @@ class Trials:
         groups = [small_inputs(specs, self._sample)]
         if self.seconds < _TOO_SLOW_TO_ENLARGE:
             most = _LARGE_SECONDS_OF_AN_EXPORT if self.original.is_export else _LARGE_SECONDS
-            groups.append(large_inputs(specs, self._sample, growth=most / self.seconds))
+            groups.append(large_inputs(specs, self._sample, growth=max(most / self.seconds, _LEAST_GROWTH)))
         return of_each_size([*evenly_spread(self.given_sizes), *self._first_accepted(groups)])
 
     def _first_accepted(self, groups: Iterable[Iterable[CheckInput]]) -> list[CheckInput]:
