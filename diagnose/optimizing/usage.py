@@ -54,9 +54,14 @@ class _Code:
         return "\n".join([*imports, *self.lines])
 
 
-def usage_lines(folder: ModelFolder, file: Path, engine: str, sample: Feeds) -> str:
-    """`folder` is the written folder, and `file` its ONNX model. `sample` is an input that it takes."""
+def usage_lines(folder: ModelFolder, file: Path, engine: str, sample: Feeds) -> str | None:
+    """`folder` is the written folder, and `file` its ONNX model. `sample` is an input that it takes.
+
+    Returns None for a model with an input that is not a tensor, such as a sequence.
+    """
     graph = read_header(file).graph
+    if not all(value.type.HasField("tensor_type") for value in graph.input):
+        return None
     inputs = {value.name: value.type.tensor_type for value in graph.input}
     code, made = _preprocessing(folder, inputs)
     feeds = {name: _feed(code, name, kind, made, sample) for name, kind in inputs.items()}

@@ -176,6 +176,19 @@ def test_a_folder_of_links_is_written_as_real_files_without_data_or_broken_links
     exec(report.usage, {})
 
 
+def test_a_folder_whose_model_takes_a_sequence_is_written_without_lines_to_run_it(tmp_path):
+    model = (net := scaled_convolutions()).proto()
+    model.graph.input[0].CopyFrom(helper.make_tensor_sequence_value_info("xs", TensorProto.FLOAT, None))
+    model.graph.initializer.append(numpy_helper.from_array(np.array(0), "first"))
+    model.graph.node.insert(0, helper.make_node("SequenceAt", ["xs", "first"], ["x"]))
+    (folder := tmp_path / "folder").mkdir()
+    (folder / "config.json").write_text('{"model_type": "resnet"}')
+    onnx.save(model, folder / "model.onnx")
+    report = optimize(folder, tmp_path / "out", feeds := {"xs": [net.feeds["x"]]})
+    assert report.usage is None
+    assert_same(folder / "model.onnx", tmp_path / "out" / "model.onnx", feeds)
+
+
 def test_subnormals_that_a_rewrite_makes_are_cleaned(tmp_path, monkeypatch):
     skip_without_traps()
     slopes = np.full((16, 1, 1), 1e-40, np.float32)
