@@ -55,6 +55,7 @@ class GraphCleaner(Cleaner):
         """Finds thresholds for lookup tables and one stalling sample, then raises them for other inputs."""
         tables = self.make_safe(self.table_thresholds())
         if not (first := self._first_stalling_sample()):
+            self.rejected.clear()  # with no stalls to remove, keeping a table must not make `clean` fail
             return self.write(tables)
         copy = self.write(thresholds := self._raise_for(first, tables))
         counts = zip(copy.counted.counts, copy.counted.samples.samples, strict=True)

@@ -58,8 +58,10 @@ class RunCleaner(Cleaner):
 
     def search(self) -> CleanedCopy:
         found, tables = self._find_thresholds(), self.table_thresholds()
-        found |= {name: max(level, found.get(name, 0.0)) for name, level in tables.items()}
-        return self.write(self.make_safe(found))
+        safe = self.make_safe(tables | found)
+        if not found:
+            self.rejected.clear()  # with no stalls to remove, keeping a table must not make `clean` fail
+        return self.write(safe)
 
     def find_unsafe(self, thresholds: Thresholds) -> dict[str, str]:
         return self._find_amplified(thresholds) or self._find_harmful(thresholds)

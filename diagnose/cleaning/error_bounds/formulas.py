@@ -97,6 +97,13 @@ def prelu(x: Bounds, slope: Bounds) -> Bounds:
     return replace(multiply(x, gain), may_be_zero=True)
 
 
+def where(condition: Bounds, a: Bounds, b: Bounds) -> Bounds:
+    """An error in the condition means that it may flip, which replaces one choice by the other."""
+    chosen, jump = either([a, b]), _float64(a.high) + b.high
+    flips = {tensor: np.where(error > 0, jump, 0) for tensor, error in condition.errors.items()}
+    return replace(chosen, errors=merge_errors([chosen.errors, flips]))
+
+
 def batchnorm(node: onnx.NodeProto, operands: Operands) -> Bounds:
     x, *parameters = operands
     trailing = (1,) * (x.value.ndim - 1 - parameters[0].value.ndim)

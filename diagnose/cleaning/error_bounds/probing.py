@@ -48,9 +48,9 @@ def pointwise(node: onnx.NodeProto, operands: Operands, name: str, executor: Exe
     errors = {}
     for tensor, error in x.errors.items():
         step = _at_least_one_bit(error, x.value.dtype)
-        errors[tensor] = np.maximum(
-            *(_distance(base, run(grid + sign * step))[:6].max(0) for sign in (1, -1))
-        )
+        # The last move stops at zero, which a test such as Equal(x, 0) tells from every other value.
+        moved = (grid + step, grid - step, np.where(np.abs(grid) <= step, 0, grid))
+        errors[tensor] = np.max([_distance(base, run(points))[:6].max(0) for points in moved], 0)
     # A function that gives the same results at 1e4 and at 1e8, with either sign, saturates as Tanh does.
     ends = run(np.array([[1e4, -1e4], [1e8, -1e8]]).reshape(2, 2, *[1] * len(shape)))
     return Bounds(

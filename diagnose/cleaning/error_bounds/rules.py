@@ -97,7 +97,7 @@ def _from_integers(
         return unbounded(value, operands.values())
     source = operands[node.input[0]]
     if source.value.dtype == np.bool_:
-        return Bounds(value, ONE, ZERO, origin=Origin.SWITCH)
+        return Bounds(value, ONE, ZERO, source.errors, Origin.SWITCH)
     # The integers may be pixels or a mask, so take the bounds from the sample, as for a model input.
     seen = from_sample(value)
     return replace(seen, high=np.maximum(seen.high, source.high.max(initial=0)))
@@ -140,7 +140,8 @@ def _by_rule(
     if op in formulas.MONOTONE and is_float(given[0].value):
         return formulas.monotone(node, operands, outputs, executor)
     varying = [name for name, x in operands.items() if x.errors or not x.is_constant or x.value.size > 1]
-    if op in _POINTWISE and len(varying) == 1 and is_float(operands[varying[0]].value):
+    is_pointwise = op in _POINTWISE or (op == "Cast" and outputs[0].dtype == np.bool_)
+    if is_pointwise and len(varying) == 1 and is_float(operands[varying[0]].value):
         result = probing.pointwise(node, operands, varying[0], executor)
         # Bounds have no signs, so probing assumes that Exp may get a large positive operand. That is wrong in
         # a softmax, so limit the result to 1, or to its largest value on the sample if that is higher.
@@ -199,7 +200,7 @@ def _by_formula(node: onnx.NodeProto, given: Sequence[Bounds]) -> Bounds | None:
         case "Conv" | "ConvTranspose":
             return formulas.convolution(node, given)
         case "Where":
-            return either(given[1:])
+            return formulas.where(*given)
         case "Concat":
             return formulas.concatenate(node, given)
         case "Transpose":

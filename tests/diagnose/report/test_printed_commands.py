@@ -16,7 +16,7 @@ from support.checkpoints import save_safetensors
 from support.cli import commands_in, run_here
 from support.extras import require
 from support.library_files import save_gguf
-from support.networks import Net, decayed, normal, slope_net
+from support.networks import Net, decayed, normal, session, slope_net
 from support.real_models import MODELS, real_model
 
 
@@ -136,6 +136,23 @@ def test_rows_that_normalising_restores_are_kept_and_scan_does_not_suggest_clean
         "layerlag scan out.onnx --fail-on problem",
     ]
     assert run_here("layerlag scan out.onnx --fail-on problem")[0] == 0
+
+
+def test_a_table_whose_tiny_rows_are_all_scaled_up_is_kept_and_clean_succeeds():
+    net = table_net(1.0).add("scale", "Mul", 1e20)
+    net.weights["table"] *= np.float32(1e-20)
+    report = clean(net.save(Path()), "out.onnx")
+    assert not report.changes and [item.tensor for item in report.withheld] == ["table"]
+
+
+@pytest.mark.parametrize(("test", "use"), [("Equal", "Where"), ("Cast", "Where"), ("Greater", "Cast")])
+def test_tiny_rows_are_kept_if_the_model_masks_rows_of_zeros(test, use):
+    net = table_net(1e-25).add("size", "Abs").add("sum", "ReduceSum", np.array([-1]))
+    net = net.add("mask", test, to=onnx.TensorProto.BOOL) if test == "Cast" else net.add("mask", test, 0.0)
+    net = net.add("y", use, to=onnx.TensorProto.FLOAT) if use == "Cast" else net.add("y", use, normal(8), 2.0)
+    clean(path := net.save(Path()), "out.onnx", net.feeds)
+    unread = {"x": np.array([[0, 900, 950, 999]])}
+    np.testing.assert_array_equal(session("out.onnx").run(None, unread), session(path).run(None, unread))
 
 
 def test_a_gguf_file_is_cleaned_of_what_can_be_and_its_subnormal_scales_are_accepted():
