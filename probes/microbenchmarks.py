@@ -59,8 +59,8 @@ class RuleCase:
 
 
 # In both "underflow to zero" and "deep underflow", the result rounds to zero. For multiply, fma and divide,
-# these two cases lie on either side of a limit: "underflow to zero" has the smallest exact result that still
-# stalls, and "deep underflow" has half of that. scalef stalls however small its result is.
+# these two cases lie on either side of a limit on the operands' exponents: "underflow to zero" still stalls,
+# and "deep underflow", whose exact result is half as large, does not. scalef has no such limit.
 CASES = (
     RuleCase("multiply", "subnormal operand", (_SUBNORMAL, 1e10, 0), True),
     RuleCase("multiply", "subnormal result", (1e-20, 1e-20, 0), True),

@@ -190,7 +190,10 @@ def _with_folded_copies(plan: Plan) -> Plan:
 
 
 def exposure(call: Call) -> int:
-    """The number of values and channels in one call that are within a factor of `MARGIN` of stalling."""
+    """A score for comparing calls of the same step. It is 0 if nothing in the call comes close to stalling.
+
+    It adds up the values, and the channels of products, that are within a factor of `MARGIN` of stalling.
+    """
     op = call.step.op_type
     if op in operators.FREE - _SUMS:
         return 0
@@ -253,7 +256,11 @@ def _cancellations(call: Call) -> int:
 
 
 def _elementwise_products(call: Call) -> int:
-    """Exposure of a Mul or PRelu. Only a zero weight of a Mul makes a nearly subnormal factor harmless."""
+    """The exposure of a Mul or PRelu.
+
+    A nearly subnormal factor counts unless a Mul multiplies it by a constant zero. A zero activation does not
+    excuse it, since that activation may be nonzero on another input.
+    """
     a, b = (np.abs(call.operand(index), dtype=np.float64) for index in (0, 1))
     dtype, count = call.operand(0).dtype, 0
     for x, other, name in ((a, b, call.step.proto.input[1]), (b, a, call.step.proto.input[0])):

@@ -3,7 +3,10 @@
 An engine is a library that runs models, such as ONNX Runtime. A stall is an instruction that takes an Intel
 CPU's slow path on a subnormal. Unless an engine is `simulated`, its stalls are counted with traps: each
 floating-point exception interrupts the run, which is slow.
-The FP mode is a thread's flush-to-zero setting. Tiny values are subnormal or nearly so.
+The FP mode is a thread's flush-to-zero setting.
+A tiny value is nonzero and so small that a product of two underflows: below 1.08e-19 in float32. That
+includes subnormals, except in a `Census`. In a run from `record_untrapped`, `tiny_from` and `exponents` use
+the limit 2^-42.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -187,18 +190,24 @@ class OperatorRun:
     exponents: Mapping[int, int] = field(default_factory=dict)
     call: int = 0  # which call of the model it is in, if one run makes several
     untrapped: tuple[UntrappedCall, ...] = ()  # their stalls are not in `stalls`
-    unexplained: int = 0  # the most subnormals in one of its tensors, if it should have trapped but didn't
+    # If the operator did arithmetic on subnormals but raised no trap or flag, stalls may have been missed.
+    # This is then the largest number of subnormals in any one of its operands and results. Otherwise it is 0.
+    unexplained: int = 0
 
 
 class Instance:
-    """A loaded model. On one thread it computes on the calling thread, in that thread's FP mode."""
+    """A loaded model. If `threads` is 1, it computes on the calling thread, in that thread's FP mode."""
 
     threads = 1
     is_warm = False  # true if it is known to have run, and so to have done its one-time set-up
     notes: Sequence[str] = ()  # sentences about the engine's settings that affect its count
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
-        """Returns the outputs or raises CannotRun. Avoid NumPy arithmetic at the end: it clears FP flags."""
+        """Runs the model and returns its outputs, or raises CannotRun.
+
+        An override must do no NumPy arithmetic after the model has run, since that would clear the
+        floating-point exception flags that the caller reads.
+        """
         raise NotImplementedError
 
     def check_size(self, feeds: Feeds) -> None:
@@ -312,7 +321,10 @@ class Engine:
         return ()
 
     def load_by_recipe(self, job: Job) -> AbstractContextManager[Instance]:
-        """Loads the model on `job.threads` threads, after running `recipe`. Nothing else sets the FP mode."""
+        """Loads the model to run on `job.threads` threads, with flush-to-zero turned on only by `recipe`.
+
+        This shows what a user gets by pasting the recipe. An override may load before it runs the recipe.
+        """
         self.follow_recipe()
         return self.load(job)
 

@@ -178,7 +178,8 @@ class _Tiler:
         return _cut_through(node.proto, self._shapes(node.proto), -1) is not None
 
     def graph(self) -> Graph:
-        # The tiles go at the position of the last follower, whose constants may be computed just before it.
+        # A product's tiles are added only when its last follower is reached, because the nodes in between may
+        # compute constants that the followers read.
         waiting: dict[str, _Split] = {}
         for node in self._graph.nodes:
             reads, writes = (next(iter(names), "") for names in (node.proto.input, node.proto.output))
@@ -291,7 +292,9 @@ class _Tiler:
         rows = look_up(0, len(spans))
         if dtype.itemsize < 4:  # the engine has no Where for most narrow types, and float32 holds them all
             rows = add("Cast", rows, to=helper.np_dtype_to_tensor_dtype(dtype))
-        self._join(node, [rows, checked], -1)  # only this Concat keeps the Gather's `share` of work
+        # A node's `share` is the fraction of its layer's work that it stands for. The nodes added above have
+        # a share of 0, and this Concat takes the Gather's, so that the layer is counted once.
+        self._join(node, [rows, checked], -1)
         return True
 
     def _part(self, name: str, axis: int, span: range, reader: Node) -> str:

@@ -41,8 +41,8 @@ from layerlag.kernels.errors import LayerlagError
 
 # Magnitudes below this count as near zero. A product of five of them underflows in float32.
 SMALL = 1e-8
-# At most this many variations are followed through one value. In a residual network every block adds some to
-# the same sum, so the work would otherwise grow with the square of the depth.
+# At most this many variations are followed through one value. In a residual network, each block's variations
+# can reach every later block, so without a limit the work would grow with the square of the depth.
 MOST_VARIATIONS_PER_VALUE = 8
 
 # The stalls (slow instructions on subnormals) of these operators can be counted from their inputs alone.
@@ -82,9 +82,9 @@ class Walk:
 
     `known` has the base run's results for some steps, from an earlier walk. Those steps are not run again.
 
-    `for_counting` is for a caller that reads only the inputs of a convolution or matrix product. A variant of
-    one is then not run if the base outputs are all far from zero, since it would have no small differences to
-    pass on. Its call gets the base run's outputs and flags.
+    Set `for_counting` if the caller needs only the inputs of convolutions and matrix products. If such a
+    step's base outputs are all far from zero, its variants are then not computed, since they would have no
+    small differences to pass on. They get the base run's outputs and flags.
     """
 
     def __init__(
@@ -204,7 +204,11 @@ class Walk:
 
 
 def _size_hints(step: Step, values: Mapping[str, Value]) -> tuple[float, bool]:
-    """For a failed step: how many times too large its input is, and whether another size could fix that."""
+    """Returns two hints about a step that failed.
+
+    The first is the size of its input divided by the size that it needs, or 1 if that is unknown. The second
+    is whether a larger or smaller input to the model could help.
+    """
     names = step.proto.input[:2]
     first, second = (values.get(name) for name in [*names, "", ""][:2])
     if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and first.ndim and second.ndim):

@@ -43,7 +43,8 @@ class Difference:
 
     relative: float = 0.0  # the largest relative change, apart from those that rounding explains
     absolute: float = 0.0  # the largest difference of any element
-    by_rounding: float = 0.0  # the largest difference above the tolerance that rounding noise explains
+    # The largest absolute difference of the elements that exceeded the tolerance but were excused as noise.
+    by_rounding: float = 0.0
     # The most elements of one output that moved too far, but were excused because rounding alone flips a
     # comparable number of them (see `RoundingNoise`).
     flips: int = 0
@@ -85,7 +86,8 @@ class RoundingNoise:
     def allowed(self, values: np.ndarray) -> np.ndarray:
         """How far each value may move, from the errors of the elements that are smaller or about as large."""
         enough = int(np.searchsorted(np.cumsum(self._counts[1:]), _FEWEST_ERRORS)) + 1
-        # The smallest elements share one estimate. Keep huge values out of it, as their errors are huge too.
+        # The _FEWEST_ERRORS smallest elements all use the largest error among them. That group stops at the
+        # top of _ORDINARY, because the error of a huge value would excuse too much in a small one.
         lowest = min(enough, _EXPONENT_OFFSET + _ORDINARY.stop)
         errors = np.maximum.accumulate(self._errors)[np.maximum(_exponent_index(values) + 1, lowest)]
         return ROUNDING_FACTOR * errors

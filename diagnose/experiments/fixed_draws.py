@@ -44,7 +44,10 @@ def with_fixed_draws(graph: Graph) -> Graph:
 
 
 def copy_with_fixed_draws(path: Path, graph: Graph, destination: Path) -> None:
-    """Copies `path`, the saved `graph`, with fixed draws. The copy has its weights in a .data file."""
+    """Writes a copy of the ONNX file `path` that has fixed draws, with its weights in a .data file.
+
+    `graph` is the graph of the file at `path`.
+    """
     model, fixer = onnx.load(path), _Fixer(graph)
     fixer.edit(model.graph)
     for function in model.functions:

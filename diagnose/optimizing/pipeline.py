@@ -87,9 +87,11 @@ class _Pipeline:
             opened, samples.samples[0], ModelFiles(opened.engine, folder), options.allow_partial
         )
         self._trials = Trials(self._original, samples.samples, options)
-        # A torch export lacks only layers whose results the module discards, so cleaning may leave them out.
+        # Without `allow_partial`, cleaning refuses a model if some layers with weights have no ONNX form. In
+        # a torch module that was exported, such layers can't affect the outputs, so cleaning may go ahead.
         in_part = options.allow_partial or self._original.is_export
-        # --state is turned off, since `samples` already holds the inputs of the later calls.
+        # --state feeds a model's outputs back in as inputs, for --steps calls. `samples` already holds the
+        # inputs of all those calls, so both options are cleared to keep cleaning from adding them again.
         self._cleaning_options = replace(
             options, inputs=samples, state=None, steps=None, allow_partial=in_part
         )
@@ -253,7 +255,8 @@ class _Pipeline:
 def _needs_another_load(speedup: Speedup) -> bool:
     """Whether to load both models and time them again.
 
-    A slowdown is always timed again, up to the limits, since it would discard even a cleaned model.
+    If the draft seems slower than the original, timing goes on up to the limits on loads and seconds, because
+    that result rejects even a draft that is rid of slow subnormals.
     """
     loads, ratio = len(speedup.loads), speedup.ratio
     is_decided = loads >= _FEWEST_LOADS and ratio.decides(BUDGET.least_gain) and ratio.high >= 1

@@ -86,10 +86,13 @@ def literal(value: str | Sequence[str]) -> str:
 
 
 def _preprocessing(folder: ModelFolder, inputs: Mapping[str, onnx.TypeProto.Tensor]) -> tuple[_Code, Feeds]:
-    """The lines that define `inputs`, and the arrays that they make. Both are empty with no preprocessor."""
+    """Returns the snippet's lines that preprocess an example, and the arrays that the preprocessor makes.
+
+    Both are empty if the folder has no working preprocessor.
+    """
     preprocessor, code = Preprocessor(folder), _Code()
     if kinds := list(dict.fromkeys(KINDS[name] for name in inputs if name in KINDS)):
-        # If the user gave arrays, the folder's preprocessor may be missing or broken.
+        # If the user gave arrays, the preprocessor has not been used yet and may fail, which is no error.
         with suppress(LayerlagError), quietly(folder), library_errors(folder, "can't preprocess", ""):
             _add_preprocessing(code, preprocessor, kinds, inputs)
             return code, preprocessor.samples([], kinds, kinds).samples[0].feeds

@@ -1,7 +1,8 @@
 """Chooses the input sizes at which `optimize` times a model. A gain at one size can be a loss at another.
 
-The sample is the user's first input. An open axis is one whose length the model does not fix. `batch` holds
-the open axes of the batch, and `groups` the other open axes, in groups that change together.
+The sample is the user's first input. An open axis is one whose length the model does not fix. In the
+functions below, `batch` lists the open batch axis of each input. Each item of `groups` lists other open axes
+that are resized together, such as the sequence axes of the token ids and of their mask.
 """
 
 import math
@@ -55,8 +56,9 @@ def small_inputs(specs: Sequence[InputSpec], sample: Sample) -> Iterator[CheckIn
 def large_inputs(specs: Sequence[InputSpec], sample: Sample, growth: float) -> Iterator[CheckInput]:
     """Alternatives for the large input, which aims for up to `growth` times the sample's number of values.
 
-    The last group, the batch and the other groups are doubled in turn, each up to its own limit. The first
-    doubling, and a final alternative that doubles only the batch, may exceed `growth`.
+    Lengths are doubled round-robin, each up to its own limit: first the last group (usually the sequence, or
+    an image's width), then the batch, then the other groups. The first doubling ignores `growth`. So does the
+    last alternative, which doubles only the batch.
     """
     batch, groups = open_axes(specs, sample.feeds)
     turns = [axes for axes in (*groups[-1:], batch, *groups[:-1]) if axes]
@@ -78,7 +80,11 @@ def large_inputs(specs: Sequence[InputSpec], sample: Sample, growth: float) -> I
 def _alternatives(
     sample: Sample, lengths: Lengths, batch: Sequence[Axis], groups: Sequence[Sequence[Axis]]
 ) -> Iterator[CheckInput]:
-    """Up to three inputs, which apply `lengths` to every axis, to the batch and last group, or the batch."""
+    """Yields the sample resized to `lengths`, and then two fallbacks that resize fewer of its axes.
+
+    One resizes only the batch and the last group, and the other only the batch. An input is skipped if it has
+    the shapes of the sample or of an earlier one.
+    """
     changed = {axis: n for axis, n in lengths.items() if n != _length(sample, [axis])}
     choices = [*lengths], [*batch, *(groups[-1] if groups else ())], batch
     for axes in dict.fromkeys(frozenset(axes).intersection(changed) for axes in choices):

@@ -117,7 +117,8 @@ class SharedCounts:
         unanswered: Counter[tuple[int, str]] = Counter()
         paths = {}
         for kind, pid, path in launches:
-            # Match by name as well as by process id, since a static program may exec a dynamic one.
+            # exec keeps the process id, so match by name too. A statically linked program can't load the
+            # library, and must not be credited with the record of a program that it execs.
             key = pid, path.rpartition("/")[2]
             unanswered[key] += 1 if kind == _LAUNCHED else -1
             paths[key] = path

@@ -43,11 +43,15 @@ torch.set_flush_denormal(True)"""
 
     @contextmanager
     def load_by_recipe(self, job: Job) -> Iterator[Instance]:
-        """Loads on one thread, so that no thread pool starts before `recipe` turns flush-to-zero on."""
+        """Loads on one thread, so that torch's OpenMP workers start only after `recipe` has run.
+
+        They start at the first parallel operation, and keep the flush-to-zero setting that they start with.
+        """
         with self.load(replace(job, threads=1)) as instance, flush_mode(get_flush()):
             import torch
 
-            # This restarts the process's thread pool, so it must come before the recipe.
+            # This call starts no OpenMP worker, but it may start torch's other pool (pthreadpool), which the
+            # whole process shares. If started after the recipe, that pool would also flush in later runs.
             torch.set_num_threads(job.threads)
             self.follow_recipe()
             yield instance

@@ -99,8 +99,9 @@ def activations(model: Structure) -> list[tuple[Formula, Activation]]:
         plausible = [
             found for found in traced if _is_nonlinear(model, found) and _is_plausible(*found.result)
         ]
-        # Prefer the longest formula whose `factor` is 1. Otherwise take the shortest, so that another
-        # rewrite (fold-scales) can fold the multiplications after it into a neighbouring layer's weights.
+        # `plausible` is in graph order, so a formula comes before the longer ones that extend it. Prefer the
+        # longest whose replacement needs no final multiplication by a constant. Otherwise take the shortest,
+        # so that the fold-scales rewrite can fold the multiplications after it into a layer's weights.
         whole = [found for found in plausible if _is_one(_factor_for(found.result[-1]))]
         for found in whole[::-1] + plausible:
             if taken.isdisjoint(found.steps):
@@ -212,7 +213,7 @@ def _is_plausible(left: float, middle: float, right: float) -> bool:
 
 
 def _factor_for(right: float) -> float:
-    """The slope of a function that is `right` at the largest float32, or 1 for a bounded function."""
+    """A function's slope for large x, given its value `right` at the largest float32. 1 if it is bounded."""
     return right / _MAX if abs(right) > math.sqrt(_MAX) else 1.0
 
 

@@ -5,7 +5,8 @@ layer of an image generator. The layer must have no groups, padding or dilation:
 
     ConvTranspose(x, W)  =  Reshape(MatMul(Flatten(x), Flatten(W)))
 
-regroup-filters writes grouped convolutions as depthwise 2-D ones, with up to three changes:
+regroup-filters aims at the kernel for depthwise 2-D convolutions. It makes each of these changes to a grouped
+convolution if that change applies, so the result is not always depthwise or 2-D:
 
 - repeat: a depthwise layer with several filters per channel gets a copy of the channel for each filter.
 - split: a float32 layer with k input channels per group, where 1 < k < the SIMD width, becomes the sum of k

@@ -45,7 +45,8 @@ typedef struct {
 #endif
 
 /* WINDOW_UNROLLED unrolls a loop over the filter's window if the shape is fixed and the loop is short
- * enough to compile quickly. WINDOW_STEPS is about the number of iterations for each output pixel. */
+ * enough to compile quickly. The host defines WINDOW_STEPS as the approximate number of iterations for each
+ * output pixel. */
 #if defined(FIXED_SHAPE) && WINDOW_STEPS <= 128
 #define WINDOW_UNROLLED UNROLLED
 #else
