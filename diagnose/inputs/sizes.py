@@ -109,7 +109,7 @@ class SizeSearch:
         # A short report shows only the first sentence.
         return (
             f"{assumed} {format_shape(found)}; --shape changes it. {reason} "
-            f"layerlag used the first shape at which the model ran, the same as --shape {flag}."
+            f"The first shape at which the model ran was used, the same as --shape {flag}."
         )
 
     def _fits(self, shape: Shape) -> bool:

@@ -4,11 +4,14 @@ import contextlib
 import io
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
+
+from layerlag.diagnose.cli.verbs import VERBS, run_verb
 
 # `make hardware` installs layerlag in a folder of its own, and names the program in this variable.
 PROGRAM = Path(os.environ.get("LAYERLAG_PROGRAM") or Path(sys.executable).with_name("layerlag"))
@@ -43,13 +46,12 @@ def refusal(*arguments, **options):
 def commands_in(screen, opening):
     """As a shell reads them, with continued lines joined."""
     lines = [line.strip() for line in screen.replace("\\\n", "").splitlines()]
-    return [line for line in lines if line.startswith(opening)]
+    sentence = re.compile(rf"layerlag (?!({'|'.join(VERBS)})\b)")  # such as "layerlag could not check ..."
+    return [line for line in lines if line.startswith(opening) and not sentence.match(line)]
 
 
 def run_here(command):
     """Runs a command line in this process, which keeps its workers. Returns the exit code and the output."""
-    from layerlag.diagnose.cli.verbs import run_verb
-
     with mock.patch("sys.argv", shlex.split(command)), contextlib.redirect_stdout(io.StringIO()) as screen:
         try:
             run_verb()

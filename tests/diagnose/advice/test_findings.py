@@ -73,7 +73,7 @@ def test_a_rewrite_that_gains_only_with_flush_to_zero_is_no_advice(tmp_path, mon
     monkeypatch.setattr("layerlag.diagnose.experiments.timing.timer", timer)
     _, findings = explain(model, {}, Caller(), thorough=False)
     (finding,) = (each for each in findings if each.code == "dead-channels")
-    assert (finding.severity, finding.speedup) == ("note", None) and "it is 4.00×" in finding.message
+    assert (finding.severity, finding.speedup) == ("note", None) and "4.00×" in finding.message
 
 
 def einsum(path):

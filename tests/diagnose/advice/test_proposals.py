@@ -1,5 +1,7 @@
 """What is proposed for a model with a given profile."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -61,7 +63,9 @@ def channels_last_norm(net):
 def test_a_flaw_is_told_with_its_cost_even_where_no_change_can_be_built(tmp_path, flaw, code):
     net = Net(1, 32, 28, 28)
     net.add("Softmax", net.relu(net.conv(net.relu(flaw(net)), 32, 32)))
-    told = [each for each in propose(profiled(net.save(tmp_path / "net.onnx"))) if not each.only_if_gain]
+    model = profiled(net.save(tmp_path / "net.onnx"))
+    model = with_times(model, [replace(node, seconds=1e-3) for node in model.profile.nodes])
+    told = [each for each in propose(model) if not each.only_if_gain]
     assert any(each.code == code and "measured" in each.description for each in told)
 
 

@@ -81,12 +81,12 @@ COUNTED = {
 
 # The body of main, and the words of the finding.
 MISSED = {
-    "masked": ("SET_MODE_UNSEEN(0x1f80); stall(5);", "masked"),
-    "masked, then _exit": ("SET_MODE_UNSEEN(0x1f80); stall(5); _exit(0);", "masked"),
-    "masked in a thread": ("in_thread(mask_and_stall, 5);", "masked"),
+    "masked": ("SET_MODE_UNSEEN(0x1f80); stall(5);", "turned off"),
+    "masked, then _exit": ("SET_MODE_UNSEEN(0x1f80); stall(5); _exit(0);", "turned off"),
+    "masked in a thread": ("in_thread(mask_and_stall, 5);", "turned off"),
     "masked and put back": (
         "unsigned mode = _mm_getcsr(); SET_MODE_UNSEEN(0x1f80); stall_for(0.1); _mm_setcsr(mode);",
-        "masked",
+        "turned off",
     ),
     "x87": (
         "volatile long double x = 1e-4940L, y;"
