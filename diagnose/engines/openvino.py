@@ -257,11 +257,9 @@ model = core.compile_model("model.onnx", "CPU", {"CPU_DENORMALS_OPTIMIZATION": T
         gc.collect()  # frees earlier models, whose executors would be reused in their old FP mode
         if self._is_ir(job):
             with model_files(job) as files, _releasing_at_exit((model := IrModel(job, files)).compiled):
-                model.threads = job.threads
                 yield model
         else:
             with _releasing_at_exit([exported := _OnnxModel(job)]):
-                exported.threads = job.threads
                 yield exported
 
     @contextmanager

@@ -19,6 +19,11 @@ from layerlag.probes.timing import cpu_clock
 from layerlag.probes.trap.counter import TrapCount, TrapCounter, why_cannot_trap
 
 
+def clock_for(threads: int) -> Callable[[], float]:
+    """The thread's CPU clock for one thread. Work on several threads needs the wall clock."""
+    return cpu_clock() if threads == 1 else time.perf_counter
+
+
 class CpuRunner:
     def __init__(
         self,
@@ -57,7 +62,7 @@ class CpuRunner:
         return seconds, flags
 
     def _time_once(self) -> tuple[float, Sequence[Any]]:
-        clock = cpu_clock() if self._threads == 1 else time.perf_counter
+        clock = clock_for(self._threads)
         start = clock()
         outputs = self._compute()
         return clock() - start, outputs

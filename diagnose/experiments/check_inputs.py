@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from layerlag.diagnose.base.wording import size_of
+from layerlag.diagnose.base import wording
 from layerlag.diagnose.inputs import Sample, generate_like, shuffle_integers
 from layerlag.diagnose.inputs.samples import Role, role_of
 from layerlag.diagnose.model.values import Feeds, InputSpec, Shape, shapes_of
@@ -51,7 +51,7 @@ class CheckInput:
 
     @property
     def size(self) -> str:
-        return size_of(shapes_of(self.feeds))
+        return wording.size_of(shapes_of(self.feeds))
 
 
 def given_inputs(samples: Sequence[Sample]) -> list[CheckInput]:
@@ -164,8 +164,8 @@ def resized(sample: Sample, lengths: Mapping[Axis, int]) -> CheckInput:
             feeds[name] = np.full_like(x, new_lengths[x.max()])
     seed = _SEED + max(lengths.values())
     fresh = shuffle_integers(generate_like(Sample("", feeds), seed).feeds, seed)
-    shape = next(x.shape for name, x in feeds.items() if x.shape != sample.feeds[name].shape)
-    return CheckInput("×".join(map(str, shape)), fresh, "ordinary" if all(lengths.values()) else "empty")
+    changed = next(x.shape for name, x in feeds.items() if x.shape != sample.feeds[name].shape)
+    return CheckInput(wording.shape(changed), fresh, "ordinary" if all(lengths.values()) else "empty")
 
 
 def _at_lengths(sample: Sample, axes: Collection[Axis], lengths: Sequence[int]) -> Iterator[CheckInput]:

@@ -64,7 +64,7 @@ class LoadedModel:
         return self
 
     def with_threads(self, threads: int, flush: bool) -> "LoadedModel":
-        """The model on `threads` threads, for timing. `flush` sets flush-to-zero in onnxruntime's pool."""
+        """The model on `threads` threads, for timing. `flush` sets flush-to-zero in its thread pool."""
         raise NotImplementedError
 
     def run_all(self, inputs: Sequence[CheckInput]) -> Iterator[Outputs | None]:

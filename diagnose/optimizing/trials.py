@@ -37,7 +37,7 @@ from layerlag.kernels.isa import host_lanes
 OTHER_PRECISION = Tolerance(0.05, relative_to_largest=True)
 # The range for the number of calls in the check of a model with a state, whose error may grow with each.
 _FEWEST_STEPS, _MOST_STEPS = 16, 256
-# The large input of `workloads` may grow until a run takes about this many seconds, or to twice the size.
+# The large input of `workloads` may grow until a run takes about this many seconds. One axis always doubles.
 # An export gets more seconds, because the size often decides whether torch or ONNX is faster.
 _LARGE_SECONDS, _LARGE_SECONDS_OF_AN_EXPORT = 0.1, 1.0
 # The longest input in `sizes` is shortened if a run on it is expected to take more seconds than this.

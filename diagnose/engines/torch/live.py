@@ -6,7 +6,6 @@ which weights to load the module with, and on how many threads.
 
 import re
 import statistics
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,6 +22,7 @@ from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.staging import scratch_folder
 from layerlag.diagnose.engines.live_source import LIVE, ModuleSource, OpenAxes, Trace
 from layerlag.diagnose.engines.protocol import CannotRun, Instance, Job, OperatorRun, Profile, TrapBudget
+from layerlag.diagnose.engines.runner import clock_for
 from layerlag.diagnose.engines.torch.arguments import Arguments
 from layerlag.diagnose.engines.torch.layers import LayerClock, Observer, observe_layers
 from layerlag.diagnose.engines.torch.recorder import Recorder
@@ -36,7 +36,6 @@ from layerlag.diagnose.model.values import Feeds, InputSpec, Shape, shapes_of
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flush, flush_mode
 from layerlag.probes.arrays import as_array
-from layerlag.probes.timing import cpu_clock
 from layerlag.probes.trap.handlers import suspend_probes
 
 
@@ -230,13 +229,11 @@ def load_instance(job: Job, source: ModuleSource) -> Iterator[Instance]:
     if job.rounding_seed:
         live.rounded[key] = values
     with temporary_values(tensors, values), live.borrow() as snapshot:
-        instance = ModuleInstance(live, snapshot, tensors)
         if job.threads > 1:
-            instance.threads = job.threads
             torch.set_num_threads(job.threads)  # `borrow` restores the caller's count
             # Threads keep the FP mode that they start in, so start them while flush-to-zero is off.
             torch.zeros(job.threads << 16)
-        yield instance
+        yield ModuleInstance(live, snapshot, tensors)
 
 
 def _changed_values(job: Job, source: ModuleSource, own: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -276,7 +273,7 @@ class ModuleInstance(Instance):
         The first step also includes whatever runs before the first call, such as an encoder.
         """
         self.reset()
-        tensors, clock = self._take_inputs(feeds), cpu_clock() if self.threads == 1 else time.perf_counter
+        tensors, clock = self._take_inputs(feeds), clock_for(self.threads)
         starts = [clock()]
         with self._live.module.register_forward_pre_hook(lambda *_: starts.append(clock())):
             self._run(tensors)
