@@ -54,7 +54,7 @@ def test_the_prompt_and_each_token_have_their_own_time(make, monkeypatch):
     """The clock advances by 1 ms for each row of an embedding: one of the tokens and one of the positions."""
     skip_without_traps()
     rows, embedding = [], torch.nn.functional.embedding
-    monkeypatch.setattr("layerlag.diagnose.engines.torch.live.cpu_clock", lambda: lambda: sum(rows) / 1000)
+    monkeypatch.setattr("layerlag.diagnose.engines.runner.cpu_clock", lambda: lambda: sum(rows) / 1000)
     monkeypatch.setattr(
         torch.nn.functional, "embedding", lambda ids, *rest: rows.append(ids.numel()) or embedding(ids, *rest)
     )
