@@ -1,5 +1,6 @@
 """Formats numbers, and names from a user's model, for reports and error messages."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -74,3 +75,10 @@ def size_of(shapes: Mapping[str, Sequence[int]]) -> str:
 
 def on_threads(count: int) -> str:
     return "on one thread" if count == 1 else f"on {count} threads"
+
+
+def literal(value: str | Sequence[str]) -> str:
+    """A Python literal for a string or a list of strings, with any control character escaped."""
+    if not isinstance(value, str):
+        return f"[{', '.join(map(literal, value))}]"
+    return json.dumps(value, ensure_ascii=False) if value.isprintable() else repr(value)

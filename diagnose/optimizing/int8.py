@@ -18,7 +18,7 @@ import numpy as np
 
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.staging import scratch_folder
-from layerlag.diagnose.base.wording import counted, duration, times
+from layerlag.diagnose.base.wording import counted, duration, literal, times
 from layerlag.diagnose.engines.protocol import CannotRun, RunSettings
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
 from layerlag.diagnose.experiments.differences import arrays_in
@@ -29,7 +29,6 @@ from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.optimizing.reporting import Attempt
 from layerlag.diagnose.optimizing.trials import Candidate
-from layerlag.diagnose.optimizing.usage import literal
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.rewrites.structure import Structure
 from layerlag.kernels.errors import LayerlagError

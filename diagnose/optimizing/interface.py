@@ -21,7 +21,8 @@ from layerlag.diagnose.model.values import Feeds, InputSpec
 _IMAGE_AXES = ("batch", "channels", "height", "width")
 # The names that Hugging Face's exporter, optimum, gives to axis 1 of these inputs.
 _SEQUENCES = {
-    **dict.fromkeys(("input_ids", "attention_mask", "token_type_ids", "input_values"), "sequence_length"),
+    **dict.fromkeys(("input_ids", "attention_mask", "token_type_ids", "position_ids"), "sequence_length"),
+    "input_values": "sequence_length",
     "decoder_input_ids": "decoder_sequence_length",
 }
 # Shape inference runs with these unusual lengths, so an output axis of length 1009 is known to be the batch.

@@ -3,7 +3,6 @@
 They need only the engine (the runtime, such as onnxruntime) and the library that preprocesses the inputs.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,31 +11,39 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
+from layerlag.diagnose.base.wording import literal
 from layerlag.diagnose.formats.hub import ModelFolder
 from layerlag.diagnose.formats.onnx.saving import read_header
 from layerlag.diagnose.inputs.media import KINDS, Kind, Medium, Preprocessor, library_errors, quietly
 from layerlag.diagnose.model.values import Feeds
+from layerlag.diagnose.optimizing.sentence_stages import has_pooling, stage_lines
 from layerlag.kernels.errors import LayerlagError
 
-# For each engine: its library, the line that loads the file, and the lines that compute one output.
+# For each engine: its library, the lines that load the file, and the expressions for one output and for the
+# outputs in the list `names`.
 _ENGINES = {
     "onnxruntime": (
         "onnxruntime",
         "session = onnxruntime.InferenceSession({path})",
-        "output = session.run([{output}], feeds)[0]",
+        "session.run([{name}], feeds)[0]",
+        "dict(zip(names, session.run(names, feeds)))",
     ),
     "openvino": (
         "openvino",
         'model = openvino.compile_model({path}, "CPU", {{"INFERENCE_PRECISION_HINT": "f32"}})',
-        "output = model(feeds)[{output}]",
+        "model(feeds)[{name}]",
+        "{name: array for port, array in model(feeds).items() for name in port.names & {*names}}",
     ),
     "opencv": (
         "cv2",
-        "net = cv2.dnn.readNetFromONNX({path})",
-        "for name, array in feeds.items():\n    net.setInput(array, name)\n\noutput = net.forward({output})",
+        "net = cv2.dnn.readNetFromONNX({path})\n"
+        "for name, array in feeds.items():\n    net.setInput(array, name)\n",
+        "net.forward({name})",
+        "dict(zip(names, net.forward(names)))",
     ),
 }
 _NUMPY, _PILLOW = "import numpy as np", "from PIL import Image"
+_EMBEDDING = "sentence_embedding"
 _IMAGE = 'image = Image.new("{mode}", (640, 480))  # or Image.open(FILE).convert("{mode}")'
 
 
@@ -71,18 +78,24 @@ def usage_lines(folder: ModelFolder, file: Path, engine: str, sample: Feeds) -> 
         code.add("feeds = {}")
     for name in (name for name in feeds if name not in plain):
         code.add(f"feeds[{literal(name)}] = {feeds[name]}")
-    outputs = [value.name for value in graph.output]
-    output = outputs[-1] if folder.library == "sentence-transformers" else outputs[0]
-    library, *steps = _ENGINES[engine]
-    code.add("\n".join(steps).format(path=literal(str(file)), output=literal(output)), f"import {library}")
+    library, loading, one, several = _ENGINES[engine]
+    code.add(loading.format(path=literal(str(file))), f"import {library}")
+    names = _useful_outputs(folder, [value.name for value in graph.output])
+    if names[1:]:
+        code.add(f"names = {literal(names)}\noutputs = {several}")
+    else:
+        code.add(f"output = {one.format(name=literal(names[0]))}")
+    if has_pooling(folder) and names != [_EMBEDDING] and "attention_mask" in made:
+        for line in stage_lines(folder, bool(_default_prompt(folder))):
+            code.add(line, _NUMPY, *["import safetensors.numpy"] * line.startswith("dense"))
     return str(code)
 
 
-def literal(value: str | Sequence[str]) -> str:
-    """A Python literal for a string or a list of strings, with any control character escaped."""
-    if not isinstance(value, str):
-        return f"[{', '.join(map(literal, value))}]"
-    return json.dumps(value, ensure_ascii=False) if value.isprintable() else repr(value)
+def _useful_outputs(folder: ModelFolder, names: list[str]) -> list[str]:
+    """Leaves out a key-value cache, and a sentence model's or an encoder-decoder's intermediate results."""
+    if has_pooling(folder):
+        return [_EMBEDDING] if _EMBEDDING in names else names[:1]
+    return [name for name in names if not name.startswith(("present.", "encoder_"))] or names
 
 
 def _preprocessing(folder: ModelFolder, inputs: Mapping[str, onnx.TypeProto.Tensor]) -> tuple[_Code, Feeds]:
@@ -122,8 +135,12 @@ def _add_preprocessing(
     code.add(f"preprocess = {loader}.from_pretrained({path})", f"from transformers import {loader}")
     if "text" in kinds:
         marker = getattr(preprocessor.load(loader), "image_token", "") if "image" in kinds else ""
-        texts, options = _text_arguments(preprocessor, inputs["input_ids"], str(marker))
-        arguments += [f"text={texts}", *options]
+        tokenizer = preprocessor.load("AutoTokenizer")
+        borrows_pad_token = not kinds[1:] and tokenizer.pad_token is None and tokenizer.eos_token is not None
+        if borrows_pad_token:
+            code.add("preprocess.pad_token = preprocess.eos_token")
+        can_pad = borrows_pad_token or tokenizer.pad_token is not None
+        arguments += _text_arguments(folder, inputs["input_ids"], str(marker), can_pad)
     if "image" in kinds:
         code.add(_IMAGE.format(mode="L" if folder.config.get("num_channels") == 1 else "RGB"), _PILLOW)
         arguments.append("images=[image]")
@@ -135,19 +152,37 @@ def _add_preprocessing(
 
 
 def _text_arguments(
-    preprocessor: Preprocessor, tokens: onnx.TypeProto.Tensor, marker: str
-) -> tuple[str, list[str]]:
+    folder: ModelFolder, tokens: onnx.TypeProto.Tensor, marker: str, can_pad: bool
+) -> list[str]:
     """An example text, and the tokenizer's options. Both follow sentence-transformers' settings, if any."""
-    folder, can_pad = preprocessor.folder, preprocessor.load("AutoTokenizer").pad_token is not None
-    settings = folder.settings("config_sentence_transformers.json")
-    prompt = (settings.get("prompts") or {}).get(settings.get("default_prompt_name"), "")
     fixed = tokens.shape.dim[-1].dim_value if tokens.shape.dim else 0
-    stage = folder.parts[0].relative_to(folder.path) / "sentence_bert_config.json"
-    limit = fixed or folder.settings(str(stage)).get("max_seq_length")
+    stage = folder.settings(str(folder.parts[0].relative_to(folder.path) / "sentence_bert_config.json"))
+    limit = fixed or stage.get("max_seq_length")
     options = ['padding="max_length"' if fixed else "padding=True"] if can_pad else []
     options += ["truncation=True", *([f"max_length={limit}"] if limit else [])]
-    text = Medium("text", "").texts()[0] if fixed else "Your text"
-    return literal([marker + prompt + text]), options
+    texts = {"text": "Your text"}
+    if fixed and not can_pad:
+        texts = {"text": Medium("text", "").texts()[0]}  # the text that fixed the length
+    elif _reads_pairs(folder):
+        texts = {"text": "Your question", "text_pair": "Your passage"}
+    texts["text"] = marker + _default_prompt(folder) + texts["text"]
+    form = "{}=[text.lower() for text in {}]" if stage.get("do_lower_case") else "{}={}"
+    return [*(form.format(name, literal([text])) for name, text in texts.items()), *options]
+
+
+def _default_prompt(folder: ModelFolder) -> str:
+    settings = folder.settings("config_sentence_transformers.json")
+    return (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
+
+
+def _reads_pairs(folder: ModelFolder) -> bool:
+    """Whether the model answers a question from a passage, or is a cross-encoder, which scores two texts."""
+    kinds = folder.config.get("architectures") or ()
+    return (
+        any(str(kind).endswith("ForQuestionAnswering") for kind in kinds)
+        or bool(folder.config.keys() & {"sbert_ce_default_activation_function", "sentence_transformers"})
+        or folder.settings("config_sentence_transformers.json").get("model_type") == "CrossEncoder"
+    )
 
 
 def _feed(code: _Code, name: str, kind: onnx.TypeProto.Tensor, made: Feeds, sample: Feeds) -> str:

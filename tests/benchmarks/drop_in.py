@@ -77,7 +77,8 @@ def write(case):
     model, call = in_torch(case)
     tensors = {name: torch.from_numpy(x) for name, x in made["feeds"].items()}
     expected = call(tensors).numpy()
-    error = np.abs(made["output"] - expected).max() / np.abs(expected).max()
+    output = made["output"] if "output" in made else made["outputs"]["last_hidden_state"]
+    error = np.abs(output - expected).max() / np.abs(expected).max()
     print(f"  the printed lines differ from torch by {error:.1e} of the largest value")
     assert error < 1e-4
     if not CASES[case][1]:

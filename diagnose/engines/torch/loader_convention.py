@@ -1,13 +1,16 @@
 """Calls a folder's model with the inputs and outputs that ONNX loaders, such as optimum, ask for."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from layerlag.diagnose.engines.torch.arguments import Arguments, keyword_names, named_arguments
-from layerlag.diagnose.engines.torch.pretrained import Pipeline
+from layerlag.diagnose.engines.torch.pretrained import Pipeline, generates
+from layerlag.diagnose.engines.torch.snapshot import borrow
 from layerlag.diagnose.formats.hub import ModelFolder
 from layerlag.diagnose.inputs import Samples
 from layerlag.diagnose.inputs.media import Preprocessor
@@ -15,6 +18,7 @@ from layerlag.diagnose.model.values import Feeds
 
 # Filling one of these inputs with its value here has the same effect as leaving the input out.
 _NEUTRAL = {"attention_mask": 1, "token_type_ids": 0}
+_TOKEN_INPUTS = {"input_ids", *_NEUTRAL}
 
 
 def for_loaders(module: Any, folder: ModelFolder, samples: Samples) -> tuple[Arguments, Samples]:
@@ -24,6 +28,8 @@ def for_loaders(module: Any, folder: ModelFolder, samples: Samples) -> tuple[Arg
         call: type[Arguments] = _TimmCall
     else:
         feeds = [_with_tokenizer_inputs(each.feeds, module, folder) for each in samples.samples]
+        if _needs_positions(module, feeds[0]):
+            feeds = [{**each, "position_ids": np.indices(each["input_ids"].shape)[-1]} for each in feeds]
         call = _PipelineCall if isinstance(module, Pipeline) and module.transformer else Arguments
     renamed = [replace(each, feeds=new) for each, new in zip(samples.samples, feeds, strict=True)]
     return call((), named_arguments([], [*feeds[0]]).kwargs), replace(samples, samples=renamed)
@@ -38,6 +44,25 @@ def _with_tokenizer_inputs(feeds: Feeds, module: Any, folder: ModelFolder) -> di
         missing.remove("token_type_ids")
     added = {name: np.full(tokens.shape, _NEUTRAL[name], np.int64) for name in missing}
     return {**feeds, "input_ids": tokens.astype(np.int64), **added}
+
+
+def _needs_positions(module: Any, feeds: Feeds) -> bool:
+    """Whether the module is a language model whose outputs depend on absolute positions, as GPT-2's do.
+
+    To generate from a batch that is padded on the left, a loader must then number each prompt's tokens from
+    zero through `position_ids`. Rotary embeddings depend only on distances, so they need no such input.
+    """
+    is_language_model = generates(module) and not module.config.is_encoder_decoder
+    if not (is_language_model and "position_ids" in keyword_names(module) and feeds.keys() <= _TOKEN_INPUTS):
+        return False
+    tokens = torch.tensor(feeds["input_ids"][:1, :2])
+    positions = torch.arange(tokens.shape[1])[None]
+    with suppress(Exception), borrow(module, frozen=True):  # a model may take positions in another shape
+        default, numbered, shifted = (
+            module(input_ids=tokens, position_ids=given)[0] for given in (None, positions, positions + 1)
+        )
+        return torch.equal(default, numbered) and bool((shifted - default).norm() > 1e-3 * default.norm())
+    return False
 
 
 @dataclass(frozen=True)

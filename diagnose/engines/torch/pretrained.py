@@ -248,7 +248,7 @@ class PipelinePreprocessor(Preprocessor):
 def folder_samples(module: Any, folder: ModelFolder, request: ModuleRequest) -> tuple[Arguments, Samples]:
     """Returns how to call the module, and the arrays to call it with."""
     inputs, shape, image, generate = request.inputs, request.shape, request.image, request.generate
-    if generate and not _generates(module):
+    if generate and not generates(module):
         raise LayerlagError(
             f"--generate needs a model that generates, and {folder.name} holds a {type(module).__name__}. "
             "Leave it out."
@@ -284,7 +284,7 @@ def folder_samples(module: Any, folder: ModelFolder, request: ModuleRequest) -> 
         return Generation((), named_arguments([], names).kwargs, generate), samples
     call = call or named_arguments([], names)
     has_decoder_input = {"decoder_input_ids", "decoder_inputs_embeds"} & {*names}
-    if has_decoder and not has_decoder_input and (_generates(module) or not _can_run(module, call, samples)):
+    if has_decoder and not has_decoder_input and (generates(module) or not _can_run(module, call, samples)):
         return named_arguments([], [*names, "decoder_input_ids"]), _with_first_token(samples, module)
     return call, samples
 
@@ -297,7 +297,7 @@ def _can_run(module: Any, call: Arguments, samples: Samples) -> bool:
     return False
 
 
-def _generates(module: Any) -> bool:
+def generates(module: Any) -> bool:
     return hasattr(module, "can_generate") and module.can_generate()
 
 
@@ -309,7 +309,7 @@ def _media_kinds(module: Any, folder: ModelFolder, main: str) -> tuple[list[Kind
     if folder.library == "timm":
         return ["image"], ["image"]
     taken = list(dict.fromkeys(KINDS[name] for name in (main, *keyword_names(module)) if name in KINDS))
-    return taken[:1] if _generates(module) else taken, taken
+    return taken[:1] if generates(module) else taken, taken
 
 
 def _fit_to_module(samples: Samples, module: Any, folder: ModelFolder, main: str) -> Samples:
@@ -349,7 +349,7 @@ def _with_first_token(samples: Samples, module: Any) -> Samples:
         for item in samples.samples
         for x in [next(iter(item.feeds.values()))]
     ]
-    more = " For more, add --generate N." if _generates(module) else ""
+    more = " For more, add --generate N." if generates(module) else ""
     note = f"The decoder ran on its first token only.{more}"
     return replace(samples, samples=started, notes=[*samples.notes, note])
 

@@ -82,6 +82,16 @@ def test_a_language_model_in_bfloat16_takes_any_length_and_padding_on_the_left(t
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+def test_a_language_model_with_absolute_positions_takes_them_as_an_input(tmp_path):
+    folder = folders.gpt2(tmp_path / "model")
+    made = run_printed_lines(optimize(folder, tmp_path / "out"))
+    batch = dict(made["preprocess"](TEXTS, padding=True, padding_side="left", return_tensors="np"))
+    batch["position_ids"] = np.maximum(batch["attention_mask"].cumsum(1) - 1, 0)
+    module = transformers.GPT2LMHeadModel.from_pretrained(folder)
+    alone = [module(**made["preprocess"](text, return_tensors="pt")).logits[0, -1].detach() for text in TEXTS]
+    np.testing.assert_allclose(made["session"].run(None, batch)[0][:, -1], torch.stack(alone), atol=1e-5)
+
+
 def test_the_decoder_of_a_speech_model_takes_more_than_its_first_token(tmp_path):
     report = optimize(folders.whisper(tmp_path / "model"), tmp_path / "out")
     axes = declared(tmp_path / "out/onnx/model.onnx")["decoder_input_ids"]
