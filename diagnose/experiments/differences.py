@@ -147,7 +147,9 @@ def _float_difference(
             absolute = np.abs(a[moved] - b[moved])
             relative = absolute / np.maximum(np.abs(a[moved]), floor)
         over = relative > tolerance
-        explained = over & (absolute <= noise.allowed(a[moved])) if noise else np.zeros_like(over)
+        explained = np.zeros_like(over)
+        if noise and over.any():
+            explained[over] = absolute[over] <= noise.allowed(a[moved][over])
         flips += int(np.count_nonzero(over & ~explained))
         unexplained = max(unexplained, _max_or_zero(relative[~explained]))
         total |= Difference(

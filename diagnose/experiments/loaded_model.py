@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
@@ -158,24 +159,35 @@ class OnnxModel(LocalModel):
             yield from (found.pop(each) if each in found else next(in_turn([each])) for each in some)
 
     def _run(self, given: CheckInput) -> Outputs:
-        """Tries an empty or non-finite input in a child process first, as onnxruntime's GRU can abort."""
-        if _is_risky(given):
-            if self._loaded and self._loaded[0] != self._key(given.feeds):
-                self.unload()  # otherwise the child would unload it, and delete files that are still in use
-            child = multiprocessing.get_context("fork").Process(target=self._run_in_child, args=[given.feeds])
-            child.start()
-            child.join(_MOST_SECONDS_ON_A_RISKY_INPUT)
-            child.kill()
-            child.join()
-            if child.exitcode:
-                raise CannotRun("the engine crashes or hangs on this input")
-        return super()._run(given)
+        """Runs an empty or non-finite input in a child process, as onnxruntime's GRU can abort on one."""
+        if not _is_risky(given):
+            return super()._run(given)
+        if self._loaded and self._loaded[0] != self._key(given.feeds):
+            self.unload()  # otherwise the child would unload it, and delete files that are still in use
+        receiver, sender = multiprocessing.Pipe(duplex=False)
+        child = multiprocessing.get_context("fork").Process(target=self._run_in_child, args=[given, sender])
+        with receiver:
+            with sender:
+                child.start()
+            try:
+                if not receiver.poll(_MOST_SECONDS_ON_A_RISKY_INPUT):
+                    raise CannotRun("the engine hangs on this input")
+                outputs = receiver.recv()
+            except (EOFError, OSError):
+                raise CannotRun("the engine crashes on this input") from None
+            finally:
+                child.kill()
+                child.join()
+        return super()._run(given) if outputs is None else outputs
 
-    def _run_in_child(self, feeds: Feeds) -> None:
+    def _run_in_child(self, given: CheckInput, sender: Connection) -> None:
+        """Sends the outputs, or None after an error, which the parent then gets by running the input too."""
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        outputs = None
         with suppress(Exception):
-            self.outputs(feeds)
+            outputs = super()._run(given)
+        sender.send(outputs)
 
 
 def _is_risky(given: CheckInput) -> bool:

@@ -4,7 +4,8 @@ A load is one loading of the models into their runtime. A comparison may pool th
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
@@ -128,18 +129,21 @@ def compare_for_advice(
     reload_if: Callable[[Speedup], bool] = lambda _: False,
     threads: int = 1,
 ) -> Speedup:
-    """The gain that the user would see on this CPU, in the FP mode that the user runs the model in.
+    """The gain that the user would see on this CPU, in the FP mode that the user runs the model in."""
+    flush = flushing is Flushing.ON
+    with on_threads([before, after], threads, flush) as (old, new):
+        speedup = compare_speed(old, new, feeds, budget, flush, reload_if)
+        if flushing is not Flushing.BOTH:
+            return speedup
+        return replace(speedup, ratio_if_flushed=compare_speed(old, new, feeds, budget).ratio)
 
-    With several `threads`, both models are loaded again on that many.
-    """
-    if threads > 1:
-        old, new = (model.with_threads(threads, flushing is Flushing.ON) for model in (before, after))
-        with old, new:
-            return compare_for_advice(old, new, feeds, budget, flushing, reload_if)
-    speedup = compare_speed(before, after, feeds, budget, flushing is Flushing.ON, reload_if)
-    if flushing is not Flushing.BOTH:
-        return speedup
-    return replace(speedup, ratio_if_flushed=compare_speed(before, after, feeds, budget).ratio)
+
+@contextmanager
+def on_threads(models: Sequence[LoadedModel], threads: int, flush: bool) -> Iterator[Sequence[LoadedModel]]:
+    """Yields the models themselves for one thread, and for more, copies that last until the block ends."""
+    with ExitStack() as stack:
+        copies = (stack.enter_context(model.with_threads(threads, flush)) for model in models)
+        yield [*copies] if threads > 1 else models
 
 
 def time_several(

@@ -23,7 +23,7 @@ from layerlag.diagnose.engines.protocol import CannotRun, RunSettings
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
 from layerlag.diagnose.experiments.differences import arrays_in
 from layerlag.diagnose.experiments.loaded_model import LoadedModel, OnnxModel
-from layerlag.diagnose.experiments.timing import Budget, Speedup, compare_speed
+from layerlag.diagnose.experiments.timing import Budget, Speedup, compare_speed, on_threads
 from layerlag.diagnose.model import operators
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.values import Feeds
@@ -40,7 +40,7 @@ _MOST_STATIC_NODES = 1000
 _MOST_CPU_SECONDS = 30
 # Calibration and the comparison of outputs take up to this many inputs, and about this long for each pass.
 _MOST_INPUTS, _SECONDS_OF_A_PASS = 8, 0.5
-_BUDGET = Budget(least_gain=1.05, least_seconds=0.2, most_seconds=0.6)
+_BUDGET = Budget(least_gain=1.05, least_seconds=0.2, most_seconds=0.6, seconds_for_three_rounds=1.5)
 
 _IMPORT = "import onnx, onnxruntime.quantization as q"
 # The child process starts with these lines, which define `model` and `inputs`.
@@ -171,11 +171,7 @@ def _measure(attempt: Attempt, graph: Graph, lines: str, inputs: Sequence[Feeds]
             raise CannotRun(reason or "it crashed")
         with OnnxModel(files, folder / "int8.onnx", graph, RunSettings()) as after:
             error = max(_relative_error(before, after, feeds) for feeds in inputs)
-            threads = attempt.trials.threads
-            pair = [
-                each.with_threads(threads, flush=False) if threads > 1 else each for each in (before, after)
-            ]
-            with pair[0] as old, pair[1] as new:
+            with on_threads([before, after], attempt.trials.threads, flush=False) as (old, new):
                 return compare_speed(old, new, inputs[0], _BUDGET, flush=False), error
 
 

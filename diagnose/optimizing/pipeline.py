@@ -7,7 +7,6 @@ The engine is the runtime that the model is tuned for, and this code runs in tha
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.experiments.agreement import Agreement
 from layerlag.diagnose.experiments.check_inputs import CheckInput
 from layerlag.diagnose.experiments.loaded_model import LoadedModel, ModelFiles, OnnxModel
-from layerlag.diagnose.experiments.timing import Budget, Speedup, compare_speed
+from layerlag.diagnose.experiments.timing import Budget, Speedup, compare_speed, on_threads
 from layerlag.diagnose.formats.onnx.saving import SideFile, save
 from layerlag.diagnose.formats.source import FileSource, Source
 from layerlag.diagnose.model.graph import Graph
@@ -28,7 +27,7 @@ from layerlag.diagnose.optimizing.cleaning_step import NO_STALLS, CleaningResult
 from layerlag.diagnose.optimizing.int8 import int8_note
 from layerlag.diagnose.optimizing.interface import with_engine
 from layerlag.diagnose.optimizing.original import prepare
-from layerlag.diagnose.optimizing.reporting import Attempt, Draft, Speedups, Written, report_of
+from layerlag.diagnose.optimizing.reporting import Attempt, Draft, Speedups, report_of
 from layerlag.diagnose.optimizing.search import BUDGET, Search
 from layerlag.diagnose.optimizing.trials import Candidate, Trials
 from layerlag.diagnose.report.base import Finding
@@ -104,15 +103,11 @@ class _Pipeline:
         self._attempt = Attempt(source, options, self._trials, samples.synthetic, cleaning, notes)
 
     def run(self, out: Path, destination: Path) -> tuple[list[Path], Optimization]:
-        if written := self._search_and_check(out):
-            written = replace(written, draft=self._timed_at_all_sizes(written.draft))
-        report = report_of(self._attempt, written)
-        notes = (
-            self._try_int8(written.draft.candidate, destination)
-            if written
-            else self._try_int8(self._start, None)
-        )
-        return (written.draft.files if written else []), replace(report, findings=[*report.findings, *notes])
+        if draft := self._search_and_check(out):
+            draft = self._timed_at_all_sizes(draft)
+        report = report_of(self._attempt, draft)
+        notes = self._try_int8(draft.candidate, destination) if draft else self._try_int8(self._start, None)
+        return (draft.files if draft else []), replace(report, findings=[*report.findings, *notes])
 
     def _try_int8(self, result: Candidate, written_to: Path | None) -> list[Finding]:
         """int8 is tried if the user has an ONNX file to quantise, and the rewrites gained little."""
@@ -120,7 +115,7 @@ class _Pipeline:
         gain = math.prod(rewrite.speedup or 1 for rewrite in result.rewrites)
         return int8_note(self._attempt, result, file) if file and gain < _GAIN_WITHOUT_INT8 else []
 
-    def _search_and_check(self, out: Path) -> Written | None:
+    def _search_and_check(self, out: Path) -> Draft | None:
         """Returns a draft whose outputs agree with the original's, or None. Failing rewrites are dropped."""
         attempt, best, banned = self._attempt, self._start, dict[str, str]()
         while True:
@@ -131,7 +126,7 @@ class _Pipeline:
                 return None
             agreement = self._check(draft.candidate, draft.model, bool(draft.cleaning.changes))
             if agreement.holds:
-                return Written(draft, agreement)
+                return replace(draft, agreement=agreement)
             draft.model.unload()
             culprit, agreement = self._first_to_fail(draft.candidate, agreement)
             if not (culprit.rewrite and culprit.parent):
@@ -226,10 +221,7 @@ class _Pipeline:
     ) -> Speedups:
         """Times the written file against the original as a user runs them, without flush-to-zero."""
         budget = replace(budget, most_rounds=_ROUNDS_WITH_A_MODULE) if self._original.is_export else budget
-        old, new = self._original.model, model
-        with ExitStack() as stack:
-            if (threads := self._trials.threads) > 1:
-                old, new = (stack.enter_context(each.with_threads(threads, False)) for each in (old, new))
+        with on_threads([self._original.model, model], self._trials.threads, flush=False) as (old, new):
             speedups = []
             for size in sizes:
                 announce(f"Timing it against the original at {size.size}")

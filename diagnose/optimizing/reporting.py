@@ -57,26 +57,19 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Draft:
-    """A model that was written and timed against the original, and has not had the full check yet."""
+    """A model that was written and timed against the original."""
 
     candidate: Candidate
     model: OnnxModel  # the written file, which holds the candidate's graph after `cleaning`
     files: list[Path]
     cleaning: CleaningResult
     speedups: Speedups
+    agreement: Agreement | None = None  # set once it has passed the full check
 
 
-@dataclass(frozen=True)
-class Written:
-    """A draft that passed the check."""
-
-    draft: Draft
-    agreement: Agreement
-
-
-def report_of(attempt: Attempt, written: Written | None) -> Optimization:
+def report_of(attempt: Attempt, draft: Draft | None) -> Optimization:
     """Builds the report. Its `output` is None, since the files are not in their final place yet."""
-    cleaning, draft = attempt.cleaning, written.draft if written else None
+    cleaning = attempt.cleaning
     dropped = {**({"clean-subnormals": cleaning.refusal} if cleaning.refusal else {}), **attempt.dropped}
     kept = {rewrite.name for rewrite in draft.candidate.rewrites} if draft else set()
     speedups = draft.speedups if draft else attempt.rejected
@@ -97,7 +90,7 @@ def report_of(attempt: Attempt, written: Written | None) -> Optimization:
         sizes=sizes,
         notes=[*_harmless_subnormals(attempt, cleaning.before), *_timing_notes(attempt), *attempt.notes],
     )
-    if not (written and draft):
+    if not (draft and draft.agreement):
         return report
     timings, others = speedups[0][1].timings, [each.name for each in attempt.trials.sizes]
     checked = [f"Other input sizes that were checked: {', '.join(others)}."] if others else []
@@ -107,15 +100,15 @@ def report_of(attempt: Attempt, written: Written | None) -> Optimization:
             summary,
             speedup=sizes[0].speedup,
             interval=sizes[0].interval,
-            max_output_change=written.agreement.change,
-            inputs_checked=written.agreement.inputs,
+            max_output_change=draft.agreement.change,
+            inputs_checked=draft.agreement.inputs,
         ),
         findings=list(draft.cleaning.findings or (cleaning.findings if draft.cleaning.after.ops else ())),
         rewrites=_merge_repeats(draft.candidate.rewrites),
         changes=[*cleaning.changes, *draft.cleaning.changes],
         before=_state(timings, "before", attempt.original.graph, cleaning.before),
         after=_state(timings, "after", draft.candidate.graph, draft.cleaning.after),
-        proven=[*written.agreement.summary(), *checked, *_random_operators_note(draft.candidate.graph)],
+        proven=[*draft.agreement.summary(), *checked, *_random_operators_note(draft.candidate.graph)],
         notes=[
             *attempt.original.notes,
             *_cautions(attempt, draft.candidate),
