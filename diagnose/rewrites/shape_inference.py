@@ -112,6 +112,7 @@ class ShapeInference:
         self._plan, self._sampled, self._opset = plan, sampled, opset
         self.tensors = SmallTensors(plan)
         self.of: dict[str, tuple[int, ...]] = {}
+        self._nonzero: set[int] = set()  # lengths that can't be 0, as an earlier step would have failed
         for spec in plan.graph.inputs:
             self._record(spec.name, None if spec.shape is None else list(spec.shape))
         for step in plan.steps:
@@ -129,7 +130,11 @@ class ShapeInference:
             if seen is not None and guess is not None and len(guess) == len(seen):
                 for axis, length in self._stated_lengths(step, seen).items():
                     guess[axis] = guess[axis] if length is None else length
+                for axis in self._disputed_axes(step, len(seen)):
+                    guess[axis] = None
             self._record(name, guess)
+        if step.op_type == "Conv":
+            self._nonzero.update(self.of.get(step.writes[0], ())[2:])
         if step.op_type == "Shape" and x in self.of:
             lengths = self.of[x][step.attribute("start") : step.attribute("end")]
             self.tensors.record(step.writes[0], np.array(lengths, np.int64), symbolic=True)
@@ -189,6 +194,26 @@ class ShapeInference:
             if shape is not None
         }
 
+    def _disputed_axes(self, step: Step, rank: int) -> list[int]:
+        """The output axes whose length the operands may disagree on, so that ONNX's inference can't be used.
+
+        ONNX takes such a length from one operand. But onnxruntime ignores the shape of an operand of Concat
+        that is empty, and broadcasts the input of PRelu to its slope.
+        """
+        if step.op_type not in ("Concat", "PRelu"):
+            return []
+        shapes = [self._lengths(name) for name in step.proto.input]
+        known = [(1,) * (rank - len(shape)) + shape for shape in shapes if shape is not None]
+        if len(known) < len(shapes):
+            return [*range(rank)]
+        if step.op_type == "PRelu":
+            pairs = enumerate(zip(*known, strict=True))
+            return [axis for axis, (x, slope) in pairs if x <= 1 and slope not in (1, x)]
+        joined = step.attribute("axis") % rank
+        if all(shape[joined] > 0 for shape in known):
+            return []
+        return [axis for axis in range(rank) if axis != joined and len({shape[axis] for shape in known}) > 1]
+
     def _keeps_rank(self, step: Step) -> bool:
         """Whether the step's output has the same rank for every input."""
         op, inputs = step.op_type, [name for name in step.proto.input if name]
@@ -217,8 +242,22 @@ class ShapeInference:
             return {}
         lengths = target.tolist()
         if op == "Reshape":
-            lengths = _reshape_lengths(self._lengths(inputs[0]), lengths, step.attribute("allowzero", 0))
+            before = self._lengths(inputs[0])
+            asked = lengths if step.attribute("allowzero") else self._with_copied_lengths(before, lengths)
+            lengths = _reshape_lengths(before, asked)
         return dict(enumerate(lengths))
+
+    def _with_copied_lengths(self, before: Sequence[int] | None, target: list[int]) -> _Guess:
+        """In a Reshape's target, 0 copies the input's length. A symbol that may be such a 0 gives None."""
+        kept = dict(enumerate(before or ()))
+        after = [kept.get(axis) if length == 0 else length for axis, length in enumerate(target)]
+        moved = {n for axis, n in enumerate(target) if n < SYMBOL_LIMIT and kept.get(axis) != n}
+        # If the target only moves the input's symbols, the Reshape fails when a moved one is 0. The exception
+        # is an input with a second empty axis, and the output then holds no values.
+        if Counter(n for n in after if n is None or n < 0) == Counter({n for n in kept.values() if n < 0}):
+            self._nonzero |= moved
+        unsure = moved - self._nonzero
+        return [None if asked in unsure else n for asked, n in zip(target, after, strict=True)]
 
 
 def _ask_onnx(
@@ -244,12 +283,8 @@ def _ask_onnx(
     ]
 
 
-def _reshape_lengths(before: Sequence[int] | None, target: list[int], allows_zero: bool) -> _Guess:
-    """The shape that Reshape produces, with None for each length that can't be inferred."""
-    kept = dict(enumerate(before or ()))
-    after = [
-        kept.get(axis) if length == 0 and not allows_zero else length for axis, length in enumerate(target)
-    ]
+def _reshape_lengths(before: Sequence[int] | None, after: _Guess) -> _Guess:
+    """Works out the -1 among the lengths that a Reshape asks for. It becomes None if it can't be inferred."""
     others = [length for length in after if length is not None and length != -1]
     if -1 not in after:
         return after

@@ -8,7 +8,7 @@ from layerlag.diagnose.execution.steps import Executor
 from layerlag.diagnose.formats.source import file_source
 from layerlag.diagnose.model.graph import to_onnx
 from layerlag.diagnose.rewrites.registry import rewrite
-from layerlag.diagnose.rewrites.structure import structure_of
+from layerlag.diagnose.rewrites.structure import structure_of, tidied
 
 from support.rewritten import OpenNet, run
 
@@ -49,6 +49,11 @@ def test_equal_layers_run_once_for_all_candidates(tmp_path, monkeypatch):
         ("Einsum", {"equation": "ij,ij->ij"}, 1, [{"m": 1, "w": 3}, {"m": 2, "w": 3}]),
         # onnxruntime ignores the shape of an empty operand, such as a decoder's cache on its first call.
         ("Concat", {"axis": 1}, "n", [{"n": 1, "m": 2, "w": 0}]),
+        ("Concat", {"axis": 1}, "n", [{"n": 2, "m": 2, "w": 3}, {"n": 1, "m": 2, "w": 0}]),
+        ("Concat", {"axis": -1}, 1, [{"m": 1, "w": 3}, {"m": 2, "w": 0}]),
+        # onnxruntime broadcasts the input to the slope, which ONNX doesn't allow.
+        ("PRelu", {}, "n", [{"n": 2, "m": 2, "w": 3}, {"n": 1, "m": 2, "w": 3}]),
+        ("PRelu", {}, 1, [{"m": 1, "w": 3}, {"m": 2, "w": 3}]),
     ],
 )
 def test_a_length_is_not_taken_from_the_first_operand_alone(tmp_path, op, settings, first, sizes):
@@ -58,3 +63,18 @@ def test_a_length_is_not_taken_from_the_first_operand_alone(tmp_path, op, settin
     rows = [net.add("Gather", net.add("Shape", value), 0) for value in values]
     graph = rewrite("share-duplicates", graph_of(net, tmp_path, *rows), net.feeds(sizes[0]), 8)
     assert run(to_onnx(graph), net.feeds(sizes[-1])) == [1, 2]
+
+
+@pytest.mark.parametrize("allowzero", [0, 1])
+def test_a_length_in_a_computed_target_may_be_0_and_then_copies_the_inputs(tmp_path, allowzero):
+    net = OpenNet("n", "w")
+    net.inputs["other"] = ("m",)
+    wanted = net.add("Shape", "other")
+    reshaped = net.add("Reshape", "x", net.add("Concat", wanted, [-1], axis=0), allowzero=allowzero)
+    lengths = [net.add("Gather", shape, 0) for shape in (wanted, net.add("Shape", reshaped))]
+    sample = net.feeds({"n": 2, "w": 6, "m": 3})
+    graph = rewrite("share-duplicates", graph_of(net, tmp_path, *lengths), sample, 8)
+    if allowzero:
+        assert "Reshape" not in [node.op_type for node in tidied(graph).nodes]
+    else:
+        assert run(to_onnx(graph), net.feeds({"n": 2, "w": 6, "m": 0})) == [0, 2]
