@@ -154,6 +154,8 @@ for name in ("tan", "arcsin", "arccos", "arctan"):
 operator("clip", a_min=-0.5, a_max=float("inf"))
 for dtype in ("float16", "int32", "float64"):
     operator("Cast", dtype=dtype)
+for dtype, scale in (("int8", 300), ("uint8", 300), ("int8", 1e5), ("int32", 3e9), ("int64", 3e9)):
+    case(f"Cast({scale:g}*x,{dtype})", lambda S, x, dtype=dtype, scale=scale: S.Cast(x * scale, dtype=dtype))
 for name in ("plus", "minus", "rminus", "mul", "div", "rdiv"):
     operator(f"_{name}_scalar", prepare=positive, scalar=1.25)
 for name in ("power", "rpower", "mod", "rmod", "hypot", "maximum", "minimum"):

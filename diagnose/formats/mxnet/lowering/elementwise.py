@@ -25,6 +25,19 @@ _ACTIVATIONS = {
     "softsign": "Softsign",
 }
 
+# The ONNX types that a cast goes through. MXNet wraps a value that doesn't fit in 8 bits. ONNX does so in a
+# cast from an integer, but leaves the result undefined in a cast from a float.
+_CASTS = {
+    "float32": (),
+    "float64": (),
+    "float16": (TensorProto.FLOAT16,),
+    "bool": (TensorProto.BOOL,),
+    "int8": (TensorProto.INT32, TensorProto.INT8),
+    "uint8": (TensorProto.INT32, TensorProto.UINT8),
+    "int32": (TensorProto.INT32,),
+    "int64": (TensorProto.INT64,),
+}
+
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -84,14 +97,13 @@ def where(layer: LayerBuilder, options: Attributes) -> Value:
 
 
 def cast(layer: LayerBuilder, options: Attributes) -> Value:
-    """Cast, and then cast back, since values between layers are float32. Any integer type acts as int64."""
-    dtype = options.text("dtype")
-    if dtype in ("float32", "float64"):
-        return layer.x
-    narrow = {"float16": TensorProto.FLOAT16, "bool": TensorProto.BOOL}.get(dtype, TensorProto.INT64)
-    if narrow == TensorProto.INT64 and "int" not in dtype:
+    """Cast, and then cast back, since values between layers are float32."""
+    dtype, x = options.text("dtype"), layer.x
+    if dtype not in _CASTS:
         raise Unsupported(f"a cast to {dtype} is not supported")
-    return layer.to_float(layer.emit("Cast", layer.x, to=narrow))
+    for element in _CASTS[dtype]:
+        x = layer.emit("Cast", x, to=element)
+    return layer.to_float(x) if _CASTS[dtype] else x
 
 
 def activation(layer: LayerBuilder, options: Attributes) -> Value:
