@@ -35,6 +35,13 @@ def checked_shape(path: Path, name: str, dims: Sequence[int]) -> tuple[int, ...]
     return tuple(dims)
 
 
+class MalformedField(ValueError):
+    """A layer's field is missing or unreadable. The message is a clause: "its pad is not a number"."""
+
+    def in_layer(self, path: Path, layer: str, op: str) -> LayerlagError:
+        return damaged(path, f"layer {layer} ({op}) is malformed: {self}")
+
+
 def damaged(path: Path, cause: str) -> LayerlagError:
     return LayerlagError(f"{path} is damaged: {cause}. Download or export it again.")
 

@@ -13,20 +13,29 @@ from typing import NamedTuple, NoReturn
 
 from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.reader import read_head, read_text
-from layerlag.diagnose.formats.validation import MAX_NESTING, MAX_NODES, ascii_of, check_limit, damaged
+from layerlag.diagnose.formats.validation import (
+    MAX_NESTING,
+    MAX_NODES,
+    MalformedField,
+    ascii_of,
+    check_limit,
+    damaged,
+)
 from layerlag.diagnose.model.checkpoint import Role
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.text import decode
 
 CONVOLUTIONS = ("Convolution", "ConvolutionDepthwise", "DepthwiseConvolution")
+# protobuf's text format also accepts 1 and 0, in decimal, octal or hexadecimal.
+_BOOLEAN = re.compile(r"(?P<true>true|True|t|(0[xX])?0*1)|false|False|f|(0[xX])?0+")
 
 
 @dataclass(frozen=True)
 class CaffeMessage:
     """A protobuf message that is parsed without a schema, so that fields from any Caffe fork are accepted.
 
-    The getters raise ValueError for a malformed number or enum. `text`, `number` and `integer` also raise it
-    for an absent field with no default.
+    The getters raise MalformedField for a bad number, boolean or enum. `text`, `number` and `integer` also
+    raise it for an absent field with no default.
     """
 
     fields: Mapping[str, Sequence[str | CaffeMessage]] = field(default_factory=dict)
@@ -47,7 +56,7 @@ class CaffeMessage:
         if values := self.texts(key):
             return values[-1]
         if default is None:
-            raise ValueError(f"it lacks the field {key}")
+            raise MalformedField(f"it lacks the field {key}")
         return default
 
     def choice(self, key: str, names: Sequence[str], default: str) -> str:
@@ -55,17 +64,20 @@ class CaffeMessage:
         text = self.text(key, default)
         by_number = {str(number): name for number, name in enumerate(names)}
         if by_number.get(text, text) not in names:
-            raise ValueError(f"its {key} is {text[:40]!r}, which is not one of {', '.join(names)}")
+            raise MalformedField(f"its {key} is {text[:40]!r}, which is not one of {', '.join(names)}")
         return by_number.get(text, text)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        return self.text(key, str(default)).lower() in ("true", "t", "1")
+        text = self.text(key, str(default))
+        if not (match := _BOOLEAN.fullmatch(text)):
+            raise MalformedField(f"its {key} is {text[:40]!r}, which is neither true nor false")
+        return bool(match["true"])
 
     def numbers(self, key: str) -> list[float]:
         try:
             return [float(text if text.endswith("inf") else text.rstrip("fF")) for text in self.texts(key)]
         except ValueError:
-            raise ValueError(f"its {key} is not a number") from None
+            raise MalformedField(f"its {key} is not a number") from None
 
     def number(self, key: str, default: float | None = None) -> float:
         self.text(key, None if default is None else "")  # raises if a required field is absent
@@ -74,7 +86,7 @@ class CaffeMessage:
     def integers(self, key: str) -> tuple[int, ...]:
         numbers = self.numbers(key)
         if not all(number.is_integer() and abs(number) < 2**53 for number in numbers):
-            raise ValueError(f"its {key} is not a whole number")
+            raise MalformedField(f"its {key} is not a whole number")
         return tuple(map(int, numbers))
 
     def integer(self, key: str, default: int | None = None) -> int:
@@ -204,7 +216,12 @@ def read_net(path: Path) -> Net:
     _check_bottoms(path, [*labels, *(each.name for each in inputs)], computing)
     # Make the names of layers with weights unique in the same way as caffemodel.read, so that they match.
     names = Names()
-    unique = [replace(each, name=names.fresh(each.name)) if each.blob_roles else each for each in computing]
+    unique = []
+    for layer in computing:
+        try:
+            unique.append(replace(layer, name=names.fresh(layer.name)) if layer.blob_roles else layer)
+        except MalformedField as error:
+            raise error.in_layer(path, layer.name, layer.type) from None
     return Net(path, inputs, labels, unique)
 
 

@@ -20,6 +20,7 @@ from layerlag.diagnose.formats.lowering.layer import (
     format_shape,
 )
 from layerlag.diagnose.formats.names import Names
+from layerlag.diagnose.formats.validation import MalformedField
 from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.diagnose.model.graph import Constant, Graph, Node
 from layerlag.diagnose.model.values import InputSpec, Shape, SizeMismatch, Skipped
@@ -78,6 +79,8 @@ class GraphBuilder:
             result = rule(layer)
         except Unsupported as reason:
             return self._skip(layer, str(reason), has_weights)
+        except MalformedField as error:
+            raise error.in_layer(self._path, layer.name, layer.op) from None
         except (ValueError, IndexError, ArithmeticError) as error:
             self._check_weights()
             raise SizeMismatch(

@@ -5,11 +5,14 @@ from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
+from google.protobuf import text_format
+from google.protobuf.wrappers_pb2 import BoolValue
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layerlag.diagnose.formats import caffe
 from layerlag.diagnose.formats.caffe.lowering.rules import RULES
+from layerlag.diagnose.formats.caffe.prototxt import CaffeMessage
 from layerlag.diagnose.model.values import Skipped
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.floatbits import SMALLEST_NORMAL
@@ -159,6 +162,9 @@ def test_unknown_layer_is_skipped_with_what_depends_on_it(files):
         (NET.replace("kernel_size: 3", "kernel_size: 3 bias_term: false"), r"conv\[1\] is stored, but"),
         (NET.replace("kernel_size: 3", ""), r"conv \(Convolution\).*lacks the field kernel_size"),
         (NET.replace("num_output: 2", "num_output: two"), "num_output is not a number"),
+        (NET.replace("kernel_size: 3", "kernel_size: 3 bias_term: yes"), "conv.*bias_term is 'yes'"),
+        (NET.replace("kernel_size: 3", "kernel_size: 3 bias_term: 2"), "conv.*bias_term is '2'"),
+        (NET.replace('type: "ReLU"', 'type: "MVN" mvn_param { across_channels: on }'), "relu.*is malformed"),
         (NET.replace('bottom: "data"', 'bottom: "image"'), "conv reads image"),
         (NET.replace('type: "ReLU"', ""), "relu has no type"),
         (NET.replace("input_dim: 3", "input_dim: 3.5"), "input_dim is not a whole number"),
@@ -237,3 +243,11 @@ def test_real_graph_with_no_weights_runs_in_range(name):
     assert network.seeded_weights and not any(skipped.has_weights for skipped in graph.skipped)
     for output in run(graph, data):
         assert 1e-4 < np.abs(output).max() < 100
+
+
+@pytest.mark.parametrize("text", ["true", "True", "t", "1", "false", "False", "f", "0"])
+def test_a_boolean_is_read_as_protobuf_reads_it(text):
+    assert (
+        CaffeMessage({"value": [text]}).flag("value")
+        == text_format.Parse(f"value: {text}", BoolValue()).value
+    )
