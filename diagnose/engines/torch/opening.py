@@ -24,7 +24,13 @@ from layerlag.diagnose.engines.module_opening import ModuleRequest, OpenedModule
 from layerlag.diagnose.engines.torch.arguments import module_samples, named_arguments
 from layerlag.diagnose.engines.torch.live import LiveModule, capture, describe_error
 from layerlag.diagnose.engines.torch.loader_convention import for_loaders
-from layerlag.diagnose.engines.torch.pretrained import Pretrained, folder_samples, load_pretrained
+from layerlag.diagnose.engines.torch.pretrained import (
+    SMALL,
+    Pretrained,
+    file_keys,
+    folder_samples,
+    load_pretrained,
+)
 from layerlag.diagnose.engines.torch.programs import LoadedProgram, Program, load_exported, name_examples
 from layerlag.diagnose.engines.torch.snapshot import temporary_values
 from layerlag.diagnose.engines.torch.tensors import stored_tensors, tensors_in, unwrap
@@ -260,6 +266,8 @@ def _save_folder(
     """Writes the cleaned folder, checks that it gives the module the cleaned values, and returns notes."""
     folder, own_names = loaded.folder, {key: name for name, key in names.items()}
     own = {own_names.get(name, name): level for name, level in thresholds.items()}
+    if by_library and (highest := max(own.values(), default=0.0)) > SMALL:
+        loaded = replace(loaded, keys=file_keys(loaded.module, folder.tensors(), loaded.missing, highest))
     if made := [name for name in own if not loaded.keys.get(name)]:
         raise LayerlagError(
             f"{out.name} was not written: {made[0]} needs cleaning, and comes from the model's code, not its "

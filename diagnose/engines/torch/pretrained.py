@@ -53,7 +53,7 @@ _DTYPES = ("float32", "bfloat16", "float16", "float64")
 # Loading must run no foreign code. Hub kernels are downloaded code, and a pickle can hold any code.
 _NO_CODE = {"use_kernels": False, "weights_only": True}
 # A value below this is tiny. It is the highest threshold that `layerlag clean` tries without --threshold.
-_SMALL = 1e-8
+SMALL = 1e-8
 
 _DEFAULT_TOKENS, _DEFAULT_AUDIO_SAMPLES = 16, 48_000
 
@@ -90,7 +90,7 @@ def load_pretrained(folder: ModelFolder, widen: bool = False) -> Pretrained:
     with flush_mode(Flush.OFF), torch.random.fork_rng([]), torch.inference_mode(False):
         with library_errors(folder, f"does not load in {folder.library}", step):
             module, missing = load(folder, getattr(torch, ran))
-        keys = _file_keys(module, tensors, missing or ())
+        keys = file_keys(module, tensors, missing or ())
     if missing is None:
         missing = [name for name, _ in module.named_parameters() if not keys.get(name)]
     precision = f"{ran}, as stored" if ran == dtype else f"{ran}, widened from {dtype}"
@@ -147,11 +147,13 @@ def _load_timm(folder: ModelFolder, dtype: Any) -> tuple[Any, list[str] | None]:
     return module.to(dtype), None
 
 
-def _file_keys(module: Any, stored: Mapping[str, Tensor], missing: Collection[str]) -> dict[str, list[str]]:
+def file_keys(
+    module: Any, stored: Mapping[str, Tensor], missing: Collection[str], threshold: float = SMALL
+) -> dict[str, list[str]]:
     """The keys in the files that hold each of the module's tensors.
 
     A library may rename, split or join tensors as it loads them. So a tensor is matched by its name, or else
-    by its content, or else by its tiny values, which are the ones that cleaning zeroes.
+    by its content, or else by its values below `threshold`, which are the ones that cleaning zeroes.
     """
     state, aliases = module.state_dict(), aliases_of(module)
     values = {
@@ -172,9 +174,11 @@ def _file_keys(module: Any, stored: Mapping[str, Tensor], missing: Collection[st
         for alias in aliases[name][: len(same)]:
             keys[name].append(max(same, key=partial(_name_similarity, alias)))
             same.remove(keys[name][-1])
-    small = {key: _small_values(stored[key].load()) for same in by_content.values() for key in same}
+    small = {
+        key: _small_values(stored[key].load(), threshold) for same in by_content.values() for key in same
+    }
     for name in unmatched:
-        if not keys[name] and (own := _small_values(values[name])).size:
+        if not keys[name] and (own := _small_values(values[name], threshold)).size:
             related = [
                 key for key, theirs in small.items() if theirs.size and _one_contains_other(own, theirs)
             ]
@@ -195,10 +199,10 @@ def _numbers(name: str) -> list[str]:
     return re.findall(r"\d+", name)
 
 
-def _small_values(values: np.ndarray) -> np.ndarray:
+def _small_values(values: np.ndarray, threshold: float) -> np.ndarray:
     if not floatbits.is_float(values.dtype):
         return np.empty(0)
-    return np.unique(values[floatbits.nonzero_below(values, _SMALL)].astype(np.float64))
+    return np.unique(values[floatbits.nonzero_below(values, threshold)].astype(np.float64))
 
 
 def _one_contains_other(a: np.ndarray, b: np.ndarray) -> bool:

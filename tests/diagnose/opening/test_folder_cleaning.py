@@ -15,6 +15,7 @@ from support.penalty import skip_without_traps
 require("hf")
 import torch  # noqa: E402
 import transformers  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
 
 from support import model_folders as folders  # noqa: E402
 
@@ -69,6 +70,11 @@ def test_experts_that_the_library_joins_are_cleaned_where_they_are_stored(make, 
     report = clean(folder, "new", text="the fox")
     assert [change.tensor for change in report.changes] == [planted]
     assert report.summary.subnormal_ops_after == 0
+    clean(folder, "high", text="the fox", threshold=1e-4, tolerance=1)
+    old, new = (load_file(Path(each, "model.safetensors")) for each in (folder, "high"))
+    neighbour = planted.replace("experts.1", "experts.0")  # joined with `planted`, but has no tiny value
+    assert not torch.equal(new[neighbour], old[neighbour])
+    assert torch.equal(new[neighbour], old[neighbour].where(old[neighbour].abs() >= 1e-4, 0))
 
 
 def test_tiny_weights_that_a_later_layer_scales_up_are_kept(make):
