@@ -23,7 +23,7 @@ from layerlag.diagnose.advice.observations import (
 )
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.staging import scratch_folder
-from layerlag.diagnose.base.wording import duration, on_threads, times
+from layerlag.diagnose.base.wording import VALUE_SIZE, duration, on_threads, times
 from layerlag.diagnose.engines.deployment import Deployment
 from layerlag.diagnose.engines.protocol import CannotRun, Instance, Profile, Variant
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, is_installed, load_engine
@@ -218,8 +218,8 @@ def _gains_enough(trial: Experiment) -> bool:
 
 def _finding(variant: Variant, trial: Experiment) -> Finding:
     figures = f"{duration(trial.before_seconds)} in torch to {duration(trial.after_seconds)}"
-    outputs = (
-        f"moved by at most {trial.max_error:.1e} of their magnitude" if trial.max_error else "stayed the same"
+    moved = (
+        f"moved by at most {trial.max_error:.1e} of {VALUE_SIZE}" if trial.max_error else "stayed the same"
     )
     return Finding(
         kind=KINDS.get(variant.code, "layout"),
@@ -228,7 +228,7 @@ def _finding(variant: Variant, trial: Experiment) -> Finding:
         headline=variant.headline,
         message=f"{variant.description} {variant.change[0].upper()}{variant.change[1:]} made the whole model "
         f"{times(trial.speedup or 1)} faster ({figures}, measured {on_threads(trial.threads)}). "
-        f"Apart from rounding, the outputs {outputs}.{checking_remark(trial)}{flushing_remark(trial)}",
+        f"Apart from rounding, each output value {moved}.{checking_remark(trial)}{flushing_remark(trial)}",
         layers=trial.layers,
         fix=variant.fix,
         speedup=trial.speedup,

@@ -7,6 +7,7 @@ plan is the list of operators that an engine runs.
 
 from functools import cached_property
 
+from layerlag.diagnose.base.wording import VALUE_SIZE
 from layerlag.diagnose.cleaning.changes import (
     ESTIMATE_SLACK,
     can_clean,
@@ -77,8 +78,8 @@ class GraphCleaner(Cleaner):
             " That includes other values for the inputs that have a default.": graph.optional_inputs,
         }
         return (
-            "Estimated from the graph: on other inputs with values of a similar scale, no output moves by "
-            f"more than {self.tolerance * ESTIMATE_SLACK:g} of its magnitude."
+            "Estimated from the graph: on other inputs with values of a similar scale, no output value "
+            f"moves by more than {self.tolerance * ESTIMATE_SLACK:g} of {VALUE_SIZE}."
         ) + "".join(sentence for sentence, applies in covered.items() if applies)
 
     def _first_stalling_sample(self) -> Sample | None:

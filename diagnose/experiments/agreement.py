@@ -21,7 +21,7 @@ from typing import Any, Self
 import numpy as np
 
 from layerlag.diagnose.base.progress import tracked
-from layerlag.diagnose.base.wording import counted
+from layerlag.diagnose.base.wording import VALUE_SIZE, counted
 from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.experiments.check_inputs import CheckInput
 from layerlag.diagnose.experiments.differences import (
@@ -75,10 +75,10 @@ class Agreement:
         return self.change <= self.tolerance.limit
 
     def failure(self) -> str:
-        """The rest of a sentence whose subject is the change to the model: "moves an output by ..."."""
+        """The rest of a sentence whose subject is the change to the model: "moves an output value by ..."."""
         effect = "changes a label or a shape, makes or removes a NaN or an infinity, or fails to run"
         if math.isfinite(self.change):
-            effect = f"moves an output by {self.change:.2g} of {self._size}"
+            effect = f"moves an output value by {self.change:.2g} of {self._size}"
         return f"{effect} (input: {self.worst_input})"
 
     def required(self, change: str = "it") -> Self:
@@ -109,7 +109,7 @@ class Agreement:
 
     @property
     def _size(self) -> str:
-        return "the output's largest value" if self.tolerance.relative_to_largest else "its magnitude"
+        return "the output's largest value" if self.tolerance.relative_to_largest else VALUE_SIZE
 
 
 class DiskStore:

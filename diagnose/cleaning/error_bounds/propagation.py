@@ -16,6 +16,7 @@ from onnx import numpy_helper
 
 from layerlag.diagnose.base.memory import trim_heap
 from layerlag.diagnose.base.progress import tracked
+from layerlag.diagnose.base.wording import VALUE_SIZE
 from layerlag.diagnose.cleaning.changes import ESTIMATE_SLACK
 from layerlag.diagnose.cleaning.error_bounds import rules
 from layerlag.diagnose.cleaning.error_bounds.bounds import (
@@ -208,10 +209,8 @@ class _Propagation:
             if np.max(sum(changes.values())) <= self._limit:
                 break
             del changes[tensor]
-            reason = (
-                f"on another input, zeroing them could move {name} by {worst[tensor]:.2g} of its magnitude"
-            )
-            self._reasons.setdefault(tensor, reason)
+            effect = f"move a value of {name} by {worst[tensor]:.2g} of {VALUE_SIZE}"
+            self._reasons.setdefault(tensor, f"on another input, zeroing them could {effect}")
 
 
 def _control_flow_bounds(node: onnx.NodeProto, operands: Mapping[str, Bounds], run: RunBody) -> list[Bounds]:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from layerlag.diagnose.base.wording import (
+    VALUE_SIZE,
     counted,
     duration,
     on_threads,
@@ -112,7 +113,7 @@ def _count_facts(report: Diagnosis) -> Iterator[Fact]:
         )
     yield from evidence.step_facts(report)
     if report.deployments and (change := report.deployments[0].max_output_change):
-        yield Fact("flushing", f"changes an output value by up to {change:.2g} of its magnitude")
+        yield Fact("flushing", f"changes an output value by up to {change:.2g} of {VALUE_SIZE}")
 
 
 def _time_facts(report: Diagnosis) -> Iterator[Fact]:
