@@ -8,6 +8,7 @@ thresholds, are in graph_cleaner.py and run_cleaner.py.
 
 import shutil
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,12 +17,13 @@ from layerlag.diagnose.cleaning.changes import (
     ESTIMATE_SLACK,
     find_packed,
 )
+from layerlag.diagnose.cleaning.table_rows import is_lookup
 from layerlag.diagnose.cleaning.thresholds import useful_levels
 from layerlag.diagnose.execution.constants import Thresholds
 from layerlag.diagnose.execution.options import DEFAULT_TOLERANCE
 from layerlag.diagnose.execution.plan import Plan
 from layerlag.diagnose.experiments.agreement import Agreement, Reference, Tolerance
-from layerlag.diagnose.experiments.check_inputs import given_inputs, other_values
+from layerlag.diagnose.experiments.check_inputs import CheckInput, given_inputs, other_values
 from layerlag.diagnose.experiments.loaded_model import LoadedModel
 from layerlag.diagnose.experiments.segments import loaded
 from layerlag.diagnose.formats import write_cleaned
@@ -44,9 +46,8 @@ class CleanedCopy:
 class Cleaner(ABC):
     """Cleans one model. A subclass decides how thresholds are found, and how they are shown to be safe."""
 
-    # Whether `find_unsafe` also checks the rows of an embedding table that no sample reads. If it doesn't,
-    # only such a table's subnormals are zeroed, because a later normalisation could scale a row of tiny
-    # normal values up to an ordinary vector.
+    # Whether `find_unsafe` has an error bound for the rows of an embedding table that no sample reads.
+    # Without one, a table that doesn't stall loses only its subnormals.
     bounds_unread_rows = False
 
     def __init__(self, original: CountedModel, tolerance: float, lanes: int, out: Path) -> None:
@@ -95,7 +96,7 @@ class Cleaner(ABC):
     def lookup_tables(self) -> set[str]:
         """The stored tensors of which a run reads only some rows, such as embeddings."""
         ran = self.original.run.plan
-        lookups = (step for step in ran.steps if step.op_type.lower().startswith(("gather", "embedding")))
+        lookups = (step for step in ran.steps if is_lookup(step.proto.op_type))
         return {tensor for step in lookups for tensor in ran.tensors(step)}
 
     def table_thresholds(self) -> dict[str, float]:
@@ -153,9 +154,9 @@ class Cleaner(ABC):
     def check(self, copy: CleanedCopy) -> Agreement:
         return self.compare(loaded(copy.counted.opened) if copy.thresholds else self._reference.model)
 
-    def compare(self, model: LoadedModel) -> Agreement:
+    def compare(self, model: LoadedModel, more_inputs: Sequence[CheckInput] = ()) -> Agreement:
         with self._reference.model, model:
-            return self._reference.check(model, self._inputs, Tolerance(self.tolerance))
+            return self._reference.check(model, [*self._inputs, *more_inputs], Tolerance(self.tolerance))
 
     def _apply_caps(self, wanted: Thresholds) -> dict[str, float]:
         capped = {tensor: min(level, self.caps.get(tensor, level)) for tensor, level in wanted.items()}

@@ -7,8 +7,8 @@ with floating-point traps (SIGFPE). Here a tensor's gain is the factor by which 
 
 import math
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from layerlag.diagnose.cleaning.changes import (
     largest_weight,
 )
 from layerlag.diagnose.cleaning.cleaner import CleanedCopy, Cleaner
+from layerlag.diagnose.cleaning.table_rows import RowInputs, inputs_for_changed_rows
 from layerlag.diagnose.cleaning.thresholds import useful_levels
 from layerlag.diagnose.engines.runner import can_trap
 from layerlag.diagnose.execution.constants import Thresholds
@@ -62,6 +63,11 @@ class RunCleaner(Cleaner):
         if not found:
             self.rejected.clear()  # with no stalls to remove, keeping a table must not make `clean` fail
         return self.write(safe)
+
+    def table_thresholds(self) -> dict[str, float]:
+        """Leaves out each table with a changed row that no trial would read."""
+        wanted = super().table_thresholds()
+        return {name: level for name, level in wanted.items() if self._can_run_all_changed_rows(name, level)}
 
     def find_unsafe(self, thresholds: Thresholds) -> dict[str, str]:
         return self._find_amplified(thresholds) or self._find_harmful(thresholds)
@@ -123,8 +129,24 @@ class RunCleaner(Cleaner):
 
     def _run_trial(self, thresholds: Thresholds) -> Agreement:
         if (key := frozenset(thresholds.items())) not in self._agreements:
-            self._agreements[key] = self.compare(DeployedModel(self.original.deployed(thresholds=thresholds)))
+            tables = sorted(self.lookup_tables() & thresholds.keys())
+            rows = [each for name in tables for each in self._row_inputs(name, thresholds[name]).inputs]
+            trial = DeployedModel(self.original.deployed(thresholds=thresholds))
+            self._agreements[key] = self.compare(trial, rows)
         return self._agreements[key]
+
+    def _can_run_all_changed_rows(self, table: str, threshold: float) -> bool:
+        inputs, is_complete = self._row_inputs(table, threshold)
+        if not is_complete:
+            return False
+        with self._reference.model:
+            return self._reference.accepted(inputs) == inputs
+
+    @cached_property
+    def _row_inputs(self) -> Callable[[str, float], RowInputs]:
+        """Cached, because the reference recognises an input that it has already run by its identity."""
+        case, tensors = self.original, self.checkpoint.tensors
+        return cache(lambda table, threshold: inputs_for_changed_rows(case, tensors[table], threshold))
 
 
 class ModuleCleaner(RunCleaner):
@@ -170,8 +192,8 @@ class NativeFileCleaner(RunCleaner):
         return [*super().withheld(thresholds), *find_guarded_subnormals(self.original.opened.model)]
 
     def _find_thresholds(self) -> dict[str, float]:
-        """Also zeroes the subnormals of every cleanable tensor, as other builds of the engine may stall."""
-        stored = find_subnormals(self.checkpoint, self.cleanable())
+        """Also zeroes the subnormals of all but lookup tables, as other builds of the engine may stall."""
+        stored = find_subnormals(self.checkpoint, self.cleanable() - self.lookup_tables())
         return {change.tensor: change.threshold for change in stored} | super()._find_thresholds()
 
     def _find_amplified(self, thresholds: Thresholds) -> dict[str, str]:

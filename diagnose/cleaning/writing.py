@@ -28,7 +28,7 @@ from layerlag.diagnose.cleaning.changes import (
 )
 from layerlag.diagnose.engines.module_opening import is_module
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
-from layerlag.diagnose.execution.options import Options, check_magnitude
+from layerlag.diagnose.execution.options import DEFAULT_TOLERANCE, Options, check_magnitude
 from layerlag.diagnose.formats import open_checkpoint, write_cleaned
 from layerlag.diagnose.formats.hub import ENTRY_FILES, fetch, is_hub_name, model_folder
 from layerlag.diagnose.formats.overwriting import check_folder_destination, check_no_stale_files
@@ -97,7 +97,7 @@ def _write_file(
     beside, notes = [str(output.with_name(file.name)) for file in files[1:]], report.notes
     if model.checkpoint.format == "mxnet" and beside and not re.fullmatch(r".*-\d{4,}\.params", output.name):
         notes = [*notes, "MXNet's load_checkpoint looks for a name like PREFIX-0000.params."]
-    used_defaults = bool(model.network) and threshold is None and not opened.options.deployed
+    used_defaults = bool(model.network) and _are_defaults(opened.options, threshold, tolerance)
     return _record_harmless(replace(report, companions=beside, notes=notes), [output], checked, used_defaults)
 
 
@@ -122,9 +122,13 @@ def _write_folder(
     ran = opened.folder.weights if opened.source.is_live else [model.checkpoint.path]
     inside = (os.path.relpath(path, opened.folder.path) for path in ran)
     report = replace(report, notes=[*notes, *report.notes])
-    return _record_harmless(
-        report, [output / name for name in inside], checked, threshold is None and not opened.options.deployed
-    )
+    used_defaults = _are_defaults(opened.options, threshold, tolerance)
+    return _record_harmless(report, [output / name for name in inside], checked, used_defaults)
+
+
+def _are_defaults(options: Options, threshold: float | None, tolerance: float) -> bool:
+    """Whether the settings that decide what is zeroed are those of the command that `scan` suggests."""
+    return threshold is None and tolerance == DEFAULT_TOLERANCE and not options.deployed
 
 
 def _record_harmless(

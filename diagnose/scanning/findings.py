@@ -68,13 +68,13 @@ def _next_step(file: FileScan) -> str:
     diagnose = NextStep("diagnose", file.path)
     clean = NextStep("clean", file.path, {"output": cleaned_name(path)})
     accept = NextStep("scan", file.path, {"fail_on": "problem"})
+    kept = f"`clean` kept them, and could not show that they are harmless. To accept them: {accept}"
     if file.graph:
         is_found = Path(file.graph) in (path, format_.graph_beside(path))
         graph = None if is_found else file.graph
         step = f"To zero the slow ones, and record the rest as harmless: {clean.with_options(graph=graph)}"
-        if file.is_cleaned:
-            step = f"`clean` kept them, and could not show that they are harmless. To accept them: {accept}"
-        return f"To learn what they cost: {diagnose.with_options(graph=graph)}\n{step}"
+        cost = [f"To learn what they cost: {diagnose.with_options(graph=graph)}"]
+        return "\n".join([*cost, kept if file.is_cleaned else step])
     if format_.no_graph:
         cost = [no_graph_step(file.format, file.path)]
     elif file.format in ("mxnet", "caffe"):
@@ -86,6 +86,8 @@ def _next_step(file: FileScan) -> str:
     else:
         with_module = diagnose.with_options(module="FILE:FACTORY", inputs="INPUT")
         cost = [f"To learn what they cost, name the function that builds the module: {with_module}"]
+    if file.is_cleaned:
+        return "\n".join([*cost, kept])
     cleanable = [tensor for tensor in file.suspects if tensor.role not in ("scale", "aliased")]
     never = "`clean` never changes quantisation scales or tensors that overlap others. To accept them"
     if not cleanable:

@@ -138,6 +138,12 @@ def test_rows_that_normalising_restores_are_kept_and_scan_does_not_suggest_clean
     assert run_here("layerlag scan out.onnx --fail-on problem")[0] == 0
 
 
+def test_scan_suggests_clean_again_after_a_stricter_tolerance_kept_values():
+    net = table_net(1e-20).add("scale", "Mul", 1e13).add("shift", "Add", 1.0)
+    assert clean(net.save(Path()), "out.onnx", tolerance=1e-9).withheld
+    assert "layerlag clean out.onnx -o out-clean.onnx" in follow("layerlag scan out.onnx")
+
+
 def test_a_table_whose_tiny_rows_are_all_scaled_up_is_kept_and_clean_succeeds():
     net = table_net(1.0).add("scale", "Mul", 1e20)
     net.weights["table"] *= np.float32(1e-20)
