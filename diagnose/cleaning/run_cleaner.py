@@ -140,7 +140,8 @@ class RunCleaner(Cleaner):
         if not is_complete:
             return False
         with self._reference.model:
-            return self._reference.accepted(inputs) == inputs
+            # The user's inputs come first, as the reference's first run sets the outputs' usual size.
+            return {*inputs} <= {*self._reference.accepted([*self._inputs, *inputs])}
 
     @cached_property
     def _row_inputs(self) -> Callable[[str, float], RowInputs]:

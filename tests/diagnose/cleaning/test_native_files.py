@@ -92,3 +92,14 @@ def test_a_threshold_that_moves_an_output_writes_nothing(tmp_path):
     with pytest.raises(LayerlagError, match="nothing was written"):
         clean(path, tmp_path / "clean.tflite", threshold=1e-2)
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(("last", "left"), [("RELU", {}), ("SIGN", {"table": 16})])
+def test_unread_rows_keep_their_subnormals_if_the_model_tells_them_from_zero(last, left, tmp_path):
+    require("litert")
+    net, table = Tflite(), np.ones((40, 8), np.float32)
+    table[-2:] = 1e-40
+    net.graph.inputs.append(ids := net.tensor("ids", (4,), "int32"))
+    net.layer(last, [net.layer("GATHER", [net.stored("table", table), ids], "rows")], "y")
+    clean(net.save(tmp_path / "net.tflite"), out := tmp_path / "out.tflite", np.arange(4, dtype=np.int32))
+    assert left_in(out) == left
