@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 _UNPRINTABLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 # What the change of an output value is divided by. It follows a figure, as in "moves by 0.3 of ...".
-VALUE_SIZE = "its magnitude (or of the output's typical magnitude, if that is larger)"
+VALUE_SIZE = "the larger of its magnitude and the output's typical one"
 
 
 def printable(text: str) -> str:
