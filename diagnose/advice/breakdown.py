@@ -36,6 +36,8 @@ _MOST_LAGGARDS = 3
 _LAG = 1.05
 # The least efficiency at which a model can be called close to the limit. Tuned kernels reach 80% to 90%.
 _AT_LIMIT = 0.8
+# A model gets no efficiency if layers with unknown FLOPs take more than this share of its time.
+_MOST_UNCOUNTED = 0.1
 _KINDS: dict[str, OverheadKind] = {"Cast": "casts"}
 _KINDS |= dict.fromkeys(("ReorderInput", "ReorderOutput", "Transpose"), "reorders")
 _PART = re.compile(r"[/._:]*[^/._:#]+")
@@ -65,16 +67,16 @@ def breakdown_of(
     points = [roofline_point(machine, x.name, flops[x.name], x.bytes, x.seconds or 0.0) for x in ran]
     spent, inserted = _overhead(profile, {layer.name for layer in ran})
     total = sum(point.seconds for point in points) + sum(spent.values())
-    lagging = [
-        point for point in points if profile.least.get(point.layer, 0.0) > _LAG * _least_seconds(point)
-    ]
+    counted_points = [p for p, layer in zip(points, ran, strict=True) if not layer.flops_are_lower_bound]
+    lagging = [p for p in counted_points if profile.least.get(p.layer, 0.0) > _LAG * _least_seconds(p)]
     lagging.sort(key=lambda point: _least_seconds(point) - point.seconds)
     needed = (p for p, layer in zip(points, ran, strict=True) if _is_unavoidable(p, layer))
     # The time of all the arithmetic is a lower bound too, since fusion saves only memory traffic.
     arithmetic = sum(layer.flops for layer in layers) / machine.gflops / 1e9
     efficiency = min(max(sum(map(_least_seconds, needed)), arithmetic) / max(total, time.seconds), 1.0)
     blocks, blocks_from = blocks_of(ran)
-    doubt = _reason_for_doubt(findings, explanation, partial or any(map(_is_integer, layers)))
+    is_uncounted = sum(x.seconds or 0 for x in ran if x.flops_are_lower_bound) > _MOST_UNCOUNTED * total
+    doubt = _reason_for_doubt(findings, explanation, partial or is_uncounted or any(map(_is_integer, layers)))
     at_limit = efficiency >= _AT_LIMIT and not doubt
     return Breakdown(
         engine=engine,
@@ -91,7 +93,7 @@ def breakdown_of(
         ],
         laggards=[_laggard(point, ops[point.layer]) for point in lagging[:_MOST_LAGGARDS]],
         padding=padding,
-        efficiency=efficiency,
+        efficiency=None if is_uncounted else efficiency,
         at_limit=at_limit,
         conclusion=doubt or _conclusion(efficiency, at_limit, engine, explanation),
     )

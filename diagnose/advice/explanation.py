@@ -72,7 +72,7 @@ def explain(
     explanation = Explanation(
         engine=own.engine,
         account=_time_account(own),
-        roofline=list(own.points.values()),
+        roofline=own.roofline,
         sparsity=sparsity.sparsity_table(model),
         experiments=[trial for each in found for trial in each.experiments],
         threads=sweep,
@@ -105,7 +105,7 @@ def inefficient_layers(
     least, steps = model.profile.least, {step.layer: step for step in model.plan.steps}
     slow = [
         point
-        for point in sorted(model.points.values(), key=lambda point: -point.seconds)
+        for point in sorted(model.roofline, key=lambda point: -point.seconds)
         if point.layer in steps and point.layer not in stalling and point.layer not in explained
         if least.get(point.layer, 0.0) > max(point.efficiency * point.seconds / ceiling, _SHORTEST_SECONDS)
     ]

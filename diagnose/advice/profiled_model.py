@@ -15,6 +15,7 @@ from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
 from layerlag.diagnose.execution.steps import Step
 from layerlag.diagnose.experiments.model_time import FittedProfile
 from layerlag.diagnose.experiments.timing import Flushing
+from layerlag.diagnose.model.operators import UNDERCOUNTED
 from layerlag.diagnose.report.explanation import Bound, RooflinePoint
 from layerlag.diagnose.rewrites.editor import Site
 from layerlag.diagnose.rewrites.registry import REWRITES
@@ -81,6 +82,12 @@ class ProfiledModel(Structure):
             for layer, seconds in self.profile.seconds.items()
             if seconds > 0
         }
+
+    @cached_property
+    def roofline(self) -> list[RooflinePoint]:
+        """The points of the layers whose FLOPs are known, as only those have an efficiency to report."""
+        unknown = {each.step.layer for each in self.run.readings if UNDERCOUNTED.search(each.step.op_type)}
+        return [point for point in self.points.values() if point.layer not in unknown]
 
     @cached_property
     def _traffic(self) -> Counter[str]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from layerlag.diagnose.engines.protocol import Profile
 from layerlag.diagnose.execution.steps import Step
-from layerlag.diagnose.model.operators import INTEGER_ARITHMETIC
+from layerlag.diagnose.model.operators import INTEGER_ARITHMETIC, UNDERCOUNTED
 from layerlag.diagnose.report.diagnosis import Basis, Layer, Replay
 from layerlag.diagnose.report.targets import Target
 from layerlag.diagnose.subnormals.counted_model import CountedRun, CountedStep, Reading
@@ -64,6 +64,7 @@ def layer_table(
                 replays=replays.get(name, []),
                 operators=dict((+by_operator[name]).most_common()),
                 dtype=_arithmetic_type(run, max(readings or [last], key=lambda r: r.work).step, dequantised),
+                flops_are_lower_bound=any(UNDERCOUNTED.search(r.step.op_type) for r in readings),
             )
         )
     return layers

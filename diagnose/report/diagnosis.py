@@ -73,6 +73,7 @@ class Layer:
     # The type of the layer's arithmetic: "int8", "float32", "float64", or "qint8" for torch's quantised
     # operators. For "qint8", `flops` is a quarter of the number of operations. None in older reports.
     dtype: str | None = None
+    flops_are_lower_bound: bool = False  # true for a Fourier transform, for example
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,6 +29,7 @@ from layerlag.probes.trap.counter import why_cannot_trap
 
 from support.clock import fake_clock
 from support.extras import require
+from support.penalty import skip_without_traps
 from support.priced import price
 from support.torch_models import Apply
 
@@ -420,3 +421,11 @@ def test_the_gain_is_that_of_the_mode_that_the_model_runs_in(
     result = advice(*dense(), engines=["onnxruntime"], flushing=flushing)
     assert [finding.speedup for finding in result.findings] == pytest.approx([promised] if promised else [])
     assert words in " ".join([*result.notes, *(finding.message for finding in result.findings)])
+
+
+def test_a_fourier_transform_gets_no_efficiency():
+    skip_without_traps()
+    report = diagnose(Apply(torch.fft.rfft), torch.randn(16, 1021))
+    assert [layer.flops_are_lower_bound for layer in report.layers] == [True]
+    assert report.breakdown.efficiency is None and not report.breakdown.laggards
+    assert "peak" not in report.breakdown.conclusion
