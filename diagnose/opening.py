@@ -32,14 +32,13 @@ from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.formats.hub import (
     ModelFolder,
     check_is_one_model,
-    fetch,
     files_under,
     folder_around,
-    is_hub_name,
     model_folder,
     other_copies_note,
     write_folder,
 )
+from layerlag.diagnose.formats.hub_download import fetch, is_hub_name
 from layerlag.diagnose.formats.identify import files_in, is_folder
 from layerlag.diagnose.formats.locating import locate
 from layerlag.diagnose.formats.registry import is_named_like_a_model

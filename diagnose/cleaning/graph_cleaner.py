@@ -20,8 +20,8 @@ from layerlag.diagnose.execution.constants import Thresholds
 from layerlag.diagnose.execution.plan import Plan, make_plan
 from layerlag.diagnose.execution.walk import SMALL
 from layerlag.diagnose.inputs import Sample, generate_like
-from layerlag.diagnose.subnormals.analysis import GraphAnalysis
 from layerlag.diagnose.subnormals.counted_model import simulate_run
+from layerlag.diagnose.subnormals.graph_analysis import GraphAnalysis
 from layerlag.diagnose.subnormals.suspects import (
     guard_tensors,
     padded_variances,

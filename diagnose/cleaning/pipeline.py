@@ -31,9 +31,10 @@ from layerlag.diagnose.formats import write_cleaned
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.subnormals import verdict
-from layerlag.diagnose.subnormals.analysis import ModuleAnalysis, NativeFileAnalysis, choose_analysis
+from layerlag.diagnose.subnormals.analysis import choose_analysis
 from layerlag.diagnose.subnormals.counted_model import Analysis, CheckedCount, CountedModel
 from layerlag.diagnose.subnormals.hardware_check import check_on_hardware, lane_notes
+from layerlag.diagnose.subnormals.run_analysis import ModuleAnalysis, NativeFileAnalysis
 from layerlag.diagnose.subnormals.suspects import native_guards
 from layerlag.diagnose.subnormals.untrapped import UntrappedCount, add_untrapped
 from layerlag.kernels.errors import LayerlagError

@@ -30,7 +30,8 @@ from layerlag.diagnose.engines.module_opening import is_module
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, call_in_engine
 from layerlag.diagnose.execution.options import DEFAULT_TOLERANCE, Options, check_magnitude
 from layerlag.diagnose.formats import open_checkpoint, write_cleaned
-from layerlag.diagnose.formats.hub import ENTRY_FILES, fetch, is_hub_name, model_folder
+from layerlag.diagnose.formats.hub import ENTRY_FILES, model_folder
+from layerlag.diagnose.formats.hub_download import fetch, is_hub_name
 from layerlag.diagnose.formats.overwriting import check_folder_destination, check_no_stale_files
 from layerlag.diagnose.formats.registry import no_graph_step
 from layerlag.diagnose.formats.source import Source, file_source

@@ -32,7 +32,8 @@ from layerlag.diagnose.execution.options import (
     DEFAULT_TOLERANCE,
     Options,
 )
-from layerlag.diagnose.formats.hub import is_hub_name, model_folder
+from layerlag.diagnose.formats.hub import model_folder
+from layerlag.diagnose.formats.hub_download import is_hub_name
 from layerlag.diagnose.opening import Request
 from layerlag.diagnose.report.diagnosis import Diagnosis
 from layerlag.diagnose.report.targets import BUILT_IN, DEFAULT_TARGET, resolve_target

@@ -1,10 +1,9 @@
-"""Hugging Face model folders: their layout, downloading one named `hf:NAME`, and writing a cleaned copy.
+"""Hugging Face model folders: their layout, and writing a cleaned copy.
 
 Nothing here loads a model. In a cleaned copy the tiny weights are zero, every file keeps its name, and each
 symbolic link is replaced by a real file.
 """
 
-import glob
 import os
 import re
 import shutil
@@ -14,7 +13,6 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from layerlag.diagnose.base.libraries import import_optional
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.formats.extents import copy_patched
@@ -64,7 +62,7 @@ class ModelFolder:
     @cached_property
     def weights(self) -> list[Path]:
         """The weights file that the library loads from each of `parts`."""
-        found = {part: part / name for part in self.parts if (name := _weights_name(_names_in(part)))}
+        found = {part: part / name for part in self.parts if (name := weights_name(_names_in(part)))}
         if isinstance(stated := self.config.get("transformers_weights"), str):
             named = companion(self.parts[0] / "config.json", stated, "weights file")
             found = {self.parts[0]: named} | {part: found[part] for part in self.parts[1:] if part in found}
@@ -74,7 +72,7 @@ class ModelFolder:
     def variant(self) -> str | None:
         """The `variant` argument, such as "fp16", that transformers needs to find the weights, or None."""
         is_named = "transformers_weights" in self.config
-        return _variant_of(self.weights[0].name) if self.weights and not is_named else None
+        return variant_of(self.weights[0].name) if self.weights and not is_named else None
 
     @cached_property
     def checkpoints(self) -> list[Checkpoint]:
@@ -99,10 +97,10 @@ class ModelFolder:
     def graphs(self) -> list[str]:
         """The relative paths of the folder's ONNX models."""
         files = [*files_in(self.path), *files_in(self.path / "onnx")]
-        return _graphs_among([file.relative_to(self.path).as_posix() for file in files])
+        return graphs_among([file.relative_to(self.path).as_posix() for file in files])
 
     def graph(self) -> Path:
-        return self.path / _chosen_graph(self.name, self.graphs())
+        return self.path / chosen_graph(self.name, self.graphs())
 
     def clean_step(self) -> NextStep:
         """The `layerlag clean` command that a report suggests. It writes NAME-clean, outside this folder."""
@@ -121,13 +119,13 @@ def _names_in(folder: Path) -> list[str]:
     return [path.name for path in folder.iterdir()] if is_folder(folder) else []
 
 
-def _variant_of(name: str) -> str | None:
+def variant_of(name: str) -> str | None:
     return match[1] or match[2] if (match := _VARIANT.fullmatch(name)) else None
 
 
-def _weights_name(names: Collection[str]) -> str:
+def weights_name(names: Collection[str]) -> str:
     """The weights file to load among `names`, or "". A variant is used only if there is no plain file."""
-    variants = sorted(filter(_variant_of, names), key=lambda name: (_variant_of(name) != "fp32", name))
+    variants = sorted(filter(variant_of, names), key=lambda name: (variant_of(name) != "fp32", name))
     return next((name for name in (*WEIGHTS, *variants) if name in names), "")
 
 
@@ -183,12 +181,12 @@ def folder_around(file: Path, name: str) -> ModelFolder | None:
     return next(filter(None, found), None)
 
 
-def _graphs_among(names: Collection[str]) -> list[str]:
+def graphs_among(names: Collection[str]) -> list[str]:
     paths = map(PurePosixPath, names)
     return sorted(str(path) for path in paths if path.suffix == ".onnx" and str(path.parent) in (".", "onnx"))
 
 
-def _chosen_graph(folder: str, graphs: Sequence[str]) -> str:
+def chosen_graph(folder: str, graphs: Sequence[str]) -> str:
     if usual := [name for name in _USUAL_GRAPHS if name in graphs] or (graphs if len(graphs) == 1 else []):
         return usual[0]
     raise LayerlagError(
@@ -255,9 +253,8 @@ def _nested_items(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         yield from _nested_items(value) if isinstance(value, dict) else ()
 
 
-_SPEC = re.compile(r"hf:(?P<repo>[^/@]+(/[^/@]+)?)(@(?P<revision>[^/]+))?(/(?P<file>.+))?")
 # The suffixes of the files of configs, tokenizers and preprocessors.
-_CONFIG_SUFFIXES = (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes")
+CONFIG_SUFFIXES = (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes")
 # Matches the names of config, tokenizer and preprocessor files, and any name that doesn't end in .json or
 # .txt. This leaves out data and logs, such as train.json.
 _SETTINGS = re.compile(
@@ -266,72 +263,6 @@ _SETTINGS = re.compile(
 )
 # Matches the names of tokenizer files with other suffixes, and of the files that state the terms of use.
 _DESCRIPTIONS = re.compile(r"tokenizer|vocab|merges|licen[cs]e|notice|readme", re.IGNORECASE)
-# Matches the top folder ("."), and the folder of a sentence-transformers module, such as 1_Pooling.
-_MODULE_FOLDER = re.compile(r"\.|\d+_\w+(/.+)?")
-
-
-def is_hub_name(model: object) -> bool:
-    text = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
-    return text.startswith("hf:") and not os.path.lexists(text)
-
-
-def fetch(name: str, onnx: bool = False) -> Path:
-    """Download `hf:OWNER/NAME[@REVISION][/FILE]`, and return the path of the folder or file in the cache.
-
-    Without FILE, only one set of weights is fetched. That is the ONNX model if there is one and either `onnx`
-    is set or the repository has no PyTorch weights. Otherwise it is the PyTorch weights.
-    """
-    if not (spec := _SPEC.fullmatch(name)):
-        raise LayerlagError(f"{name} names no repository. Write it as hf:OWNER/NAME.")
-    hub = import_optional("huggingface_hub", "huggingface_hub", "hf")
-    repo, revision, file = spec["repo"], spec["revision"], spec["file"]
-    announce(f"Fetching {repo}")
-    try:
-        if hub.is_offline_mode():
-            cached = Path(hub.hf_hub_download(repo, file or "config.json", revision=revision))
-            return cached if file else cached.parent
-        wanted = files_to_fetch(name, hub.list_repo_files(repo, revision=revision), file, onnx)
-        patterns = [glob.escape(path) for path in wanted]
-        with hub.utils.disable_progress_bars():
-            snapshot = hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
-    except LayerlagError:
-        raise
-    except Exception as error:  # from huggingface_hub, or from whichever HTTP client it uses
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        if hub.is_offline_mode():
-            raise LayerlagError(f"{name} is not in the cache. Unset HF_HUB_OFFLINE to fetch it.") from None
-        raise LayerlagError(
-            f"{name} could not be fetched: {cause}. Check the name, the network and `hf auth login`. "
-            "For a copy that is already in the cache, set HF_HUB_OFFLINE=1."
-        ) from None
-    return Path(snapshot, file or "")
-
-
-def files_to_fetch(name: str, files: Sequence[str], file: str | None, onnx: bool) -> list[str]:
-    paths = [path for path in map(PurePosixPath, files) if _MODULE_FOLDER.fullmatch(str(path.parent))]
-    weights = [str(path) for part in {path.parent for path in paths} for path in _weights(part, paths)]
-    graphs = _graphs_among(files)
-    if not file and graphs and (onnx or not weights):
-        file = _chosen_graph(name, graphs)
-    if file and file not in files:
-        raise LayerlagError(f"{name}: the repository has no file {file}. Check its name.")
-    if not file and not weights:
-        raise LayerlagError(
-            f"{name} has no {WEIGHTS[0]} or ONNX model. Name one of its files, as in {name}/FILE."
-        )
-    described = [str(path) for path in paths if path.suffix in _CONFIG_SUFFIXES and path.name not in WEIGHTS]
-    # The name of an ONNX model's external data starts with the model's own name.
-    return [*described, *([item for item in files if item.startswith(file)] if file else weights)]
-
-
-def _weights(part: PurePosixPath, paths: Sequence[PurePosixPath]) -> list[PurePosixPath]:
-    """The weights file that torch would load from the folder `part`, with its shards."""
-    own = [path for path in paths if path.parent == part]
-    first = _weights_name([path.name for path in own])
-    stem, _, suffix = first.partition(".index.")[0].partition(".")
-    middle = rf"\.{variant}" if (variant := _variant_of(first)) else rf"(\.{suffix})?"
-    shards = rf"{stem}{middle}-\d+-of-\d+\.{suffix}" if first.endswith(".json") else ""
-    return [path for path in own if path.name == first or re.fullmatch(shards, path.name)]
 
 
 # Suffixes of weights files for other frameworks, in addition to those that `is_named_like_a_model` knows.
@@ -412,7 +343,7 @@ def files_for_an_export(folder: ModelFolder) -> list[Path]:
         file
         for part in [*tops, *(top / "additional_chat_templates" for top in tops)]
         for file in files_in(part)
-        if (file.suffix in _CONFIG_SUFFIXES and _SETTINGS.search(file.name))
+        if (file.suffix in CONFIG_SUFFIXES and _SETTINGS.search(file.name))
         or (_DESCRIPTIONS.match(file.name) and not is_named_like_a_model(file, loosely=True))
     ]
     return [file.relative_to(folder.path) for file in dict.fromkeys([*described, *stages]) if file.is_file()]

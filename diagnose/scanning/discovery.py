@@ -8,7 +8,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from layerlag.diagnose.formats.hub import fetch, is_hub_name
+from layerlag.diagnose.formats.hub_download import fetch, is_hub_name
 from layerlag.diagnose.formats.identify import (
     Folder,
     Identified,

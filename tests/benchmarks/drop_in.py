@@ -29,7 +29,7 @@ import torch
 import transformers
 from onnxruntime.quantization import quantize_dynamic
 
-from layerlag.diagnose.formats.hub import fetch
+from layerlag.diagnose.formats.hub_download import fetch
 
 TOKENS, IMAGE = {0: "batch", 1: "length"}, {0: "batch", 2: "height", 3: "width"}
 # The repository, its published export if any, and the shape of one item at which the exports are timed.

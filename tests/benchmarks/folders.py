@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from layerlag.diagnose.formats import open_checkpoint
-from layerlag.diagnose.formats.hub import fetch
+from layerlag.diagnose.formats.hub_download import fetch
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 TEXTS = ["The weather in the mountains changes quickly", "Hello there"]

@@ -17,7 +17,7 @@ import torch
 from layerlag.diagnose.engines.torch.snapshot import attributes, reachable_objects
 from layerlag.diagnose.engines.torch.tensors import is_dense, numpy_dtype, to_tensor
 from layerlag.diagnose.inputs import ImageOptions, Inputs, Sample, Samples, Shapes, load_samples
-from layerlag.diagnose.inputs.loading import sources
+from layerlag.diagnose.inputs.given import sources
 from layerlag.diagnose.model.values import Feeds, InputSpec
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.arrays import as_array

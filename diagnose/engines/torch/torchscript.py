@@ -19,7 +19,7 @@ from layerlag.diagnose.engines.torch.programs import (
 from layerlag.diagnose.engines.torch.tensors import is_dense
 from layerlag.diagnose.formats.torchscript import CONSTANT_PREFIX, traced_inputs
 from layerlag.diagnose.inputs import Inputs
-from layerlag.diagnose.inputs.loading import sources
+from layerlag.diagnose.inputs.given import sources
 from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.diagnose.model.values import InputSpec
 from layerlag.kernels.errors import LayerlagError

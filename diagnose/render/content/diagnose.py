@@ -1,9 +1,9 @@
 """The sentences and tables in the reports of `diagnose`, `compare`, `demo` and `replay`.
 
-The verdict is a report's conclusion, and evidence.py builds the tables and charts that support it. A finding
-is one thing that was found, with the severity "problem", "suspect" (a possible problem), "advice" or "note".
-Its gain is the speed-up that its fix gives. The target is the CPU for which slowdowns are projected. A
-summary is the short form of a report, for which `full` is false.
+The verdict is a report's conclusion, which the tables and charts of evidence.py and time_use.py support. A
+finding is one thing that was found, with the severity "problem", "suspect" (a possible problem), "advice" or
+"note". Its gain is the speed-up that its fix gives. The target is the CPU for which slowdowns are projected.
+A summary is the short form of a report, for which `full` is false.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from layerlag.diagnose.base.wording import (
 )
 from layerlag.diagnose.render.blocks import Block, Fact, Facts, Gain, Number, Prose, Section, Table, Verdict
 from layerlag.diagnose.render.charts import BarChart
-from layerlag.diagnose.render.content import evidence
+from layerlag.diagnose.render.content import evidence, time_use
 from layerlag.diagnose.render.content.findings import FindingBlocks, as_sentence, measured_gain, verdict_tone
 from layerlag.diagnose.render.content.machine import setup_section
 from layerlag.diagnose.report.base import Finding
@@ -37,8 +37,8 @@ def diagnose_blocks(report: Diagnosis, full: bool) -> Iterator[Block]:
     findings, text = _finding_blocks(report, full), _verdict_text(report)
     yield from _verdict_blocks(report, text, report.model)
     yield from findings.actions()
-    speed = evidence.speed_facts(report, text) if full or not evidence.is_slowed(report) else ()
-    facts = *_count_facts(report), *_time_facts(report), *speed, *evidence.rescaling_facts(report)
+    speed = time_use.speed_facts(report, text) if full or not evidence.is_slowed(report) else ()
+    facts = *_count_facts(report), *_time_facts(report), *speed, *time_use.rescaling_facts(report)
     yield Facts([_input_fact(report), *facts])
     yield evidence.engines_section(report)
     yield from _evidence_blocks(report, full)
@@ -147,7 +147,7 @@ def _time_facts(report: Diagnosis) -> Iterator[Fact]:
 
 def _evidence_blocks(report: Diagnosis, full: bool) -> Iterator[Block]:
     """Lead with the subnormals if they are a problem, or else with the times. A summary stops there."""
-    time, subnormals = [evidence.time_breakdown(report, full)], evidence.subnormal_sections(report, full)
+    time, subnormals = [time_use.time_breakdown(report, full)], evidence.subnormal_sections(report, full)
     first, second = (subnormals, time) if evidence.is_slowed(report) else (time, subnormals)
     yield from first
     if full:
@@ -159,7 +159,7 @@ def _full_report_sections(report: Diagnosis) -> Iterator[Block]:
     yield Section("skipped", "Layers that were left out", [skipped])
     yield evidence.replays_section(report)
     if report.explanation:
-        yield from evidence.explanation_sections(report, report.explanation)
+        yield from time_use.explanation_sections(report, report.explanation)
     yield Section("layers", "All layers", [evidence.layer_table(report, full=True)])
     facts = [Fact("model", f"{report.model} ({report.format})")]
     facts += [Fact("input", f"{name}: {shape(sizes)}") for name, sizes in report.inputs.shapes.items()]

@@ -86,7 +86,7 @@ def test_the_count_is_the_hardwares_and_a_decoy_is_not_blamed(name, small, tmp_p
 
 @only("ncnn")
 def test_a_decoy_in_the_stalling_layer_of_a_heavy_run_is_not_blamed(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("layerlag.diagnose.subnormals.analysis._TRIAL_TRAPS", 1)
+    monkeypatch.setattr("layerlag.diagnose.subnormals.run_analysis._TRIAL_TRAPS", 1)
     weights = [weight[..., :1, :1].copy() for weight in faulty(1.0)]
     weights[0][0] = 1e-39
     weights[1][8:] = 0.1

@@ -3,7 +3,7 @@
 import pytest
 
 from layerlag.diagnose import LayerlagError
-from layerlag.diagnose.formats.hub import fetch, files_to_fetch, is_hub_name
+from layerlag.diagnose.formats.hub_download import fetch, files_to_fetch, is_hub_name
 
 from support.extras import require
 

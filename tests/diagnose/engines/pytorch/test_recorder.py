@@ -22,7 +22,7 @@ from torch import nn  # noqa: E402
 from layerlag.diagnose.execution.opened_model import OpenedModel  # noqa: E402
 from layerlag.diagnose.execution.options import Options  # noqa: E402
 from layerlag.diagnose.opening import open_source  # noqa: E402
-from layerlag.diagnose.subnormals import analysis, hardware_check  # noqa: E402
+from layerlag.diagnose.subnormals import analysis, hardware_check, run_analysis  # noqa: E402
 
 from support.counted_runs import without_traps  # noqa: E402
 from support.torch_models import (  # noqa: E402
@@ -219,8 +219,8 @@ def ruled(module, example):
 
 @pytest.fixture
 def few_traps(monkeypatch):
-    monkeypatch.setattr(analysis, "_USUAL_BUDGET", TrapBudget(0, 3000))
-    monkeypatch.setattr(analysis, "_TRIAL_TRAPS", 3000)
+    monkeypatch.setattr(run_analysis, "_USUAL_BUDGET", TrapBudget(0, 3000))
+    monkeypatch.setattr(run_analysis, "_TRIAL_TRAPS", 3000)
 
 
 def test_past_the_trap_budget_a_layer_is_sampled_and_says_so(few_traps):
