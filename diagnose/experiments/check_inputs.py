@@ -164,8 +164,25 @@ def resized(sample: Sample, lengths: Mapping[Axis, int]) -> CheckInput:
             feeds[name] = np.full_like(x, new_lengths[x.max()])
     seed = _SEED + max(lengths.values())
     fresh = shuffle_integers(generate_like(Sample("", feeds), seed).feeds, seed)
+    if "input_ids" in fresh:
+        fresh["input_ids"] = _with_end_token(fresh["input_ids"], sample.feeds)
     changed = next(x.shape for name, x in feeds.items() if x.shape != sample.feeds[name].shape)
     return CheckInput(wording.shape(changed), fresh, "ordinary" if all(lengths.values()) else "empty")
+
+
+def _with_end_token(tokens: np.ndarray, sample: Feeds) -> np.ndarray:
+    """Puts the sample's last token at the end of each text and nowhere else, as a tokenizer does.
+
+    BART's classifier, for one, refuses a batch whose texts have different numbers of end tokens.
+    """
+    given = sample["input_ids"]
+    if given.ndim != 2 or not (given.size and tokens.size):
+        return tokens
+    mask = sample.get("attention_mask", given[:0])
+    text = given[0][mask[0] != 0] if mask.shape == given.shape and mask[0].any() else given[0]
+    tokens = np.where(tokens == text[-1], text[0], tokens)
+    tokens[:, -1] = text[-1]
+    return tokens
 
 
 def _at_lengths(sample: Sample, axes: Collection[Axis], lengths: Sequence[int]) -> Iterator[CheckInput]:
