@@ -121,9 +121,8 @@ class SizeGuards:
             causes.update(limit.cause for limit in limits)
         if others := {self._export.conversions[test] for test in self._tests} - causes:
             notes.append(
-                f"The module's code reads sizes at {listed(sorted({each.place for each in others}))}. "
-                "The written model keeps only what that code did for the exported input, and raises an error "
-                "for sizes at which the code would do something else."
+                "The written model raises an error for any size at which the module's code would take "
+                f"another path. That code reads sizes at {listed(sorted({each.place for each in others}))}."
             )
         return notes
 
