@@ -18,7 +18,10 @@ from layerlag.diagnose.inputs.media import KINDS
 from layerlag.diagnose.model.graph import Graph, to_onnx
 from layerlag.diagnose.model.values import Feeds, InputSpec
 
-_IMAGE_AXES = ("batch", "channels", "height", "width")
+_IMAGE_AXES = {
+    "pixel_values": ("batch", "channels", "height", "width"),
+    "pixel_mask": ("batch", "height", "width"),
+}
 # The names that Hugging Face's exporter, optimum, gives to axis 1 of these inputs.
 _SEQUENCES = {
     **dict.fromkeys(("input_ids", "attention_mask", "token_type_ids", "position_ids"), "sequence_length"),
@@ -28,6 +31,7 @@ _SEQUENCES = {
 # Shape inference runs with these unusual lengths, so an output axis of length 1009 is known to be the batch.
 _MARKERS = {"batch": 1009, "batch_size": 1009, "image_batch_size": 1013}
 _MARKERS |= {"sequence_length": 23, "decoder_sequence_length": 29}  # short enough for any position embedding
+_AUDIO_MARKERS = {"sequence_length": 16001}  # long enough for a speech model's strided convolutions
 
 
 def bare_interface(graph: Graph) -> onnx.ModelProto:
@@ -42,17 +46,17 @@ def interface_for(graph: Graph, feeds: Feeds) -> onnx.ModelProto:
     shared = _shared_axis_names(graph, feeds)
     for value in interface.graph.input:
         lengths = value.type.tensor_type.shape.dim
-        is_image = len(lengths) == len(_IMAGE_AXES) and (
-            len(graph.inputs) == 1 or value.name == "pixel_values"
-        )
+        usual = _IMAGE_AXES.get("pixel_values" if len(graph.inputs) == 1 else value.name, ())
         for axis, length in enumerate(lengths):
             if not length.dim_value:
-                own = _IMAGE_AXES[axis] if is_image else f"{value.name}_{axis}"
+                own = usual[axis] if len(usual) == len(lengths) else f"{value.name}_{axis}"
                 length.dim_param = shared.get((value.name, axis), own)
     constants = Constants(graph.constants)
     fixed = infer_values(graph, constants, graph.inputs)
-    marked = infer_values(graph, constants, [_with_marker_lengths(spec, shared) for spec in graph.inputs])
-    names = {_MARKERS[name]: name for name in shared.values()}
+    markers = _MARKERS | (_AUDIO_MARKERS if "input_values" in feeds else {})
+    lengths_of = {axis: markers[name] for axis, name in shared.items()}
+    marked = infer_values(graph, constants, [_with_lengths(spec, lengths_of) for spec in graph.inputs])
+    names = {markers[name]: name for name in shared.values()}
     for output in interface.graph.output:
         if (spec := fixed.get(output.name)) and spec.shape is not None:
             shown = marked.get(output.name, spec).shape or spec.shape
@@ -66,7 +70,7 @@ def interface_for(graph: Graph, feeds: Feeds) -> onnx.ModelProto:
 def _shared_axis_names(graph: Graph, feeds: Feeds) -> dict[Axis, str]:
     """Names for the axes that always have equal lengths: the batch, and those of tokens and their masks."""
     batch, groups = open_axes(graph.inputs, feeds)
-    if not feeds.keys() <= {*KINDS, *_SEQUENCES}:
+    if not feeds.keys() <= {*KINDS, *_SEQUENCES, *_IMAGE_AXES}:
         return dict.fromkeys(batch, "batch")
     names = dict.fromkeys(batch, "batch_size")
     if {"input_ids", "pixel_values"} <= feeds.keys():  # CLIP compares any number of texts and images
@@ -103,6 +107,5 @@ def with_output_types(
     return typed
 
 
-def _with_marker_lengths(spec: InputSpec, shared: Mapping[Axis, str]) -> InputSpec:
-    lengths = enumerate(spec.shape or ())
-    return replace(spec, shape=tuple(_MARKERS.get(shared.get((spec.name, i), ""), n) for i, n in lengths))
+def _with_lengths(spec: InputSpec, lengths: Mapping[Axis, int]) -> InputSpec:
+    return replace(spec, shape=tuple(lengths.get((spec.name, i), n) for i, n in enumerate(spec.shape or ())))

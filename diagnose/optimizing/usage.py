@@ -6,6 +6,7 @@ They need only the engine (the runtime, such as onnxruntime) and the library tha
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -15,7 +16,7 @@ from layerlag.diagnose.base.wording import literal
 from layerlag.diagnose.formats.hub import ModelFolder
 from layerlag.diagnose.formats.onnx.saving import read_header
 from layerlag.diagnose.inputs.media import KINDS, Kind, Medium, Preprocessor, library_errors, quietly
-from layerlag.diagnose.model.values import Feeds
+from layerlag.diagnose.model.values import Feeds, shapes_of
 from layerlag.diagnose.optimizing.sentence_stages import has_pooling, stage_lines
 from layerlag.kernels.errors import LayerlagError
 
@@ -44,7 +45,7 @@ _ENGINES = {
 }
 _NUMPY, _PILLOW = "import numpy as np", "from PIL import Image"
 _EMBEDDING = "sentence_embedding"
-_IMAGE = 'image = Image.new("{mode}", (640, 480))  # or Image.open(FILE).convert("{mode}")'
+_IMAGE = 'image = Image.new("{mode}", {size})  # or Image.open(FILE).convert("{mode}")'
 
 
 @dataclass
@@ -70,7 +71,7 @@ def usage_lines(folder: ModelFolder, file: Path, engine: str, sample: Feeds) -> 
     if not all(value.type.HasField("tensor_type") for value in graph.input):
         return None
     inputs = {value.name: value.type.tensor_type for value in graph.input}
-    code, made = _preprocessing(folder, inputs)
+    code, made = _preprocessing(folder, inputs, sample)
     feeds = {name: _feed(code, name, kind, made, sample) for name, kind in inputs.items()}
     if plain := [name for name, text in feeds.items() if text == f"inputs[{literal(name)}]"]:
         code.add(f"feeds = {{name: inputs[name] for name in {literal(plain)}}}")
@@ -98,7 +99,9 @@ def _useful_outputs(folder: ModelFolder, names: list[str]) -> list[str]:
     return [name for name in names if not name.startswith(("present.", "encoder_"))] or names
 
 
-def _preprocessing(folder: ModelFolder, inputs: Mapping[str, onnx.TypeProto.Tensor]) -> tuple[_Code, Feeds]:
+def _preprocessing(
+    folder: ModelFolder, inputs: Mapping[str, onnx.TypeProto.Tensor], sample: Feeds
+) -> tuple[_Code, Feeds]:
     """Returns the snippet's lines that preprocess an example, and the arrays that the preprocessor makes.
 
     Both are empty if the folder has no working preprocessor.
@@ -107,7 +110,7 @@ def _preprocessing(folder: ModelFolder, inputs: Mapping[str, onnx.TypeProto.Tens
     if kinds := list(dict.fromkeys(KINDS[name] for name in inputs if name in KINDS)):
         # If the user gave arrays, the preprocessor has not been used yet and may fail, which is no error.
         with suppress(LayerlagError), quietly(folder), library_errors(folder, "can't preprocess", ""):
-            _add_preprocessing(code, preprocessor, kinds, inputs)
+            _add_preprocessing(code, preprocessor, kinds, inputs, sample)
             return code, preprocessor.samples([], kinds, kinds).samples[0].feeds
     return _Code(), {}
 
@@ -117,8 +120,12 @@ def _add_preprocessing(
     preprocessor: Preprocessor,
     kinds: Sequence[Kind],
     inputs: Mapping[str, onnx.TypeProto.Tensor],
+    sample: Feeds,
 ) -> None:
-    folder = preprocessor.folder
+    """The example image or recording has the size of `sample`, since the model may refuse other sizes."""
+    folder, shapes = preprocessor.folder, shapes_of(sample)
+    pixels = shapes.get("pixel_values", ())
+    image = partial(_IMAGE.format, size=(pixels[3], pixels[2]) if len(pixels) == 4 else (640, 480))
     if folder.library == "timm":
         config = folder.config.get("pretrained_cfg", folder.config)
         part = '["pretrained_cfg"]' if "pretrained_cfg" in folder.config else ""
@@ -126,7 +133,7 @@ def _add_preprocessing(
             f"config = json.load(open({literal(str(folder.path / 'config.json'))})){part}", "import json"
         )
         code.add("settings = timm.data.resolve_data_config(pretrained_cfg=config)", "import timm")
-        code.add(_IMAGE.format(mode="L" if config.get("input_size", [3])[0] == 1 else "RGB"), _PILLOW)
+        code.add(image(mode="L" if config.get("input_size", [3])[0] == 1 else "RGB"), _PILLOW)
         code.add('inputs = {"pixel_values": timm.data.create_transform(**settings)(image)[None].numpy()}')
         return
     loaders = {"text": "AutoTokenizer", "image": "AutoImageProcessor", "audio": "AutoFeatureExtractor"}
@@ -142,11 +149,12 @@ def _add_preprocessing(
         can_pad = borrows_pad_token or tokenizer.pad_token is not None
         arguments += _text_arguments(folder, inputs["input_ids"], str(marker), can_pad)
     if "image" in kinds:
-        code.add(_IMAGE.format(mode="L" if folder.config.get("num_channels") == 1 else "RGB"), _PILLOW)
+        code.add(image(mode="L" if folder.config.get("num_channels") == 1 else "RGB"), _PILLOW)
         arguments.append("images=[image]")
     if "audio" in kinds:
         rate = preprocessor.load("AutoFeatureExtractor").sampling_rate
-        code.add(f"audio = np.zeros(3 * {rate}, np.float32)  # or your own mono recording", _NUMPY)
+        length = shapes.get("input_values", [3 * rate])[-1]
+        code.add(f"audio = np.zeros({length}, np.float32)  # or your own mono recording", _NUMPY)
         arguments += ["audio=audio" if kinds[1:] else "audio", f"sampling_rate={rate}"]
     code.add(f'inputs = preprocess({", ".join(arguments)}, return_tensors="np")')
 
@@ -198,8 +206,10 @@ def _feed(code: _Code, name: str, kind: onnx.TypeProto.Tensor, made: Feeds, samp
         return f'np.{like[name]}_like(inputs["input_ids"], "{dtype}")'
     given = sample.get(name)
     shape = [axis.dim_value or 1 for axis in kind.shape.dim] if given is None else [*given.shape]
+    lengths = [str(length) for length in shape]
     if made and len(shape) > 1:
-        shape[0] = 1  # the batch of the preprocessed example
+        lengths[0] = f"len(inputs[{literal(next(iter(made)))}])"  # the batch size
+    size = f"[{', '.join(lengths)}]"
     if name == "decoder_input_ids" and given is not None and given.size:
-        return f'np.full({tuple(shape)}, {given.flat[0]}, "{dtype}")  # the start token'
-    return f'np.{"ones" if "mask" in name else "zeros"}({tuple(shape)}, "{dtype}")'
+        return f'np.full({size}, {given.flat[0]}, "{dtype}")  # the start token'
+    return f'np.{"ones" if "mask" in name else "zeros"}({size}, "{dtype}")'

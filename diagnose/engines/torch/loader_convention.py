@@ -13,7 +13,7 @@ from layerlag.diagnose.engines.torch.pretrained import Pipeline, generates
 from layerlag.diagnose.engines.torch.snapshot import borrow
 from layerlag.diagnose.formats.hub import ModelFolder
 from layerlag.diagnose.inputs import Samples
-from layerlag.diagnose.inputs.media import Preprocessor
+from layerlag.diagnose.inputs.media import KINDS, Preprocessor
 from layerlag.diagnose.model.values import Feeds
 
 # Filling one of these inputs with its value here has the same effect as leaving the input out.
@@ -30,6 +30,8 @@ def for_loaders(module: Any, folder: ModelFolder, samples: Samples) -> tuple[Arg
         feeds = [_with_tokenizer_inputs(each.feeds, module, folder) for each in samples.samples]
         if _needs_positions(module, feeds[0]):
             feeds = [{**each, "position_ids": np.indices(each["input_ids"].shape)[-1]} for each in feeds]
+        # The main inputs go first, since the first input with an axis decides which lengths are tried for it.
+        feeds = [dict(sorted(each.items(), key=lambda item: item[0] not in KINDS)) for each in feeds]
         call = _PipelineCall if isinstance(module, Pipeline) and module.transformer else Arguments
     renamed = [replace(each, feeds=new) for each, new in zip(samples.samples, feeds, strict=True)]
     return call((), named_arguments([], [*feeds[0]]).kwargs), replace(samples, samples=renamed)

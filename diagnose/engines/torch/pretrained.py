@@ -353,7 +353,7 @@ def _with_first_token(samples: Samples, module: Any) -> Samples:
         for item in samples.samples
         for x in [next(iter(item.feeds.values()))]
     ]
-    more = " For more, add --generate N." if generates(module) else ""
+    more = " To analyse more steps, give `diagnose` --generate N." if generates(module) else ""
     note = f"The decoder ran on its first token only.{more}"
     return replace(samples, samples=started, notes=[*samples.notes, note])
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.nn import functional
@@ -28,6 +29,9 @@ def substitutions(for_deployment: bool) -> Iterator[None]:
             for registry, wrapper in wrappers:
                 stack.callback(registry.register, "sdpa", original := registry["sdpa"])
                 registry.register("sdpa", partial(wrapper, original))
+            # transformers caches position embeddings by their size, which would fix that size in the trace.
+            # It bypasses the cache when this function returns True.
+            stack.enter_context(patch("transformers.pytorch_utils.is_torchdynamo_compiling", lambda: True))
         yield
 
 

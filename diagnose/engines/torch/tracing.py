@@ -113,9 +113,14 @@ class _FlatModule(torch.nn.Module):  # type: ignore[misc]
 
 
 def _result_names(result: Any, name: str) -> list[str]:
-    """A name for each tensor: its key in a mapping, such as `logits`, or else `name`, numbered if need be."""
+    """A name for each tensor: its key in a mapping, such as `logits`, or else `name`, numbered if need be.
+
+    A key that several nested mappings share gets its outer key in front: `text_model_output.pooler_output`.
+    """
     if isinstance(result, Mapping):
-        return [each for key, item in result.items() for each in _result_names(item, str(key))]
+        found = [(str(key), each) for key, item in result.items() for each in _result_names(item, str(key))]
+        uses = Counter(each for _, each in found)
+        return [f"{key}.{each}" if uses[each] > 1 and each != key else each for key, each in found]
     count = len(list(tensors_in(result)))
     return [f"{name}_{index}" if count > 1 else name for index in range(count)]
 

@@ -13,10 +13,16 @@ from support.priced import lengths, operators, price, run
 require("hf")
 import torch  # noqa: E402
 import transformers  # noqa: E402
+from tokenizers.processors import TemplateProcessing  # noqa: E402
 
 from support import model_folders as folders  # noqa: E402
 
 TEXTS = ["the quick brown fox", "and then it runs over the lazy dog", "dog"]
+ONE_LAYER_EACH = {"d_model": 16} | {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in {"layers": 1, "attention_heads": 2, "ffn_dim": 16}.items()
+}
 
 
 @pytest.fixture(autouse=True)
@@ -24,11 +30,11 @@ def torch_is_faster(monkeypatch):
     price(monkeypatch, module=1, rewrites={})
 
 
-def run_printed_lines(report):
-    """Runs the code as the terminal shows it, and returns its variables."""
+def run_printed_lines(report, *change):
+    """Runs the code as the terminal shows it, or with one text replaced, and returns its variables."""
     text = render_text(report, 40)
     start = text.index(report.usage.partition("\n")[0])
-    exec(text[start : text.index("\n\n", start)], variables := {})
+    exec(text[start : text.index("\n\n", start)].replace(*change or ("", "")), variables := {})
     return variables
 
 
@@ -96,7 +102,42 @@ def test_the_decoder_of_a_speech_model_takes_more_than_its_first_token(tmp_path)
     report = optimize(folders.whisper(tmp_path / "model"), tmp_path / "out")
     axes = declared(tmp_path / "out/onnx/model.onnx")["decoder_input_ids"]
     assert axes == ["batch_size", "decoder_sequence_length"]
-    assert run_printed_lines(report)["output"].shape == (1, 1, len(folders.WORDS))
+    batch = run_printed_lines(report, "preprocess(audio,", "preprocess([audio, audio],")
+    assert batch["output"].shape == (2, 1, len(folders.WORDS))
+
+
+def test_a_classifier_that_needs_one_end_token_in_each_text_takes_a_batch(tmp_path):
+    tokenizer, kind = folders.tokenizer(), transformers.BartForSequenceClassification
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("$A [END]", None, [("[END]", 2)])
+    config = transformers.BartConfig(**ONE_LAYER_EACH, **folders.TOKENS, max_position_embeddings=32)
+    folder = folders.saved(tmp_path / "model", kind, config, tokenizer)
+    made = run_printed_lines(optimize(folder, tmp_path / "out"), '["Your text"]', repr(TEXTS))
+    expected = kind.from_pretrained(folder)(**tokenizer(TEXTS, padding=True, return_tensors="pt")).logits
+    np.testing.assert_allclose(made["output"], expected.detach(), atol=1e-6)
+
+
+def test_a_detector_that_caches_its_position_embeddings_takes_images_of_any_size(tmp_path):
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic")
+    config = transformers.DetrConfig(**ONE_LAYER_EACH, num_queries=3, backbone_config=backbone)
+    kind = transformers.DetrForObjectDetection
+    processor = transformers.DetrImageProcessor(size={"shortest_edge": 24, "longest_edge": 48})
+    folder, two = folders.saved(tmp_path / "model", kind, config, processor), "[image, image.resize((9, 16))]"
+    made = run_printed_lines(optimize(folder, tmp_path / "out"), "[image]", two)
+    assert declared(tmp_path / "out/onnx/model.onnx")["pixel_mask"] == ["batch_size", "height", "width"]
+    assert not made["feeds"]["pixel_mask"].all()
+    expected = kind.from_pretrained(folder)(**{name: torch.tensor(x) for name, x in made["feeds"].items()})
+    for name in ("logits", "pred_boxes"):
+        np.testing.assert_allclose(made["outputs"][name], expected[name].detach(), atol=1e-5)
+
+
+def test_outputs_that_share_a_key_are_named_after_their_outer_keys(tmp_path, monkeypatch):
+    class Towers(torch.nn.Module):
+        def forward(self, x):
+            return {"text": {"pooled": x + 1}, "image": {"pooled": x * 2, "logits": -x}}
+
+    price(monkeypatch, module=100, rewrites={})
+    optimize(Towers(), tmp_path / "out.onnx", torch.ones(2))
+    assert [*declared(tmp_path / "out.onnx")] == ["x", "text.pooled", "image.pooled", "logits"]
 
 
 def test_a_timm_model_gets_the_loaders_names_and_replaces_only_an_earlier_result(tmp_path):
