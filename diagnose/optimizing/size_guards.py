@@ -17,7 +17,6 @@ from functools import cache
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 from layerlag.diagnose.base.wording import listed
 from layerlag.diagnose.engines.live_source import Conversion, ModuleExport
@@ -299,6 +298,8 @@ class _SizeArithmetic:
         self, names: Collection[str], shapes: Mapping[str, tuple[int | None, ...]]
     ) -> dict[str, np.ndarray | None]:
         """The named values for inputs of these shapes, or None for each that the shapes don't determine."""
+        from onnx.reference import ReferenceEvaluator  # slow to import, and only exports need it
+
         opset = self._graph.opsets[""]
         types = {spec.name: _tensor_type(spec.dtype, shapes[spec.name]) for spec in self._graph.inputs}
 

@@ -10,6 +10,7 @@ import pytest
 
 from layerlag.diagnose import diagnose
 from layerlag.diagnose.advice.explanation import explain
+from layerlag.diagnose.advice.proposals import propose
 from layerlag.diagnose.advice.run_settings import fresh_outputs
 from layerlag.diagnose.advice.trials import AdviceTrials
 from layerlag.diagnose.experiments.timing import Flushing
@@ -138,6 +139,23 @@ def test_a_reported_cause_comes_first_with_its_gain_and_its_command(tmp_path, mo
     code, text = run_here(f"{first.command} --json")
     assert (code, json.loads(text)["summary"]["speedup"]) == (0, pytest.approx(first.speedup))
     assert not has_the_slow_operator("net-fast.onnx")
+
+
+@pytest.mark.parametrize("code", sorted(FLAWS.keys() - {"unstructured-sparsity"}))
+def test_the_command_for_a_flaw_writes_a_model_without_it(tmp_path, monkeypatch, code):
+    def is_flawed(path):
+        return any(each.code == code and each.sites for each in propose(priced(path)))
+
+    model = priced(path := FLAWS[code](flawed=True).save(tmp_path / "net.onnx"))
+    scripted_clock(monkeypatch, [0.25] * 20)
+    findings = explain(model, {}, Caller(), False, optimize_arguments(path))[1]
+    (finding,) = (each for each in findings if each.code == code)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("layerlag.diagnose.optimizing.writing.call_in_engine", lambda _, f, *args: f(*args))
+    fake_clock(monkeypatch, lambda loaded, _: 0.008 if is_flawed(loaded.path) else 0.002)
+    status, text = run_here(f"{finding.command} --json")
+    assert (status, json.loads(text)["summary"]["speedup"]) == (0, pytest.approx(finding.speedup))
+    assert not is_flawed(tmp_path / "net-fast.onnx")
 
 
 def test_a_model_that_was_timed_only_in_part_gets_the_command_and_no_promised_gain(tmp_path, monkeypatch):

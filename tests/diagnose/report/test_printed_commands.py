@@ -12,6 +12,7 @@ from layerlag.diagnose import clean, scan
 from layerlag.diagnose.formats import open_checkpoint
 from layerlag.diagnose.formats.registry import cleaned_name
 
+from support import decayed_nets
 from support.checkpoints import save_safetensors
 from support.cli import commands_in, run_here
 from support.extras import require
@@ -79,6 +80,13 @@ def test_the_steps_keep_the_target_and_accept_the_same_missing_layers():
     _, cleaning, *_ = follow("layerlag diagnose net.onnx --target intel-avx2")
     assert cleaning.endswith("--target intel-avx2 --allow-partial")
     assert scan("net-clean.onnx").files[0].checked_in is None
+
+
+@pytest.mark.parametrize("build", decayed_nets.ORDINARY)
+def test_the_steps_for_every_generated_model_with_decayed_weights(build):
+    model, inputs = build(0, 1e-39).write(Path())
+    commands = follow(f"layerlag scan {model}", f"layerlag diagnose {model} --input {inputs}")
+    assert "clean" in {command.split()[1] for command in commands}
 
 
 @pytest.mark.slow
