@@ -8,7 +8,7 @@ flush-to-zero are always timed on one, since flush-to-zero is set per thread and
 """
 
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -27,8 +27,9 @@ from layerlag.diagnose.engines.registry import (
     DEFAULT_ENGINE,
     ENGINES,
     is_installed,
+    looking_for_gpus,
     optional_engine,
-    starting_meanwhile,
+    start_in_background,
     uses_fallback,
 )
 from layerlag.diagnose.execution.options import Options
@@ -86,11 +87,15 @@ class Measurements:
 
 
 def engines_starting(case: CountedModel, options: Options) -> AbstractContextManager[None]:
-    """During the block, starts the engines that `measure_further` will use. The block must time nothing."""
-    opened = case.opened
-    is_used = options.measure and opened.home_engine != opened.engine and is_installed(opened.home_engine)
-    is_used = is_used and not too_wide(case.run, case.run.plan.steps, options)
-    return starting_meanwhile([opened.home_engine] * is_used, options.measure and bool(case.run.affected))
+    """Starts the engines that `measure_further` will use. The block must time nothing.
+
+    The home engine may still be loading on another CPU afterwards, when changes are timed in paired rounds.
+    """
+    home, run = case.opened.home_engine, case.run
+    is_used = options.measure and home != case.opened.engine and is_installed(home)
+    if is_used and not too_wide(run, run.plan.steps, options):
+        start_in_background(home)
+    return looking_for_gpus() if options.measure and run.affected else nullcontext()
 
 
 def check_and_time(case: CountedModel, options: Options) -> tuple[CheckedCount, Measurements]:

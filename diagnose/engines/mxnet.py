@@ -49,8 +49,9 @@ def _library() -> Any:
     if not find_spec("mxnet"):
         raise LayerlagError(f"MXNet is not installed. {_INSTALL}")
     _restore_np_bool()
-    if current_worker() == "mxnet":  # MXNet would spend a second on this optional import, which we don't use
-        sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
+    if current_worker() == "mxnet":  # MXNet would spend two seconds on these optional imports
+        for name in ("sklearn", "scipy", "cv2"):
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     try:
         import mxnet
     except (ImportError, AttributeError, OSError) as error:

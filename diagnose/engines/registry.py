@@ -22,6 +22,7 @@ from layerlag.diagnose.engines.worker import (
     stop_workers,
 )
 from layerlag.kernels.errors import LayerlagError
+from layerlag.probes.cpu import allowed_cpus
 
 if TYPE_CHECKING:
     from layerlag.diagnose.engines.protocol import Engine
@@ -145,17 +146,26 @@ def is_installed(name: str) -> bool:
     return library is None or find_spec(library) is not None
 
 
-@contextmanager
-def starting_meanwhile(names: Sequence[str], gpus: bool) -> Iterator[None]:
-    """Starts these engines during the block, and with `gpus` looks for GPUs. The block must time nothing.
+def start_in_background(name: str) -> None:
+    """Has the engine's worker load its library, if that won't take the caller's only CPU."""
+    if allowed_cpus() > 1:
+        start_early(name, f"{__name__}:{_load_library.__name__}")
 
-    Libraries and drivers are slow to start. Errors are ignored here, since they recur at the first real use.
+
+def _load_library() -> None:
+    _device(str(current_worker()))
+
+
+@contextmanager
+def looking_for_gpus() -> Iterator[None]:
+    """Starts the GPU engines during the block, since drivers are slow to load. The block must time nothing.
+
+    Errors are ignored here, since they recur at the first real use.
     """
-    for name in _possible_gpu_engines() if gpus else ():
+    for name in _possible_gpu_engines():
         start_early(name, "layerlag.kernels.gpu")
     with ThreadPoolExecutor(1) as thread:
-        for work in [gpu_engines] * gpus + [partial(require, names)]:
-            thread.submit(work)
+        thread.submit(gpu_engines)
         yield
 
 

@@ -19,9 +19,9 @@ import threading
 import traceback
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, ParamSpec, TypeVar
 
 from layerlag.diagnose.base import progress
@@ -58,11 +58,14 @@ def run_in_worker(engine: str, function: Callable[P, T], /, *args: P.args, **kwa
         return _workers[key].call(partial(function, *args, **kwargs), scratch)
 
 
-def start_early(engine: str, module: str) -> None:
-    """Starts the worker, which imports `module` in the background. An error here is ignored."""
+def start_early(engine: str, first_step: str) -> None:
+    """Starts the worker, which imports a module or calls a "module:function" in the background.
+
+    An error in that step is ignored, since it recurs at the worker's first real use.
+    """
     with _lock, contextlib.suppress(OSError):
         if (key := (os.getpid(), engine)) not in _workers:
-            _workers[key] = _Worker(engine, first_import=module)
+            _workers[key] = _Worker(engine, first_step=first_step)
 
 
 def run_in_fresh_process(engine: str, threads: int, function: Callable[[], T]) -> T:
@@ -108,12 +111,12 @@ def _environment(threads: int) -> dict[str, str]:
 
 
 class _Worker:
-    def __init__(self, engine: str, threads: int = 1, first_import: str = __name__) -> None:
+    def __init__(self, engine: str, threads: int = 1, first_step: str = __name__) -> None:
         self._engine, self._threads = engine, threads
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
         ours, theirs = socket.socketpair()
         with theirs:
-            code = f"from {__name__} import serve; serve({engine!r}, {first_import!r}, {theirs.fileno()})"
+            code = f"from {__name__} import serve; serve({engine!r}, {first_step!r}, {theirs.fileno()})"
             # -P keeps the working folder, which may be a downloaded model's, off the import path.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", code],
@@ -175,7 +178,7 @@ def means_no_memory(message: str) -> bool:
     return bool(_NO_MEMORY.search(message))
 
 
-def serve(engine: str, first_import: str, descriptor: int) -> None:
+def serve(engine: str, first_step: str, descriptor: int) -> None:
     """The worker's main function."""
     global _serving
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
@@ -183,7 +186,8 @@ def serve(engine: str, first_import: str, descriptor: int) -> None:
     channel = Connection(descriptor)
     _serving = engine, channel
     with contextlib.suppress(Exception), garbage_collection_paused():
-        import_module(first_import)
+        if callable(found := resolve_name(first_step)):
+            found()
     reporting = progress.listening(lambda *update: channel.send(("progress", update)))
     with reporting, contextlib.suppress(EOFError, ConnectionError):
         while True:
