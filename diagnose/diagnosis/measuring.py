@@ -168,7 +168,7 @@ def measure_further(case: CountedModel, options: Options, machine: Machine, meas
     gains_here = any(finding.severity == "advice" for finding in measured.findings)
     if gains_here and case.run.is_problem(options.target) and not (options.flushed or measured.is_slowed):
         measured.notes.append(
-            "The measured gains are for this CPU, where subnormals don't slow the model. "
+            "The gains are from this CPU, where subnormals don't slow the model. "
             f"On {options.target.name}, expect them only once the subnormals are gone."
         )
     if explanation := measured.explanation:
