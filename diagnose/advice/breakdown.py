@@ -34,6 +34,10 @@ _MOST_LAGGARDS = 3
 # A layer is a laggard if even the lower bound on its time is over this many times the least time that the
 # machine's peaks allow. The margin covers the error in those peaks.
 _LAG = 1.05
+# A laggard is listed only if its time above the least is at least this share of the model's time.
+_LEAST_LOST = 0.01
+# A measured speed of up to this many times the machine's peak may come from the error in that peak.
+_ABOVE_PEAK = 1.2
 # The least efficiency at which a model can be called close to the limit. Tuned kernels reach 80% to 90%.
 _AT_LIMIT = 0.8
 # A model gets no efficiency if layers with unknown FLOPs take more than this share of its time.
@@ -58,6 +62,7 @@ def breakdown_of(
     explanation: Explanation | None,
     padding: PaddingWaste | None,
     partial: bool,
+    channels_last: bool = False,
 ) -> Breakdown | None:
     """Returns None without layer times. `partial` says that some layers could not run."""
     ran = [layer for layer in layers if layer.seconds]
@@ -69,13 +74,18 @@ def breakdown_of(
     total = sum(point.seconds for point in points) + sum(spent.values())
     counted_points = [p for p, layer in zip(points, ran, strict=True) if not layer.flops_are_lower_bound]
     lagging = [p for p in counted_points if profile.least.get(p.layer, 0.0) > _LAG * _least_seconds(p)]
+    lagging = [p for p in lagging if p.seconds - _least_seconds(p) >= _LEAST_LOST * total]
     lagging.sort(key=lambda point: _least_seconds(point) - point.seconds)
-    needed = (p for p, layer in zip(points, ran, strict=True) if _is_unavoidable(p, layer))
+    needed = (p for p, layer in zip(points, ran, strict=True) if _is_unavoidable(p, layer, machine))
     # The time of all the arithmetic is a lower bound too, since fusion saves only memory traffic.
     arithmetic = sum(layer.flops for layer in layers) / machine.gflops / 1e9
     efficiency = min(max(sum(map(_least_seconds, needed)), arithmetic) / max(total, time.seconds), 1.0)
-    blocks, blocks_from = blocks_of(ran)
-    is_uncounted = sum(x.seconds or 0 for x in ran if x.flops_are_lower_bound) > _MOST_UNCOUNTED * total
+    blocks, blocks_from = blocks_of(ran, channels_last)
+    # A kernel that beats the peak does fewer FLOPs than were counted, as Winograd's convolution does.
+    highest = _ABOVE_PEAK * machine.gflops * max(profile.profiled_seconds / total, 1)
+    known = sum(point.seconds for point in counted_points if point.gflops <= highest)
+    is_uncounted = sum(point.seconds for point in points) - known > _MOST_UNCOUNTED * total
+    is_mostly_dispatch = spent["dispatch"] > total / 2
     doubt = _reason_for_doubt(findings, explanation, partial or is_uncounted or any(map(_is_integer, layers)))
     at_limit = efficiency >= _AT_LIMIT and not doubt
     return Breakdown(
@@ -95,7 +105,7 @@ def breakdown_of(
         padding=padding,
         efficiency=None if is_uncounted else efficiency,
         at_limit=at_limit,
-        conclusion=doubt or _conclusion(efficiency, at_limit, engine, explanation),
+        conclusion=doubt or _conclusion(efficiency, at_limit, is_mostly_dispatch, engine, explanation),
     )
 
 
@@ -127,10 +137,14 @@ def _least_seconds(point: RooflinePoint) -> float:
     return point.efficiency * point.seconds
 
 
-def _is_unavoidable(point: RooflinePoint, layer: Layer) -> bool:
-    """Whether the layer's time goes to arithmetic or to reading weights, which no fusion could save."""
+def _is_unavoidable(point: RooflinePoint, layer: Layer, machine: Machine) -> bool:
+    """Whether the layer's time goes to arithmetic or to reading weights, which no fusion could save.
+
+    Weights that are read faster than memory allows are in a cache, so memory's speed is no limit for them.
+    """
+    is_cached = point.bytes / point.seconds / 1e9 > _ABOVE_PEAK * machine.gb_per_second
     streams_weights = layer.bytes > 32 * math.prod(layer.output_shape) and 4 * layer.flops >= layer.bytes
-    return point.bound == "compute" or (point.bound == "memory" and streams_weights)
+    return point.bound == "compute" or (point.bound == "memory" and streams_weights and not is_cached)
 
 
 def _overhead(profile: Profile, layers: set[str]) -> tuple[dict[OverheadKind, float], Counter[str]]:
@@ -189,13 +203,17 @@ def _reason_for_doubt(
     return ""
 
 
-def _conclusion(efficiency: float, at_limit: bool, engine: str, explanation: Explanation | None) -> str:
+def _conclusion(
+    efficiency: float, at_limit: bool, is_mostly_dispatch: bool, engine: str, explanation: Explanation | None
+) -> str:
     if at_limit:
         return (
             f"It is close to the limit for this precision, at {percent(efficiency)} of one core's "
             "peak speed: large gains need less work or more threads."
         )
     speed = f"It runs at {percent(efficiency)} of one core's peak speed"
+    if is_mostly_dispatch:
+        speed = "Most of its time is the fixed cost of starting the run and its layers"
     if not explanation or explanation.engine != engine:
         return f"{speed}. No rewrite was tried in {engine}."
     if untried := explanation.untried:
@@ -206,7 +224,9 @@ def _conclusion(efficiency: float, at_limit: bool, engine: str, explanation: Exp
     return f"{speed}, and none of layerlag's rewrites can be applied to it."
 
 
-def blocks_of(layers: Sequence[Layer]) -> tuple[list[str], Literal["names", "structure"]]:
+def blocks_of(
+    layers: Sequence[Layer], channels_last: bool = False
+) -> tuple[list[str], Literal["names", "structure"]]:
     """The name of each layer's block, and whether it comes from the layers' names or their feature map sizes.
 
     The list is empty if neither gives a useful grouping. The layers must be in the graph's order.
@@ -217,7 +237,7 @@ def blocks_of(layers: Sequence[Layer]) -> tuple[list[str], Literal["names", "str
     )
     if after_operator < len(named) / 2:
         return named, "names"
-    stages = _by_resolution(layers)
+    stages = _by_resolution(layers, channels_last)
     return stages if len(set(stages)) > 1 else [], "structure"
 
 
@@ -246,7 +266,7 @@ def _are_blocks(labels: Sequence[tuple[str, ...]]) -> bool:
     return together and kinds <= _MOST_BLOCKS and len(grouped) >= _LEAST_GROUPED * len(labels)
 
 
-def _by_resolution(layers: Sequence[Layer]) -> list[str]:
+def _by_resolution(layers: Sequence[Layer], channels_last: bool) -> list[str]:
     maps = {
         at: layer.output_shape
         for at, layer in enumerate(layers)
@@ -254,13 +274,9 @@ def _by_resolution(layers: Sequence[Layer]) -> list[str]:
     }
     if not maps:
         return []
-    # The channels are first or last. Assume the layout that gives the fewest different map sizes.
-    first, last = (
-        {at: tuple(shape[cut]) for at, shape in maps.items()} for cut in (slice(2, None), slice(1, -1))
-    )
-    sizes = min(first, last, key=lambda each: len(set(each.values())))
+    sizes = {at: shape[1:-1] if channels_last else shape[2:] for at, shape in maps.items()}
     # A map of one pixel starts no stage: it belongs to a squeeze-and-excite block or to the head.
-    stages = {at: f"{'×'.join(map(str, size))} maps" for at, size in sizes.items() if max(size) > 1}
+    stages = {at: _stage_name(size) for at, size in sizes.items() if max(size) > 1}
     stage, end = next(iter(stages.values()), ""), max(stages, default=-1)
     labels = []
     for at, layer in enumerate(layers):
@@ -269,3 +285,7 @@ def _by_resolution(layers: Sequence[Layer]) -> list[str]:
             stage = "head"
         labels.append(stage)
     return labels
+
+
+def _stage_name(size: Sequence[int]) -> str:
+    return f"{'×'.join(map(str, size))} maps" if size[1:] else f"maps of length {size[0]}"

@@ -119,7 +119,15 @@ def diagnose_case(case: CountedModel, options: Options, machine: Machine) -> Dia
         next_command=str(clean) if needs_cleaning and not state_fix else None,
         explanation=measured.explanation,
         breakdown=breakdown_of(
-            opened.engine, layers, own, machine, findings, measured.explanation, measured.padding, run.partial
+            opened.engine,
+            layers,
+            own,
+            machine,
+            findings,
+            measured.explanation,
+            measured.padding,
+            run.partial,
+            channels_last=bool((native := opened.network.native_graph) and native.channel_axis == -1),
         ),
         deployments=[deployment_row(checked, measured, options), *others.rows],
         steps=verdict.step_counts(case, target),

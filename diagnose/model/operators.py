@@ -35,10 +35,10 @@ RANDOM = names("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUnifor
 
 # Matches the names that ONNX, onnxruntime and torch give to operators that compute on 8-bit integers.
 INTEGER_ARITHMETIC = re.compile(r"(Integer|Quant|QLinear|QGemm|QAttention)(?!.*fp16)", re.IGNORECASE)
-# Matches the Fourier transforms and matrix decompositions of any engine. layerlag has no formula for their
-# arithmetic, and counts only one or two FLOPs for each element.
+# Matches the Fourier transforms and matrix decompositions of any engine, and ONNX-ML's estimators. layerlag
+# has no formula for their arithmetic, and counts only one or two FLOPs for each element.
 UNDERCOUNTED = re.compile(
     r"fft|dft|stft|cholesky|triangular_solve|linalg_(det|eig|inv|lstsq|lu|matrix_exp|qr|slogdet|solve|svd)"
-    r"|^(Det|com\.microsoft\.Inverse)$",
+    r"|^(Det|com\.microsoft\.Inverse)$|^ai\.onnx\.ml\.(Linear|SVM|TreeEnsemble)",
     re.IGNORECASE,
 )

@@ -65,7 +65,15 @@ def test_without_a_hierarchy_blocks_are_stages_of_one_resolution(pattern, channe
         layer(pattern.format(op=op, at=at), op, (1, size, size, c) if channels_last else (1, c, size, size))
         for at, (op, c, size) in enumerate(rows)
     ]
-    assert blocks_of(layers) == (["28×28 maps"] * 4 + ["14×14 maps"] * 5 + ["head"], "structure")
+    assert blocks_of(layers, channels_last) == (
+        ["28×28 maps"] * 4 + ["14×14 maps"] * 5 + ["head"],
+        "structure",
+    )
+
+
+def test_a_stage_is_never_named_after_its_channels():
+    layers = [layer(f"Conv_{at}", shape=(1, 16, length)) for at, length in enumerate((192, 40))]
+    assert blocks_of(layers)[0] == ["maps of length 192", "maps of length 40"]
 
 
 def test_a_flat_model_has_no_blocks():
@@ -89,6 +97,19 @@ def test_shares_and_overhead_add_up_and_laggards_rank_by_time_lost():
     assert [x.lost_seconds * 1e3 for x in found.laggards] == pytest.approx([2, 1, 0.45])
 
 
+def test_a_layer_that_loses_a_negligible_share_is_no_laggard():
+    assert not breakdown([layer("a", ms=100, efficiency=1), layer("b", ms=1, efficiency=0.5)]).laggards
+
+
+def test_a_kernel_that_beats_the_peak_leaves_the_limit_unknown():
+    found = breakdown([layer("winograd", ms=10, efficiency=1.6), layer("b", ms=4, efficiency=0.3)])
+    assert (found.efficiency, found.at_limit) == (None, False)
+
+
+def test_a_model_that_is_mostly_dispatch_is_not_compared_with_the_peak():
+    assert breakdown([layer("a", ms=0.01)]).conclusion.startswith("Most of its time is the fixed cost")
+
+
 def test_time_spent_waiting_makes_no_laggard_and_is_marked():
     found = breakdown([layer("a", ms=50, efficiency=0.04), layer("b", ms=2, efficiency=1)], waited=0.048)
     assert (found.basis, found.laggards) == ("rescaled", [])
@@ -103,6 +124,7 @@ UNSETTLED = Explanation(engine="", account=None, unsettled=["dead-channels"])
     [
         (layer("a"), {}, True),
         (layer("a", "Gemm", (1, 1000), efficiency=0.1, traffic=19_000_000), {}, True),
+        (layer("a", "Loop", (1, 1000), efficiency=0.1, traffic=60_000_000), {}, False),
         (layer("a", efficiency=0.5), {}, False),
         (layer("a", "Add", (1, 1_600_000), efficiency=0.016, traffic=19_000_000), {}, False),
         (layer("a", "ConvInteger"), {}, False),
