@@ -5,6 +5,7 @@ built-in kernels. To flush subnormals is to replace them with zero.
 """
 
 import copy
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -32,6 +33,7 @@ _FIELDS = ("inputs", "outputs", "intermediates")  # an operator's lists of tenso
 _HANDLE_TYPES = (13, 14)
 # These operators only set up, look up or copy a model's variables and tables, and do no arithmetic.
 _STATE_OPERATORS = ("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "HASHTABLE")
+_MISSING_OPERATOR = re.compile(r"(?:unresolved custom op|Select TensorFlow op).*?Node number \d+ \((\S+)\)")
 _LARGEST_FLATBUFFER = 2_000_000_000
 _NOTES = {  # keyed by whether XNNPACK is used
     True: "litert is LiteRT's default, in which XNNPACK flushes subnormals. It leaves some operators to the "
@@ -206,7 +208,13 @@ def _refusals() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        raise CannotRun(" ".join(str(error).split())[:300].rstrip(". ")) from None
+        said = " ".join(str(error).split())
+        if missing := _MISSING_OPERATOR.search(said):
+            raise CannotRun(
+                f"it needs the operator {missing[1]}, which LiteRT doesn't include. `layerlag scan` checks "
+                "its weights, and `layerlag run -- COMMAND` counts in a program that has the operator"
+            ) from None
+        raise CannotRun(said[:300].rstrip(". ")) from None
 
 
 ENGINE, BUILTIN = LiteRt(True, "litert-builtin"), LiteRt(False, "litert")

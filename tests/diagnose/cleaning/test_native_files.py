@@ -103,3 +103,12 @@ def test_unread_rows_keep_their_subnormals_if_the_model_tells_them_from_zero(las
     net.layer(last, [net.layer("GATHER", [net.stored("table", table), ids], "rows")], "y")
     clean(net.save(tmp_path / "net.tflite"), out := tmp_path / "out.tflite", np.arange(4, dtype=np.int32))
     assert left_in(out) == left
+
+
+def test_an_operator_that_litert_lacks_is_named_with_what_still_works(tmp_path):
+    require("litert")
+    net = Tflite()
+    net.layer("CUSTOM", [net.input("x", (1, 8))], "y")
+    net.model.operatorCodes[0].customCode = "Landmarks2Matrix"
+    with pytest.raises(LayerlagError, match=r"needs the operator Landmarks2Matrix, .* `layerlag scan`"):
+        clean(net.save(tmp_path / "net.tflite"), tmp_path / "clean.tflite")
