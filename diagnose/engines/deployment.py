@@ -178,9 +178,9 @@ class Deployment(AbstractContextManager["Deployment"]):
     def record(self, feeds: Feeds, budget: TrapBudget) -> Sequence[OperatorRun]:
         return self.call(_record, feeds, budget)
 
-    def size_mismatch(self, feeds: Feeds) -> SizeMismatch | None:
+    def size_mismatch(self, feeds: Feeds, most_products: float) -> SizeMismatch | None:
         """Why the loaded model can't run on inputs of this size, or None if it can."""
-        return self.call(_size_mismatch, feeds)
+        return self.call(_size_mismatch, feeds, most_products)
 
     def outputs(self, feeds: Feeds) -> list[Any]:
         # Outputs are compared on extreme inputs too. If one of those makes the engine switch to its fallback
@@ -218,9 +218,9 @@ def _record(instance: Instance, feeds: Feeds, budget: TrapBudget) -> Sequence[Op
     return instance.record(feeds, budget)
 
 
-def _size_mismatch(instance: Instance, feeds: Feeds) -> SizeMismatch | None:
+def _size_mismatch(instance: Instance, feeds: Feeds, most_products: float) -> SizeMismatch | None:
     try:
-        instance.check_size(feeds)
+        instance.check_size(feeds, most_products)
     except CannotRun as error:
         if isinstance(error.__cause__, SizeMismatch):
             return error.__cause__

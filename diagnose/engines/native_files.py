@@ -108,7 +108,7 @@ class LayerRecorder:
                     operator=operation.op,
                     stalls=Stalls(),
                     flags=Flags.NONE,
-                    load=_work(layer, run.values, channel_axis, overhead),
+                    load=layer_work(layer, run.values, channel_axis, overhead),
                     shape=run.values[written[0]].shape if written else (),
                     census=sum((_census(run.values[name]) for name in written), Census()),
                     stored=tuple(layer.stored),
@@ -193,7 +193,7 @@ def _census(values: np.ndarray) -> Census:
     return replace(counts, subnormal=0) if values.dtype == np.float16 else counts
 
 
-def _work(
+def layer_work(
     layer: WorkingLayer, values: Mapping[str, np.ndarray], channel_axis: int, overhead: EngineOverhead
 ) -> OperatorWork:
     operation, stored = layer.operation, [*layer.stored.values()]

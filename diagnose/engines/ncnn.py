@@ -21,12 +21,13 @@ from layerlag.diagnose.engines.native_files import (
     EngineOverhead,
     NativeFileEngine,
     NativeFileInstance,
+    layer_work,
     recipe_with,
 )
 from layerlag.diagnose.engines.protocol import CannotRun, Job
 from layerlag.diagnose.formats.reader import has_byte_order_mark, read_text
 from layerlag.diagnose.model.network import WorkingLayer
-from layerlag.diagnose.model.values import Feeds, SizeMismatch
+from layerlag.diagnose.model.values import Feeds, SizeMismatch, TooMuchWork
 from layerlag.kernels.text import decode
 
 # The forms in which an extractor can return a blob: plain float32, or packed as the next layer receives it.
@@ -76,9 +77,9 @@ class _NcnnModel(NativeFileInstance):
             if status or self._net.load_model(values):
                 raise CannotRun("it can't load the model")
 
-    def check_size(self, feeds: Feeds) -> None:
+    def check_size(self, feeds: Feeds, most_products: float) -> None:
         with _ncnn_message_in_errors():
-            self.capture_run(feeds)
+            self.capture_run(feeds, most_products)
 
     def infer(self, feeds: Feeds) -> Sequence[Any]:
         with self._extractor(self._blobs(feeds)) as extractor:
@@ -93,8 +94,8 @@ class _NcnnModel(NativeFileInstance):
                 growth[layer.name] = meter() - start
         return growth
 
-    def capture_run(self, feeds: Feeds) -> CapturedRun:
-        blobs = self._blobs(feeds)
+    def capture_run(self, feeds: Feeds, most_products: float = math.inf) -> CapturedRun:
+        blobs, products = self._blobs(feeds), 0
         values = {name: _array(blob) for name, blob in blobs.items()}
         with self._extractor(blobs) as extractor:
             extractor.set_light_mode(False)  # keeps the intermediate blobs
@@ -103,6 +104,9 @@ class _NcnnModel(NativeFileInstance):
                 for name in layer.operation.writes:
                     blobs[name] = _extract(extractor, name, _PACKED).clone()
                     values[name] = _array(_extract(extractor, name, _PLAIN))
+                products += layer_work(layer, values, 1, self.overhead).flops // 2
+                if products > most_products:
+                    raise TooMuchWork
         return CapturedRun(values, lambda layer: partial(self._run_alone, blobs, layer))
 
     def _run_alone(self, blobs: Mapping[str, Any], layer: WorkingLayer) -> None:

@@ -210,8 +210,11 @@ class Instance:
         """
         raise NotImplementedError
 
-    def check_size(self, feeds: Feeds) -> None:
-        """Raises CannotRun if the model can't run on inputs of this size. A SizeMismatch may be its cause."""
+    def check_size(self, feeds: Feeds, most_products: float) -> None:
+        """Raises CannotRun if the model can't run on inputs of this size. A SizeMismatch may be its cause.
+
+        An engine that can stop between layers raises TooMuchWork after `most_products` multiply-adds.
+        """
         self.infer(feeds)
 
     def reset(self) -> None:

@@ -5,6 +5,7 @@ A plan lists the ONNX operators that run for one input, after the folding that t
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.deployment import Deployment
@@ -16,13 +17,14 @@ from layerlag.diagnose.execution.plan import Plan, check_activation_sizes, make_
 from layerlag.diagnose.execution.steps import Executor
 from layerlag.diagnose.execution.tiles import tiled
 from layerlag.diagnose.execution.walk import Walk, inline_branches
+from layerlag.diagnose.execution.work import work
 from layerlag.diagnose.formats.hub import model_folder
 from layerlag.diagnose.formats.registry import no_graph_step
 from layerlag.diagnose.formats.source import Source
 from layerlag.diagnose.inputs import Samples, load_samples
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.network import Network
-from layerlag.diagnose.model.values import Feeds, Shape, SizeMismatch, shapes_of
+from layerlag.diagnose.model.values import Feeds, Shape, SizeMismatch, TooMuchWork, shapes_of
 from layerlag.kernels.errors import LayerlagError
 
 _FILES: dict[str | None, str] = {"tflite": ".tflite", "ncnn": ".param and .bin"}
@@ -98,22 +100,28 @@ class OpenedModel:
         with Deployment(self.engine, self.source, graph_for) as engine:
             return with_later_steps(given, engine, outputs, options.fed_back, options.steps or 1)
 
-    def _check_size(self, feeds: Feeds) -> None:
-        """Raises SizeMismatch if the model can't run on inputs of this size."""
+    def _check_size(self, feeds: Feeds, most_products: float) -> None:
+        """Raises SizeMismatch if the model can't run on inputs of this size.
+
+        A run that goes layer by layer raises TooMuchWork as soon as it passes `most_products` multiply-adds.
+        """
         if self.network.native_graph:
-            self._check_size_in_engine(feeds)
+            self._check_size_in_engine(feeds, most_products)
         elif self.model.checkpoint.format == "onnx":  # only a run shows the shapes of an ONNX graph
-            for _ in Walk(self.plan(feeds), feeds, "Trying an input size", on_skip=lambda _step, _why: None):
-                pass
+            walk = Walk(self.plan(feeds), feeds, "Trying an input size", on_skip=lambda _step, _why: None)
+            if any(done > most_products for done in accumulate(work(call).flops / 2 for call, _ in walk)):
+                raise TooMuchWork
         else:
             self.lowered(feeds)
 
-    def _check_size_in_engine(self, feeds: Feeds) -> None:
+    def _check_size_in_engine(self, feeds: Feeds, most_products: float) -> None:
         try:
             with self.deployed() as engine:
-                mismatch = engine.size_mismatch(feeds)
+                mismatch = engine.size_mismatch(feeds, most_products)
         except CannotRun:  # the engine can't load the model at any size, which the diagnosis reports
             return
+        except TooMuchWork:
+            raise
         except LayerlagError as crash:  # ncnn may crash on a size that doesn't fit
             self._crashes += 1
             if self._crashes >= _MOST_CRASHES:

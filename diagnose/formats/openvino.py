@@ -15,6 +15,7 @@ import numpy as np
 
 from layerlag.diagnose.formats import validation
 from layerlag.diagnose.formats.extents import TensorSpan, tensors_from_spans
+from layerlag.diagnose.formats.lookups import with_native_lookups
 from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.reader import read_text
 from layerlag.diagnose.formats.registry import find_bin
@@ -140,7 +141,7 @@ def read_pair(path: Path, named: Path | None) -> Model:
     outputs = {_port_name(*source): _value_name(*source, values) for source in results}
     native_graph = NativeGraph(_operations(layers, values), outputs, 1)
     network = Network.engine_only(path, list(inputs.values()), "openvino", native_graph)
-    return Model(Checkpoint(path, "openvino", tensors, files), network)
+    return with_native_lookups(Model(Checkpoint(path, "openvino", tensors, files), network))
 
 
 def _span(path: Path, layer: IrLayer, role: Role) -> TensorSpan:

@@ -15,6 +15,7 @@ import numpy as np
 
 from layerlag.diagnose.formats import validation
 from layerlag.diagnose.formats.extents import TensorSpan, tensors_from_spans, write_patched
+from layerlag.diagnose.formats.lookups import with_native_lookups
 from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.formats.validation import check_limit, damaged, truncated, unknown_type
@@ -241,7 +242,7 @@ class _Subgraphs:
         network = Network.engine_only(
             self._path, inputs, "litert", NativeGraph(operations, outputs, -1, skipped)
         )
-        return Model(Checkpoint(self._path, "tflite", tensors), network)
+        return with_native_lookups(Model(Checkpoint(self._path, "tflite", tensors), network))
 
     def _operations(self, graph: int, depth: int) -> list[NativeLayer]:
         check_limit(self._path, "nested subgraphs", depth, validation.MAX_NESTING)

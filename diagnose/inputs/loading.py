@@ -5,6 +5,7 @@ An input that the user gives no value for gets a synthetic one. A spec is an inp
 
 import dataclasses
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -37,12 +38,13 @@ def load_samples(
     inputs: Inputs = None,
     shapes: Shapes = None,
     image: ImageOptions | None = None,
-    check: Callable[[Feeds], None] | None = None,
+    check: Callable[[Feeds, float], None] | None = None,
 ) -> Samples:
     """Makes a sample of each batch in the files or arrays. Values for different inputs share a sample.
 
     `check` raises SizeMismatch if the model can't run on the arrays that it is given. If there is a `check`,
-    any input size that neither the model nor the user fixes is found by trying sizes until one runs.
+    any input size that neither the model nor the user fixes is found by trying sizes until one runs. Its
+    second argument is a limit on multiply-adds, beyond which it may raise TooMuchWork.
     """
     image = image or ImageOptions()
     specs, inputs = _expand_sequences(specs, inputs)
@@ -64,7 +66,7 @@ def _make_samples_that_run(
     given: Sequence[GivenValues],
     stated: Mapping[str, Shape],
     image: ImageOptions,
-    check: Callable[[Feeds], None],
+    check: Callable[[Feeds, float], None],
 ) -> Samples:
     """Tries the size that the model's file or the user's image has, and searches for another if it fails."""
     values = [item for source in given for item in source.values.items()]
@@ -78,8 +80,8 @@ def _make_samples_that_run(
         return _make_samples(specs, given, stated, image)
     arrays = [GivenValues(source.label, own) for source in given if (own := _without(source.values, images))]
 
-    def check_shapes(shapes: Mapping[str, Shape]) -> None:
-        check(_make_samples(specs, arrays, {**stated, **shapes}, image).samples[0].feeds)
+    def check_shapes(shapes: Mapping[str, Shape], most_products: float) -> None:
+        check(_make_samples(specs, arrays, {**stated, **shapes}, image).samples[0].feeds, most_products)
 
     search = SizeSearch(unsized, images, image.layout, check_shapes)
     try:
@@ -90,7 +92,7 @@ def _make_samples_that_run(
         distinct = {tuple(x.shape for x in item.feeds.values()): item.feeds for item in samples.samples}
         try:
             for feeds in distinct.values():
-                check(feeds)
+                check(feeds, math.inf)
         except SizeMismatch as error:
             search.failures[feeds[search.main.name].shape] = error
         else:

@@ -79,11 +79,12 @@ def role_of(spec: InputSpec) -> Role:
         # Despite its name, a transformer's `hidden_states` is its main input and not a recurrent state.
         if re.search(rf"\b({pattern})\b", words) and "hidden states" not in words:
             return role
-    return "index" if spec.dtype.kind in "iu" and spec.dtype.itemsize > 2 else "signal"
+    is_wide_integer = spec.dtype.kind in "iu" and spec.dtype.itemsize > 2
+    return "index" if is_wide_integer or (spec.table_rows and len(spec.shape or ()) < 4) else "signal"
 
 
 _SAMPLE_RATE = 16000
-# Synthetic token ids stay below this, so that they are valid in nearly any vocabulary.
+# Synthetic token ids stay below this, so that they are valid in nearly any vocabulary whose size is unknown.
 _TOKEN_ID_LIMIT = 24
 
 
@@ -147,18 +148,22 @@ def _values_for_role(spec: InputSpec, shape: Shape, largest: Shape) -> np.ndarra
         return largest[1] if len(largest) > 1 else largest[0] if largest else 1
     if role == "size" and shape[-1:] == (2,) and len(largest) == 4:
         return np.array(largest[1:3] if largest[3] <= 4 else largest[2:])
-    if spec.dtype.kind not in "iu":
+    if spec.dtype.kind not in "iu" and not spec.table_rows:
         # A recurrent state is usually the output of a tanh, so it lies between -1 and 1.
         if role == "state":
             return np.tanh(generator.normal(0, 0.5, shape))
         return generator.standard_normal(shape, np.float32)
+    if role == "signal" and spec.table_rows:
+        return generator.integers(0, spec.table_rows, shape)
     if role == "signal":
         return generator.integers(np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max, shape, endpoint=True)
     if role == "position" and shape:
         return np.arange(shape[-1])
     is_segment_ids = any(word in spec.name.lower() for word in ("type", "segment"))
     is_tokens = role == "index" and len(shape) > 1 and not is_segment_ids
-    return generator.integers(1, _TOKEN_ID_LIMIT, shape) if is_tokens else int(role == "size")
+    limit = min(spec.table_rows or _TOKEN_ID_LIMIT, _TOKEN_ID_LIMIT)
+    # The id 0 is avoided, since it usually means padding.
+    return generator.integers(int(limit > 1), limit, shape) if is_tokens else int(role == "size")
 
 
 def _generator(name: str, seed: int) -> np.random.Generator:

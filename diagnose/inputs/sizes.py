@@ -3,17 +3,20 @@
 The usual sizes for the kind of input are tried in turn. A failure may show that the size was too large or too
 small, as when a dense layer gets more values than its weights take (the error's `excess` is then above 1).
 The search then bisects towards the size that the layer needs.
+
+A model that does much work for each pixel or token, as super-resolution does, gets a smaller size than usual.
 """
 
 import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from layerlag.diagnose.base.wording import counted, listed
 from layerlag.diagnose.inputs.options import format_shape
 from layerlag.diagnose.inputs.samples import role_of
-from layerlag.diagnose.model.values import InputSpec, Shape, SizeMismatch
+from layerlag.diagnose.model.values import InputSpec, Shape, SizeMismatch, TooMuchWork
 from layerlag.kernels.errors import LayerlagError
 
 # The usual lengths of an image's side, a token sequence, a spectrogram and a waveform, the likeliest first.
@@ -28,6 +31,9 @@ _RECTANGLES = (*_TEXT_LINES, (32, 100), (112, 96), (256, 128), (256, 192), (240,
 _LONGEST_SIDE, _LONGEST_SEQUENCE = 2048, 1 << 20
 _MEL_BINS, _VIDEO_FRAMES = 80, 16
 _MOST_HEIGHTS = 6
+# An assumed size is halved, up to _MOST_HALVINGS times, while one run takes more multiply-adds than this.
+# They take a second or more on one core. A halved length is rounded up to a multiple of _STRIDE.
+_MOST_PRODUCTS, _MOST_HALVINGS, _STRIDE = 50e9, 3, 32
 
 
 class _Template(NamedTuple):
@@ -53,6 +59,7 @@ def has_open_size(spec: InputSpec) -> bool:
 class SizeSearch:
     """Searches for the shapes of the inputs `unsized`. `check` raises SizeMismatch for shapes that don't fit.
 
+    `check` also gets a limit on the multiply-adds of its run, and may raise TooMuchWork beyond that.
     Only one input, `main`, is searched. Another input takes its lengths from `main` if their shapes
     correspond, as an attention mask does from the token ids, and otherwise gets a usual shape. `images` names
     the inputs that are given image files, and `layout` is the value of --layout.
@@ -63,7 +70,7 @@ class SizeSearch:
         unsized: Sequence[InputSpec],
         images: Sequence[str],
         layout: str | None,
-        check: Callable[[Mapping[str, Shape]], None],
+        check: Callable[[Mapping[str, Shape], float], None],
     ) -> None:
         self._unsized, self._layout, self._check = unsized, layout, check
         self.main = max(
@@ -71,12 +78,13 @@ class SizeSearch:
         )
         self._is_image = self.main.name in images
         self.failures: dict[Shape, SizeMismatch] = {}  # by the main input's shape, in the order tried
+        self._too_costly: Shape | None = None  # the usual shape, if a smaller one was used to save time
 
     def find(self) -> dict[str, Shape]:
         """Returns a shape for each input. Raises LayerlagError, and says what was tried, if none fits."""
         templates = _templates(self.main, self._layout, self._is_image)
         for template in templates:
-            if self._fits(shape := template.fill_all(template.usual[0])):
+            if shape := self._usual_or_smaller(template):
                 return self._shapes(shape)
         for template in templates:
             is_worth_resizing = self.failures[template.fill_all(template.usual[0])].depends_on_size
@@ -95,7 +103,14 @@ class SizeSearch:
         """A note for the report, which says what was assumed, why, and how to change it."""
         name, found = self.main.name, shapes[self.main.name]
         failed = next(iter(self.failures), None)
-        if failed is None:
+        choice = "The first shape at which the model ran was used"
+        if self._too_costly:
+            reason = (
+                f"The model leaves the size of {name} open, and a run at {format_shape(self._too_costly)} "
+                f"takes over {2 * _MOST_PRODUCTS / 1e9:.0f} GFLOP."
+            )
+            choice = "A smaller shape was used to save time"
+        elif failed is None:
             reason = f"The model leaves the size of {name} open."
         elif failed == self.main.usual_shape:
             reason = f"The model's file gives {name} the shape {format_shape(failed)}, at which it can't run."
@@ -109,13 +124,29 @@ class SizeSearch:
         # A short report shows only the first sentence.
         return (
             f"{assumed} {format_shape(found)}; --shape changes it. {reason} "
-            f"The first shape at which the model ran was used, the same as --shape {flag}."
+            f"{choice}, the same as --shape {flag}."
         )
 
-    def _fits(self, shape: Shape) -> bool:
+    def _usual_or_smaller(self, template: _Template) -> Shape | None:
+        """The template's likeliest shape if the model runs at it, or a smaller one to limit the work."""
+        length = template.usual[0]
+        usual = template.fill_all(length)
+        for halvings in range(_MOST_HALVINGS + 1):
+            shape, is_last = template.fill_all(length), halvings == _MOST_HALVINGS or length <= _STRIDE
+            try:
+                if not self._fits(shape, math.inf if is_last else _MOST_PRODUCTS):
+                    break
+            except TooMuchWork:
+                length = math.ceil(length / 2 / _STRIDE) * _STRIDE
+            else:
+                self._too_costly = usual if shape != usual else None
+                return shape
+        return usual if self._fits(usual) else None  # the model may run at no smaller size
+
+    def _fits(self, shape: Shape, most_products: float = math.inf) -> bool:
         if shape not in self.failures:
             try:
-                self._check(self._shapes(shape))
+                self._check(self._shapes(shape), most_products)
                 return True
             except SizeMismatch as error:
                 self.failures[shape] = error.with_traceback(None)  # a traceback would keep the activations
@@ -175,10 +206,12 @@ class SizeSearch:
 
 def _templates(spec: InputSpec, layout: str | None, is_image: bool) -> list[_Template]:
     """The shapes that an input may have, likeliest first, judged by its type and its fixed dimensions."""
-    is_tokens = spec.dtype.kind in "iub" and role_of(spec) != "signal" and not is_image
+    is_tokens = (
+        bool(spec.dtype.kind in "iub" or spec.table_rows) and role_of(spec) != "signal" and not is_image
+    )
     if spec.shape is None:
         ranks = [4] if is_image else [2, 1] if is_tokens else [4, 2, 3]
-        ranked = (InputSpec(spec.name, spec.dtype, (1,) * (n > 1) + (None,) * max(n - 1, 1)) for n in ranks)
+        ranked = (replace(spec, shape=(1,) * (n > 1) + (None,) * max(n - 1, 1)) for n in ranks)
         return [template for each in ranked for template in _templates(each, layout, is_image)]
     if len(spec.shape) == 3 and (is_image or 3 in spec.shape[::2]) and spec.shape.count(None) > 1:
         batched = _image_templates((1, *spec.shape), layout)

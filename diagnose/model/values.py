@@ -28,6 +28,8 @@ class InputSpec:
     usual_shape: Shape | None = None
     # True for a list of such tensors. Each element is fed separately, under the name that `element` gives.
     is_sequence: bool = False
+    # If the input holds indices into stored tables, the number of rows in the smallest of them.
+    table_rows: int | None = None
 
     def element(self, index: int) -> "InputSpec":
         return replace(self, name=f"{self.name}[{index}]", is_sequence=False)
@@ -44,6 +46,10 @@ class SizeMismatch(LayerlagError):
     def __init__(self, message: str, excess: float = 1.0, depends_on_size: bool = True) -> None:
         super().__init__(message)
         self.excess, self.depends_on_size = excess, depends_on_size
+
+
+class TooMuchWork(LayerlagError):
+    """A trial run of an input size was stopped, because it passed its limit of multiply-adds."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import heapq
 import itertools
 import math
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import helper, numpy_helper
 
 from layerlag.diagnose.base.wording import listed
+from layerlag.diagnose.formats.lookups import Use, with_table_rows
 from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.formats.onnx.contents import TensorEntry
 from layerlag.diagnose.formats.protobuf import Edit, encode_bytes, splice
@@ -29,6 +30,7 @@ from layerlag.diagnose.formats.reader import Reader
 from layerlag.diagnose.formats.validation import MAX_NESTING, MAX_NODES, check_limit, damaged
 from layerlag.diagnose.model.graph import Constant, Graph, Node, subgraphs, values_read
 from layerlag.diagnose.model.network import Network
+from layerlag.diagnose.model.operators import names
 from layerlag.diagnose.model.values import InputSpec, Shape
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.floatbits import LARGEST_SETTING
@@ -62,7 +64,7 @@ def read_network(path: Path, entries: list[TensorEntry]) -> Network:
         optional_inputs=overridable if on_purpose else frozenset(),
     )
     _check_complete(path, graph)
-    inputs = [_with_channels(spec, graph) for spec in graph.inputs]
+    inputs = with_table_rows([_with_channels(spec, graph) for spec in graph.inputs], _uses(graph))
     header = as_header(as_read, graph.optional_inputs)
     return Network(path, inputs, partial(_with_sequence_inputs, graph), onnx_header=header)
 
@@ -110,6 +112,25 @@ def _with_channels(spec: InputSpec, graph: Graph) -> InputSpec:
             groups = next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
             return dataclasses.replace(spec, shape=(spec.shape[0], filters[1] * groups, *spec.shape[2:]))
     return spec
+
+
+# The operators whose outputs hold elements of their first input.
+_COPYING = names("Cast DequantizeLinear Flatten Identity Reshape Squeeze Unsqueeze")
+_COPYING |= names("Gather Slice Split Transpose")
+
+
+def _uses(graph: Graph) -> Iterator[Use]:
+    shapes = {name: constant.shape for name, constant in graph.constants.items()}
+    for node in graph.nodes:
+        if node.op_type not in _COPYING or not (reads := node.proto.input):
+            continue
+        if node.op_type == "Gather" and (table := shapes.get(reads[0])) and len(reads) == 2:
+            axis = next((attribute.i for attribute in node.proto.attribute if attribute.name == "axis"), 0)
+            yield Use(reads[1], table_rows=table[axis % len(table)])
+        elif node.op_type in ("Cast", "DequantizeLinear") and reads[0] in shapes:  # a table stored compactly
+            shapes.update(dict.fromkeys(node.writes, shapes[reads[0]]))
+        else:
+            yield Use(reads[0], node.writes)
 
 
 def _check_complete(path: Path, graph: Graph) -> None:

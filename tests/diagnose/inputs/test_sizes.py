@@ -10,7 +10,7 @@ from layerlag.diagnose import LayerlagError
 from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.formats.source import FileSource
-from layerlag.diagnose.inputs import ImageOptions, load_samples
+from layerlag.diagnose.inputs import ImageOptions, load_samples, sizes
 from layerlag.diagnose.model.values import InputSpec
 
 from support import caffe_files
@@ -167,14 +167,14 @@ def test_a_tflite_model_with_open_axes(tmp_path):
 )
 def test_where_any_size_runs_a_usual_one_is_taken(declared, dtype, layout, expected):
     specs = [InputSpec("x", np.dtype(dtype), declared)]
-    loaded = load_samples(specs, image=ImageOptions(layout=layout), check=lambda feeds: None)
+    loaded = load_samples(specs, image=ImageOptions(layout=layout), check=lambda feeds, limit: None)
     assert shapes(loaded) == [expected] and f"--shape {','.join(map(str, expected))}" in loaded.notes[0]
 
 
 def test_a_decoders_cache_starts_empty():
     specs = [InputSpec(name, np.dtype("i8"), (None, None)) for name in ("input_ids", "attention_mask")]
     specs += [InputSpec("past_key_values.0.key", np.dtype("f"), (None, 2, None, 8))]
-    assert shapes(load_samples(specs, check=lambda feeds: None)) == [(1, 128), (1, 128), (1, 2, 0, 8)]
+    assert shapes(load_samples(specs, check=lambda feeds, limit: None)) == [(1, 128), (1, 128), (1, 2, 0, 8)]
 
 
 @pytest.mark.parametrize(
@@ -187,3 +187,63 @@ def test_a_real_model_gets_the_size_that_it_was_trained_at(name, size):
 
 def test_a_list_of_unnamed_arrays_is_not_taken_for_the_weights_of_the_graph_beside_it():
     assert OpenedModel(FileSource(real_model("mx-legacy-tests"))).network.seeded_weights
+
+
+# Each model looks up its input, which is float32, in a table of 5 rows.
+
+
+def lookup_in_onnx(folder):
+    nodes = [
+        helper.make_node("Cast", ["x"], ["ids"], to=onnx.TensorProto.INT32),
+        helper.make_node("Gather", ["table", "ids"], ["y"]),
+    ]
+    stored = [numpy_helper.from_array(ones(5, 40), "table")]
+    return save_onnx(folder / "net.onnx", onnx_model(nodes, stored, [value("x", ["n", "length"])]))
+
+
+def lookup_in_mxnet(folder):
+    embedding = "Embedding", "embed", "data embed_weight", {"input_dim": "5", "output_dim": "40"}
+    write_symbol(folder / "net-symbol.json", [embedding])
+    return write_weights(folder / "net-0000.params", embed_weight=(5, 40))
+
+
+def lookup_in_tflite(folder):
+    net = Tflite()
+    ids = net.layer("CAST", [net.input("x", (1, -1))], "ids", shape=(1, 1))
+    net.graph.tensors[ids].type = net.schema.TensorType.INT32
+    net.layer("GATHER", [net.stored("table", ones(5, 40)), ids], "y", "GatherOptions", shape=(1, 1, 40))
+    return net.save(folder / "net.tflite")
+
+
+@pytest.mark.parametrize("write", [lookup_in_onnx, lookup_in_mxnet, lookup_in_tflite])
+def test_an_input_that_is_looked_up_gets_tokens_that_its_table_has(tmp_path, write):
+    (tokens,) = samples(write(tmp_path)).samples[0].feeds.values()
+    assert (tokens.shape, tokens.dtype, set(tokens.ravel())) == ((1, 128), np.float32, {1, 2, 3, 4})
+
+
+def convolution_in_onnx(folder):
+    nodes, stored = (
+        [helper.make_node("Conv", ["x", "w"], ["y"])],
+        numpy_helper.from_array(ones(4, 3, 3, 3), "w"),
+    )
+    return save_onnx(folder / "net.onnx", onnx_model(nodes, [stored], [value("x", [1, 3, "h", "w"])]))
+
+
+def convolution_in_ncnn(folder):
+    require("ncnn")
+    lines = ["Input in 0 1 x", "Convolution conv 1 1 x y 0=4 1=3 6=108"]
+    return save_ncnn(folder / "net.param", lines, [tagged(ones(108))])
+
+
+@pytest.mark.parametrize("write", [convolution_in_onnx, convolution_in_ncnn])
+def test_an_assumed_size_shrinks_until_a_run_is_affordable(tmp_path, monkeypatch, write):
+    monkeypatch.setattr(sizes, "_MOST_PRODUCTS", 108 * 100 * 100)
+    loaded = samples(path := write(tmp_path))
+    assert shapes(loaded) == [(1, 3, 64, 64)]
+    assert "a run at 1,3,224,224 takes over" in loaded.notes[0]
+    assert shapes(samples(path, shape="1,3,224,224")) == [(1, 3, 224, 224)]
+
+
+def test_a_costly_model_keeps_the_only_size_that_it_runs_at(tmp_path, monkeypatch):
+    monkeypatch.setattr(sizes, "_MOST_PRODUCTS", 108 * 100 * 100)
+    assert shapes(samples(in_onnx(tmp_path, 222 * 222))) == [(1, 3, 224, 224)]

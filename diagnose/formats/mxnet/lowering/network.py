@@ -5,11 +5,12 @@ graph, such as an input or a weight. Gluon is MXNet's imperative API, which can 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from layerlag.diagnose.formats.lookups import Use, with_table_rows
 from layerlag.diagnose.formats.lowering import builder
 from layerlag.diagnose.formats.lowering.builder import CannotLower, GraphBuilder, Operand, Rule, output_of
 from layerlag.diagnose.formats.lowering.layer import FLOAT32, LayerBuilder, Parameter, Unsupported, Value
@@ -19,6 +20,7 @@ from layerlag.diagnose.formats.mxnet.symbol import CONVOLUTIONS, Entry, Kind, Sy
 from layerlag.diagnose.model.checkpoint import Checkpoint, Tensor
 from layerlag.diagnose.model.graph import Graph
 from layerlag.diagnose.model.network import Model, Network
+from layerlag.diagnose.model.operators import names
 from layerlag.diagnose.model.values import InputSpec, Shape
 
 _SPELLINGS = (("moving_mean", "running_mean"), ("moving_var", "running_var"))
@@ -139,7 +141,21 @@ def _input_specs(
         if kinds[node.name] is Kind.INPUT:
             required, flat = constraints[index].get("shape"), constraints[index].get("flat")
             specs[node.name] = InputSpec(node.name, FLOAT32, required, _usual_shape(node, required, flat))
-    return list(specs.values())
+    return with_table_rows(list(specs.values()), _uses(symbol, shape_of))
+
+
+# The operators whose outputs hold elements of their first input.
+_COPYING = names("Cast cast Flatten flatten Reshape reshape expand_dims squeeze")
+_COPYING |= names("SliceChannel split slice slice_axis SwapAxis transpose")
+
+
+def _uses(symbol: Symbol, shape_of: Callable[[SymbolNode], Shape | None]) -> Iterator[Use]:
+    for node in symbol.nodes:
+        sources = [symbol.nodes[source] for source, _ in node.inputs]
+        if node.op.endswith("Embedding") and len(sources) > 1 and (table := shape_of(sources[1])):
+            yield Use(sources[0].name, table_rows=table[0])
+        elif node.op in _COPYING and sources:
+            yield Use(sources[0].name, [node.name])
 
 
 def _usual_shape(node: SymbolNode, required: PartialShape | None, flat: PartialShape | None) -> Shape | None:
