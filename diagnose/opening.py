@@ -51,6 +51,9 @@ from layerlag.diagnose.report.next_step import NextStep
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.trap.counter import why_cannot_trap
 
+_ENCODER_POSITIONS = 64
+_ENCODER_NOTE = "Random values stand in for the encoder's output. For real ones, add --input FILE.npz."
+
 
 @dataclass(frozen=True)
 class OpenedSource:
@@ -284,7 +287,9 @@ def _preprocessed_samples(
         made = preprocessor.samples(media, kinds, kinds)
     samples, notes = [], list(made.notes)
     for sample in made.samples:
-        feeds = {**_implied_inputs(specs, sample.feeds), **sample.feeds}
+        encoded = _encoder_results(folder, specs, sample.feeds)
+        notes += [_ENCODER_NOTE] * bool(encoded)
+        feeds = {**_implied_inputs(specs, sample.feeds), **encoded, **sample.feeds}
         fitted = load_samples(specs, {name: x for name, x in feeds.items() if name in names})
         samples += [replace(item, source=sample.source, conversions={}) for item in fitted.samples]
         notes += fitted.notes
@@ -308,6 +313,24 @@ def _implied_inputs(specs: Sequence[InputSpec], feeds: Feeds) -> Feeds:
         "use_cache_branch": np.zeros(1, bool),
         **caches,
     }
+
+
+def _encoder_results(folder: ModelFolder, specs: Sequence[InputSpec], feeds: Feeds) -> Feeds:
+    """Random values for what the exported decoder of an encoder-decoder gets from its encoder.
+
+    That is the encoder's output or, in a decoder for the later steps, the keys and values made from it.
+    """
+    wanted = [spec for spec in specs if spec.name == "encoder_hidden_states"] or [
+        spec for spec in specs if spec.name.startswith("past_key_values.") and ".encoder." in spec.name
+    ]
+    if not (wanted and "input_ids" in feeds and all(spec.shape for spec in wanted)):
+        return {}
+    positions = folder.config.get("max_source_positions") or _ENCODER_POSITIONS  # Whisper's is always 1,500
+    batch, random, results = len(feeds["input_ids"]), np.random.default_rng(0), {}
+    for spec in wanted:
+        shape = [batch, *(length or positions for length in (spec.shape or ())[1:])]
+        results[spec.name] = random.standard_normal(shape).astype(spec.dtype)
+    return {**results, "encoder_attention_mask": np.ones((batch, shape[-2]), np.int64)}
 
 
 def _generation_samples(source: FileSource, options: Options) -> Samples:

@@ -89,3 +89,19 @@ def test_the_cleaned_folder_keeps_the_name_of_its_external_data(make):
     feeds = {"input_ids": ids, "attention_mask": ids, "past_key_values.0.key": past}
     sessions = (onnxruntime.InferenceSession(f"{path}/onnx/model.onnx") for path in (folder, "new"))
     np.testing.assert_array_equal(*(session.run(["logits"], feeds)[0] for session in sessions))
+
+
+@pytest.mark.parametrize("encoded", ["encoder_hidden_states", "past_key_values.0.encoder.key"])
+def test_the_decoder_of_an_encoder_decoder_gets_values_for_its_encoders_results(make, encoded):
+    folder = make(folders.gpt2)
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        decoder (int64[B, T] input_ids, int64[B, S] encoder_attention_mask, float[B, S, 4] encoded)
+            => (float[B, S, 4] logits) { logits = Relu(encoded) }""")
+    model.graph.input[2].name = model.graph.node[0].input[0] = encoded
+    onnx.save(model, folder / "decoder.onnx")
+    with open_source(folder / "decoder.onnx", None, None, Options(text=["the fox", "dog"])) as opened:
+        feeds, notes = opened.options.inputs.samples[0].feeds, opened.options.inputs.notes
+    assert feeds[encoded].any() and feeds["encoder_attention_mask"].all()
+    assert feeds[encoded].shape == (2, feeds["encoder_attention_mask"].shape[1], 4)
+    assert any("encoder's output" in note for note in notes)
