@@ -120,8 +120,8 @@ class SizeGuards:
             causes.update(limit.cause for limit in limits)
         if others := {self._export.conversions[test] for test in self._tests} - causes:
             notes.append(
-                "The written model raises an error for any size at which the module's code would take "
-                f"another path. That code reads sizes at {listed(sorted({each.place for each in others}))}."
+                "The written model refuses sizes at which the module takes another path. "
+                f"The module's code reads sizes at {listed(sorted({each.place for each in others}))}."
             )
         return notes
 

@@ -31,6 +31,7 @@ _ENGINE_NOTE = (
 )
 _NO_CACHE_NOTE = (
     "The export has no key-value cache, so it is slow for generating text. It computes one forward pass. "
+    "In optimum, a decoder needs use_cache=False, and an encoder-decoder in one file doesn't load. "
     "For generation, export the model with `optimum-cli export onnx`, and optimize the files that it writes."
 )
 

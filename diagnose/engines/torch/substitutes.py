@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 from torch.nn import functional
 
+from layerlag.diagnose.engines.torch.conversions import untraced
 from layerlag.diagnose.engines.torch.layers import FunctionCalls
 
 
@@ -17,9 +18,9 @@ from layerlag.diagnose.engines.torch.layers import FunctionCalls
 def substitutions(for_deployment: bool) -> Iterator[None]:
     """Makes the substitutions in the block.
 
-    Attention is replaced only `for_deployment`. A graph for analysis must match the user's own export.
+    Some are made only `for_deployment`, since a graph for analysis must match the user's own export.
     """
-    table = {**_MISSING, functional.scaled_dot_product_attention: _attention} if for_deployment else _MISSING
+    table = _MISSING | (_FOR_DEPLOYMENT if for_deployment else {})
     with ExitStack() as stack:
         stack.enter_context(FunctionCalls(lambda call, args, kwargs: table.get(call, call)(*args, **kwargs)))
         if for_deployment and "transformers.modeling_utils" in sys.modules:
@@ -116,6 +117,31 @@ def _adaptive_pool(original: Any, rank: int, reduce: Any, x: Any, output_size: A
     return x
 
 
+def _interpolate(
+    x: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **options: Any
+) -> Any:
+    """Nearest-neighbour resizing to a size, with the source indices computed exactly as torch computes them.
+
+    ONNX's Resize divides by the scale where torch multiplies by its inverse. From 360 rows to 12, it takes
+    row 299 where torch takes row 300. An enlargement by a whole factor is left to Resize, which is faster.
+    """
+    if mode != "nearest" or size is None:
+        return functional.interpolate(x, size, scale_factor, mode, **options)
+    sizes = dict(enumerate(size if isinstance(size, Sequence) else [size] * (x.dim() - 2), 2))
+    with untraced():
+        is_whole = all(int(length) % x.size(axis) == 0 for axis, length in sizes.items())
+    if is_whole:
+        return functional.interpolate(x, size, scale_factor, mode, **options)
+    for axis, length in sizes.items():
+        rows = torch.arange(length, dtype=torch.float32) * (x.size(axis).float() / length)
+        x = x.index_select(axis, torch.minimum(rows.long(), x.size(axis) - 1))
+    return x
+
+
+_FOR_DEPLOYMENT: dict[Any, Callable[..., Any]] = {
+    functional.scaled_dot_product_attention: _attention,
+    functional.interpolate: _interpolate,
+}
 # Common torch functions that the exporter lacks, each rewritten with functions that it has.
 _MISSING: dict[Any, Callable[..., Any]] = {
     functional.rms_norm: _rms_norm,

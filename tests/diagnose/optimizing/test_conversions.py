@@ -148,3 +148,20 @@ def test_attention_gives_zeros_for_a_query_whose_float_mask_hides_every_key(tmp_
     feeds["mask"][..., 0, :] = feeds["mask"][..., 1, 0] = -np.inf
     expected = Attention()(*map(torch.from_numpy, feeds.values()))
     np.testing.assert_allclose(run(report.output, feeds)[0], expected, atol=1e-6, equal_nan=False)
+
+
+def test_nearest_resizing_takes_the_rows_that_torch_takes_at_every_size(tmp_path):
+    require("torch")
+    import torch
+
+    from support.torch_models import Apply
+
+    def resized(x):
+        smaller = torch.nn.functional.interpolate(x, ((x.shape[2] + 31) // 32, 3))
+        return torch.nn.functional.interpolate(smaller, (2 * smaller.shape[2], 6))
+
+    report = optimize(Apply(resized), tmp_path / "out.onnx", torch.rand(1, 1, 64, 8))
+    assert report.after.operators["Resize"] == 1
+    for shape in (1, 1, 360, 78), (2, 1, 52, 90), (1, 1, 7, 2):  # Resize takes other rows at the first two
+        x = normal(*shape)
+        np.testing.assert_array_equal(run(report.output, {"x": x})[0], resized(torch.from_numpy(x)))
