@@ -49,9 +49,12 @@ import pickle, resource, sys
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_CPU, ({_MOST_CPU_SECONDS}, {2 * _MOST_CPU_SECONDS}))
 model, inputs = pickle.load(sys.stdin.buffer)"""
+# `quant_pre_process` fails on a file with external data, and on a loaded model that has a constant shape, as
+# for a Reshape. So the model is first saved as one file.
 _PREPARE = """\
-q.quant_pre_process(onnx.load(model), "int8-prepared.onnx", skip_symbolic_shape=True)
-model = "int8-prepared.onnx\""""
+onnx.save(onnx.load(model), "int8-prepared.onnx")
+model = "int8-prepared.onnx"
+q.quant_pre_process(model, model, skip_symbolic_shape=True)"""
 _READER = """\
 class Reader(q.CalibrationDataReader):
     def get_next(self, feeds=iter(inputs)):

@@ -88,7 +88,12 @@ def report_of(attempt: Attempt, draft: Draft | None) -> Optimization:
         dropped=[DroppedRewrite(name=name, reason=why) for name, why in dropped.items() if name not in kept],
         inapplicable=[name for name in REWRITES if name not in dropped and name not in kept],
         sizes=sizes,
-        notes=[*_harmless_subnormals(attempt, cleaning.before), *_timing_notes(attempt), *attempt.notes],
+        notes=[
+            *_bodies_note(attempt.original.graph),
+            *_harmless_subnormals(attempt, cleaning.before),
+            *_timing_notes(attempt),
+            *attempt.notes,
+        ],
     )
     if not (draft and draft.agreement):
         return report
@@ -112,11 +117,22 @@ def report_of(attempt: Attempt, draft: Draft | None) -> Optimization:
         notes=[
             *attempt.original.notes,
             *_cautions(attempt, draft.candidate),
+            *_bodies_note(draft.candidate.graph),
             *_harmless_subnormals(attempt, draft.cleaning.after),
             *_timing_notes(attempt),
             *attempt.notes,
         ],
     )
+
+
+def _bodies_note(graph: Graph) -> list[str]:
+    """A note on the If, Loop and Scan nodes that hold layers with weights, since no rewrite enters them."""
+    weights = {name for name, constant in graph.constants.items() if len(constant.shape) > 1}
+    holders = [node.layer for node in graph.nodes if node.has_subgraph and weights.intersection(node.reads)]
+    note = (
+        f"No rewrite was tried inside If, Loop or Scan nodes, which hold weights here ({listed(holders, 2)})."
+    )
+    return [note] if holders else []
 
 
 def _timed_size(size: CheckInput, speedup: Speedup, threads: int) -> TimedSize:

@@ -22,14 +22,17 @@ def int8_is_twice_as_fast(monkeypatch, tmp_path):
 
 
 def saved(operator, shape, weight):
-    """A model of one layer, with its input in x.npy."""
+    """A model of one layer and a Reshape, with its input in x.npy."""
     x, y = (
         helper.make_tensor_value_info(name, 1, lengths)
         for name, lengths in zip("xy", [shape, [None] * len(shape)], strict=True)
     )
     nodes, weights = (
-        [helper.make_node(operator, ["x", "w"], ["y"])],
-        [numpy_helper.from_array(normal(*weight), "w")],
+        [helper.make_node(operator, ["x", "w"], ["h"]), helper.make_node("Reshape", ["h", "same"], ["y"])],
+        [
+            numpy_helper.from_array(normal(*weight), "w"),
+            numpy_helper.from_array(np.zeros(len(shape), np.int64), "same"),
+        ],
     )
     graph = helper.make_graph(nodes, "net", [x], [y], weights)
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), "net.onnx")
@@ -65,3 +68,16 @@ def test_a_quantiser_that_crashes_fails_nothing(monkeypatch):
     monkeypatch.setattr(int8, "_quantiser_lines", lambda *_: "raise ValueError('unsupported')")
     (note,) = optimize(saved("MatMul", (4, 256), (256, 256)), "out.onnx", "x.npy").findings
     assert "ValueError: unsupported" in note.message and note.speedup is None
+
+
+def test_layers_inside_an_if_are_said_to_be_untried():
+    model = onnx.load(saved("MatMul", (4, 8), (8, 8)))
+    branch = helper.make_graph(model.graph.node, "branch", [], model.graph.output)
+    model.graph.input.append(helper.make_tensor_value_info("flag", onnx.TensorProto.BOOL, []))
+    del model.graph.node[1:]
+    model.graph.node[0].CopyFrom(
+        helper.make_node("If", ["flag"], ["z"], "choice", then_branch=branch, else_branch=branch)
+    )
+    model.graph.output[0].name = "z"
+    onnx.save(model, "net.onnx")
+    assert any("inside If" in note and "choice" in note for note in optimize("net.onnx", "out.onnx").notes)
