@@ -25,8 +25,9 @@ from layerlag.diagnose.engines.native_files import (
     recipe_with,
 )
 from layerlag.diagnose.engines.protocol import CannotRun, Job
+from layerlag.diagnose.formats.ncnn.layouts import LAYOUTS
 from layerlag.diagnose.formats.reader import has_byte_order_mark, read_text
-from layerlag.diagnose.model.network import WorkingLayer
+from layerlag.diagnose.model.network import NativeLayer, WorkingLayer
 from layerlag.diagnose.model.values import Feeds, SizeMismatch, TooMuchWork
 from layerlag.kernels.text import decode
 
@@ -65,6 +66,12 @@ class _NcnnModel(NativeFileInstance):
 
     def __init__(self, job: Job, files: Sequence[Path]) -> None:
         super().__init__(job)
+        if custom := next((x for x in self.native_graph.operations if x.op not in LAYOUTS), None):
+            raise CannotRun(
+                f"{custom.name} has the layer type {custom.op[:80]}, which is not one of ncnn's own. "
+                "`layerlag scan` checks its weights, and `layerlag run -- COMMAND` counts in a program that "
+                "has the layer"
+            )
         self._ncnn = _library()
         self._net = self._ncnn.Net()
         self._net.opt.num_threads = job.threads
@@ -100,10 +107,13 @@ class _NcnnModel(NativeFileInstance):
         with self._extractor(blobs) as extractor:
             extractor.set_light_mode(False)  # keeps the intermediate blobs
             for layer in self.layers:
-                _check_fit(layer, values)
+                fed = {name for feeder in layer.feeders for name in feeder.writes} & {*layer.operation.reads}
+                _check_fit(layer, values | {name: _array(_extract(extractor, name, _PLAIN)) for name in fed})
                 for name in layer.operation.writes:
                     blobs[name] = _extract(extractor, name, _PACKED).clone()
                     values[name] = _array(_extract(extractor, name, _PLAIN))
+                if layer.operation.op == "Reshape" and layer.operation.reads[0] in values:
+                    _check_reshape(layer.operation, values, values[layer.operation.writes[0]].size)
                 products += layer_work(layer, values, 1, self.overhead).flops // 2
                 if products > most_products:
                     raise TooMuchWork
@@ -151,6 +161,8 @@ def _check_fit(layer: WorkingLayer, values: Mapping[str, np.ndarray]) -> None:
     if len(set(map(len, shapes))) == 1 and not _can_combine(operation.op, shapes):
         gets = " and ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
         raise CannotRun(f"{operation.name} can't combine {gets}, so the input's shape doesn't fit")
+    if operation.fixed_size and operation.reads[0] in values:
+        _check_reshape(operation, values, operation.fixed_size)
     if len(operation.reads) < 2 or operation.reads[0] not in values or operation.reads[1] not in layer.stored:
         return
     value, weight = values[operation.reads[0]], layer.stored[operation.reads[1]].shape
@@ -173,6 +185,17 @@ def _check_fit(layer: WorkingLayer, values: Mapping[str, np.ndarray]) -> None:
         excess = 1.0 if operation.op == "Gemm" else got / weight[1]
         is_convolution = operation.op.startswith("Convolution")
         raise CannotRun(message) from SizeMismatch(f"{message}.", excess, not is_convolution)
+
+
+def _check_reshape(operation: NativeLayer, values: Mapping[str, np.ndarray], needed: int) -> None:
+    """Raises CannotRun unless a Reshape gets `needed` values. ncnn would drop some, or read other memory."""
+    if (value := values[operation.reads[0]]).size != needed:
+        message = (
+            f"{operation.name} reshapes to {needed:,} values, and gets {list(value.shape[1:])}. "
+            "Give the --shape that the model was made for"
+        )
+        excess = value.size / operation.fixed_size if operation.fixed_size else 1.0
+        raise CannotRun(message) from SizeMismatch(f"{message}.", excess)
 
 
 def _can_combine(op: str, shapes: Sequence[Sequence[int]]) -> bool:

@@ -27,7 +27,7 @@ _FRAMES = (128, 100, 256, 512, 3000, 1500, 80, 64, 40, 32, 16, 8, 1)
 _WAVEFORMS = (16000, 512, 1024, 32000, 48000, 160000, 480, 256, 128)
 # The usual (height, width) of a line of text. _RECTANGLES adds those of face crops, people and video frames.
 _TEXT_LINES = ((48, 320), (32, 320))
-_RECTANGLES = (*_TEXT_LINES, (32, 100), (112, 96), (256, 128), (256, 192), (240, 320), (480, 640))
+_RECTANGLES = (*_TEXT_LINES, (32, 100), (112, 96), (256, 128), (256, 192), (240, 320), (480, 640), (384, 640))
 _LONGEST_SIDE, _LONGEST_SEQUENCE = 2048, 1 << 20
 _MEL_BINS, _VIDEO_FRAMES = 80, 16
 _MOST_HEIGHTS = 6
@@ -175,11 +175,16 @@ class SizeSearch:
     def _narrow_down(self, template: _Template) -> Iterator[Shape]:
         """Yields a shape for each usual length that no failure rules out, and then bisects the range left."""
         low, high = 0, template.longest
-        for length in template.usual:
-            if low < length < high:
+        waiting = list(template.usual)
+        while waiting:
+            if low < (length := waiting.pop(0)) < high:
                 yield (shape := template.fill_all(length))
                 excess = self.failures[shape].excess
                 low, high = length if excess < 1 else low, length if excess > 1 else high
+                # Try last the length that fits exactly if the layer's size is proportional to the input's.
+                exact = length / (excess or 1) ** (1 / max(template.shape.count(None), 1))
+                if excess not in (0, 1) and math.isclose(exact, round(exact)):
+                    waiting.append(round(exact))
         while (low, high) != (0, template.longest) and high - low > 1:
             length = max(math.isqrt(low * high), low + 1)
             yield (shape := template.fill_all(length))

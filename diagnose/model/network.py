@@ -33,6 +33,7 @@ class NativeLayer:
     index: int = 0  # the layer's position in the engine's own list
     body: tuple["NativeLayer", ...] = ()  # the layers of a loop or of branches
     epsilon: float = 0.0  # set only for a BatchNorm
+    fixed_size: int = 0  # for an ncnn Reshape that states every length, the number of values that it takes
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ and a layer's inputs and outputs its bottoms and tops. A layer's options are num
 reads option N.
 """
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ from layerlag.diagnose.formats.validation import damaged
 from layerlag.diagnose.model.checkpoint import Checkpoint
 from layerlag.diagnose.model.network import Model, NativeGraph, NativeLayer, Network, onnx_equivalents
 from layerlag.diagnose.model.values import InputSpec
+from layerlag.kernels.errors import LayerlagError
 
 
 def recognises(path: Path, head: bytes) -> bool:
@@ -70,7 +72,18 @@ def read_pair(path: Path, named: Path | None) -> Model:
     taken = [{names.fresh(f"{layer.name}.{a.name}"): a for a in arrays(layer)} for layer in layers]
     wanted = {name: array for own in taken for name, array in own.items()}
     files = find_bin(path, named, bool(wanted))
-    places = locate_arrays(path, files[0], wanted) if files else {}
+    try:
+        places = locate_arrays(path, files[0], wanted) if files else {}
+    except LayerlagError:
+        # A custom layer is taken to store nothing. If so, the other layers fill the .bin exactly.
+        if not (custom := next((layer for layer in layers if layer.type not in LAYOUTS), None)):
+            raise
+        raise LayerlagError(
+            f"{path}: {custom.name} has the layer type {custom.type[:80]}, which is not one of ncnn's own, "
+            f"and the other layers don't match {files[0].name}, so the place of the weights is unknown. "
+            "Export the model without custom layers, or count your own program with "
+            "`layerlag run -- COMMAND`."
+        ) from None
     spans = [span for own in places.values() for span in own]
     tensors = tensors_from_spans(files[0], spans)[0] if files else {}
     operations = [
@@ -111,8 +124,26 @@ def _operation(layer: ParamLayer, place: int, own: Sequence[Sequence[TensorSpan]
     elif layer.type == "Gemm" and layer.get(4) == 1 and layer.bottoms:  # the stored matrix is the left factor
         reads.insert(0, reads.pop(min(len(layer.bottoms), len(reads) - 1)))
     return NativeLayer(
-        layer.name, layer.type, onnx_op.rstrip("'"), tuple(reads), layer.tops, place, epsilon=layer.real(1)
+        layer.name,
+        layer.type,
+        onnx_op.rstrip("'"),
+        tuple(reads),
+        layer.tops,
+        place,
+        epsilon=layer.real(1),
+        fixed_size=math.prod(_reshaped_to(layer) or [0]),
     )
+
+
+def _reshaped_to(layer: ParamLayer) -> tuple[int, ...]:
+    """A Reshape's output shape, or () if it is another layer or its shape depends on its input."""
+    if layer.type != "Reshape" or 6 in layer.options:  # option 6 is a formula for the shape
+        return ()
+    lengths = [length for key in (2, 11, 1, 0) if (length := layer.get(key, _OMITTED)) != _OMITTED]
+    return tuple(lengths) if all(length > 0 for length in lengths) else ()
+
+
+_OMITTED = -233  # ncnn's value for an axis that a shape lacks
 
 
 # The option in which the ncnnoptimize tool records a layer's output shape. Its value is a list: the number of
@@ -148,6 +179,8 @@ def _spec(layer: ParamLayer, blob: str, readers: Mapping[str, ParamLayer]) -> In
         shape = (usual[0] if len(usual) > 2 else None, *[None] * (len(usual) - 1))
     if not usual and reader and reader.type == "InnerProduct" and exact:
         usual = tuple(length for array in arrays(reader)[:1] for length in array.shape[1:])
+    if not usual and reader and exact:
+        usual = _reshaped_to(reader)
     dtype = np.dtype(np.int32 if reader and reader.type == "Embed" else np.float32)
     return InputSpec(blob, dtype, (1, *shape) if shape else None, (1, *usual) if usual else None)
 

@@ -107,12 +107,8 @@ class Array(NamedTuple):
 
 
 def arrays(layer: ParamLayer) -> list[Array]:
-    if layer.type not in LAYOUTS:
-        raise LayerlagError(
-            f"{layer.path}: {layer.name} has the layer type {layer.type[:80]}, which is not one of ncnn's "
-            "own, so the place of the weights after it is unknown. Export the model without custom layers, "
-            "or count your own program with `layerlag run -- COMMAND`."
-        )
+    if layer.type not in LAYOUTS:  # a custom layer
+        return []
     return [array for array in LAYOUTS[layer.type](layer) if array.shape and all(array.shape)]
 
 

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 from PIL import Image
 
-from layerlag.diagnose import LayerlagError
+from layerlag.diagnose import LayerlagError, diagnose, scan
 from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.formats.source import FileSource
@@ -247,3 +247,30 @@ def test_an_assumed_size_shrinks_until_a_run_is_affordable(tmp_path, monkeypatch
 def test_a_costly_model_keeps_the_only_size_that_it_runs_at(tmp_path, monkeypatch):
     monkeypatch.setattr(sizes, "_MOST_PRODUCTS", 108 * 100 * 100)
     assert shapes(samples(in_onnx(tmp_path, 222 * 222))) == [(1, 3, 224, 224)]
+
+
+def strided_in_ncnn(folder, last, values=()):
+    """A convolution with 4 filters and a stride of 32, and then the lines `last`, which read y."""
+    require("ncnn")
+    lines = ["Input in 0 1 x", "Convolution conv 1 1 x y 0=4 1=1 3=32 6=12", *last]
+    return save_ncnn(folder / "net.param", lines, [tagged(ones(12)), *values])
+
+
+@pytest.mark.parametrize("side", [160, 640, 1280])
+def test_an_ncnn_reshape_fixes_the_size_although_ncnn_accepts_any(tmp_path, side):
+    path = strided_in_ncnn(tmp_path, [f"Reshape flat 1 1 y z 0={(side // 32) ** 2} 1=4"])
+    assert shapes(samples(path)) == [(1, 3, side, side)]
+    with pytest.raises(LayerlagError, match="flat reshapes to"):
+        diagnose(path, shape="1,3,224,224")
+
+
+def test_an_ncnn_constant_fixes_the_size_of_what_it_is_added_to(tmp_path):
+    last = ["MemoryData grid 0 1 g 0=20 1=20 2=4", "BinaryOp add 2 1 y g z 0=0"]
+    assert shapes(samples(strided_in_ncnn(tmp_path, last, [ones(1600).tobytes()]))) == [(1, 3, 640, 640)]
+
+
+def test_a_custom_ncnn_layer_with_no_weights_allows_a_scan_but_no_run(tmp_path):
+    path = strided_in_ncnn(tmp_path, ["YoloV5Focus focus 1 1 y z"])
+    assert [tensor.size for tensor in scan(path).files[0].tensors] == [12]
+    with pytest.raises(LayerlagError, match=r"focus has the layer type YoloV5Focus, .* `layerlag scan`"):
+        diagnose(path)
