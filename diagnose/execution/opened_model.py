@@ -3,6 +3,7 @@
 A plan lists the ONNX operators that run for one input, after the folding that the engine would do.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
@@ -13,7 +14,7 @@ from layerlag.diagnose.engines.protocol import CannotRun
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, folds_weights, load_engine, require
 from layerlag.diagnose.execution.feedback import next_token, with_later_steps
 from layerlag.diagnose.execution.options import Options
-from layerlag.diagnose.execution.plan import Plan, check_activation_sizes, make_plan
+from layerlag.diagnose.execution.plan import Plan, check_activation_sizes, convolution_products, make_plan
 from layerlag.diagnose.execution.steps import Executor
 from layerlag.diagnose.execution.tiles import tiled
 from layerlag.diagnose.execution.walk import Walk, inline_branches
@@ -103,7 +104,7 @@ class OpenedModel:
     def _check_size(self, feeds: Feeds, most_products: float) -> None:
         """Raises SizeMismatch if the model can't run on inputs of this size.
 
-        A run that goes layer by layer raises TooMuchWork as soon as it passes `most_products` multiply-adds.
+        Raises TooMuchWork, where that can be known, if a run takes over `most_products` multiply-adds.
         """
         if self.network.native_graph:
             self._check_size_in_engine(feeds, most_products)
@@ -112,7 +113,9 @@ class OpenedModel:
             if any(done > most_products for done in accumulate(work(call).flops / 2 for call, _ in walk)):
                 raise TooMuchWork
         else:
-            self.lowered(feeds)
+            plan = self.lowered(feeds)
+            if most_products < math.inf and convolution_products(plan, feeds) > most_products:
+                raise TooMuchWork
 
     def _check_size_in_engine(self, feeds: Feeds, most_products: float) -> None:
         try:

@@ -319,6 +319,18 @@ def _bytes(value: InputSpec) -> int:
     return math.prod(length or 1 for length in value.shape or ()) * value.dtype.itemsize
 
 
+def convolution_products(plan: Plan, feeds: Feeds) -> int:
+    """The multiply-adds of the plan's Conv nodes, from inferred shapes and without a run."""
+    inputs = [InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()]
+    values = infer_values(plan.graph, plan.constants, inputs)
+    shapes = {name: [length or 1 for length in value.shape or ()] for name, value in values.items()}
+    return sum(
+        math.prod(shapes.get(node.writes[0], [0])) * math.prod(shapes.get(node.proto.input[1], [])[1:])
+        for node in plan.graph.nodes
+        if node.op_type == "Conv"
+    )
+
+
 def check_activation_sizes(graph: Graph, constants: Constants, feeds: Feeds) -> None:
     inputs = [InputSpec(name, value.dtype, value.shape) for name, value in feeds.items()]
     values = infer_values(graph, constants, inputs)

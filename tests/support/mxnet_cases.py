@@ -270,6 +270,8 @@ for options in (
     {"valid_thresh": 100},
 ):
     operator("_contrib_box_nms", (2, 60, 6), detections, **options)
+for options in ({"std0": 0.1, "std1": 0.2, "std2": 0.3, "std3": 0.5}, {"format": "corner", "clip": 0.5}):
+    operator("_contrib_box_decode", (2, 7, 4), lambda S, x: (x, S.slice_axis(x, 0, 0, 1) * 3), **options)
 
 
 def gluon(name, make, shape=IMAGE):

@@ -235,7 +235,12 @@ def convolution_in_ncnn(folder):
     return save_ncnn(folder / "net.param", lines, [tagged(ones(108))])
 
 
-@pytest.mark.parametrize("write", [convolution_in_onnx, convolution_in_ncnn])
+def convolution_in_mxnet(folder):
+    write_symbol(folder / "net-symbol.json", [CONV])
+    return write_weights(folder / "net-0000.params", conv_weight=(4, 3, 3, 3))
+
+
+@pytest.mark.parametrize("write", [convolution_in_onnx, convolution_in_ncnn, convolution_in_mxnet])
 def test_an_assumed_size_shrinks_until_a_run_is_affordable(tmp_path, monkeypatch, write):
     monkeypatch.setattr(sizes, "_MOST_PRODUCTS", 108 * 100 * 100)
     loaded = samples(path := write(tmp_path))

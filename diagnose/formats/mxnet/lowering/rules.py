@@ -116,6 +116,7 @@ RULES |= _by_name(
         "RNN": layers.rnn,
         "_rnn_param_concat": lambda layer, _: formulas.concatenate(layer, layer.inputs, 0),
         "_contrib_box_nms _contrib_box_non_maximum_suppression": shapes.box_nms,
+        "_contrib_box_decode": shapes.box_decode,
         "amp_multicast": lambda layer, _: layer.inputs,
         "where": elementwise.where,
         "Flatten flatten": lambda layer, _: layer.emit("Flatten", layer.x, axis=1),

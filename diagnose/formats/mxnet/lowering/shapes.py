@@ -290,6 +290,21 @@ def sequence_mask(layer: LayerBuilder, options: Attributes) -> Value:
     return layer.emit("Where", layer.emit("Less", steps, lengths), x, options.number("value", 0))
 
 
+def box_decode(layer: LayerBuilder, options: Attributes) -> Value:
+    """Turns offsets from anchor boxes into the corners of boxes, as SSD and Faster R-CNN do."""
+    spreads = np.array([options.number(f"std{index}", 1.0) for index in range(4)], np.float32)
+    shift, log_scale = formulas.split(layer, layer.emit("Mul", layer.x, spreads), 2, [2, 2])
+    centre, size = formulas.split(layer, layer.input(1), 2, [2, 2])
+    if options.text("format", "center") == "corner":
+        size = layer.emit("Sub", size, centre)
+        centre = layer.emit("Add", centre, layer.emit("Mul", size, 0.5))
+    if (most := options.number("clip", -1.0)) > 0:
+        log_scale = layer.emit("Min", log_scale, most)
+    centre = layer.emit("Add", layer.emit("Mul", shift, size), centre)
+    half = layer.emit("Mul", layer.emit("Mul", layer.emit("Exp", log_scale), size), 0.5)
+    return formulas.concatenate(layer, [layer.emit(op, centre, half) for op in ("Sub", "Add")], 2)
+
+
 _INVALID_SCORE = float(np.finfo(np.float32).min)
 
 
