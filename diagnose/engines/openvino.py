@@ -37,6 +37,7 @@ from layerlag.diagnose.formats.names import Names
 from layerlag.diagnose.model.network import WorkingLayer
 from layerlag.diagnose.model.values import Feeds
 from layerlag.kernels.fpmode import Flush, get_flush
+from layerlag.probes.cpu import allowed_cpus
 
 _FIRST_RUN_TRAPS = 10_000
 
@@ -56,6 +57,10 @@ def library() -> Any:
 def _core_for(job: Job) -> Any:
     core = library().Core()
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": job.threads}
+    if min(job.threads, allowed_cpus()) == 1:
+        # With one stream of one thread, `infer` hides any error and returns the previous outputs. With no
+        # stream it computes on the calling thread too, and raises the error.
+        settings["NUM_STREAMS"] = 0
     pools = {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}
     core.set_property("CPU", {**settings, **pools, "PERF_COUNT": job.timed})
     return core

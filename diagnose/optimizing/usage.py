@@ -31,9 +31,12 @@ _ENGINES = {
     ),
     "openvino": (
         "openvino",
-        'model = openvino.compile_model({path}, "CPU", {{"INFERENCE_PRECISION_HINT": "f32"}})',
-        "model(feeds)[{name}]",
-        "{name: array for port, array in model(feeds).items() for name in port.names & {*names}}",
+        'model = openvino.compile_model({path}, "CPU", {{"INFERENCE_PRECISION_HINT": "f32"}})\n'
+        "request = model.create_infer_request()\n"
+        "request.start_async(feeds)  # infer() would hide errors on one thread\n"
+        "request.wait()",
+        "request.results[{name}]",
+        "{name: request.results[name] for name in names}",
     ),
     "opencv": (
         "cv2",

@@ -26,6 +26,7 @@ from support.deployed_files import (
     faulty,
     image_for,
     ncnn_chain,
+    openvino,
     save_ncnn,
     tagged,
 )
@@ -143,6 +144,17 @@ def test_compare_and_assert_fast(name, tmp_path):
     wider = ncnn_chain(tmp_path, [*faulty(1.0, 1.0), faulty(1.0, 1.0)[2]], name="wider")
     with pytest.raises(AssertionError, match="regression"):
         assert_fast(wider, image_for(name), baseline=baseline)
+
+
+def test_a_run_that_fails_in_openvino_is_no_all_clear(tmp_path):
+    require("openvino")
+    library, op = openvino()
+    x = op.parameter([1, -1], np.float32, name="x")
+    model = library.Model([op.reshape(op.relu(x), [2, -1], special_zero=False)], [x])
+    library.save_model(model, path := tmp_path / "halves.xml")
+    assert assert_fast(path, shape=(1, 8)).layers
+    with pytest.raises(LayerlagError, match=r"(?i)reshape"):
+        assert_fast(path, shape=(1, 7))
 
 
 @only("ncnn")

@@ -184,10 +184,11 @@ def test_openvino_keeps_the_guard(tmp_path):
     import openvino
 
     report = optimize(Apply(lambda x: x * 2 if x.shape[1] < 300 else x), tmp_path / "out.onnx", signal())
-    compiled = openvino.compile_model(report.output, "CPU")
-    assert compiled(signal(299)["x"].numpy())[0].shape == (1, 299, 4)
+    request = openvino.compile_model(report.output, "CPU").create_infer_request()
+    assert request.infer(signal(299)["x"].numpy())[0].shape == (1, 299, 4)
     with pytest.raises(RuntimeError):
-        compiled(signal(300)["x"].numpy())
+        request.start_async(signal(300)["x"].numpy())  # infer() would hide the error on one thread
+        request.wait()
 
 
 @pytest.mark.parametrize(("rope_type", "longest"), [("default", 400), ("dynamic", 128)])
