@@ -8,7 +8,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Literal
 
 from layerlag.diagnose.advice.profiled_model import roofline_point
@@ -252,8 +252,19 @@ def _by_name(names: Sequence[str]) -> list[str]:
         if 2 * size <= len(paths) or opened == blocks or not _are_blocks(inside):
             break
         blocks = opened
-    found = ["".join(block).lstrip("/._:") or "(top level)" for block in blocks]
+    titles = {
+        block: _title(block, [path for path, its in zip(paths, blocks, strict=True) if its == block])
+        for block in set(blocks)
+    }
+    found = [titles[block] for block in blocks]
     return found if found and max(Counter(found).values()) <= _LARGEST * len(found) else []
+
+
+def _title(block: tuple[str, ...], paths: Sequence[tuple[str, ...]]) -> str:
+    """Completes a name that was split at underscores, as far as its layers agree: lm becomes lm_head."""
+    later_parts = [*zip(*paths, strict=False)][len(block) :]
+    shared = takewhile(lambda parts: len({*parts}) == 1 and parts[0].startswith("_"), later_parts)
+    return "".join([*block, *(parts[0] for parts in shared)]).lstrip("/._:") or "(top level)"
 
 
 def _are_blocks(labels: Sequence[tuple[str, ...]]) -> bool:

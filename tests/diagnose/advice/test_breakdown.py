@@ -41,6 +41,7 @@ def breakdown(layers, nodes=(), findings=(), explanation=None, partial=False, wa
         ("encoder.layer.{0}.{1}.dense", "encoder.layer.{0}"),
         ("/model/layers.{0}/{1}/MatMul", "model/layers.{0}"),
         ("fire{0}/{1}", "fire{0}"),
+        ("unit{0}_conv_embed.{1}", "unit{0}_conv_embed"),
         ("stage{0}_{1}_fwd", "stage{0}"),
     ],
 )
