@@ -25,6 +25,7 @@ from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.base.staging import scratch_folder
 from layerlag.diagnose.base.wording import VALUE_SIZE, duration, on_threads, times
 from layerlag.diagnose.engines.deployment import Deployment
+from layerlag.diagnose.engines.live_source import ModuleSource
 from layerlag.diagnose.engines.protocol import CannotRun, Instance, Profile, Variant
 from layerlag.diagnose.engines.registry import DEFAULT_ENGINE, is_installed, load_engine
 from layerlag.diagnose.engines.worker import call_in_caller, run_in_worker
@@ -37,6 +38,7 @@ from layerlag.diagnose.inputs import Sample
 from layerlag.diagnose.model.values import Feeds
 from layerlag.diagnose.report.base import Finding
 from layerlag.diagnose.report.explanation import Experiment
+from layerlag.diagnose.report.next_step import NextStep
 from layerlag.kernels.errors import LayerlagError
 from layerlag.kernels.fpmode import Flush, flush_mode
 from layerlag.probes.timing import LEAST_GAIN
@@ -106,7 +108,7 @@ def advise_module(module: ModuleProfile, deployment: Deployment, options: Option
             description="The module can be exported to ONNX.",
             change=f"running its export in {engine}",
             fix=f"Export it to ONNX, and run that in {engine}.",
-            command=str(options.optimize_step(module.source, engine)),
+            command=str(_optimize_step(module.source, engine, options)),
             added_bytes=2 * module.weight_bytes,  # the file, and the weights as the engine packs them
         )
         # This process may be the engine's usual worker, so have the caller start a second one for the trial.
@@ -153,6 +155,14 @@ def _try_variants(instance: Instance, feeds: Feeds, module: ModuleProfile, thoro
                 f"Not tried: {variant.change}. For that, load it in Python and diagnose the module."
             )
     return advice
+
+
+def _optimize_step(source: Source, engine: str, options: Options) -> NextStep:
+    """For a model folder, the command writes a folder that ONNX loaders take, and not a bare ONNX file."""
+    step = options.optimize_step(source, engine)
+    if not (isinstance(source, ModuleSource) and source.is_pretrained and source.cleaning):
+        return step
+    return step.with_options(output=f"{source.cleaning.options['output'].removesuffix('-clean')}-fast")
 
 
 def _try_export(export: Variant, module: ModuleProfile, engine: str, options: Options) -> Experiment:

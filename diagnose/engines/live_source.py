@@ -78,7 +78,8 @@ class ModuleSource:
     notes: Sequence[str] = ()
     cleaning: NextStep | None = None  # the `clean` command, for a module that was loaded from a file
     exports: bool = True  # whether `clean` may use its ONNX graph, or must check changes by running it
-    may_keep_state: bool = True  # false for a library's model, which takes any state as an argument
+    # Whether a library such as transformers built it from a model folder. Such a module keeps no state.
+    is_pretrained: bool = False
     engine = "torch"
     is_live = True
 

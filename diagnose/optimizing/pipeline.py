@@ -175,7 +175,7 @@ class _Pipeline:
         return is_fixed or any(ratio.low > 1 for ratio in ratios)
 
     def _reject(self, draft: Draft) -> None:
-        reason = "the whole model, timed again from its file, was not measurably faster"
+        reason = "the final timing showed no measurable gain"
         self._attempt.dropped.update({rewrite.name: reason for rewrite in draft.candidate.rewrites})
         self._attempt.rejected = draft.speedups
         draft.model.unload()

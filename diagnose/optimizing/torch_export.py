@@ -49,15 +49,14 @@ class Export:
 def exported(module: OpenedModel, sample: Sample, files: ModelFiles) -> Export:
     source = cast(ModuleSource, module.source)
     with module.deployed() as deployment:
-        if source.may_keep_state and deployment.call(keeps_a_state, sample.feeds):
+        if not source.is_pretrained and deployment.call(keeps_a_state, sample.feeds):
             raise LayerlagError(
                 f"{source.name} changes its outputs between calls, and an export keeps no state. "
                 "Make the state an input and an output, and name them with --state."
             )
     announce("Finding the sizes that the module takes")
-    # These runs are not timed, so they can use two threads. That is done only for a model whose code comes
-    # from a library such as transformers, which is when `may_keep_state` is false.
-    threads = 1 if source.may_keep_state else min(2, allowed_cpus())
+    # These runs are not timed, so they can use two threads. A user's own code is run on only one.
+    threads = min(2, allowed_cpus()) if source.is_pretrained else 1
     reference = Reference(DeployedModel(module.deployed().with_job(threads=threads)))
     probes, notes = _probes(reference, sample), list[str]()
     while True:

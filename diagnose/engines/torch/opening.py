@@ -208,7 +208,7 @@ def _open_folder(
             notes=[*(stored.notes if stored else _loading_notes(loaded, live)), *source.notes],
             cleaning=folder.clean_step().with_options(module=factory),
             exports=not preprocesses,
-            may_keep_state=bool(stored),
+            is_pretrained=not stored,
         )
         yield OpenedModule(
             source,

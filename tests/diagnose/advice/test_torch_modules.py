@@ -27,6 +27,7 @@ from layerlag.diagnose.opening import open_source
 from layerlag.diagnose.render.content.findings import measured_gain, rank_findings
 from layerlag.probes.trap.counter import why_cannot_trap
 
+from support.cli import run_here
 from support.clock import fake_clock
 from support.extras import require
 from support.penalty import skip_without_traps
@@ -309,6 +310,18 @@ def test_an_export_that_holds_only_for_its_own_input_is_no_advice(clock):
     result = advice(module, x, engines=["onnxruntime"])
     assert not result.findings
     assert "test_torch_modules.py" in result.notes[0]
+
+
+def test_another_engines_line_for_a_model_folder_writes_a_folder(clock, tmp_path, monkeypatch):
+    require("hf")
+    from support import model_folders
+
+    monkeypatch.chdir(tmp_path)
+    model_folders.bert(tmp_path / "bert-1.5")
+    clock(100.0, original=100.0)
+    (finding,) = advice("bert-1.5", None, engines=["onnxruntime"]).findings
+    assert finding.command == "layerlag optimize bert-1.5 -o bert-1.5-fast"
+    assert run_here(finding.command)[0] == 0 and (tmp_path / "bert-1.5-fast/onnx/model.onnx").exists()
 
 
 def test_a_layer_whose_result_is_dropped_does_not_rule_out_an_export(clock):
