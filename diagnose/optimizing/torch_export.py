@@ -12,6 +12,7 @@ from typing import cast
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.live_source import ModuleSource
 from layerlag.diagnose.engines.protocol import CannotRun
+from layerlag.diagnose.engines.registry import load_engine
 from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.experiments.agreement import SAME_ARITHMETIC, Reference
 from layerlag.diagnose.experiments.check_inputs import Axis, CheckInput, given_inputs, open_axes, other_sizes
@@ -62,7 +63,9 @@ def exported(module: OpenedModel, sample: Sample, files: ModelFiles) -> Export:
     while True:
         axes = [axis for group in probes for axis in group]
         trace = partial(
-            source.export, open_axes={name: [i for n, i in axes if n == name] for name, _ in axes}
+            source.export,
+            open_axes={name: [i for n, i in axes if n == name] for name, _ in axes},
+            keeps_resize=not load_engine(files.engine).gathers_computed_indices,
         )
         try:
             export = trace(sample.feeds)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -15,12 +16,15 @@ from layerlag.diagnose.engines.torch.layers import FunctionCalls
 
 
 @contextmanager
-def substitutions(for_deployment: bool) -> Iterator[None]:
+def substitutions(for_deployment: bool, keeps_resize: bool = False) -> Iterator[None]:
     """Makes the substitutions in the block.
 
     Some are made only `for_deployment`, since a graph for analysis must match the user's own export.
+    `keeps_resize` is for an engine that can't run the replacement for ONNX's Resize.
     """
     table = _MISSING | (_FOR_DEPLOYMENT if for_deployment else {})
+    if keeps_resize:
+        table.pop(functional.interpolate, None)
     with ExitStack() as stack:
         stack.enter_context(FunctionCalls(lambda call, args, kwargs: table.get(call, call)(*args, **kwargs)))
         if for_deployment and "transformers.modeling_utils" in sys.modules:
@@ -120,22 +124,46 @@ def _adaptive_pool(original: Any, rank: int, reduce: Any, x: Any, output_size: A
 def _interpolate(
     x: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **options: Any
 ) -> Any:
-    """Nearest-neighbour resizing to a size, with the source indices computed exactly as torch computes them.
+    """Nearest-neighbour resizing, with the source indices computed exactly as torch computes them.
 
     ONNX's Resize divides by the scale where torch multiplies by its inverse. From 360 rows to 12, it takes
-    row 299 where torch takes row 300. An enlargement by a whole factor is left to Resize, which is faster.
+    row 299 where torch takes row 300. Resize is kept where the two agree, since engines and rewrites know it.
     """
-    if mode != "nearest" or size is None:
+    axes, asked = range(2, x.dim()), scale_factor if size is None else size
+    targets = dict(zip(axes, asked if isinstance(asked, Sequence) else [asked] * len(axes), strict=True))
+    uses_factor = size is None and not options.get("recompute_scale_factor")
+    if size is None:
+        agrees = uses_factor and all(map(_resize_agrees_at, targets.values()))
+    else:
+        # A feature pyramid resizes n rows to the traced length of the level above, which is 2n or 2n ± 1.
+        with untraced():
+            agrees = all(torch.is_tensor(n) and int(n) == 2 * x.size(axis) for axis, n in targets.items())
+    if mode != "nearest" or agrees:
         return functional.interpolate(x, size, scale_factor, mode, **options)
-    sizes = dict(enumerate(size if isinstance(size, Sequence) else [size] * (x.dim() - 2), 2))
-    with untraced():
-        is_whole = all(int(length) % x.size(axis) == 0 for axis, length in sizes.items())
-    if is_whole:
-        return functional.interpolate(x, size, scale_factor, mode, **options)
-    for axis, length in sizes.items():
-        rows = torch.arange(length, dtype=torch.float32) * (x.size(axis).float() / length)
-        x = x.index_select(axis, torch.minimum(rows.long(), x.size(axis) - 1))
+    for axis, target in reversed(targets.items()):
+        before = x.size(axis)
+        length = _scaled_length(before, target) if size is None else target
+        step = 1 / target if uses_factor else before.float() / length
+        rows = torch.minimum((torch.arange(length, dtype=torch.float32) * step).long(), before - 1)
+        if axis == axes[-1]:  # onnxruntime's Gather is over ten times slower along the last axis
+            x = x.transpose(axis - 1, axis).index_select(axis - 1, rows).transpose(axis - 1, axis)
+        else:
+            x = x.index_select(axis, rows)
     return x
+
+
+def _scaled_length(length: Any, factor: Any) -> Any:
+    """Multiplies in float64, as torch does. The operands have an axis, since the exporter narrows scalars."""
+    return (length.reshape(1).double() * torch.as_tensor(factor, dtype=torch.float64).reshape(1)).long()[0]
+
+
+def _resize_agrees_at(factor: Any) -> bool:
+    """Whether ONNX's Resize by this factor gives torch's output lengths and source indices."""
+    if torch.is_tensor(factor):
+        return False
+    n, rounded = np.arange(1 << 14, dtype=np.float32), np.float32(factor)
+    in_onnx, in_torch = (n * rounded, n / rounded), (n.astype(float) * factor, n * np.float32(1 / factor))
+    return np.array_equal(np.floor(in_onnx), np.floor(in_torch))
 
 
 _FOR_DEPLOYMENT: dict[Any, Callable[..., Any]] = {

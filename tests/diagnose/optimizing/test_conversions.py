@@ -158,10 +158,48 @@ def test_nearest_resizing_takes_the_rows_that_torch_takes_at_every_size(tmp_path
 
     def resized(x):
         smaller = torch.nn.functional.interpolate(x, ((x.shape[2] + 31) // 32, 3))
-        return torch.nn.functional.interpolate(smaller, (2 * smaller.shape[2], 6))
+        return torch.nn.functional.interpolate(smaller, [2 * n for n in smaller.shape[2:]])
 
     report = optimize(Apply(resized), tmp_path / "out.onnx", torch.rand(1, 1, 64, 8))
     assert report.after.operators["Resize"] == 1
     for shape in (1, 1, 360, 78), (2, 1, 52, 90), (1, 1, 7, 2):  # Resize takes other rows at the first two
         x = normal(*shape)
         np.testing.assert_array_equal(run(report.output, {"x": x})[0], resized(torch.from_numpy(x)))
+
+
+@pytest.mark.parametrize(
+    ("options", "resizes"),
+    [
+        (lambda n: {"size": (2, 96)}, 0),  # a whole factor for the example's length only
+        (lambda n: {"size": (2, 8 * n + n % 2)}, 0),
+        (lambda n: {"size": (2 * (n // n), 2 * n - n % 2)}, 1),
+        (lambda n: {"scale_factor": (1, 0.3)}, 0),
+        (lambda n: {"scale_factor": (1, 0.7), "recompute_scale_factor": True}, 0),
+        (lambda n: {"scale_factor": 3}, 1),
+    ],
+)
+def test_resize_is_exported_only_where_it_agrees_with_torch_at_other_sizes_too(tmp_path, options, resizes):
+    require("torch")
+    import torch
+
+    from support.torch_models import Apply
+
+    def resized(x):
+        return torch.nn.functional.interpolate(x, **options(x.shape[3]))
+
+    report = optimize(Apply(resized), tmp_path / "out.onnx", torch.rand(1, 2, 1, 32))
+    assert report.after.operators.get("Resize", 0) == resizes
+    for length in 20, 39, 90, 123, 170:
+        x = normal(1, 2, 1, length)
+        np.testing.assert_array_equal(run(report.output, {"x": x})[0], resized(torch.from_numpy(x)))
+
+
+def test_opencv_gets_a_resize_since_it_cannot_gather_computed_rows(tmp_path):
+    require("torch")
+    require("opencv")
+    import torch
+
+    report = optimize(
+        torch.nn.Upsample((12, 12)), tmp_path / "out.onnx", torch.rand(1, 2, 8, 8), deploy="opencv"
+    )
+    assert report.after.operators["Resize"] == 1
