@@ -11,6 +11,7 @@ from typing import Any
 from layerlag.diagnose.base.wording import literal
 from layerlag.diagnose.formats.hub import ModelFolder
 
+EMBEDDING = "sentence_embedding"
 _MASK = 'mask = inputs["attention_mask"][:, :, None].astype(output.dtype)'
 # For each pooling mode: its flag in an older config, and its formula. Such flags are applied in this order.
 _POOLINGS = {
@@ -38,7 +39,7 @@ def stage_lines(folder: ModelFolder, has_prompt: bool) -> list[str]:
     for entry in folder.modules[1:]:
         kind, config = _kind(entry), folder.settings(str(Path(entry["path"], "config.json")))
         own = []
-        if config.get("module_input_name", "sentence_embedding") == "sentence_embedding":
+        if isinstance(config, Mapping) and config.get("module_input_name", EMBEDDING) == EMBEDDING:
             if kind == "Pooling" and (config.get("include_prompt", True) or not has_prompt):
                 own = _pooling(config)
             elif kind == "Dense":
@@ -64,7 +65,7 @@ def _kind(entry: Mapping[str, Any]) -> str:
 def _pooling(config: Mapping[str, Any]) -> list[str]:
     flagged = [mode for mode, (flag, _) in _POOLINGS.items() if config.get(f"pooling_mode_{flag}")]
     stated = config.get("pooling_mode") or flagged or "mean"
-    modes = [stated] if isinstance(stated, str) else stated
+    modes = [*map(str, stated if isinstance(stated, list) else [stated])]
     if not all(mode in _POOLINGS for mode in modes):
         return []
     formulas = ", ".join(_POOLINGS[mode][1] for mode in modes)

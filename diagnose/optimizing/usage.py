@@ -3,6 +3,7 @@
 They need only the engine (the runtime, such as onnxruntime) and the library that preprocesses the inputs.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from layerlag.diagnose.formats.hub import ModelFolder
 from layerlag.diagnose.formats.onnx.saving import read_header
 from layerlag.diagnose.inputs.media import KINDS, Kind, Medium, Preprocessor, library_errors, quietly
 from layerlag.diagnose.model.values import Feeds, shapes_of
-from layerlag.diagnose.optimizing.sentence_stages import has_pooling, stage_lines
+from layerlag.diagnose.optimizing.sentence_stages import EMBEDDING, has_pooling, stage_lines
 from layerlag.kernels.errors import LayerlagError
 
 # For each engine: its library, the lines that load the file, and the expressions for one output and for the
@@ -47,7 +48,6 @@ _ENGINES = {
     ),
 }
 _NUMPY, _PILLOW = "import numpy as np", "from PIL import Image"
-_EMBEDDING = "sentence_embedding"
 _IMAGE = 'image = Image.new("{mode}", {size})  # or Image.open(FILE).convert("{mode}")'
 
 
@@ -89,7 +89,7 @@ def usage_lines(folder: ModelFolder, file: Path, engine: str, sample: Feeds) -> 
         code.add(f"names = {literal(names)}\noutputs = {several}")
     else:
         code.add(f"output = {one.format(name=literal(names[0]))}")
-    if has_pooling(folder) and names != [_EMBEDDING] and "attention_mask" in made:
+    if has_pooling(folder) and names != [EMBEDDING] and "attention_mask" in made:
         for line in stage_lines(folder, bool(_default_prompt(folder))):
             code.add(line, _NUMPY, *["import safetensors.numpy"] * line.startswith("dense"))
     return str(code)
@@ -98,7 +98,7 @@ def usage_lines(folder: ModelFolder, file: Path, engine: str, sample: Feeds) -> 
 def _useful_outputs(folder: ModelFolder, names: list[str]) -> list[str]:
     """Leaves out a key-value cache, and a sentence model's or an encoder-decoder's intermediate results."""
     if has_pooling(folder):
-        return [_EMBEDDING] if _EMBEDDING in names else names[:1]
+        return [EMBEDDING] if EMBEDDING in names else names[:1]
     return [name for name in names if not name.startswith(("present.", "encoder_"))] or names
 
 
@@ -150,31 +150,34 @@ def _add_preprocessing(
         if borrows_pad_token:
             code.add("preprocess.pad_token = preprocess.eos_token")
         can_pad = borrows_pad_token or tokenizer.pad_token is not None
-        arguments += _text_arguments(folder, inputs["input_ids"], str(marker), can_pad)
+        is_pair = not kinds[1:] and _reads_pairs(folder)  # a question about an image has no passage
+        arguments += _text_arguments(folder, inputs["input_ids"], str(marker), can_pad, is_pair)
     if "image" in kinds:
         code.add(image(mode="L" if folder.config.get("num_channels") == 1 else "RGB"), _PILLOW)
         arguments.append("images=[image]")
     if "audio" in kinds:
-        rate = preprocessor.load("AutoFeatureExtractor").sampling_rate
-        length = shapes.get("input_values", [3 * rate])[-1]
+        rate = int(preprocessor.load("AutoFeatureExtractor").sampling_rate)
+        # `input_values` is a waveform with up to two channels, or in some models a spectrogram.
+        values = shapes.get("input_values", ())
+        length = values[-1] if values and math.prod(values[1:-1]) <= 2 else 3 * rate
         code.add(f"audio = np.zeros({length}, np.float32)  # or your own mono recording", _NUMPY)
         arguments += ["audio=audio" if kinds[1:] else "audio", f"sampling_rate={rate}"]
     code.add(f'inputs = preprocess({", ".join(arguments)}, return_tensors="np")')
 
 
 def _text_arguments(
-    folder: ModelFolder, tokens: onnx.TypeProto.Tensor, marker: str, can_pad: bool
+    folder: ModelFolder, tokens: onnx.TypeProto.Tensor, marker: str, can_pad: bool, is_pair: bool
 ) -> list[str]:
     """An example text, and the tokenizer's options. Both follow sentence-transformers' settings, if any."""
     fixed = tokens.shape.dim[-1].dim_value if tokens.shape.dim else 0
     stage = folder.settings(str(folder.parts[0].relative_to(folder.path) / "sentence_bert_config.json"))
     limit = fixed or stage.get("max_seq_length")
     options = ['padding="max_length"' if fixed else "padding=True"] if can_pad else []
-    options += ["truncation=True", *([f"max_length={limit}"] if limit else [])]
+    options += ["truncation=True", *([f"max_length={limit}"] if limit and isinstance(limit, int) else [])]
     texts = {"text": "Your text"}
     if fixed and not can_pad:
         texts = {"text": Medium("text", "").texts()[0]}  # the text that fixed the length
-    elif _reads_pairs(folder):
+    elif is_pair:
         texts = {"text": "Your question", "text_pair": "Your passage"}
     texts["text"] = marker + _default_prompt(folder) + texts["text"]
     form = "{}=[text.lower() for text in {}]" if stage.get("do_lower_case") else "{}={}"
@@ -202,6 +205,8 @@ def _feed(code: _Code, name: str, kind: onnx.TypeProto.Tensor, made: Feeds, samp
     if name in made:
         return f"inputs[{literal(name)}]" + ("" if made[name].dtype == dtype else f'.astype("{dtype}")')
     code.imports.append(_NUMPY)
+    if name == "position_ids" and "attention_mask" in made:  # padding on the left must not shift the tokens
+        return f'np.maximum(inputs["attention_mask"].cumsum(1, "{dtype}") - 1, 0)'
     if name == "position_ids" and "input_ids" in made:
         return f'np.indices(inputs["input_ids"].shape, "{dtype}")[1]'
     like = {"attention_mask": "ones", "token_type_ids": "zeros"}

@@ -84,3 +84,47 @@ def test_the_lines_for_question_answering_give_a_pair_of_texts_and_return_both_o
     rows = TABLE[None, [folders.WORDS.index(word) for word in ("the", "fox", "lazy", "dog")]]
     assert made["outputs"].keys() == {"start_logits", "end_logits"}
     np.testing.assert_allclose([made["outputs"][name] for name in names[:2]], [rows, 2 * rows])
+
+
+@pytest.mark.parametrize("pooling", ['{"pooling_mode": 3}', "[1]"])
+def test_malformed_settings_never_become_code(tmp_path, pooling):
+    from sentence_transformers.sentence_transformer.modules import Pooling
+
+    save_stages(tmp_path, [Pooling(4)])
+    (tmp_path / "1_Pooling/config.json").write_text(pooling)
+    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": "1 / 0"}')
+    exec(lines := lines_for(tmp_path, ["last_hidden_state"]), {})
+    assert 'lacks the stage "1_Pooling"' in lines
+
+
+def lines_for_inputs(folder, signature, sample):
+    """Saves a model with the inputs in `signature`, which returns the last of them, and returns its lines."""
+    kind, last = signature.split()[-2:]
+    graph = f"model ({signature}) => ({kind} y) {{ y = Identity({last}) }}"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}'), folder / "m.onnx")
+    return usage_lines(model_folder(folder), folder / "m.onnx", "onnxruntime", sample)
+
+
+def test_each_text_is_numbered_from_zero_if_it_is_padded_on_the_left(tmp_path):
+    lines_for(tmp_path, ["logits"], side="left")
+    lines = lines_for_inputs(tmp_path, "int64[B,T] input_ids, int64[B,T] position_ids", {})
+    exec(lines.replace('["Your text"]', '["the quick brown fox", "lazy dog"]'), made := {})
+    assert made["output"].tolist() == [[0, 1, 2, 3], [0, 0, 0, 1]]
+
+
+@pytest.mark.filterwarnings("ignore:At least one mel filter")
+def test_a_spectrograms_bins_are_not_taken_for_the_length_of_the_recording(tmp_path):
+    for part in transformers.ASTConfig(), transformers.ASTFeatureExtractor():
+        part.save_pretrained(tmp_path)
+    sample = {"input_values": np.zeros((1, 1024, 128), np.float32)}
+    exec(lines_for_inputs(tmp_path, "float[B,1024,128] input_values", sample), made := {})
+    assert made["output"].shape == (1, 1024, 128)
+
+
+def test_a_question_about_an_image_gets_no_passage(tmp_path):
+    transformers.ViltConfig(architectures=["ViltForQuestionAnswering"]).save_pretrained(tmp_path)
+    transformers.ViltProcessor(transformers.ViltImageProcessor(), folders.tokenizer()).save_pretrained(
+        tmp_path
+    )
+    lines = lines_for_inputs(tmp_path, "int64[B,T] input_ids, float[B,3,H,W] pixel_values", {})
+    assert "images=[image]" in lines and "text_pair" not in lines
