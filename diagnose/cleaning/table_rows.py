@@ -11,7 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from layerlag.diagnose.experiments.check_inputs import CheckInput
+from layerlag.diagnose.inputs.samples import role_of
 from layerlag.diagnose.model.checkpoint import Tensor
+from layerlag.diagnose.model.values import Feeds, InputSpec, Shape
 from layerlag.diagnose.subnormals.counted_model import CountedModel
 from layerlag.kernels.floatbits import nonzero_below
 
@@ -42,9 +44,23 @@ def inputs_for_changed_rows(case: CountedModel, table: Tensor, threshold: float)
     rows = rows[np.argsort((np.abs(values[rows]) >= threshold).sum(axis=1), kind="stable")]
     groups = [rows[at : at + indices.size] for at in range(0, len(rows), indices.size)]
     chosen = (np.resize(group, indices.shape).astype(indices.dtype) for group in groups[:_MOST_INPUTS])
-    inputs = [CheckInput(f"the tiny rows of {table.name}", {**feeds, name: x}, "ordinary") for x in chosen]
+    unmasked = _without_padding(feeds, indices.shape)
+    inputs = [CheckInput(f"the tiny rows of {table.name}", {**unmasked, name: x}, "ordinary") for x in chosen]
     # A lookup with another size of output takes only some of the indices, or selects along another axis.
     reads_all = all(
         name in item.inputs and math.prod(item.shape) == indices.size * values.shape[1] for item in lookups
     )
     return RowInputs(inputs, reads_all and len(groups) <= _MOST_INPUTS)
+
+
+def _without_padding(feeds: Feeds, shape: Shape) -> Feeds:
+    """Makes each mask of this shape keep every position, since a masked row doesn't affect the outputs.
+
+    A mask's nonzero values mark the tokens, except in a padding mask, as torch's layers take.
+    """
+    return {
+        name: np.full_like(x, "pad" not in name.lower())
+        if x.shape == shape and role_of(InputSpec(name, x.dtype, shape)) == "mask"
+        else x
+        for name, x in feeds.items()
+    }

@@ -191,7 +191,7 @@ def test_an_output_of_mostly_zeros_may_lose_only_subnormal_noise(tmp_path, facto
     try:
         report = clean(net.save(tmp_path), tmp_path / "out.onnx", net.feeds, threshold=factor * 100)
     except LayerlagError as error:
-        assert not changed and "of its magnitude" in str(error)
+        assert not changed and "moves an output value by" in str(error)
     else:
         assert [change.tensor for change in report.changes] == changed != []
 

@@ -88,3 +88,17 @@ def test_a_table_with_more_tiny_rows_than_can_be_run_is_kept_and_scan_suggests_a
     code, screen = run_here(f"layerlag scan {out}")
     assert code == 1 and "layerlag clean" not in screen
     assert run_here(commands_in(screen, "layerlag ")[-1])[0] == 0
+
+
+@pytest.mark.parametrize(("name", "kept"), [("attention_mask", 1), ("padding_mask", 0)])
+def test_the_padding_of_the_input_hides_no_row_from_the_check(name, kept):
+    class Masked(Lookup):
+        def forward(self, ids, **masks):
+            return super().forward(ids) * (masks[name] == kept)[..., None]
+
+    skip_without_traps()
+    module = Masked(True).eval()
+    module.table.weight.data[-4:-1, 0] = 1  # only the last row would become all zeros, and it is tried first
+    mask = torch.tensor([[1 - kept, kept, kept, kept]])
+    assert clean(module, {"ids": torch.arange(4)[None], name: mask}).withheld
+    assert module.table.weight[-1].all()
