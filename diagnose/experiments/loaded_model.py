@@ -8,6 +8,7 @@ import copy
 import faulthandler
 import multiprocessing
 import resource
+import signal
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
@@ -165,7 +166,8 @@ class OnnxModel(LocalModel):
         if self._loaded and self._loaded[0] != self._key(given.feeds):
             self.unload()  # otherwise the child would unload it, and delete files that are still in use
         receiver, sender = multiprocessing.Pipe(duplex=False)
-        child = multiprocessing.get_context("fork").Process(target=self._run_in_child, args=[given, sender])
+        work = partial(self._run_in_child, given, receiver, sender)
+        child = multiprocessing.get_context("fork").Process(target=work)
         with receiver:
             with sender:
                 child.start()
@@ -180,14 +182,19 @@ class OnnxModel(LocalModel):
                 child.join()
         return super()._run(given) if outputs is None else outputs
 
-    def _run_in_child(self, given: CheckInput, sender: Connection) -> None:
+    def _run_in_child(self, given: CheckInput, receiver: Connection, sender: Connection) -> None:
         """Sends the outputs, or None after an error, which the parent then gets by running the input too."""
+        # If the parent is killed, as on Ctrl-C, the child must neither wait for a reader nor run for ever.
+        receiver.close()
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_MOST_SECONDS_ON_A_RISKY_INPUT + 1)
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         outputs = None
         with suppress(Exception):
             outputs = super()._run(given)
-        sender.send(outputs)
+        with suppress(BrokenPipeError):
+            sender.send(outputs)
 
 
 def _is_risky(given: CheckInput) -> bool:
