@@ -57,7 +57,7 @@ def diagnose_case(case: CountedModel, options: Options, machine: Machine) -> Dia
     others = other_deployments(case, options)
     target, case, opened = options.target, checked.case, case.opened
     run, checkpoint = case.run, opened.model.checkpoint
-    with engines_starting(case, options):
+    with engines_starting(case, options, machine):
         causes = checked.causes()
     exported = []
     if options.export:

@@ -16,6 +16,7 @@ from layerlag.diagnose.advice.explanation import explain
 from layerlag.diagnose.advice.padding import NOTABLE, padded_batch, padding_finding, time_unpadded
 from layerlag.diagnose.advice.profiled_model import ProfiledModel
 from layerlag.diagnose.advice.rewrite_trials import OptimizeArguments
+from layerlag.diagnose.advice.run_settings import usable_cpus
 from layerlag.diagnose.advice.torch_modules import ModuleAdvice, ModuleProfile, advise_module, spatial_share
 from layerlag.diagnose.base.memory import release_heap
 from layerlag.diagnose.base.progress import announce
@@ -86,14 +87,16 @@ class Measurements:
         return self.with_ifs.get(engine, self.times[engine].seconds)
 
 
-def engines_starting(case: CountedModel, options: Options) -> AbstractContextManager[None]:
+def engines_starting(case: CountedModel, options: Options, machine: Machine) -> AbstractContextManager[None]:
     """Starts the engines that `measure_further` will use. The block must time nothing.
 
-    The home engine may still be loading on another CPU afterwards, when changes are timed in paired rounds.
+    The model's own framework may still be loading after the block, so it starts only if the timings that
+    follow leave a CPU free. With --thorough, they use every CPU.
     """
     home, run = case.opened.home_engine, case.run
     is_used = options.measure and home != case.opened.engine and is_installed(home)
-    if is_used and not too_wide(run, run.plan.steps, options):
+    has_free_cpu = options.threads < usable_cpus(machine) and not options.thorough
+    if is_used and has_free_cpu and not too_wide(run, run.plan.steps, options):
         start_in_background(home)
     return looking_for_gpus() if options.measure and run.affected else nullcontext()
 

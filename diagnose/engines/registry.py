@@ -22,7 +22,6 @@ from layerlag.diagnose.engines.worker import (
     stop_workers,
 )
 from layerlag.kernels.errors import LayerlagError
-from layerlag.probes.cpu import allowed_cpus
 
 if TYPE_CHECKING:
     from layerlag.diagnose.engines.protocol import Engine
@@ -147,9 +146,8 @@ def is_installed(name: str) -> bool:
 
 
 def start_in_background(name: str) -> None:
-    """Has the engine's worker load its library, if that won't take the caller's only CPU."""
-    if allowed_cpus() > 1:
-        start_early(name, f"{__name__}:{_load_library.__name__}")
+    """Has the engine's worker load its library, without waiting for it."""
+    start_early(name, f"{__name__}:{_load_library.__name__}")
 
 
 def _load_library() -> None:

@@ -1,5 +1,6 @@
 """A whole model is timed as the user runs it. --threads changes nothing that is counted."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +20,11 @@ from layerlag.diagnose.execution.options import Options
 from layerlag.diagnose.experiments.model_time import ModelTime
 from layerlag.diagnose.formats.source import FileSource
 from layerlag.diagnose.report.base import Finding
+from layerlag.diagnose.subnormals.analysis import open_analysis
 
 from support.cli import run_here
 from support.explained import MACHINE, Net
+from support.mxnet_files import CONV, NORM, WEIGHTS, write_symbol, write_weights
 from support.networks import slope_net
 
 
@@ -86,3 +89,21 @@ def test_a_model_with_an_if_is_timed_as_the_user_runs_it(tmp_path, monkeypatch, 
     comparison = compare_sources(source, source, options, MACHINE)
     assert comparison.fast_summary.seconds == comparison.paired_seconds[1]
     assert comparison.fast_summary.seconds != comparison.fast_summary.one_thread_seconds
+
+
+@pytest.mark.parametrize(
+    ("options", "quota", "starts"),
+    [({}, None, True), ({"threads": 2}, None, False), ({"thorough": True}, None, False), ({}, 1.0, False)],
+)
+def test_mxnet_loads_in_the_background_only_if_the_timings_leave_it_a_cpu(
+    tmp_path, monkeypatch, options, quota, starts
+):
+    write_symbol(tmp_path / "net-symbol.json", [CONV, NORM])
+    source = FileSource(write_weights(tmp_path / "net-0000.params", **WEIGHTS))
+    settings, started = Options(shape="1,3,8,8", **options), []
+    analysis = open_analysis(source, settings)
+    case = analysis.count(analysis.opened.samples(settings), 8)
+    monkeypatch.setattr(measuring, "is_installed", lambda _: True)
+    monkeypatch.setattr(measuring, "start_in_background", started.append)
+    with measuring.engines_starting(case, settings, replace(MACHINE, allowed_cpus=2, cpu_quota=quota)):
+        assert started == ["mxnet"] * starts
