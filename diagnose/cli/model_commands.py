@@ -59,7 +59,7 @@ ALLOW_PARTIAL = flag("--allow-partial", "Don't exit 2 if part of the model could
 THREADS = flag("--threads N", "Time the model on this many threads.", "Deployment", default=1)
 FORCE = flag("--force", "Replace OUT if it exists.")
 _MAX_STRIDE_OR_PAD = 1 << 16
-_TOLERANCE_HELP = "How much an output may change, relative to its magnitude."
+_TOLERANCE_HELP = "How much an output value may change, relative to its own or a typical magnitude."
 
 
 @dataclass(frozen=True)

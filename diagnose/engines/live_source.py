@@ -98,12 +98,9 @@ class ModuleSource:
     def clean_step(self, weights: Path) -> NextStep:
         return self.cleaning or NextStep("clean", None)
 
-    def export(self, feeds: Feeds, open_axes: OpenAxes, keeps_resize: bool = False) -> ModuleExport:
-        """Traces the module on `feeds`. The graph assumes no length for the axes in `open_axes`.
-
-        Unless `keeps_resize` is set, nearest-neighbour resizing may become a Gather with computed indices.
-        """
-        trace = _call_live_module(self.captured, "export", feeds, open_axes, keeps_resize)
+    def export(self, feeds: Feeds, open_axes: OpenAxes) -> ModuleExport:
+        """Traces the module on `feeds`. The graph assumes no length for the axes in `open_axes`."""
+        trace = _call_live_module(self.captured, "export", feeds, open_axes)
         graph = _graph(trace, open_checkpoint(self.weights))
         return ModuleExport(self.name, graph, trace.outputs, trace.conversions)
 

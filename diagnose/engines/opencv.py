@@ -86,7 +86,6 @@ class _Net(Instance):
 
 class OpenCv(Engine):
     flushes = True
-    gathers_computed_indices = False
     recipe = """\
 import cv2
 # Nothing to turn on: on x86, Net.forward flushes by itself, on every thread that it uses."""

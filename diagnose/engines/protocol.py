@@ -297,8 +297,6 @@ class Engine:
     takes_any_shape = False
     # Whether several threads may run a model from `load_file` at the same time.
     is_thread_safe = False
-    # Whether the indices of an ONNX Gather may be computed by the graph, and need not be stored in the file.
-    gathers_computed_indices = True
     # The name of an engine that is this library in another common configuration. A diagnosis reports both.
     alternative: str | None = None
     # Whether it has a safer configuration, which `load` uses for a job with a `fallback_reason`.

@@ -5,6 +5,7 @@ export is compared with the module. Guards are added nodes that refuse the sizes
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
@@ -12,7 +13,6 @@ from typing import cast
 from layerlag.diagnose.base.progress import announce
 from layerlag.diagnose.engines.live_source import ModuleSource
 from layerlag.diagnose.engines.protocol import CannotRun
-from layerlag.diagnose.engines.registry import load_engine
 from layerlag.diagnose.execution.opened_model import OpenedModel
 from layerlag.diagnose.experiments.agreement import SAME_ARITHMETIC, Reference
 from layerlag.diagnose.experiments.check_inputs import Axis, CheckInput, given_inputs, open_axes, other_sizes
@@ -20,6 +20,7 @@ from layerlag.diagnose.experiments.loaded_model import (
     DeployedModel,
     LoadedModel,
     ModelFiles,
+    OnnxModel,
     keeps_a_state,
 )
 from layerlag.diagnose.inputs import Sample
@@ -28,7 +29,9 @@ from layerlag.diagnose.model.values import InputSpec
 from layerlag.diagnose.optimizing.constant_folding import with_constants_folded
 from layerlag.diagnose.optimizing.interface import interface_for
 from layerlag.diagnose.optimizing.size_guards import SizeGuards
+from layerlag.diagnose.rewrites.registry import rewrite
 from layerlag.kernels.errors import LayerlagError
+from layerlag.kernels.isa import host_lanes
 from layerlag.probes.cpu import allowed_cpus
 
 # A module takes long to run on an input of more values than this, so it is tried at fewer sizes.
@@ -37,6 +40,9 @@ _LARGE_INPUT = 100_000
 # saves time: a failure reruns the module to see whether rounding explains it. The written file is later
 # checked element by element, on the same probes.
 _PROBE_TOLERANCE = replace(SAME_ARITHMETIC, relative_to_largest=True)
+
+_Axes = tuple[Axis, ...]  # axes whose lengths change together
+_Probes = dict[_Axes, list[CheckInput]]
 
 
 @dataclass(frozen=True)
@@ -63,44 +69,78 @@ def exported(module: OpenedModel, sample: Sample, files: ModelFiles) -> Export:
     while True:
         axes = [axis for group in probes for axis in group]
         trace = partial(
-            source.export,
-            open_axes={name: [i for n, i in axes if n == name] for name, _ in axes},
-            keeps_resize=not load_engine(files.engine).gathers_computed_indices,
+            source.export, open_axes={name: [i for n, i in axes if n == name] for name, _ in axes}
         )
         try:
             export = trace(sample.feeds)
         except LayerlagError as error:
             if not probes:
                 raise LayerlagError(f"{source.name}: {error}") from None
-            fixed = dict.fromkeys([*probes][1:] or [*probes], "torch can't export it as a dynamic axis")
+            fixed = _next_to_fix(probes, "torch can't export it as a dynamic axis")
         else:
             export = replace(export, graph=replace(export.graph, inputs=_input_specs(sample, axes)))
             guards = SizeGuards(export, sample, [*probes], trace)
-            graph, fixed, sizes = with_constants_folded(guards.graph()), {}, []
-            with files.with_interface(interface_for(graph, sample.feeds)).load(graph) as model:
-                _check_runs(model, sample, source.name)
-                for group, inputs in probes.items():
-                    taken = [each for each in inputs if _must_agree(model, guards, each)]
-                    sizes += taken
-                    if cause := guards.why_fixed(group):
-                        fixed[group] = f"the module's code depends on that length at {cause}"
-                    elif taken and not reference.check(model, taken, _PROBE_TOLERANCE).holds:
-                        fixed[group] = "the export differs from the module at other lengths"
-            if not fixed:
-                return Export(graph, [*notes, *guards.notes()], reference, sizes)
+            try:
+                model = _running(guards.graph(), sample, files)
+            except CannotRun as error:
+                if not probes:
+                    raise LayerlagError(
+                        f"{source.name} was not optimized: torch exports it as an ONNX graph that doesn't "
+                        f"run ({error}). The module itself is not at fault."
+                    ) from None
+                fixed = _next_to_fix(probes, f"{files.engine} can't run the export if that axis is dynamic")
+            else:
+                with model:
+                    fixed, sizes = _check_axes(model, reference, guards, probes)
+                if not fixed:
+                    return Export(model.graph, [*notes, *guards.notes()], reference, sizes)
         for ((name, axis), *_), reason in fixed.items():
             notes.append(f"Axis {axis} of {name} is fixed at {sample.feeds[name].shape[axis]}: {reason}.")
         probes = {group: inputs for group, inputs in probes.items() if group not in fixed}
 
 
-def _check_runs(export: LoadedModel, sample: Sample, name: str) -> None:
+def _next_to_fix(probes: _Probes, reason: str) -> dict[_Axes, str]:
+    """All axes but the first group, which is usually the batch. That is fixed only if it is the last left."""
+    return dict.fromkeys([*probes][1:] or [*probes], reason)
+
+
+def _running(graph: Graph, sample: Sample, files: ModelFiles) -> OnnxModel:
+    """The export, loaded and run once. Raises CannotRun.
+
+    An engine may need a constant where the trace computes one from fixed lengths, as OpenCV does for the
+    indices of a Gather. So after a failure, that arithmetic is folded and the export is tried again.
+    """
+
+    def load(graph: Graph) -> OnnxModel:
+        graph = with_constants_folded(graph)
+        model = files.with_interface(interface_for(graph, sample.feeds)).load(graph)
+        try:
+            model.outputs(sample.feeds)
+        except CannotRun:
+            model.unload()
+            raise
+        return model
+
     try:
-        export.outputs(sample.feeds)
+        return load(graph)
     except CannotRun as error:
-        raise LayerlagError(
-            f"{name} was not optimized: torch exports it as an ONNX graph that doesn't run ({error}). "
-            "The module itself is not at fault."
-        ) from None
+        with suppress(LayerlagError):  # folding runs the graph in onnxruntime, which may refuse it too
+            return load(rewrite("fold-shapes", graph, sample.feeds, host_lanes()))
+        raise error from None
+
+
+def _check_axes(
+    export: LoadedModel, reference: Reference, guards: SizeGuards, probes: _Probes
+) -> tuple[dict[_Axes, str], list[CheckInput]]:
+    """Returns the axes that must be fixed, each with its reason, and the probes that the export takes."""
+    fixed, sizes = {}, []
+    for group, inputs in probes.items():
+        sizes += (taken := [each for each in inputs if _must_agree(export, guards, each)])
+        if cause := guards.why_fixed(group):
+            fixed[group] = f"the module's code depends on that length at {cause}"
+        elif taken and not reference.check(export, taken, _PROBE_TOLERANCE).holds:
+            fixed[group] = "the export differs from the module at other lengths"
+    return fixed, sizes
 
 
 def _must_agree(export: LoadedModel, guards: SizeGuards, probe: CheckInput) -> bool:
@@ -108,7 +148,7 @@ def _must_agree(export: LoadedModel, guards: SizeGuards, probe: CheckInput) -> b
     return guards.accepts(probe.feeds) and (probe.kind != "empty" or export.accepts(probe))
 
 
-def _probes(reference: Reference, sample: Sample) -> dict[tuple[Axis, ...], list[CheckInput]]:
+def _probes(reference: Reference, sample: Sample) -> _Probes:
     """For each group of axes whose length the module lets vary, inputs at other lengths that it takes."""
     reference.accepted(given_inputs([sample]))
     batch, groups = open_axes([], sample.feeds)

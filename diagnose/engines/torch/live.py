@@ -103,21 +103,19 @@ class LiveModule:
                 return self._traces[index]
         raise LayerlagError(f"it was not run on inputs of shape {wanted}. Pass such an input.")
 
-    def export(self, feeds: Feeds, open_axes: OpenAxes, keeps_resize: bool) -> Trace:
+    def export(self, feeds: Feeds, open_axes: OpenAxes) -> Trace:
         """The graph that `optimize` starts from.
 
         Tracing fixes each Python value that the module reads from a tensor, as in `if x.sum() > 0`. So the
         graph has extra outputs, which show whether another input would have changed such a value.
         """
-        return self._trace(feeds, self.folder / "export.onnx", open_axes, keeps_resize)
+        return self._trace(feeds, self.folder / "export.onnx", open_axes)
 
     def _forward(self, tensors: Mapping[str, Any], observer: Observer | None) -> Any:
         with observe_layers(self.module, observer) if observer else nullcontext():
             return self.arguments(self.module, tensors)
 
-    def _trace(
-        self, feeds: Feeds, path: Path, open_axes: OpenAxes | None = None, keeps_resize: bool = False
-    ) -> Trace:
+    def _trace(self, feeds: Feeds, path: Path, open_axes: OpenAxes | None = None) -> Trace:
         if not self.arguments.is_one_call:
             raise _cannot_trace("text generation calls it in a loop", "Leave out --generate")
         announce(f"Tracing {self.name}")
@@ -129,7 +127,7 @@ class LiveModule:
                 raise _cannot_trace(f"{key} is in bfloat16", step)
         try:
             with borrow(self.module, self.arguments):
-                made = trace(self.module, self.arguments, feeds, path, open_axes, keeps_resize)
+                made = trace(self.module, self.arguments, feeds, path, open_axes)
         except Exception as error:
             raise _cannot_trace(describe_error(error), "Give a submodule without that operation") from None
         stored = stored_tensors(self.module)

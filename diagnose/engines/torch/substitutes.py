@@ -16,15 +16,12 @@ from layerlag.diagnose.engines.torch.layers import FunctionCalls
 
 
 @contextmanager
-def substitutions(for_deployment: bool, keeps_resize: bool = False) -> Iterator[None]:
+def substitutions(for_deployment: bool) -> Iterator[None]:
     """Makes the substitutions in the block.
 
     Some are made only `for_deployment`, since a graph for analysis must match the user's own export.
-    `keeps_resize` is for an engine that can't run the replacement for ONNX's Resize.
     """
     table = _MISSING | (_FOR_DEPLOYMENT if for_deployment else {})
-    if keeps_resize:
-        table.pop(functional.interpolate, None)
     with ExitStack() as stack:
         stack.enter_context(FunctionCalls(lambda call, args, kwargs: table.get(call, call)(*args, **kwargs)))
         if for_deployment and "transformers.modeling_utils" in sys.modules:

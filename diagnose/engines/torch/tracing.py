@@ -30,14 +30,7 @@ _PRODUCT = re.compile(r"(bi)?linear|conv(_transpose)?\dd|r?matmul|einsum|tensord
 _LOST = "its result is unused, or passes through code outside torch on the way to the outputs"
 
 
-def trace(
-    module: Any,
-    call: Arguments,
-    feeds: Feeds,
-    path: Path,
-    open_axes: OpenAxes | None = None,
-    keeps_resize: bool = False,
-) -> Trace:
+def trace(module: Any, call: Arguments, feeds: Feeds, path: Path, open_axes: OpenAxes | None = None) -> Trace:
     """Writes the graph, without its weights, to `path`. Call this only inside `snapshot.borrow`.
 
     `open_axes`, the dynamic axes of each input, is given for a graph that will be deployed. The outputs are
@@ -48,9 +41,7 @@ def trace(
     stored = stored_tensors(module)
     aliases = _name_every_tensor(module)
     recorder = ConversionRecorder(_FlatModule.forward.__code__)
-    flat = _FlatModule(
-        module, call, list(feeds), scopes, None if open_axes is None else recorder, keeps_resize
-    )
+    flat = _FlatModule(module, call, list(feeds), scopes, None if open_axes is None else recorder)
     model = _export(flat, feeds, open_axes or {})
     if not any(value.name in feeds for value in model.graph.input):
         raise RuntimeError("no input reaches its outputs through torch's own operations")
@@ -102,17 +93,15 @@ class _FlatModule(torch.nn.Module):  # type: ignore[misc]
         names: list[str],
         scopes: _LayerScopes,
         recorder: ConversionRecorder | None,
-        keeps_resize: bool,
     ) -> None:
         super().__init__()
         self.module, self.training = module, False
         self._call, self._names, self._scopes, self._recorder = call, names, scopes, recorder
-        self._keeps_resize = keeps_resize
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         with (
             self._recorder.recording() if self._recorder else nullcontext(),
-            substitutions(for_deployment=self._recorder is not None, keeps_resize=self._keeps_resize),
+            substitutions(for_deployment=self._recorder is not None),
             observe_layers(self.module, self._scopes),
         ):
             result = self._call(self.module, dict(zip(self._names, tensors, strict=True)))

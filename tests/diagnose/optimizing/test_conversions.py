@@ -194,12 +194,13 @@ def test_resize_is_exported_only_where_it_agrees_with_torch_at_other_sizes_too(t
         np.testing.assert_array_equal(run(report.output, {"x": x})[0], resized(torch.from_numpy(x)))
 
 
-def test_opencv_gets_a_resize_since_it_cannot_gather_computed_rows(tmp_path):
+def test_axes_are_fixed_where_the_engine_cannot_run_them_as_dynamic(tmp_path):
     require("torch")
     require("opencv")
     import torch
 
-    report = optimize(
-        torch.nn.Upsample((12, 12)), tmp_path / "out.onnx", torch.rand(1, 2, 8, 8), deploy="opencv"
-    )
-    assert report.after.operators["Resize"] == 1
+    module, x = torch.nn.Upsample((12, 12)), torch.rand(1, 2, 360, 8)  # Resize would take another row
+    report = optimize(module, tmp_path / "out.onnx", x, deploy="opencv")
+    assert any(note.startswith("Axis 2 of") and "opencv can't run" in note for note in report.notes)
+    name = onnx.load(report.output).graph.input[0].name
+    np.testing.assert_array_equal(run(report.output, {name: x.numpy()})[0], module(x))
