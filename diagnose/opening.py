@@ -17,8 +17,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from layerlag.diagnose.base.libraries import import_optional
 from layerlag.diagnose.engines.module_opening import (
     ModuleRequest,
@@ -44,15 +42,13 @@ from layerlag.diagnose.formats.locating import locate
 from layerlag.diagnose.formats.registry import is_named_like_a_model
 from layerlag.diagnose.formats.source import FileSource, Source, file_source
 from layerlag.diagnose.inputs import ImageOptions, Samples, load_samples
+from layerlag.diagnose.inputs.implied import with_implied_inputs
 from layerlag.diagnose.inputs.media import KINDS, Preprocessor, media_among, mixed_kinds, quietly
 from layerlag.diagnose.model.network import Model
-from layerlag.diagnose.model.values import Feeds, InputSpec
+from layerlag.diagnose.model.values import InputSpec
 from layerlag.diagnose.report.next_step import NextStep
 from layerlag.kernels.errors import LayerlagError
 from layerlag.probes.trap.counter import why_cannot_trap
-
-_ENCODER_POSITIONS = 64
-_ENCODER_NOTE = "Random values stand in for the encoder's output. For real ones, add --input FILE.npz."
 
 
 @dataclass(frozen=True)
@@ -287,50 +283,11 @@ def _preprocessed_samples(
         made = preprocessor.samples(media, kinds, kinds)
     samples, notes = [], list(made.notes)
     for sample in made.samples:
-        encoded = _encoder_results(folder, specs, sample.feeds)
-        notes += [_ENCODER_NOTE] * bool(encoded)
-        feeds = {**_implied_inputs(specs, sample.feeds), **encoded, **sample.feeds}
-        fitted = load_samples(specs, {name: x for name, x in feeds.items() if name in names})
+        feeds, made_up = with_implied_inputs(folder, specs, sample.feeds)
+        fitted = load_samples(specs, feeds)
         samples += [replace(item, source=sample.source, conversions={}) for item in fitted.samples]
-        notes += fitted.notes
+        notes += [*made_up, *fitted.notes]
     return Samples(samples, made.synthetic, list(dict.fromkeys(notes)))
-
-
-def _implied_inputs(specs: Sequence[InputSpec], feeds: Feeds) -> Feeds:
-    """The inputs that an exported language model needs beside its tokens, with an empty key-value cache."""
-    if (tokens := feeds.get("input_ids")) is None:
-        return {}
-    mask = feeds.get("attention_mask", np.ones_like(tokens))
-    caches = {
-        spec.name: np.zeros([len(tokens), *(length or 0 for length in spec.shape[1:])], spec.dtype)
-        for spec in specs
-        if spec.name.startswith("past_key_values.") and spec.shape
-    }
-    return {
-        "attention_mask": mask,
-        "token_type_ids": np.zeros_like(tokens),
-        "position_ids": np.maximum(mask.cumsum(axis=-1) - 1, 0),
-        "use_cache_branch": np.zeros(1, bool),
-        **caches,
-    }
-
-
-def _encoder_results(folder: ModelFolder, specs: Sequence[InputSpec], feeds: Feeds) -> Feeds:
-    """Random values for what the exported decoder of an encoder-decoder gets from its encoder.
-
-    That is the encoder's output or, in a decoder for the later steps, the keys and values made from it.
-    """
-    wanted = [spec for spec in specs if spec.name == "encoder_hidden_states"] or [
-        spec for spec in specs if spec.name.startswith("past_key_values.") and ".encoder." in spec.name
-    ]
-    if not (wanted and "input_ids" in feeds and all(spec.shape for spec in wanted)):
-        return {}
-    positions = folder.config.get("max_source_positions") or _ENCODER_POSITIONS  # Whisper's is always 1,500
-    batch, random, results = len(feeds["input_ids"]), np.random.default_rng(0), {}
-    for spec in wanted:
-        shape = [batch, *(length or positions for length in (spec.shape or ())[1:])]
-        results[spec.name] = random.standard_normal(shape).astype(spec.dtype)
-    return {**results, "encoder_attention_mask": np.ones((batch, shape[-2]), np.int64)}
 
 
 def _generation_samples(source: FileSource, options: Options) -> Samples:

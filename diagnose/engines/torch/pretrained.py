@@ -33,6 +33,7 @@ from layerlag.diagnose.engines.torch.tensors import is_dense
 from layerlag.diagnose.engines.torch.weights_file import aliases_of
 from layerlag.diagnose.formats.hub import ModelFolder, check_needs_no_code
 from layerlag.diagnose.inputs import ImageOptions, Samples
+from layerlag.diagnose.inputs.implied import FIRST_TOKEN_NOTE, start_tokens
 from layerlag.diagnose.inputs.media import (
     KINDS,
     LOCAL,
@@ -345,16 +346,13 @@ def _with_first_token(samples: Samples, module: Any) -> Samples:
     """Adds the decoder's start token to the inputs of an encoder-decoder."""
     config = module.config
     settings = getattr(module, "generation_config", None), config, getattr(config, "decoder", None)
-    keys = "decoder_start_token_id", "bos_token_id", "pad_token_id"
-    tokens = (getattr(item, key, None) for key in keys for item in settings)
-    first = next((token for token in tokens if token is not None), 0)
+    stated = [vars(each) for each in settings if each]
     started = [
-        replace(item, feeds={**item.feeds, "decoder_input_ids": np.full((len(x), 1), first, np.int64)})
+        replace(item, feeds={**item.feeds, "decoder_input_ids": start_tokens(stated, item.feeds)})
         for item in samples.samples
-        for x in [next(iter(item.feeds.values()))]
     ]
     more = " To analyse more steps, give `diagnose` --generate N." if generates(module) else ""
-    note = f"The decoder ran on its first token only.{more}"
+    note = FIRST_TOKEN_NOTE + more
     return replace(samples, samples=started, notes=[*samples.notes, note])
 
 

@@ -105,3 +105,16 @@ def test_the_decoder_of_an_encoder_decoder_gets_values_for_its_encoders_results(
     assert feeds[encoded].any() and feeds["encoder_attention_mask"].all()
     assert feeds[encoded].shape == (2, feeds["encoder_attention_mask"].shape[1], 4)
     assert any("encoder's output" in note for note in notes)
+
+
+def test_an_encoder_decoder_in_one_file_gets_its_start_token(make):
+    folder = make(folders.gpt2)
+    (folder / "generation_config.json").write_text('{"bos_token_id": 1, "decoder_start_token_id": 7}')
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        both (int64[B, S] input_ids, int64[B, T] decoder_input_ids) => (int64[B, T] y) {
+            y = Neg(decoder_input_ids)
+        }""")
+    onnx.save(model, folder / "both.onnx")
+    with open_source(folder / "both.onnx", None, None, Options(text=["the fox", "dog"])) as opened:
+        assert opened.options.inputs.samples[0].feeds["decoder_input_ids"].tolist() == [[7], [7]]
