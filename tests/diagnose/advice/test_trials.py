@@ -134,7 +134,7 @@ def test_with_no_time_left_only_large_expected_savings_are_timed(judge, model, m
 
 
 def only_rewrite(monkeypatch, rewrite):
-    for name in list(REWRITES):
+    for name in [*reversed(REWRITES)]:  # monkeypatch restores the last first, and their order matters
         monkeypatch.delitem(REWRITES, name)
     monkeypatch.setitem(REWRITES, "new", rewrite)
 
