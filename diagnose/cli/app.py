@@ -10,6 +10,14 @@ from contextlib import suppress
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _RETRY_SECONDS = 0.02
+# The commands whose worker (the subprocess that runs the model) starts early, and the module that it imports.
+_WORKER_MODULES = {
+    "diagnose": "diagnosis.diagnosis",
+    "optimize": "optimizing.pipeline",
+    "compare": "diagnosis.comparison",
+    "demo": "diagnosis.comparison",
+    "replay": "diagnosis.replay",
+}
 _received: list[int] = []
 
 
@@ -25,6 +33,7 @@ def main() -> None:
                 if signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, _interrupt)
             sys.unraisablehook = _retry_interruption
+            _start_worker()
             from layerlag.diagnose.cli.verbs import run_verb
 
             run_verb()
@@ -41,6 +50,15 @@ def main() -> None:
         # Python would exit 1, but that code means that layerlag found a problem in the model.
         _print_error(_describe_error(error))
         sys.exit(2)
+
+
+def _start_worker() -> None:
+    """Start the subprocess that will run the model, so that both processes do their imports in parallel."""
+    if (module := _WORKER_MODULES.get("".join(sys.argv[1:2]))) and not {"-h", "--help"} & {*sys.argv}:
+        from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
+        from layerlag.diagnose.engines.worker import start_early
+
+        start_early(DEFAULT_ENGINE, f"layerlag.diagnose.{module}")
 
 
 def _interrupt(number: int, _frame: object) -> None:

@@ -26,14 +26,6 @@ VERBS = {
     "machine": ("machine_commands", "Measure this CPU's peak speed, and what subnormals cost on it."),
     "bench": ("machine_commands", "Benchmark and tune layerlag's convolution kernels."),
 }
-# The commands whose worker (the subprocess that runs the model) starts early, and the module that it imports.
-_WORKER_MODULES = {
-    "diagnose": "diagnosis.diagnosis",
-    "optimize": "optimizing.pipeline",
-    "compare": "diagnosis.comparison",
-    "demo": "diagnosis.comparison",
-    "replay": "diagnosis.replay",
-}
 
 
 def run_verb() -> None:
@@ -43,18 +35,8 @@ def run_verb() -> None:
             stream.reconfigure(errors=ESCAPE)
     verb = next((word for word in sys.argv[1:] if word != "--"), "")
     with garbage_collection_paused():
-        if verb in _WORKER_MODULES and not {"-h", "--help"}.intersection(sys.argv):
-            _start_worker(_WORKER_MODULES[verb])
         program = typer.main.get_command(_build_app(verb))
     program(prog_name="layerlag")
-
-
-def _start_worker(module: str) -> None:
-    """Start the subprocess that will run the model, so that both processes do their imports in parallel."""
-    from layerlag.diagnose.engines.registry import DEFAULT_ENGINE
-    from layerlag.diagnose.engines.worker import start_early
-
-    start_early(DEFAULT_ENGINE, f"layerlag.diagnose.{module}")
 
 
 def _build_app(wanted: str) -> typer.Typer:
