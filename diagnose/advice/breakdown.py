@@ -12,7 +12,7 @@ from itertools import groupby, takewhile
 from typing import Literal
 
 from layerlag.diagnose.advice.profiled_model import roofline_point
-from layerlag.diagnose.base.wording import counted, listed, percent
+from layerlag.diagnose.base.wording import counted, listed, percent, shape
 from layerlag.diagnose.engines.protocol import Profile
 from layerlag.diagnose.experiments.model_time import ModelTime
 from layerlag.diagnose.model.operators import INTEGER_ARITHMETIC
@@ -252,10 +252,10 @@ def _by_name(names: Sequence[str]) -> list[str]:
         if 2 * size <= len(paths) or opened == blocks or not _are_blocks(inside):
             break
         blocks = opened
-    titles = {
-        block: _title(block, [path for path, its in zip(paths, blocks, strict=True) if its == block])
-        for block in set(blocks)
-    }
+    members = defaultdict[tuple[str, ...], list[tuple[str, ...]]](list)
+    for block, path in zip(blocks, paths, strict=True):
+        members[block].append(path)
+    titles = {block: _title(block, its_paths) for block, its_paths in members.items()}
     found = [titles[block] for block in blocks]
     return found if found and max(Counter(found).values()) <= _LARGEST * len(found) else []
 
@@ -285,7 +285,7 @@ def _by_resolution(layers: Sequence[Layer], channels_last: bool) -> list[str]:
     }
     if not maps:
         return []
-    sizes = {at: shape[1:-1] if channels_last else shape[2:] for at, shape in maps.items()}
+    sizes = {at: axes[1:-1] if channels_last else axes[2:] for at, axes in maps.items()}
     # A map of one pixel starts no stage: it belongs to a squeeze-and-excite block or to the head.
     stages = {at: _stage_name(size) for at, size in sizes.items() if max(size) > 1}
     stage, end = next(iter(stages.values()), ""), max(stages, default=-1)
@@ -299,4 +299,4 @@ def _by_resolution(layers: Sequence[Layer], channels_last: bool) -> list[str]:
 
 
 def _stage_name(size: Sequence[int]) -> str:
-    return f"{'×'.join(map(str, size))} maps" if size[1:] else f"maps of length {size[0]}"
+    return f"{shape(size)} maps" if size[1:] else f"maps of length {size[0]}"
